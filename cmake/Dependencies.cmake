@@ -1,0 +1,33 @@
+# Every dependency comes from the system. A missing one is named with the package that holds it.
+
+macro(kvlane_require name debian_package)
+  find_package(${name} ${ARGN} QUIET)
+  if(NOT ${name}_FOUND)
+    message(FATAL_ERROR "kvlane needs ${name} ${ARGN}. On Debian and Ubuntu it is in "
+                        "${debian_package}; `./dev setup` installs everything that is needed.")
+  endif()
+endmacro()
+
+# Makes the target PkgConfig::<name>.
+macro(kvlane_require_pkg_config name debian_package version)
+  pkg_check_modules(${name} QUIET IMPORTED_TARGET ${name}>=${version})
+  if(NOT ${name}_FOUND)
+    message(FATAL_ERROR "kvlane needs ${name} ${version} or later. On Debian and Ubuntu it is in "
+                        "${debian_package}; `./dev setup` installs everything that is needed.")
+  endif()
+endmacro()
+
+find_package(Threads REQUIRED)
+kvlane_require(PkgConfig pkg-config)
+kvlane_require(tl-expected libexpected-dev)
+kvlane_require(fmt libfmt-dev)
+kvlane_require(spdlog libspdlog-dev)
+kvlane_require(nlohmann_json nlohmann-json3-dev)
+kvlane_require(Boost "libboost1.81-dev or a later libboost-dev" 1.81 CONFIG)
+kvlane_require_pkg_config(libhwy libhwy-dev 1.0.3)
+kvlane_require_pkg_config(ucx libucx-dev 1.13)
+
+find_program(KVLANE_CCACHE ccache)
+if(KVLANE_CCACHE AND PROJECT_IS_TOP_LEVEL AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${KVLANE_CCACHE})
+endif()

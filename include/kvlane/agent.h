@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kvlane/cache.h"
+#include "kvlane/handles.h"
+#include "kvlane/result.h"
+
+namespace kvlane {
+
+struct AgentOptions {
+  // HOST:PORT of the control channel; port 0 takes a free one. An agent that listens on loopback
+  // stays there altogether: it opens no other port and dials no other host.
+  std::string listen = "127.0.0.1:0";
+  std::string advertise{};           // HOST or HOST:PORT for tickets, if peers can't dial `listen`.
+  std::string transport = "auto";    // "auto" or "ucx".
+  bool shared_memory = true;         // False: treat peers on this host like any other.
+  double lease_seconds = 30;         // How long an offer outlasts its last renewal.
+  double peer_timeout_seconds = 10;  // A peer silent for this long is lost.
+  std::int64_t staging_bytes = std::int64_t{64} << 20;  // For all peers together; 8 MiB or more.
+};
+
+struct OfferOptions {
+  std::int64_t readers = 1;  // How many pulls to expect from each decode rank.
+  std::string weights_version{};
+};
+
+struct HoldOptions {
+  double timeout_seconds = 3600;
+};
+
+struct PullOptions {
+  std::int64_t skip_tokens = 0;  // Tokens before this one are neither sent nor written.
+  std::string weights_version{};
+  double timeout_seconds = 30;
+};
+
+struct AgentStats {
+  std::int64_t requests = 0;       // Offers, holds and pulls that have not ended.
+  std::int64_t peers = 0;          // Control connections.
+  std::int64_t staging_bytes = 0;  // Allocated now.
+};
+
+class Engine;
+
+// Hands one cache's blocks to other agents and takes blocks from them. Safe to use from several
+// threads. offer, hold and pull return at once; an error from them means that nothing was started.
+class Agent {
+ public:
+  static Result<Agent> create(const Cache& cache, const AgentOptions& options = {});
+
+  Agent(Agent&& other) noexcept;
+  Agent& operator=(Agent&& other) noexcept;
+  ~Agent();
+
+  // HOST:PORT as tickets state it.
+  [[nodiscard]] const std::string& address() const;
+
+  // Prefill: lends out the first `num_tokens` tokens of `blocks`. They must not change until the
+  // offer is done.
+  Result<Offer> offer(std::string_view request_id, std::span<const std::int64_t> blocks,
+                      std::int64_t num_tokens, const OfferOptions& options = {});
+
+  // Decode: keeps offers alive while their request queues. One ticket for each prefill rank.
+  Result<Hold> hold(std::span<const std::string> tickets, const HoldOptions& options = {});
+
+  // Decode: writes tokens [skip_tokens, num_tokens) into `blocks`, which count from token 0 and
+  // are the agent's until the pull is done. A pull of no tokens only releases the offers.
+  Result<Pull> pull(std::span<const std::string> tickets, std::span<const std::int64_t> blocks,
+                    std::int64_t num_tokens, const PullOptions& options = {});
+
+  // The requests that have ended since the last call, oldest first; at most the last 100,000.
+  [[nodiscard]] std::vector<Handle> poll();
+
+  [[nodiscard]] AgentStats stats() const;
+
+  // Cancels all requests, tells the peers, and returns once the cache is no longer touched.
+  // The destructor calls it.
+  void close();
+
+ private:
+  explicit Agent(std::shared_ptr<Engine> engine);
+
+  std::shared_ptr<Engine> engine_;
+};
+
+}  // namespace kvlane

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "kvlane/result.h"
+
+namespace kvlane {
+
+enum class RequestKind : std::uint8_t { offer, hold, pull };
+
+struct RequestState;
+
+// A request that an agent is working on, or has ended. Copies refer to the same request, may be
+// used from any thread and may outlive the agent. Dropping them doesn't stop the work.
+class Handle {
+ public:
+  explicit Handle(std::shared_ptr<RequestState> state) : state_(std::move(state)) {}
+
+  [[nodiscard]] RequestKind kind() const;
+  // Never reused within the process, unlike request_id, which is only a label.
+  [[nodiscard]] std::uint64_t id() const;
+  [[nodiscard]] const std::string& request_id() const;
+
+  // True once the request has ended, in any way. The agent no longer touches its blocks.
+  [[nodiscard]] bool done() const;
+  // The request's outcome, or ErrorKind::still_running if it has not ended within the timeout.
+  Result<> wait(std::optional<double> timeout_seconds = {}) const;
+  // Ends the request as cancelled, unless it has ended. With `wait`, returns once done() is true.
+  void cancel(bool wait = true) const;
+
+  friend bool operator==(const Handle&, const Handle&) = default;
+
+ protected:
+  [[nodiscard]] const RequestState& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<RequestState> state_;
+};
+
+// Succeeds when every reader has taken the blocks, or needed none of them.
+class Offer : public Handle {
+ public:
+  explicit Offer(const Handle& offer) : Handle(offer) {}
+
+  // What decode needs in order to pull: printable ASCII that JSON doesn't escape.
+  [[nodiscard]] const std::string& ticket() const;
+};
+
+// Succeeds when a pull of the same tickets takes over. Cancelling it only stops the renewals.
+class Hold : public Handle {
+ public:
+  explicit Hold(const Handle& hold) : Handle(hold) {}
+};
+
+// Succeeds when every requested token has been written and verified.
+class Pull : public Handle {
+ public:
+  explicit Pull(const Handle& pull) : Handle(pull) {}
+
+  // Once done: the KV bytes received, and what carried them, such as "ucx tcp/lo".
+  [[nodiscard]] std::int64_t bytes() const;
+  [[nodiscard]] std::string transport() const;
+};
+
+}  // namespace kvlane

@@ -1,0 +1,10 @@
+// The whole public API. docs/api.md is its manual.
+#pragma once
+
+#include "kvlane/agent.h"
+#include "kvlane/blocks.h"
+#include "kvlane/cache.h"
+#include "kvlane/handles.h"
+#include "kvlane/result.h"
+#include "kvlane/system.h"
+#include "kvlane/tensor.h"

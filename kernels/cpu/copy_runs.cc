@@ -1,0 +1,227 @@
+#include "kernels/cpu/copy_runs.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include <fmt/core.h>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/copy_runs.cc"
+#include <hwy/foreach_target.h>  // Before highway.h.
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace kvlane::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+static_assert(std::endian::native == std::endian::little);
+
+constexpr std::int64_t kLineBytes = 64;
+constexpr std::int64_t kWordBytes = 8;
+// The hardware's own prefetcher starts over at every run and page, so we look ahead across them.
+constexpr std::int64_t kPrefetchBytes = 2048;
+// Below this, a run's partial first and last lines cost more than streaming the others saves.
+constexpr std::int64_t kRaggedStreamBytes = 1024;
+
+using Words = hn::CappedTag<std::uint64_t, kLineBytes / kWordBytes>;
+using Vector = hn::Vec<Words>;
+
+HWY_INLINE Vector load(const std::byte* from) {
+#if HWY_TARGET == HWY_SCALAR
+  std::uint64_t word = 0;
+  std::memcpy(&word, from, sizeof word);
+  return hn::Set(Words(), word);
+#else
+  const hn::Repartition<std::uint8_t, Words> bytes;
+  return hn::BitCast(Words(), hn::LoadU(bytes, reinterpret_cast<const std::uint8_t*>(from)));
+#endif
+}
+
+HWY_INLINE void store(Vector words, std::byte* to) {
+#if HWY_TARGET == HWY_SCALAR
+  const std::uint64_t word = hn::GetLane(words);
+  std::memcpy(to, &word, sizeof word);
+#else
+  const hn::Repartition<std::uint8_t, Words> bytes;
+  hn::StoreU(hn::BitCast(bytes, words), bytes, reinterpret_cast<std::uint8_t*>(to));
+#endif
+}
+
+// The low half of each word times its high half.
+HWY_INLINE Vector multiply_halves(Vector x) {
+#if HWY_TARGET == HWY_SCALAR
+  return hn::Set(Words(), (hn::GetLane(x) & 0xFFFFFFFF) * (hn::GetLane(x) >> 32));
+#else
+  const hn::Repartition<std::uint32_t, Words> halves;
+  return hn::MulEven(hn::BitCast(halves, x), hn::BitCast(halves, hn::ShiftRight<32>(x)));
+#endif
+}
+
+HWY_INLINE std::uint64_t key_at(const RunningSum& sum, std::int64_t position) {
+  return sum.seed + static_cast<std::uint64_t>(position / kWordBytes) * kChecksumStep;
+}
+
+// Each lane's key, less that of lane 0.
+HWY_INLINE Vector lane_keys() {
+  constexpr std::uint64_t kStep = kChecksumStep;
+  alignas(kLineBytes) static constexpr std::array<std::uint64_t, 8> kKeys = {
+      0, kStep, 2 * kStep, 3 * kStep, 4 * kStep, 5 * kStep, 6 * kStep, 7 * kStep};
+  return hn::Load(Words(), kKeys.data());
+}
+
+HWY_INLINE void accumulate(Vector data, Vector& keys, Vector& words, Vector& products) {
+  words = hn::Add(words, data);
+  products = hn::Add(products, multiply_halves(hn::Xor(data, keys)));
+  keys = hn::Add(keys, hn::Set(Words(), hn::Lanes(Words()) * kChecksumStep));
+}
+
+HWY_INLINE void fold(Vector words, Vector products, Checksum& into) {
+  into.words += hn::GetLane(hn::SumOfLanes(Words(), words));
+  into.products += hn::GetLane(hn::SumOfLanes(Words(), products));
+}
+
+// Reads the chunk up to `end` in a pass of its own, for bytes that a copy didn't add on its way.
+HWY_NOINLINE void sum_up_to(RunningSum& sum, std::int64_t end) {
+  const auto step = static_cast<std::int64_t>(hn::Lanes(Words())) * kWordBytes;
+  std::int64_t at = sum.summed_bytes;
+  Vector keys = hn::Add(lane_keys(), hn::Set(Words(), key_at(sum, at)));
+  Vector words = hn::Zero(Words());
+  Vector products = hn::Zero(Words());
+  for (; at + step <= end; at += step) accumulate(load(sum.chunk + at), keys, words, products);
+  fold(words, products, sum.value);
+
+  for (; at < end; at += kWordBytes) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, sum.chunk + at, std::min(kWordBytes, end - at));
+    const std::uint64_t x = word ^ key_at(sum, at);
+    sum.value.words += word;
+    sum.value.products += (x & 0xFFFFFFFF) * (x >> 32);
+  }
+  sum.summed_bytes = at;
+}
+
+// Copies whole lines, prefetching as many from `ahead`.
+template <bool kSum, bool kStream>
+HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, std::int64_t bytes,
+                           const std::byte* src_ahead, const std::byte* dst_ahead, Vector& keys,
+                           Vector& words, Vector& products) {
+  const auto step = static_cast<std::int64_t>(hn::Lanes(Words())) * kWordBytes;
+  for (std::int64_t line = 0; line < bytes; line += kLineBytes) {
+    hwy::Prefetch(src_ahead + line);
+    if constexpr (!kStream) hwy::Prefetch(dst_ahead + line);
+    for (std::int64_t lane = 0; lane < kLineBytes; lane += step) {
+      const Vector data = load(src + line + lane);
+      if constexpr (kStream) {
+        hn::Stream(data, Words(), reinterpret_cast<std::uint64_t*>(dst + line + lane));
+      } else {
+        store(data, dst + line + lane);
+      }
+      if constexpr (kSum) accumulate(data, keys, words, products);
+    }
+  }
+}
+
+// A run is a head, a body of whole lines and a tail. The body is summed in registers. Heads and
+// tails, which may share a word with the next run, are summed from the chunk once they are there.
+template <bool kSum>
+void copy_all(std::span<const Run> runs, Stores stores, RunningSum* sum) {
+  Vector keys = hn::Zero(Words());
+  Vector words = hn::Zero(Words());
+  Vector products = hn::Zero(Words());
+  const Run* ahead = runs.data();
+
+  for (const Run& run : runs) {
+    const std::int64_t bytes = run.end - run.begin;
+    const std::int64_t to_line = -reinterpret_cast<std::intptr_t>(run.dst) & (kLineBytes - 1);
+    const std::int64_t to_word = kSum ? -run.begin & (kWordBytes - 1) : 0;
+    const bool whole_lines = to_line == 0 && bytes % kLineBytes == 0;
+    const bool stream = stores == Stores::streaming &&
+                        (whole_lines || bytes >= kRaggedStreamBytes) &&
+                        (!kSum || to_line % kWordBytes == to_word);
+    const std::int64_t head = stream ? to_line : to_word;
+    if (bytes < head + kLineBytes) {
+      std::memmove(run.dst, run.src, bytes);
+      continue;
+    }
+    const std::int64_t tail = bytes - (bytes - head) % kLineBytes;
+
+    if (head != 0) std::memmove(run.dst, run.src, head);
+    if constexpr (kSum) {
+      if (sum->summed_bytes != run.begin + head) sum_up_to(*sum, run.begin + head);
+      keys = hn::Add(lane_keys(), hn::Set(Words(), key_at(*sum, run.begin + head)));
+      sum->summed_bytes = run.begin + tail;
+    }
+    // In pieces over which both the copy and the prefetch stay within one run.
+    for (std::int64_t at = head; at < tail;) {
+      const std::int64_t target = run.begin + at + kPrefetchBytes;
+      while (ahead != &runs.back() && ahead->end <= target) ++ahead;
+      std::int64_t piece = tail - at;
+      const std::byte* src_ahead = run.src + at;
+      const std::byte* dst_ahead = run.dst + at;
+      if (target < ahead->end) {
+        piece = std::min(piece, (ahead->end - target + kLineBytes - 1) & -kLineBytes);
+        src_ahead = ahead->src + (target - ahead->begin);
+        dst_ahead = ahead->dst + (target - ahead->begin);
+      }
+      if (stream) {
+        copy_lines<kSum, true>(run.src + at, run.dst + at, piece, src_ahead, dst_ahead, keys, words,
+                               products);
+      } else {
+        copy_lines<kSum, false>(run.src + at, run.dst + at, piece, src_ahead, dst_ahead, keys,
+                                words, products);
+      }
+      at += piece;
+    }
+    if (tail != bytes) std::memmove(run.dst + tail, run.src + tail, bytes - tail);
+  }
+  if constexpr (kSum) fold(words, products, sum->value);
+}
+
+void copy_batch(std::span<const Run> runs, Stores stores, RunningSum* sum) {
+  if (sum != nullptr) {
+    copy_all<true>(runs, stores, sum);
+  } else {
+    copy_all<false>(runs, stores, sum);
+  }
+}
+
+const char* target_name() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace
+}  // namespace kvlane::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace kvlane::cpu {
+
+HWY_EXPORT(copy_batch);
+HWY_EXPORT(sum_up_to);
+HWY_EXPORT(target_name);
+
+void copy_runs(std::span<const Run> runs, Stores stores, RunningSum* sum) {
+  HWY_DYNAMIC_DISPATCH(copy_batch)(runs, stores, sum);
+}
+
+Checksum finish_sum(RunningSum sum, std::int64_t bytes) {
+  HWY_DYNAMIC_DISPATCH(sum_up_to)(sum, bytes);
+  return sum.value;
+}
+
+void flush_streaming_stores() { hwy::FlushStream(); }
+
+}  // namespace kvlane::cpu
+
+std::string kvlane::simd_target() {
+  using namespace cpu;  // NOLINT(google-build-using-namespace): the macro takes a bare name
+  return HWY_DYNAMIC_DISPATCH(target_name)();
+}
+
+std::string kvlane::highway_version() {
+  return fmt::format("{}.{}.{}", HWY_MAJOR, HWY_MINOR, HWY_PATCH);
+}
+#endif

@@ -1,0 +1,39 @@
+// The SIMD inner loop, compiled once for each instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/checksum.h"
+#include "kernels/copy.h"
+
+namespace kvlane::cpu {
+
+// Bytes that are contiguous on both sides: positions [begin, end) of a copy.
+struct Run {
+  const std::byte* src;
+  std::byte* dst;
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+// A checksum in the making. `chunk` is the copy's contiguous side, whichever that is.
+struct RunningSum {
+  const std::byte* chunk = nullptr;
+  std::uint64_t seed = 0;
+  std::int64_t summed_bytes = 0;  // Always whole words.
+  Checksum value{};
+};
+
+// Copies consecutive runs. With `sum`, adds up what passes through its registers, but may leave
+// some bytes at the end for finish_sum.
+void copy_runs(std::span<const Run> runs, Stores stores, RunningSum* sum);
+
+// Adds the rest of a chunk of `bytes` bytes.
+Checksum finish_sum(RunningSum sum, std::int64_t bytes);
+
+// Orders streaming stores before whatever tells another thread to read them.
+void flush_streaming_stores();
+
+}  // namespace kvlane::cpu

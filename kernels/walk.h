@@ -1,0 +1,86 @@
+// The kernels' one description of scattered memory.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "core/view.h"
+
+namespace kvlane {
+
+// A loop nest over runs of equal length.
+struct Tile {
+  // Visits elements in the order of `axes`, outermost first, with the fewest loops and the longest
+  // runs that keep that order.
+  static Tile of(std::span<const Axis> axes, std::int64_t element_bytes);
+
+  std::array<Axis, kMaxRank> loops{};  // Innermost first.
+  std::size_t depth = 0;
+  std::int64_t run_bytes = 0;
+  std::int64_t bytes = 0;
+};
+
+// An order in which to visit bytes: `tiles` equal tiles, starting with `first_tile`. Tile t is at
+//   base + blocks[t / tiles_per_block] * block_stride + (t % tiles_per_block) * tile_stride.
+// Any position in a walk is found by division, so threads can share one without talking.
+struct Walk {
+  // Contiguous bytes.
+  static Walk flat(std::span<const std::byte> bytes);
+
+  [[nodiscard]] std::int64_t bytes() const { return tiles * tile.bytes; }
+
+  std::byte* base = nullptr;
+  const std::int64_t* blocks = nullptr;
+  std::int64_t block_stride_bytes = 0;
+  std::int64_t tiles_per_block = 1;
+  std::int64_t tile_stride_bytes = 0;
+  std::int64_t first_tile = 0;
+  std::int64_t tiles = 0;
+  Tile tile{};
+};
+
+// Steps through consecutive walks run by run. It must not be read past their end.
+class Cursor {
+ public:
+  Cursor(std::span<const Walk> walks, std::int64_t offset);
+
+  // The bytes from here to the end of the current run.
+  [[nodiscard]] std::byte* data() const { return run_ + consumed_; }
+  [[nodiscard]] std::int64_t contiguous() const { return run_bytes_ - consumed_; }
+
+  // Moves on by at most contiguous() bytes.
+  void advance(std::int64_t bytes) {
+    consumed_ += bytes;
+    if (consumed_ < run_bytes_) return;
+    consumed_ = 0;
+    for (std::size_t i = 0; i < walk_->tile.depth; ++i) {
+      const Axis& loop = walk_->tile.loops[i];
+      if (++counters_[i] < loop.count) {
+        run_ += loop.stride_bytes;
+        return;
+      }
+      counters_[i] = 0;
+      run_ -= (loop.count - 1) * loop.stride_bytes;
+    }
+    next_tile();
+  }
+
+ private:
+  void seek(std::int64_t offset);
+  void next_tile();
+  void enter_tile();
+
+  const Walk* walk_;
+  const Walk* end_;
+  std::int64_t tiles_left_ = 0;
+  std::int64_t block_ = 0;
+  std::int64_t tile_in_block_ = 0;
+  std::array<std::int64_t, kMaxRank> counters_{};
+  std::byte* run_ = nullptr;
+  std::int64_t run_bytes_ = 0;
+  std::int64_t consumed_ = 0;
+};
+
+}  // namespace kvlane

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "kvlane/result.h"
+
+namespace kvlane {
+
+// HOST:PORT, with an IPv6 host in brackets.
+struct Address {
+  // Without `default_port`, the text must state one.
+  static Result<Address> parse(std::string_view text,
+                               std::optional<std::uint16_t> default_port = {});
+  [[nodiscard]] std::string format() const;
+
+  std::string host;
+  std::uint16_t port = 0;
+};
+
+}  // namespace kvlane

@@ -1,0 +1,54 @@
+#include "agent/chunk.h"
+
+#include <cstring>
+
+#include "core/error.h"
+
+namespace kvlane {
+namespace {
+
+constexpr std::uint64_t kHeaderSeed = 0x31656E616C766B21;  // "!kvlane1"
+
+Checksum sum_of_header(const ChunkHeader& header) {
+  return checksum(std::as_bytes(std::span(&header.range, 1)), kHeaderSeed);
+}
+
+std::uint64_t payload_seed(const ChunkHeader& header) {
+  return header.header_sum.words ^ header.header_sum.products;
+}
+
+}  // namespace
+
+Result<ChunkHeader> ChunkHeader::read(std::span<const std::byte> chunk) {
+  ChunkHeader header;
+  if (chunk.size() >= sizeof header) std::memcpy(&header, chunk.data(), sizeof header);
+  if (header.header_sum != sum_of_header(header)) {
+    return fail(ErrorKind::corrupt, "a chunk's header failed its checksum");
+  }
+  if (static_cast<std::size_t>(header.range.bytes) != chunk.size() - sizeof header) {
+    return fail(ErrorKind::corrupt, "a chunk of {} bytes arrived with {}", header.range.bytes,
+                chunk.size() - sizeof header);
+  }
+  return header;
+}
+
+std::size_t Packer::pack(const protocol::Chunk& chunk, std::span<std::byte> slot, Stores stores) {
+  const std::int64_t bytes = chunk.range.bytes;
+  ChunkHeader header{.range = chunk.range};
+  header.header_sum = sum_of_header(header);
+  const std::int64_t start = chunk.selection.walk(cache_, chunk.range.offset, bytes, walks_);
+  header.payload_sum =
+      gather(walks_, start, slot.subspan(sizeof header, bytes), payload_seed(header), stores);
+  std::memcpy(slot.data(), &header, sizeof header);
+  return sizeof header + bytes;
+}
+
+bool Packer::unpack(const protocol::Chunk& chunk, const ChunkHeader& header,
+                    std::span<const std::byte> slot) {
+  const std::int64_t start =
+      chunk.selection.walk(cache_, header.range.offset, header.range.bytes, walks_);
+  return header.payload_sum == scatter(slot.subspan(sizeof header), walks_, start,
+                                       payload_seed(header), stores_for(chunk.selection.bytes()));
+}
+
+}  // namespace kvlane

@@ -1,0 +1,127 @@
+#include "agent/data_path.h"
+
+#include <chrono>
+#include <optional>
+#include <utility>
+
+#include "core/error.h"
+#include "core/thread.h"
+
+namespace kvlane {
+
+using protocol::Node;
+using protocol::PeerId;
+using protocol::Time;
+
+Result<> DataPath::start() {
+  KVLANE_ASSIGN(thread_, start_thread("kvlane-data", [this] { run(); }));
+  return {};
+}
+
+void DataPath::post(Command command) {
+  const std::scoped_lock lock(mutex_);
+  commands_.push_back(std::move(command));
+  if (commands_.size() == 1) transport_->wake();
+}
+
+void DataPath::stop() {
+  stopping_ = true;
+  transport_->wake();
+  if (thread_.joinable()) thread_.join();
+}
+
+void DataPath::run() {
+  std::vector<Command> commands;
+  while (!stopping_) {
+    {
+      const std::scoped_lock lock(mutex_);
+      std::swap(commands, commands_);
+    }
+    for (const Command& command : commands) std::visit([this](auto& c) { apply(c); }, command);
+    commands.clear();
+
+    // One chunk for each peer in turn.
+    bool sent = false;
+    for (auto& entry : links_) {
+      if (!entry.second.has_work) continue;
+      sent |= entry.second.sender->try_send(
+          [&](const transport::Slot& slot) { return gather(entry.first, entry.second, slot); });
+    }
+    transport_->progress(/*may_sleep=*/!sent);
+  }
+  links_.clear();
+}
+
+Result<DataPath::Link> DataPath::open(const protocol::OpenLink& command) {
+  const PeerId peer = command.peer;
+  transport::LinkEvents events{
+      .on_chunk = [this, peer](auto bytes) { insert(peer, bytes); },
+      .on_failure = [this, peer](const Error& error) { report_failure(peer, error); }};
+  Link link;
+  if (command.sender) {
+    KVLANE_ASSIGN(auto sender, transport_->open_sender(command.peer_locality, std::move(events)));
+    link.sender = sender.get();
+    link.end = std::move(sender);
+  } else {
+    KVLANE_ASSIGN(link.end, transport_->open_receiver(std::move(events)));
+  }
+  return link;
+}
+
+void DataPath::apply(const protocol::OpenLink& command) {
+  auto link = open(command);
+  if (!link) return report_failure(command.peer, link.error());
+  step_([&](Node& node, Time) { node.link_opened(command.peer, link->end->address()); });
+  links_.emplace(command.peer, std::move(*link));
+}
+
+void DataPath::apply(const protocol::ConnectLink& command) {
+  const auto link = links_.find(command.peer);
+  if (link == links_.end()) return;
+  const auto connected = link->second.end->connect(command.address);
+  if (!connected) report_failure(command.peer, connected.error());
+}
+
+void DataPath::apply(const protocol::StartSending& command) {
+  if (const auto link = links_.find(command.peer); link != links_.end()) {
+    link->second.has_work = true;
+  }
+}
+
+void DataPath::apply(const protocol::HangUp& command) { links_.erase(command.peer); }
+
+void DataPath::report_failure(PeerId peer, const Error& error) {
+  step_([&](Node& node, Time) { node.link_failed(peer, error); });
+}
+
+std::size_t DataPath::gather(PeerId peer, Link& link, const transport::Slot& slot) {
+  const auto room = static_cast<std::int64_t>(slot.bytes.size() - sizeof(ChunkHeader));
+  std::optional<protocol::Chunk> chunk;
+  step_([&](Node& node, Time now) { chunk = node.begin_gather(now, peer, room); });
+  if (!chunk) {
+    link.has_work = false;
+    return 0;
+  }
+  const Stores stores = slot.shared ? link.stores.next() : Stores::cached;
+  const auto start = std::chrono::steady_clock::now();
+  const std::size_t bytes = packer_.pack(*chunk, slot.bytes, stores);
+  if (slot.shared && bytes == slot.bytes.size()) {
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    link.stores.record(stores, taken.count());
+  }
+  step_([&](Node& node, Time) { node.end_gather(*chunk); });
+  return bytes;
+}
+
+void DataPath::insert(PeerId peer, std::span<const std::byte> bytes) {
+  // A damaged header doesn't say whose chunk was lost, so all of the peer's pulls must fail.
+  const auto header = ChunkHeader::read(bytes);
+  if (!header) return report_failure(peer, header.error());
+  std::optional<protocol::Chunk> chunk;
+  step_([&](Node& node, Time) { chunk = node.begin_insert(peer, header->range); });
+  if (!chunk) return;
+  const bool intact = packer_.unpack(*chunk, *header, bytes);
+  step_([&](Node& node, Time) { node.end_insert(*chunk, intact, links_.at(peer).end->route()); });
+}
+
+}  // namespace kvlane

@@ -1,0 +1,66 @@
+// The thread that moves KV: it owns the transport, gathers chunks and inserts them.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <variant>
+#include <vector>
+
+#include "agent/chunk.h"
+#include "agent/store_chooser.h"
+#include "protocol/node.h"
+#include "transport/transport.h"
+
+namespace kvlane {
+
+class DataPath {
+ public:
+  using Command = std::variant<protocol::OpenLink, protocol::ConnectLink, protocol::StartSending,
+                               protocol::HangUp>;
+  // Runs an event on the node under its lock, and carries out the actions.
+  using Step = std::function<void(const std::function<void(protocol::Node&, protocol::Time)>&)>;
+
+  DataPath(const LocalCache& cache, std::unique_ptr<transport::Transport> transport, Step step)
+      : packer_(cache), transport_(std::move(transport)), step_(std::move(step)) {}
+
+  // These are for any thread.
+  Result<> start();
+  void post(Command command);
+  [[nodiscard]] std::size_t staging_bytes() const { return transport_->staging_bytes(); }
+  // Returns once the thread has ended and its links are gone.
+  void stop();
+
+ private:
+  struct Link {
+    std::unique_ptr<transport::Link> end;
+    transport::Sender* sender = nullptr;  // `end`, if it is one.
+    bool has_work = false;
+    StoreChooser stores{};
+  };
+
+  void run();
+  void apply(const protocol::OpenLink& command);
+  void apply(const protocol::ConnectLink& command);
+  void apply(const protocol::StartSending& command);
+  void apply(const protocol::HangUp& command);
+  Result<Link> open(const protocol::OpenLink& command);
+  void report_failure(protocol::PeerId peer, const Error& error);
+  std::size_t gather(protocol::PeerId peer, Link& link, const transport::Slot& slot);
+  void insert(protocol::PeerId peer, std::span<const std::byte> bytes);
+
+  Packer packer_;
+  std::unique_ptr<transport::Transport> transport_;
+  Step step_;
+  std::map<protocol::PeerId, Link> links_;
+  std::mutex mutex_;  // For commands_.
+  std::vector<Command> commands_;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace kvlane

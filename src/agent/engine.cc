@@ -1,0 +1,225 @@
+#include "agent/engine.h"
+
+#include <array>
+#include <atomic>
+#include <type_traits>
+#include <utility>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "core/random.h"
+#include "core/text.h"
+#include "protocol/requests.h"
+
+namespace kvlane {
+namespace {
+
+using protocol::Node;
+using protocol::PeerId;
+using protocol::Time;
+
+// A caller that only waits never polls, so the list must be bounded. One that polls loses nothing,
+// since fewer than this can be in flight.
+constexpr std::size_t kMaxEnded = 100'000;
+static_assert(kMaxEnded > protocol::kMaxRequests);
+
+Result<std::string> advertised_address(const ControlChannel::Bound& bound,
+                                       const std::string& advertise) {
+  if (advertise.empty()) {
+    if (!bound.wildcard) return bound.address.format();
+    return invalid("peers can't dial {}; set `advertise` to this host's address, or listen on that",
+                   bound.address.host);
+  }
+  KVLANE_ASSIGN(Address address, within("advertise", Address::parse(advertise, 0)));
+  if (address.port == 0) address.port = bound.address.port;
+  return address.format();
+}
+
+void log_end(const RequestState& request, const protocol::End& end) {
+  constexpr std::array kKinds{"offer", "hold", "pull"};
+  const bool routine = end.outcome || end.outcome.error().kind == ErrorKind::cancelled;
+  const LogLevel level = routine ? LogLevel::debug : LogLevel::warning;
+  if (!log_enabled(level)) return;
+  log(level, "{} of request {} {}", kKinds.at(static_cast<std::size_t>(request.kind)),
+      quote(request.request_id),
+      end.outcome ? "succeeded"
+                  : fmt::format("failed ({}): {}", name(end.outcome.error().kind),
+                                end.outcome.error().message));
+}
+
+}  // namespace
+
+Engine::Engine(protocol::Config config)
+    : cache_(config.cache), address_(config.address), node_(std::move(config)) {}
+
+Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache> cache,
+                                               const AgentOptions& options,
+                                               const TransportFactory& make_transport) {
+  protocol::Config config{.cache = std::move(cache), .incarnation = secure_random()};
+  KVLANE_ASSIGN(config.lease, protocol::to_duration("lease_seconds", options.lease_seconds));
+  KVLANE_ASSIGN(config.peer_timeout,
+                protocol::to_duration("peer_timeout_seconds", options.peer_timeout_seconds));
+  KVLANE_TRY(check_range("staging_bytes", options.staging_bytes, transport::kMinStagingBytes,
+                         std::int64_t{1} << 36));
+  KVLANE_ASSIGN(const Address listen, within("listen", Address::parse(options.listen)));
+
+  KVLANE_ASSIGN(auto control, ControlChannel::listen(listen));
+  KVLANE_ASSIGN(config.address, advertised_address(control->bound(), options.advertise));
+  KVLANE_ASSIGN(auto transport,
+                make_transport({.loopback_only = control->bound().loopback,
+                                .shared_memory = options.shared_memory,
+                                .staging_bytes = static_cast<std::size_t>(options.staging_bytes)}));
+  config.transport = transport->name();
+  config.locality = transport->locality();
+
+  std::shared_ptr<Engine> engine(new Engine(std::move(config)));
+  if (auto started = engine->start(std::move(control), std::move(transport)); !started) {
+    engine->close();
+    return started.error();
+  }
+  log(LogLevel::info, "agent listens on {}", engine->address());
+  return engine;
+}
+
+Result<> Engine::start(std::unique_ptr<ControlChannel> control,
+                       std::unique_ptr<transport::Transport> transport) {
+  control_ = std::move(control);
+  data_ = std::make_unique<DataPath>(*cache_, std::move(transport),
+                                     [this](const auto& event) { step(event); });
+  KVLANE_TRY(data_->start());
+
+  ControlChannel::Events events;
+  events.on_accept = [this](std::string address) {
+    Result<PeerId> peer;
+    step([&](Node& node, Time now) { peer = node.accept(now, std::move(address)); });
+    return peer;
+  };
+  events.on_message = [this](PeerId peer, protocol::Message message) {
+    step([&](Node& node, Time now) { node.receive(now, peer, std::move(message)); });
+  };
+  events.on_failure = [this](PeerId peer, const Error& error) {
+    step([&](Node& node, Time) { node.lose(peer, error); });
+  };
+  events.on_timer = [this] {
+    step([&](Node& node, Time now) {
+      timer_at_ = Time::max();
+      node.tick(now);
+    });
+  };
+  return control_->start(std::move(events));
+}
+
+void Engine::step(const std::function<void(Node&, Time)>& event) {
+  const std::scoped_lock lock(mutex_);
+  event(node_, std::chrono::steady_clock::now());
+  for (protocol::Action& action : node_.take_actions()) carry_out(std::move(action));
+  // Moved only forward: a tick that comes early finds nothing due, and sets it again.
+  if (const Time next = node_.next_deadline(); next < timer_at_) {
+    timer_at_ = next;
+    control_->set_timer(next);
+  }
+}
+
+void Engine::carry_out(protocol::Action action) {
+  const auto handle = [this]<class A>(A& a) {
+    if constexpr (std::is_same_v<A, protocol::End>) {
+      end(std::move(a));
+    } else if constexpr (std::is_same_v<A, protocol::Dial>) {
+      control_->dial(a.peer, std::move(a.address));
+    } else if constexpr (std::is_same_v<A, protocol::Send>) {
+      control_->send(a.peer, std::move(a.message));
+    } else {
+      if constexpr (std::is_same_v<A, protocol::HangUp>) {
+        // Peers come and go, and any request that this fails says so itself.
+        log(a.reason.kind == ErrorKind::peer_lost ? LogLevel::info : LogLevel::warning, "{}",
+            a.reason.message);
+        control_->hang_up(a.peer);
+      }
+      data_->post(std::move(a));
+    }
+  };
+  std::visit(handle, action);
+}
+
+void Engine::end(protocol::End end) {
+  const auto request = std::move(running_.extract(end.request).mapped());
+  log_end(*request, end);
+  if (ended_.size() == kMaxEnded) ended_.pop_front();
+  ended_.emplace_back(request);
+  {
+    const std::scoped_lock lock(request->mutex);
+    request->end = std::move(end);
+  }
+  request->ended.notify_all();
+}
+
+Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id,
+                              const std::function<Result<>(RequestState&, Time)>& begin) {
+  if (getpid() != process_) return invalid("an agent can't be used after a fork; make a new one");
+  static std::atomic<protocol::Serial> last_serial = 0;
+  auto request = std::make_shared<RequestState>();
+  request->kind = kind;
+  request->serial = ++last_serial;
+  request->request_id = request_id;
+  request->engine = weak_from_this();
+
+  Result<> begun;
+  step([&](Node&, Time now) {
+    begun = begin(*request, now);
+    if (begun) running_.emplace(request->serial, request);
+  });
+  if (!begun) return begun.error();
+  return Handle(std::move(request));
+}
+
+Result<Handle> Engine::offer(std::string_view request_id, protocol::OfferSpec spec) {
+  return submit(RequestKind::offer, request_id, [&](RequestState& request, Time now) -> Result<> {
+    KVLANE_ASSIGN(request.ticket, node_.offer(now, request.serial, request_id, std::move(spec)));
+    return {};
+  });
+}
+
+Result<Handle> Engine::pull(protocol::PullSpec spec) {
+  return submit(spec.hold ? RequestKind::hold : RequestKind::pull, spec.tickets.front().request_id,
+                [&](const RequestState& request, Time now) {
+                  return node_.pull(now, request.serial, std::move(spec));
+                });
+}
+
+void Engine::cancel(protocol::Serial serial) {
+  step([&](Node& node, Time) { node.cancel(serial); });
+}
+
+std::vector<Handle> Engine::poll() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<Handle> ended(std::move_iterator(ended_.begin()), std::move_iterator(ended_.end()));
+  ended_.clear();
+  return ended;
+}
+
+AgentStats Engine::stats() {
+  const std::scoped_lock lock(mutex_);
+  return {.requests = static_cast<std::int64_t>(node_.requests()),
+          .peers = static_cast<std::int64_t>(node_.peers()),
+          .staging_bytes = data_ ? static_cast<std::int64_t>(data_->staging_bytes()) : 0};
+}
+
+void Engine::close() {
+  // A forked child has none of our threads to wait for, and our sockets are still the parent's.
+  if (getpid() != process_) {
+    leaked_ = shared_from_this();
+    return;
+  }
+  std::call_once(closed_, [this] {
+    step([](Node& node, Time) { node.close(); });
+    data_->stop();
+    control_->stop();
+    // A closed node asks for nothing more, so these can go, outside the lock.
+    std::unique_lock lock(mutex_);
+    const auto data = std::move(data_);
+    const auto control = std::move(control_);
+    lock.unlock();
+  });
+}
+
+}  // namespace kvlane

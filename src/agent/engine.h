@@ -1,0 +1,71 @@
+// Runs the protocol: feeds the node events from the caller and from its two threads, under one
+// lock that is never held across a copy or a wait, and carries out its actions.
+#pragma once
+
+#include <unistd.h>
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "agent/control_channel.h"
+#include "agent/data_path.h"
+#include "agent/request_state.h"
+#include "kvlane/agent.h"
+#include "protocol/node.h"
+
+namespace kvlane {
+
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  using TransportFactory =
+      std::function<Result<std::unique_ptr<transport::Transport>>(const transport::Options&)>;
+
+  // The caller must close the engine before it lets go of it.
+  static Result<std::shared_ptr<Engine>> create(std::shared_ptr<const LocalCache> cache,
+                                                const AgentOptions& options,
+                                                const TransportFactory& make_transport);
+
+  [[nodiscard]] const std::string& address() const { return address_; }
+  [[nodiscard]] const LocalCache& cache() const { return *cache_; }
+
+  Result<Handle> offer(std::string_view request_id, protocol::OfferSpec spec);
+  Result<Handle> pull(protocol::PullSpec spec);
+  void cancel(protocol::Serial serial);
+  std::vector<Handle> poll();
+  AgentStats stats();
+  void close();
+
+ private:
+  explicit Engine(protocol::Config config);
+
+  Result<> start(std::unique_ptr<ControlChannel> control,
+                 std::unique_ptr<transport::Transport> transport);
+  void step(const std::function<void(protocol::Node&, protocol::Time)>& event);
+  // Starts a request, whose state `begin` may still fill in.
+  Result<Handle> submit(RequestKind kind, std::string_view request_id,
+                        const std::function<Result<>(RequestState&, protocol::Time)>& begin);
+  void carry_out(protocol::Action action);
+  void end(protocol::End end);
+
+  std::shared_ptr<const LocalCache> cache_;
+  std::string address_;
+  std::once_flag closed_;
+  pid_t process_ = getpid();
+  std::shared_ptr<Engine> leaked_;
+
+  std::mutex mutex_;  // For all that follows.
+  protocol::Node node_;
+  std::unique_ptr<ControlChannel> control_;
+  std::unique_ptr<DataPath> data_;
+  protocol::Time timer_at_ = protocol::Time::max();
+  std::unordered_map<protocol::Serial, std::shared_ptr<RequestState>> running_;
+  std::deque<Handle> ended_;
+};
+
+}  // namespace kvlane

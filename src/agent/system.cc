@@ -1,0 +1,29 @@
+#include "kvlane/system.h"
+
+#include <fmt/core.h>
+
+#include "agent/control_channel.h"
+#include "core/log.h"
+#include "core/thread.h"
+#include "kernels/copy.h"
+#include "protocol/message.h"
+#include "transport/transport.h"
+
+namespace kvlane {
+
+std::string_view version() { return KVLANE_VERSION; }
+
+SystemReport inspect_system() {
+  SystemReport report;
+  report.libraries = {
+      {"kvlane", fmt::format("{}, wire version {}", version(), protocol::kWireVersion)},
+      {"highway", highway_version()},
+      {"boost", boost_version()},
+      {"spdlog", spdlog_version()},
+      {"nlohmann-json", protocol::json_version()}};
+  transport::describe(report);
+  report.devices = {fmt::format("cpu: {} cores, {}", available_cores(), simd_target())};
+  return report;
+}
+
+}  // namespace kvlane

@@ -1,0 +1,222 @@
+// insert_blocks_to_device: pairs up the arrays, checks everything, then runs one copy.
+#include "kvlane/blocks.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+#include <string>
+#include <utility>
+
+#include "cache/block_table.h"
+#include "core/error.h"
+#include "core/thread_pool.h"
+#include "core/view.h"
+#include "kernels/copy.h"
+
+namespace kvlane {
+namespace {
+
+// One thread's turn: long enough to pay for waking it, short enough to even out the threads.
+constexpr std::int64_t kTaskBytes = std::int64_t{1} << 20;
+
+using Members = std::vector<std::optional<View>>;
+
+// One side's arrays. `other_tuple` is the other side, if that is a tuple.
+Result<Members> members_of(const BlockArrays& arrays, const TensorTuple* other_tuple) {
+  Members members;
+  if (const auto* tuple = std::get_if<TensorTuple>(&arrays)) {
+    for (const auto& tensor : *tuple) {
+      auto& member = members.emplace_back();
+      if (!tensor) continue;
+      KVLANE_ASSIGN(member, within(fmt::format("entry {}", members.size() - 1), View::of(*tensor)));
+    }
+    return members;
+  }
+  KVLANE_ASSIGN(const View view, View::of(std::get<TensorView>(arrays)));
+  if (other_tuple == nullptr) return Members{view};
+
+  const auto present = std::ranges::count_if(*other_tuple, &std::optional<TensorView>::has_value);
+  if (view.axes.empty() || view.axes[0].count != present) {
+    return invalid(
+        "an array that meets a tuple of {} arrays must stack as many on axis 0, but its "
+        "shape is {}",
+        present, view.shape());
+  }
+  std::int64_t next = 0;
+  for (const auto& tensor : *other_tuple) {
+    members.push_back(tensor ? std::optional(view.select(0, next++)) : std::nullopt);
+  }
+  return members;
+}
+
+// An array as block 0 and the step to the next.
+struct Blocked {
+  View block;
+  Axis blocks;
+};
+
+Result<Blocked> split_blocks(const View& view, int block_axis,
+                             std::span<const std::int64_t> indices) {
+  const auto rank = std::ssize(view.axes);
+  if (block_axis < -rank || block_axis >= rank) {
+    return invalid("block_axis {} is not an axis of the shape {}", block_axis, view.shape());
+  }
+  const auto axis = static_cast<std::size_t>(block_axis < 0 ? block_axis + rank : block_axis);
+  KVLANE_TRY(check_in_range("block index", indices, view.axes[axis].count));
+  return Blocked{view.select(axis, 0), view.axes[axis]};
+}
+
+Walk walk_blocks(const Blocked& array, std::span<const std::size_t> order,
+                 std::span<const std::int64_t> indices) {
+  std::vector<Axis> axes;
+  for (const std::size_t axis : order) axes.push_back(array.block.axes[axis]);
+  return {.base = array.block.data,
+          .blocks = indices.data(),
+          .block_stride_bytes = array.blocks.stride_bytes,
+          .tiles = std::ssize(indices),
+          .tile = Tile::of(axes, element_bytes(array.block.dtype))};
+}
+
+class BlockCopy {
+ public:
+  BlockCopy(std::span<const std::int64_t> src_indices, std::span<const std::int64_t> dst_indices,
+            BlockAxis axis)
+      : src_indices_(src_indices), dst_indices_(dst_indices), axis_(axis) {}
+
+  Result<> add(const std::optional<View>& src, const std::optional<View>& dst) {
+    if (!src && !dst) return {};
+    if (!src || !dst) {
+      return invalid("the {} is absent but the {} is not", src ? "destination" : "source",
+                     src ? "source" : "destination");
+    }
+    if (src->dtype != dst->dtype) {
+      return invalid(
+          "dtype is {} in the source and {} in the destination; blocks are copied as "
+          "bytes, so they must be equal",
+          name(src->dtype), name(dst->dtype));
+    }
+    KVLANE_TRY(within("destination", dst->check_writable()));
+    KVLANE_ASSIGN(const auto from, within("source", split_blocks(*src, axis_.src, src_indices_)));
+    KVLANE_ASSIGN(const auto to,
+                  within("destination", split_blocks(*dst, axis_.dst, dst_indices_)));
+    if (!std::ranges::equal(from.block.axes, to.block.axes, {}, &Axis::count, &Axis::count)) {
+      return invalid("block shape is {} in the source and {} in the destination",
+                     from.block.shape(), to.block.shape());
+    }
+
+    // In the destination's memory order: if the source has the same, runs are as long as can be.
+    std::vector<std::size_t> order(to.block.axes.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, std::greater(),
+                      [&](std::size_t axis) { return std::abs(to.block.axes[axis].stride_bytes); });
+    src_walks_.push_back(walk_blocks(from, order, src_indices_));
+    dst_walks_.push_back(walk_blocks(to, order, dst_indices_));
+    src_views_.push_back(*src);
+    dst_views_.push_back(*dst);
+    bytes_ += dst_walks_.back().bytes();
+    return {};
+  }
+
+  // With no temporary, a byte that is both read and written would depend on the order of the copy.
+  Result<> check_no_overlap() const {
+    const bool may_overlap = std::ranges::any_of(src_views_, [&](const View& src) {
+      return std::ranges::any_of(dst_views_, [&](const View& dst) { return src.may_overlap(dst); });
+    });
+    if (!may_overlap) return {};
+
+    struct Access {
+      std::uintptr_t begin;
+      std::int64_t bytes;
+      bool write;
+    };
+    std::vector<Access> accesses;
+    Cursor src(src_walks_, 0);
+    Cursor dst(dst_walks_, 0);
+    for (std::int64_t left = bytes_; left > 0;) {
+      const std::int64_t length = std::min(src.contiguous(), dst.contiguous());
+      if (src.data() != dst.data()) {  // A block copied onto itself changes nothing.
+        accesses.push_back({reinterpret_cast<std::uintptr_t>(src.data()), length, false});
+        accesses.push_back({reinterpret_cast<std::uintptr_t>(dst.data()), length, true});
+      }
+      src.advance(length);
+      dst.advance(length);
+      left -= length;
+    }
+    std::ranges::sort(accesses, {}, &Access::begin);
+    std::uintptr_t read_end = 0;
+    std::uintptr_t write_end = 0;
+    for (const Access& access : accesses) {
+      if (access.begin < (access.write ? read_end : write_end)) {
+        return invalid(
+            "a destination block overlaps a source block in memory; copy through "
+            "other blocks, in two calls");
+      }
+      std::uintptr_t& end = access.write ? write_end : read_end;
+      end = std::max(end, access.begin + access.bytes);
+    }
+    return {};
+  }
+
+  void run(int threads) const {
+    const Stores stores = stores_for(bytes_);
+    parallel_for((bytes_ + kTaskBytes - 1) / kTaskBytes, threads, [&](std::int64_t task) {
+      const std::int64_t offset = task * kTaskBytes;
+      copy(src_walks_, dst_walks_, offset, std::min(kTaskBytes, bytes_ - offset), stores);
+    });
+  }
+
+ private:
+  std::span<const std::int64_t> src_indices_;
+  std::span<const std::int64_t> dst_indices_;
+  BlockAxis axis_;
+  std::vector<View> src_views_;
+  std::vector<View> dst_views_;
+  std::vector<Walk> src_walks_;
+  std::vector<Walk> dst_walks_;
+  std::int64_t bytes_ = 0;
+};
+
+}  // namespace
+
+Result<> insert_blocks_to_device(const BlockArrays& src_cache, const BlockArrays& dst_cache,
+                                 std::span<const std::int64_t> src_block_indices,
+                                 std::span<const std::int64_t> dst_block_indices,
+                                 const BlockCopyOptions& options) {
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    return invalid("threads is {}; it must be from 0 to {}", options.threads, kMaxThreads);
+  }
+  if (src_block_indices.size() != dst_block_indices.size()) {
+    return invalid(
+        "there are {} source and {} destination block indices; the lists must have "
+        "equal length",
+        src_block_indices.size(), dst_block_indices.size());
+  }
+  KVLANE_TRY(check_distinct("destination block index", dst_block_indices));
+
+  const auto* src_tuple = std::get_if<TensorTuple>(&src_cache);
+  const auto* dst_tuple = std::get_if<TensorTuple>(&dst_cache);
+  KVLANE_ASSIGN(const Members src, within("source", members_of(src_cache, dst_tuple)));
+  KVLANE_ASSIGN(const Members dst, within("destination", members_of(dst_cache, src_tuple)));
+  if (src.size() != dst.size()) {
+    return invalid("the source has {} entries and the destination {}", src.size(), dst.size());
+  }
+
+  BlockCopy copy(src_block_indices, dst_block_indices, options.block_axis);
+  for (std::size_t i = 0; i < src.size(); ++i) {
+    auto added = copy.add(src[i], dst[i]);
+    if (!added) return src.size() == 1 ? added : within(fmt::format("entry {}", i), added);
+  }
+  KVLANE_TRY(copy.check_no_overlap());
+  copy.run(options.threads == 0 ? default_threads() : options.threads);
+  return {};
+}
+
+Result<> swap_out_blocks_to_host(const BlockArrays& src_cache, const BlockArrays& dst_cache,
+                                 std::span<const std::int64_t> src_block_indices,
+                                 std::span<const std::int64_t> dst_block_indices,
+                                 const BlockCopyOptions& options) {
+  return insert_blocks_to_device(src_cache, dst_cache, src_block_indices, dst_block_indices,
+                                 options);
+}
+
+}  // namespace kvlane

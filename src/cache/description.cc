@@ -1,0 +1,63 @@
+#include "cache/description.h"
+
+#include <cmath>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace kvlane {
+namespace {
+
+Result<> check_plane(const PlaneDescription& plane, std::int64_t tp_size) {
+  KVLANE_TRY(check_label("packing", plane.packing));
+  KVLANE_TRY(check_range("the number of KV heads", plane.total_heads, 1, kMaxHeads));
+  KVLANE_TRY(check_range("the number of heads here", plane.heads, 1, plane.total_heads));
+  KVLANE_TRY(check_range("head size", plane.head_size, 1, kMaxTokenBytes / plane.heads));
+  if (plane.total_heads % plane.heads != 0 || tp_size * plane.heads % plane.total_heads != 0) {
+    return invalid("{} KV heads don't split evenly over {} ranks", plane.total_heads, tp_size);
+  }
+  if (!std::isfinite(plane.scale) || plane.scale <= 0) {
+    return invalid("scale is {}; it must be finite and above zero", plane.scale);
+  }
+  return {};
+}
+
+bool same_shape(const PlaneDescription& a, const PlaneDescription& b) {
+  return a.dtype == b.dtype && a.total_heads == b.total_heads && a.heads == b.heads &&
+         a.head_size == b.head_size;
+}
+
+}  // namespace
+
+Result<> check_range(std::string_view what, std::int64_t value, std::int64_t least,
+                     std::int64_t most) {
+  if (value >= least && value <= most) return {};
+  return invalid("{} is {}; it must be from {} to {}", what, value, least, most);
+}
+
+Result<> CacheDescription::check() const {
+  KVLANE_TRY(check_label("model", model));
+  KVLANE_TRY(check_range("the number of layers", std::ssize(layers), 1, kMaxLayers));
+  KVLANE_TRY(check_range("tp_size", tp_size, 1, kMaxRanks));
+  KVLANE_TRY(check_range("tp_rank", tp_rank, 0, tp_size - 1));
+  KVLANE_TRY(check_range("first_layer", first_layer, 0, kMaxLayers - std::ssize(layers)));
+  KVLANE_TRY(check_range("total_layers", total_layers, end_layer(), kMaxLayers));
+  std::int64_t token_bytes = 0;
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const auto& planes = layers[i];
+    KVLANE_TRY(check_range(fmt::format("the number of planes in layer {}", i), std::ssize(planes),
+                           1, kMaxPlanes));
+    for (std::size_t p = 0; p < planes.size(); ++p) {
+      auto checked = check_plane(planes[p], tp_size);
+      if (planes[p].pairing != Pairing::none && (p == 0 || !same_shape(planes[p - 1], planes[p]))) {
+        checked = invalid("it is not the twin of the plane before it");
+      }
+      if (!checked) return within(fmt::format("layer {}, plane {}", i, p), checked);
+      token_bytes += planes[p].heads * planes[p].head_bytes();
+    }
+  }
+  KVLANE_TRY(check_range("the size of a token in bytes", token_bytes, 1, kMaxTokenBytes));
+  return check_range("block size", block_size, 1, kMaxTokens);
+}
+
+}  // namespace kvlane

@@ -1,0 +1,72 @@
+// What a rank tells its peers about its cache: no address, and nothing that grows with the pool.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kvlane/result.h"
+#include "kvlane/tensor.h"
+
+namespace kvlane {
+
+inline constexpr std::int64_t kMaxLayers = 1024;
+inline constexpr std::int64_t kMaxPlanes = 8;  // In a layer.
+inline constexpr std::int64_t kMaxRanks = 4096;
+inline constexpr std::int64_t kMaxHeads = 4096;
+inline constexpr std::int64_t kMaxTokenBytes = std::int64_t{1} << 30;  // Over all layers.
+inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;      // In a request, or a block.
+
+// How a plane lies beside the one before it, as V does beside K.
+enum class Pairing : std::uint8_t {
+  none,
+  twin,         // Same shape, dtype and strides, so the two can be walked as one array.
+  interleaved,  // Twins whose bytes alternate within a block.
+};
+
+struct PlaneDescription {
+  DType dtype = DType::uint8;
+  std::string packing{};
+  float scale = 1;
+  std::int64_t total_heads = 1;  // In the whole model.
+  std::int64_t heads = 1;        // On this rank.
+  std::int64_t head_size = 1;    // In elements.
+  Pairing pairing = Pairing::none;
+
+  [[nodiscard]] std::int64_t head_bytes() const { return head_size * element_bytes(dtype); }
+  friend bool operator==(const PlaneDescription&, const PlaneDescription&) = default;
+};
+
+struct CacheDescription {
+  std::string model{};
+  std::int64_t block_size = 1;
+  std::int64_t tp_rank = 0;
+  std::int64_t tp_size = 1;
+  std::int64_t first_layer = 0;
+  std::int64_t total_layers = 1;
+  std::vector<std::vector<PlaneDescription>> layers{};
+
+  // Fails unless the numbers fit each other and the limits. All else relies on it.
+  Result<> check() const;
+
+  [[nodiscard]] std::int64_t end_layer() const { return first_layer + std::ssize(layers); }
+  // By its number in the whole model.
+  [[nodiscard]] const std::vector<PlaneDescription>& layer(std::int64_t number) const {
+    return layers[number - first_layer];
+  }
+  // How many ranks, which are neighbours, hold each of the plane's heads.
+  [[nodiscard]] std::int64_t replicas(const PlaneDescription& plane) const {
+    return tp_size * plane.heads / plane.total_heads;
+  }
+  [[nodiscard]] std::int64_t first_head(const PlaneDescription& plane) const {
+    return tp_rank / replicas(plane) * plane.heads;
+  }
+
+  friend bool operator==(const CacheDescription&, const CacheDescription&) = default;
+};
+
+// Fails unless least <= value <= most.
+Result<> check_range(std::string_view what, std::int64_t value, std::int64_t least,
+                     std::int64_t most);
+
+}  // namespace kvlane

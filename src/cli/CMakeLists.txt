@@ -1,0 +1,26 @@
+kvlane_require(CLI11 libcli11-dev)
+kvlane_require(tomlplusplus libtomlplusplus-dev)
+
+# The geometries in configs/models are compiled in, so the command needs no file beside it.
+file(GLOB model_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/configs/models/*.toml)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${model_files})
+set(entries "")
+foreach(file IN LISTS model_files)
+  cmake_path(GET file STEM LAST_ONLY name)
+  file(READ ${file} text)
+  string(APPEND entries "{\"${name}\", R\"toml(${text})toml\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT builtin_models.inc CONTENT "@entries@" @ONLY)
+
+# It moves KV through the public API alone; core and memory only lend it their helpers.
+kvlane_part(cli
+  SOURCES bench.cc bench_report.cc demo.cc doctor.cc geometry.cc pool.cc process_pair.cc
+          sockets.cc
+  USES core memory
+  LIBRARIES kvlane::kvlane nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
+target_include_directories(kvlane_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+
+add_executable(kvlane_command main.cc)
+target_link_libraries(kvlane_command PRIVATE kvlane_cli kvlane_flags CLI11::CLI11)
+set_target_properties(kvlane_command PROPERTIES
+  OUTPUT_NAME kvlane RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -1,0 +1,95 @@
+#include "cli/bench_report.h"
+
+#include <algorithm>
+#include <functional>
+
+#include <fmt/core.h>
+#include <nlohmann/json.hpp>
+
+#include "kvlane/system.h"
+
+namespace kvlane::cli {
+namespace {
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+struct Summary {
+  explicit Summary(const Comparison& row)
+      : gb_per_s(static_cast<double>(row.bytes) / 1e9 / median(row.seconds)),
+        ceiling_gb_per_s(static_cast<double>(row.bytes) / 1e9 / median(row.ceiling_seconds)) {
+    // Round by round, because a machine's speed drifts between rounds more than within one.
+    std::vector<double> ratios(row.seconds.size());
+    std::ranges::transform(row.ceiling_seconds, row.seconds, ratios.begin(), std::divides());
+    ratio = median(ratios);
+    ratio_min = std::ranges::min(ratios);
+    ratio_max = std::ranges::max(ratios);
+  }
+
+  double gb_per_s;
+  double ceiling_gb_per_s;
+  double ratio;
+  double ratio_min;
+  double ratio_max;
+};
+
+}  // namespace
+
+std::string format_bytes(std::int64_t bytes) {
+  if (bytes < 1024) return fmt::format("{} B", bytes);
+  const double kib = static_cast<double>(bytes) / 1024;
+  return kib < 1024 ? fmt::format("{:.4g} KiB", kib) : fmt::format("{:.5g} MiB", kib / 1024);
+}
+
+std::string BenchReport::table() const {
+  std::string text =
+      fmt::format("{} ({}): {} tokens, {}, in scattered blocks of {}\n\n", workload.geometry.name,
+                  name(workload.geometry.dtype), workload.tokens, format_bytes(workload.bytes()),
+                  workload.block_size);
+  text += fmt::format("{:<10}{:<20}{:>9}{:>8}   {:<20}{:>6}   {}\n", "", "path", "runs", "GB/s",
+                      "ceiling", "GB/s", "ratio (min-max)");
+  for (const Comparison& row : comparisons) {
+    const Summary s(row);
+    text += fmt::format("{:<10}{:<20}{:>9}{:>8.2f}   {:<20}{:>6.2f}   {:.2f} ({:.2f}-{:.2f})\n",
+                        row.name, row.path, format_bytes(row.run_bytes), s.gb_per_s, row.ceiling,
+                        s.ceiling_gb_per_s, s.ratio, s.ratio_min, s.ratio_max);
+  }
+  return text + fmt::format(
+                    "\nMedians of {} interleaved rounds. Checksums on; every byte verified.\n"
+                    "Staging: at most {} an agent. Idle: {:.2f}% of a core.\n",
+                    comparisons.front().seconds.size(), format_bytes(staging_bytes),
+                    idle_cores * 100);
+}
+
+std::string BenchReport::json() const {
+  const SystemReport system = inspect_system();
+  nlohmann::ordered_json out{{"model", workload.geometry.name},
+                             {"dtype", name(workload.geometry.dtype)},
+                             {"tokens", workload.tokens},
+                             {"block_size", workload.block_size},
+                             {"rounds", comparisons.front().seconds.size()},
+                             {"staging_bytes", staging_bytes},
+                             {"idle_cores", idle_cores},
+                             {"devices", system.devices}};
+  for (const auto& library : system.libraries) out["libraries"][library.name] = library.version;
+  for (const Comparison& row : comparisons) {
+    const Summary s(row);
+    out["results"].push_back({{"name", row.name},
+                              {"path", row.path},
+                              {"bytes", row.bytes},
+                              {"run_bytes", row.run_bytes},
+                              {"gb_per_s", s.gb_per_s},
+                              {"ceiling", row.ceiling},
+                              {"ceiling_gb_per_s", s.ceiling_gb_per_s},
+                              {"ratio", s.ratio},
+                              {"ratio_min", s.ratio_min},
+                              {"ratio_max", s.ratio_max},
+                              {"seconds", row.seconds},
+                              {"ceiling_seconds", row.ceiling_seconds}});
+  }
+  return out.dump(2) + "\n";
+}
+
+}  // namespace kvlane::cli

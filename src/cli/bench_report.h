@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "cli/pool.h"
+
+namespace kvlane::cli {
+
+// One figure and its ceiling, timed turn about, once each in every round.
+struct Comparison {
+  std::string name{};
+  std::string path{};  // The transport, or the threads.
+  std::string ceiling{};
+  std::int64_t bytes = 0;
+  std::int64_t run_bytes = 0;
+  std::vector<double> seconds{};
+  std::vector<double> ceiling_seconds{};
+};
+
+struct BenchReport {
+  [[nodiscard]] std::string table() const;
+  [[nodiscard]] std::string json() const;
+
+  Workload workload{};
+  std::vector<Comparison> comparisons{};
+  std::int64_t staging_bytes = 0;  // The most that any agent had.
+  double idle_cores = 0;           // The busier process, with its agents connected.
+};
+
+// As "32 KiB".
+std::string format_bytes(std::int64_t bytes);
+
+}  // namespace kvlane::cli

@@ -1,0 +1,26 @@
+// The subcommands. Each prints its result to standard output.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "kvlane/result.h"
+
+namespace kvlane::cli {
+
+struct BenchOptions {
+  std::string model = "llama-3.1-8b";
+  std::string dtype{};  // Empty: the model's.
+  std::int64_t block_size = 16;
+  std::int64_t mib = 256;
+  std::int64_t tokens = 0;  // 0: as many as make up `mib`.
+  int rounds = 15;
+  int threads = 0;  // For insert. 0: the library's default.
+  bool json = false;
+};
+
+Result<> bench(const BenchOptions& options);
+Result<> demo();
+Result<> doctor();
+
+}  // namespace kvlane::cli

@@ -1,0 +1,104 @@
+#include "cli/geometry.h"
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+
+#include <toml++/toml.h>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace kvlane::cli {
+namespace {
+
+constexpr std::size_t kMaxFileBytes = 1 << 20;
+
+struct Builtin {
+  std::string_view name;
+  std::string_view toml;
+};
+constexpr auto kBuiltins = std::to_array<Builtin>({
+#include "builtin_models.inc"
+});
+
+struct Count {
+  std::string_view key;
+  std::int64_t Geometry::* member;
+  std::int64_t most;
+};
+constexpr auto kCounts = std::to_array<Count>({{"layers", &Geometry::layers, 1024},
+                                               {"planes", &Geometry::planes, 8},
+                                               {"kv_heads", &Geometry::kv_heads, 4096},
+                                               {"head_size", &Geometry::head_size, 65536}});
+
+Result<> set(Geometry& geometry, std::string_view key, const toml::node& value) {
+  if (key == "dtype") {
+    if (!value.is_string()) return invalid("dtype must be a name in quotes");
+    KVLANE_ASSIGN(geometry.dtype, parse_dtype(value.as_string()->get()));
+    return {};
+  }
+  const auto* count = std::ranges::find(kCounts, key, &Count::key);
+  if (count == kCounts.end()) {
+    return invalid("unknown key {}; the keys are layers, planes, kv_heads, head_size and dtype",
+                   quote(key));
+  }
+  const std::int64_t number = value.value_exact<std::int64_t>().value_or(0);
+  if (number < 1 || number > count->most) {
+    return invalid("{} must be a whole number from 1 to {}", key, count->most);
+  }
+  geometry.*count->member = number;
+  return {};
+}
+
+}  // namespace
+
+Result<Geometry> Geometry::load(const std::string& name_or_path) {
+  const auto* builtin = std::ranges::find(kBuiltins, name_or_path, &Builtin::name);
+  if (builtin != kBuiltins.end()) return parse(builtin->toml, name_or_path);
+
+  std::ifstream file(name_or_path, std::ios::binary);
+  std::string text(kMaxFileBytes + 1, '\0');
+  file.read(text.data(), std::ssize(text));
+  if (!file.is_open() || file.bad()) {
+    return invalid("{} is neither a readable file nor one of {}", quote(name_or_path),
+                   builtin_names());
+  }
+  text.resize(file.gcount());
+  if (text.size() > kMaxFileBytes) {
+    return invalid("{} is over the limit of {} bytes", quote(name_or_path), kMaxFileBytes);
+  }
+  return parse(text, printable(name_or_path));
+}
+
+Result<Geometry> Geometry::parse(std::string_view toml, const std::string& name) {
+  if (toml.starts_with("\xFF\xFE") || toml.starts_with("\xFE\xFF")) {
+    return invalid("{}: the file is UTF-16; TOML must be saved as UTF-8", name);
+  }
+  toml::table table;
+  try {
+    table = toml::parse(toml);
+  } catch (const toml::parse_error& error) {
+    return invalid("{}, line {}: {}", name, error.source().begin.line,
+                   printable(error.description()));
+  }
+  Geometry geometry{.name = name};
+  for (const auto& [key, value] : table) {
+    KVLANE_TRY(within(fmt::format("{}, line {}", name, key.source().begin.line),
+                      set(geometry, key.str(), value)));
+  }
+  for (const Count& count : kCounts) {
+    if (geometry.*count.member == 0) return invalid("{}: {} is missing", name, count.key);
+  }
+  return geometry;
+}
+
+std::string Geometry::builtin_names() {
+  std::string names;
+  for (const Builtin& builtin : kBuiltins) {
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", builtin.name);
+  }
+  return names;
+}
+
+}  // namespace kvlane::cli

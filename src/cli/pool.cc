@@ -1,0 +1,122 @@
+#include "cli/pool.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "core/error.h"
+
+namespace kvlane::cli {
+namespace {
+
+constexpr std::byte kPoison{0xA5};
+
+// SplitMix64, so that no two words of the pool are related.
+void write_pattern(std::int64_t plane, std::int64_t block, std::span<std::byte> out) {
+  const auto word = [&](std::size_t index) {
+    std::uint64_t x = ((std::uint64_t(plane) << 51) + (std::uint64_t(block) << 26) + index + 1) *
+                      0x9E3779B97F4A7C15;
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
+    x = (x ^ x >> 27) * 0x94D049BB133111EB;
+    return x ^ x >> 31;
+  };
+  const std::size_t words = out.size() / 8;
+  for (std::size_t i = 0; i < words; ++i) {
+    const std::uint64_t value = word(i);
+    std::memcpy(&out[i * 8], &value, 8);
+  }
+  const std::uint64_t last = word(words);
+  std::memcpy(out.data() + words * 8, &last, out.size() % 8);
+}
+
+}  // namespace
+
+std::vector<std::int64_t> Workload::block_table(std::uint64_t seed) const {
+  std::vector<std::int64_t> table(pool_blocks());
+  std::iota(table.begin(), table.end(), 0);
+  std::shuffle(table.begin(), table.end(), std::mt19937_64(seed));
+  table.resize(blocks());
+  return table;
+}
+
+Result<Pool> Pool::allocate(const Workload& workload) {
+  // The system would grant the mapping, and kill a process once it is filled.
+  const double needed = 4.0 * static_cast<double>(workload.blocks() * workload.block_size) *
+                        static_cast<double>(workload.geometry.token_bytes());
+  const auto memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  if (needed > 0.8 * memory) {
+    return fail(
+        ErrorKind::exhausted,
+        "two pools for {} tokens take {:.1f} GB, and this machine has {:.1f}; ask for fewer",
+        workload.tokens, needed / 1e9, memory / 1e9);
+  }
+  KVLANE_ASSIGN(HostBuffer buffer, HostBuffer::allocate(workload.pool_bytes()));
+  return Pool(workload, std::move(buffer));
+}
+
+std::int64_t Pool::planes() const { return workload_.geometry.layers * workload_.geometry.planes; }
+
+std::span<std::byte> Pool::block(std::int64_t plane, std::int64_t index) const {
+  const std::int64_t run_bytes = workload_.run_bytes();
+  return bytes().subspan((plane * workload_.pool_blocks() + index) * run_bytes, run_bytes);
+}
+
+TensorView Pool::array(std::int64_t plane) const {
+  const Geometry& geometry = workload_.geometry;
+  return {.data = block(plane, 0).data(),
+          .dtype = geometry.dtype,
+          .shape = {workload_.pool_blocks(), workload_.block_size, geometry.kv_heads,
+                    geometry.head_size}};
+}
+
+TensorTuple Pool::arrays() const {
+  TensorTuple arrays;
+  for (std::int64_t plane = 0; plane < planes(); ++plane) arrays.emplace_back(array(plane));
+  return arrays;
+}
+
+Result<Cache> Pool::cache() const {
+  std::vector<Layer> layers(workload_.geometry.layers);
+  for (std::int64_t plane = 0; plane < planes(); ++plane) {
+    layers[plane / workload_.geometry.planes].push_back({array(plane)});
+  }
+  return Cache::create(layers, {.model = "synthetic"});
+}
+
+void Pool::fill() {
+  for (std::int64_t plane = 0; plane < planes(); ++plane) {
+    for (std::int64_t index = 0; index < workload_.pool_blocks(); ++index) {
+      write_pattern(plane, index, block(plane, index));
+    }
+  }
+}
+
+void Pool::poison() { std::ranges::fill(bytes(), kPoison); }
+
+Result<> Pool::verify(std::span<const std::int64_t> src_blocks,
+                      std::span<const std::int64_t> dst_blocks) const {
+  std::vector<std::int64_t> position(workload_.pool_blocks(), -1);
+  for (std::int64_t i = 0; i < std::ssize(dst_blocks); ++i) position[dst_blocks[i]] = i;
+
+  std::vector<std::byte> expected(workload_.run_bytes());
+  for (std::int64_t plane = 0; plane < planes(); ++plane) {
+    for (std::int64_t index = 0; index < workload_.pool_blocks(); ++index) {
+      std::ranges::fill(expected, kPoison);
+      if (const std::int64_t i = position[index]; i >= 0) {
+        const std::int64_t tokens =
+            std::min(workload_.block_size, workload_.tokens - i * workload_.block_size);
+        write_pattern(plane, src_blocks[i],
+                      std::span(expected).first(tokens * workload_.geometry.row_bytes()));
+      }
+      if (std::memcmp(expected.data(), block(plane, index).data(), expected.size()) != 0) {
+        return fail(ErrorKind::corrupt, "wrong bytes in block {} of plane {}", index, plane);
+      }
+    }
+  }
+  return {};
+}
+
+}  // namespace kvlane::cli

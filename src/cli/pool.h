@@ -1,0 +1,61 @@
+// A paged cache with synthetic contents, against which every byte of a copy can be checked.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cli/geometry.h"
+#include "kvlane/blocks.h"
+#include "kvlane/cache.h"
+#include "memory/host_buffer.h"
+
+namespace kvlane::cli {
+
+// One request, in a pool of twice its size.
+struct Workload {
+  [[nodiscard]] std::int64_t bytes() const { return tokens * geometry.token_bytes(); }
+  [[nodiscard]] std::int64_t run_bytes() const { return block_size * geometry.row_bytes(); }
+  [[nodiscard]] std::int64_t blocks() const { return (tokens + block_size - 1) / block_size; }
+  [[nodiscard]] std::int64_t pool_blocks() const { return 2 * blocks(); }
+  [[nodiscard]] std::int64_t pool_bytes() const {
+    return pool_blocks() * block_size * geometry.token_bytes();
+  }
+  // The request's blocks, at random places.
+  [[nodiscard]] std::vector<std::int64_t> block_table(std::uint64_t seed) const;
+
+  Geometry geometry{};
+  std::int64_t block_size = 16;
+  std::int64_t tokens = 0;
+};
+
+class Pool {
+ public:
+  static Result<Pool> allocate(const Workload& workload);
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return memory_.bytes(); }
+  [[nodiscard]] TensorTuple arrays() const;
+  [[nodiscard]] Result<Cache> cache() const;
+
+  // As a source: gives each block of each plane bytes of its own, the same in every process.
+  void fill();
+  // As a target, before a copy.
+  void poison();
+  // As a target, after one: the request's tokens hold the source's bytes, and all else is poison.
+  Result<> verify(std::span<const std::int64_t> src_blocks,
+                  std::span<const std::int64_t> dst_blocks) const;
+
+ private:
+  Pool(Workload workload, HostBuffer memory)
+      : workload_(std::move(workload)), memory_(std::move(memory)) {}
+
+  [[nodiscard]] std::int64_t planes() const;
+  [[nodiscard]] std::span<std::byte> block(std::int64_t plane, std::int64_t index) const;
+  [[nodiscard]] TensorView array(std::int64_t plane) const;
+
+  Workload workload_;
+  HostBuffer memory_;
+};
+
+}  // namespace kvlane::cli

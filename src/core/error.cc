@@ -1,0 +1,44 @@
+#include "core/error.h"
+
+#include <array>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <system_error>
+
+namespace kvlane {
+namespace {
+
+constexpr auto kKindNames = std::to_array<std::string_view>(
+    {"invalid_argument", "mismatch", "expired", "cancelled", "timed_out", "peer_lost", "corrupt",
+     "denied", "exhausted", "unsupported", "io", "still_running"});
+static_assert(kKindNames.size() == static_cast<std::size_t>(ErrorKind::still_running) + 1);
+
+}  // namespace
+
+std::string_view name(ErrorKind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
+
+std::optional<ErrorKind> parse_error_kind(std::string_view text) {
+  for (int i = 0; i < static_cast<int>(ErrorKind::still_running); ++i) {
+    if (kKindNames[i] == text) return static_cast<ErrorKind>(i);
+  }
+  return std::nullopt;
+}
+
+Error Error::within(std::string_view context) const {
+  return fail(kind, "{}: {}", context, message);
+}
+
+Error errno_error(std::string_view what) {
+  const int code = errno;
+  const bool at_limit = code == EMFILE || code == ENFILE || code == ENOMEM;
+  return fail(at_limit ? ErrorKind::exhausted : ErrorKind::io, "{}: {}", what,
+              std::generic_category().message(code));
+}
+
+void assertion_failed(const char* condition, const char* file, int line) {
+  fmt::print(stderr, "kvlane bug: {}:{}: {} is false\n", file, line, condition);
+  std::abort();
+}
+
+}  // namespace kvlane

@@ -1,0 +1,61 @@
+#include "core/text.h"
+
+#include <bit>
+
+#include "core/error.h"
+
+namespace kvlane {
+namespace {
+
+// The length of the well-formed UTF-8 sequence that `text` starts with, or 0.
+std::size_t sequence_length(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text.front());
+  const auto length = static_cast<std::size_t>(std::countl_one(lead));
+  if (length == 0) return 1;
+  if (length == 1 || length > 4 || length > text.size()) return 0;
+  char32_t code = lead & (0x7FU >> length);
+  for (const char next : text.substr(1, length - 1)) {
+    if ((next & 0xC0) != 0x80) return 0;
+    code = code << 6 | (next & 0x3F);
+  }
+  const char32_t least = length == 2 ? 0x80 : 1U << (5 * length - 4);
+  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
+  return code < least || code > 0x10FFFF || surrogate ? 0 : length;
+}
+
+}  // namespace
+
+Result<> check_label(std::string_view what, std::string_view label) {
+  if (label.size() > kMaxLabelBytes) {
+    return invalid("{} has {} bytes; the limit is {}", what, label.size(), kMaxLabelBytes);
+  }
+  for (std::string_view rest = label; !rest.empty();) {
+    const std::size_t length = sequence_length(rest);
+    if (length == 0) return invalid("{} {} is not UTF-8", what, quote(label));
+    rest.remove_prefix(length);
+  }
+  return {};
+}
+
+std::string printable(std::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    const auto byte = static_cast<unsigned char>(text.front());
+    const std::size_t length = sequence_length(text);
+    if (length == 0 || byte < 0x20 || byte == 0x7F) {
+      out += fmt::format("\\x{:02x}", byte);
+      text.remove_prefix(1);
+    } else {
+      out += text.substr(0, length);
+      text.remove_prefix(length);
+    }
+  }
+  return out;
+}
+
+std::string quote(std::string_view text) {
+  return fmt::format("\"{}{}\"", printable(text.substr(0, kMaxLabelBytes)),
+                     text.size() > kMaxLabelBytes ? "..." : "");
+}
+
+}  // namespace kvlane

@@ -1,0 +1,36 @@
+#include "core/thread.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <csignal>
+#include <system_error>
+#include <utility>
+
+#include "core/error.h"
+
+namespace kvlane {
+
+Result<std::thread> start_thread(const char* name, std::function<void()> body) {
+  try {
+    return std::thread([name, body = std::move(body)] {
+      sigset_t signals;
+      sigfillset(&signals);
+      for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) sigdelset(&signals, fault);
+      pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+      pthread_setname_np(pthread_self(), name);
+      body();
+    });
+  } catch (const std::system_error& error) {
+    return fail(ErrorKind::exhausted, "can't start the thread {}: {}", name, error.what());
+  }
+}
+
+int available_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+}  // namespace kvlane

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <functional>
+#include <thread>
+
+#include "kvlane/result.h"
+
+namespace kvlane {
+
+// Starts a named thread (15 characters at most) that leaves signals to the host program's threads.
+Result<std::thread> start_thread(const char* name, std::function<void()> body);
+
+// The cores that this process may run on.
+int available_cores();
+
+}  // namespace kvlane

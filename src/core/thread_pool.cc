@@ -1,0 +1,94 @@
+#include "core/thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+
+#include "core/thread.h"
+
+namespace kvlane {
+namespace {
+
+struct Job {
+  const std::function<void(std::int64_t)>& task;
+  std::int64_t count;
+  std::atomic<std::int64_t> next = 0;
+  int helpers = 0;  // Pool threads inside work(); under the pool's mutex.
+
+  void work() {
+    for (std::int64_t index = next++; index < count; index = next++) task(index);
+  }
+};
+
+class Pool {
+ public:
+  void run(Job& job, int helpers) {
+    std::unique_lock lock(mutex_);
+    while (threads_ < helpers) {
+      auto thread = start_thread("kvlane-pool", [this] { serve(); });
+      if (!thread) break;
+      thread->detach();
+      ++threads_;
+    }
+    invitations_.insert(invitations_.end(), helpers, &job);
+    lock.unlock();
+    invited_.notify_all();
+
+    job.work();
+
+    lock.lock();
+    std::erase(invitations_, &job);
+    left_.wait(lock, [&] { return job.helpers == 0; });
+  }
+
+ private:
+  [[noreturn]] void serve() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      invited_.wait(lock, [&] { return !invitations_.empty(); });
+      Job& job = *invitations_.front();
+      invitations_.pop_front();
+      ++job.helpers;
+      lock.unlock();
+      job.work();
+      lock.lock();
+      if (--job.helpers == 0) left_.notify_all();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable invited_;
+  std::condition_variable left_;
+  std::deque<Job*> invitations_;
+  int threads_ = 0;
+};
+
+// Never destroyed, because its threads never end. A forked child has none of them, and perhaps a
+// locked mutex, so it gets a pool of its own.
+Pool& pool() {
+  static Pool* instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { instance = new Pool; });
+    return new Pool;
+  }();
+  return *instance;
+}
+
+}  // namespace
+
+int default_threads() { return std::min(available_cores(), 8); }
+
+void parallel_for(std::int64_t count, int threads, const std::function<void(std::int64_t)>& task) {
+  Job job{.task = task, .count = count};
+  const auto helpers = static_cast<int>(std::min<std::int64_t>({count, threads, kMaxThreads})) - 1;
+  if (helpers > 0) {
+    pool().run(job, helpers);
+  } else {
+    job.work();
+  }
+}
+
+}  // namespace kvlane

@@ -1,0 +1,1 @@
+kvlane_part(memory SOURCES host_buffer.cc USES core)

@@ -1,0 +1,78 @@
+// What the state machines ask of the world, to be done in order.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "cache/selection.h"
+#include "kvlane/result.h"
+#include "protocol/ids.h"
+#include "protocol/message.h"
+
+namespace kvlane::protocol {
+
+// Open a control connection. Messages may be sent at once, and wait for it.
+struct Dial {
+  PeerId peer;
+  std::string address;
+};
+
+struct Send {
+  PeerId peer;
+  Message message;
+};
+
+// Deliver what was sent, if that can be done soon, and close the connection and its link.
+struct HangUp {
+  PeerId peer;
+  Error reason;
+};
+
+// Answered by Node::link_opened or link_failed.
+struct OpenLink {
+  PeerId peer;
+  bool sender;
+  std::string peer_locality;
+};
+
+struct ConnectLink {
+  PeerId peer;
+  std::string address;
+};
+
+// Node::begin_gather has something for this peer again.
+struct StartSending {
+  PeerId peer;
+};
+
+// Exactly once for each request, and only when nothing touches its blocks any more.
+struct End {
+  Serial request;
+  Result<> outcome;
+  std::int64_t bytes = 0;
+  std::string route{};
+};
+
+using Action = std::variant<Dial, Send, HangUp, OpenLink, ConnectLink, StartSending, End>;
+using Actions = std::vector<Action>;
+
+// A range of one claim's stream.
+struct ChunkRange {
+  Incarnation claimant = 0;
+  ClaimId claim = 0;
+  std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+
+  friend bool operator==(const ChunkRange&, const ChunkRange&) = default;
+};
+
+// Permission to read or write a range of the cache. Its request can't end until it is handed back.
+struct Chunk {
+  Serial request;
+  ChunkRange range;
+  Selection selection;
+};
+
+}  // namespace kvlane::protocol

@@ -1,0 +1,200 @@
+// Messages as JSON objects. Each type lists its fields once, for both directions. A field that is
+// absent keeps its default and one that is unknown is ignored, so the two sides can differ in age.
+#include <array>
+#include <concepts>
+#include <stdexcept>
+#include <type_traits>
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "protocol/message.h"
+
+namespace kvlane::protocol {
+namespace {
+
+using Json = nlohmann::json;
+
+// In the order of Message's alternatives.
+constexpr auto kTypeNames = std::to_array<std::string_view>(
+    {"", "hello", "heartbeat", "goodbye", "link_address", "use_plan", "claim", "renew", "pull",
+     "release", "unclaim", "refuse"});
+static_assert(kTypeNames.size() == std::variant_size_v<Message>);
+
+constexpr auto names_of(Pairing /*tag*/) {
+  return std::to_array<std::string_view>({"none", "twin", "interleaved"});
+}
+constexpr auto names_of(TileAxis /*tag*/) {
+  return std::to_array<std::string_view>({"plane", "token", "head", "dim"});
+}
+
+// Bytes that aren't text.
+struct Hex {
+  std::string& bytes;
+};
+
+// clang-format off
+void fields(auto& f, Error& m) { f("kind", m.kind); f("message", m.message); }
+void fields(auto& f, PlaneDescription& m) {
+  f("dtype", m.dtype); f("packing", m.packing); f("scale", m.scale);
+  f("total_heads", m.total_heads); f("heads", m.heads); f("head_size", m.head_size);
+  f("pairing", m.pairing);
+}
+void fields(auto& f, CacheDescription& m) {
+  f("model", m.model); f("block_size", m.block_size); f("tp_rank", m.tp_rank);
+  f("tp_size", m.tp_size); f("first_layer", m.first_layer); f("total_layers", m.total_layers);
+  f("layers", m.layers);
+}
+void fields(auto& f, Part& m) {
+  f("layer", m.layer); f("first_plane", m.first_plane); f("planes", m.planes);
+  f("first_head", m.first_head); f("heads", m.heads); f("token_bytes", m.token_bytes);
+  f("order", m.order);
+}
+void fields(auto& f, Hello& m) {
+  f("version", m.version); f("oldest_version", m.oldest_version);
+  if (!m.speaks_our_version()) return;  // The rest may mean anything.
+  f("incarnation", m.incarnation); f("wanted_incarnation", m.wanted_incarnation);
+  f("address", m.address); f("peer_timeout_ms", m.peer_timeout_ms);
+  f("transport", m.transport); f("locality", m.locality); f("cache", m.cache);
+}
+void fields(auto& /*f*/, Unknown& /*m*/) {}
+void fields(auto& /*f*/, Heartbeat& /*m*/) {}
+void fields(auto& f, Goodbye& m) { f("error", m.error); }
+void fields(auto& f, LinkAddress& m) { Hex hex{m.address}; f("address", hex); }
+void fields(auto& f, UsePlan& m) { f("tile_tokens", m.plan.tile_tokens); f("parts", m.plan.parts); }
+void fields(auto& f, Claim& m) { f("claim", m.claim); f("offer", m.offer); f("key", m.key); }
+void fields(auto& f, Renew& m) { f("claim", m.claim); }
+void fields(auto& f, Pull& m) {
+  f("claim", m.claim); f("first_token", m.first_token); f("end_token", m.end_token);
+  f("weights_version", m.weights_version);
+}
+void fields(auto& f, Release& m) { f("claim", m.claim); f("error", m.error); }
+void fields(auto& f, Unclaim& m) { f("claim", m.claim); }
+void fields(auto& f, Refuse& m) { f("claim", m.claim); f("error", m.error); }
+// clang-format on
+
+template <class T>
+concept List = std::ranges::range<T> && !std::same_as<T, std::string>;
+
+// Takes values by plain reference only because `fields` serves reading too.
+template <class T>
+Json write(T& value) {
+  if constexpr (std::same_as<T, DType> || std::same_as<T, ErrorKind>) {
+    return name(value);
+  } else if constexpr (std::is_enum_v<T>) {
+    return names_of(value)[static_cast<std::size_t>(value)];
+  } else if constexpr (std::is_arithmetic_v<T> || std::same_as<T, std::string>) {
+    return value;
+  } else if constexpr (std::same_as<T, Hex>) {
+    std::string hex;
+    for (const char byte : value.bytes) hex += fmt::format("{:02x}", std::uint8_t(byte));
+    return hex;
+  } else if constexpr (std::same_as<T, std::optional<Error>>) {
+    return value ? write(*value) : Json();
+  } else if constexpr (List<T>) {
+    Json list = Json::array();
+    for (auto& item : value) list.push_back(write(item));
+    return list;
+  } else {
+    Json object = Json::object();
+    auto put = [&](const char* key, auto& field) { object[key] = write(field); };
+    fields(put, value);
+    return object;
+  }
+}
+
+void require(bool condition, std::string_view problem) {
+  if (!condition) throw std::invalid_argument(std::string(problem));
+}
+
+const std::string& text_of(const Json& json) {
+  require(json.is_string(), "not a string");
+  return json.get_ref<const std::string&>();
+}
+
+// Throws std::invalid_argument. Its depth is that of T, however deep the JSON.
+template <class T>
+void read(const Json& json, T& value) {
+  if constexpr (std::same_as<T, DType>) {
+    const auto dtype = parse_dtype(text_of(json));
+    if (!dtype) throw std::invalid_argument(dtype.error().message);
+    value = *dtype;
+  } else if constexpr (std::same_as<T, ErrorKind>) {
+    value = parse_error_kind(text_of(json)).value_or(ErrorKind::io);
+  } else if constexpr (std::is_enum_v<T>) {
+    constexpr auto kNames = names_of(T());
+    const auto found = std::ranges::find(kNames, text_of(json));
+    require(found != kNames.end(), "not a known name");
+    value = static_cast<T>(found - kNames.begin());
+  } else if constexpr (std::integral<T>) {
+    require(json.is_number_unsigned() && std::in_range<T>(json.get<std::uint64_t>()),
+            "not a whole number in range");
+    value = json.get<T>();
+  } else if constexpr (std::floating_point<T>) {
+    require(json.is_number() && std::abs(json.get<double>()) <= std::numeric_limits<T>::max(),
+            "not a number in range");
+    value = json.get<T>();
+  } else if constexpr (std::same_as<T, std::string>) {
+    value = text_of(json);
+  } else if constexpr (std::same_as<T, Hex>) {
+    for (std::string_view hex = text_of(json); !hex.empty(); hex.remove_prefix(2)) {
+      const auto byte = parse_integer<std::uint8_t>(hex.substr(0, 2), 16);
+      if (!byte || hex.size() < 2) throw std::invalid_argument("not hexadecimal");
+      value.bytes += static_cast<char>(*byte);
+    }
+  } else if constexpr (std::same_as<T, std::optional<Error>>) {
+    if (!json.is_null()) read(json, value.emplace());
+  } else if constexpr (List<T>) {
+    require(json.is_array(), "not a list");
+    if constexpr (requires { value.resize(0); }) value.resize(json.size());
+    require(json.size() == value.size(), "a list of the wrong length");
+    for (std::size_t i = 0; i < value.size(); ++i) read(json[i], value[i]);
+  } else {
+    require(json.is_object(), "not an object");
+    auto get = [&](const char* key, auto& field) {
+      try {
+        if (const auto found = json.find(key); found != json.end()) read(*found, field);
+      } catch (const std::invalid_argument& error) {
+        throw std::invalid_argument(fmt::format("{}: {}", key, error.what()));
+      }
+    };
+    fields(get, value);
+  }
+}
+
+template <std::size_t... kIndex>
+Message message_named(std::string_view type, std::index_sequence<kIndex...> /*indices*/) {
+  Message message;
+  ((type == kTypeNames[kIndex] ? void(message.emplace<kIndex>()) : void()), ...);
+  return message;
+}
+
+}  // namespace
+
+std::string encode(const Message& message) {
+  Json json = std::visit([](auto copy) { return write(copy); }, message);
+  json["type"] = kTypeNames[message.index()];
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+Result<Message> decode(std::string_view text) {
+  const Json json = Json::parse(text, nullptr, false);
+  try {
+    require(json.is_object() && json.contains("type"), "not a JSON object with a type");
+    Message message =
+        message_named(text_of(json["type"]), std::make_index_sequence<kTypeNames.size()>());
+    std::visit([&](auto& alternative) { read(json, alternative); }, message);
+    return message;
+  } catch (const std::invalid_argument& error) {
+    return fail(ErrorKind::corrupt, "malformed message: {}", error.what());
+  }
+}
+
+std::string json_version() {
+  return fmt::format("{}.{}.{}", NLOHMANN_JSON_VERSION_MAJOR, NLOHMANN_JSON_VERSION_MINOR,
+                     NLOHMANN_JSON_VERSION_PATCH);
+}
+
+}  // namespace kvlane::protocol

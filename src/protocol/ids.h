@@ -1,0 +1,24 @@
+#pragma once
+
+#include <array>
+#include <chrono>
+#include <cstdint>
+
+namespace kvlane::protocol {
+
+// Time is always passed in, and never sent: only lengths of time cross the wire.
+using Time = std::chrono::steady_clock::time_point;
+using Duration = std::chrono::milliseconds;
+inline constexpr Duration kMaxDuration = std::chrono::days(7);
+
+// None of these is ever reused by the agent that hands it out.
+using Serial = std::uint64_t;   // An offer, hold or pull. A request id is only a label.
+using PeerId = std::uint64_t;   // A control connection.
+using ClaimId = std::uint64_t;  // One hold's or pull's interest in one offer.
+
+// Random, so that it tells an agent from an earlier one at the same address.
+using Incarnation = std::uint64_t;
+// Random, so that only the ticket gives access to an offer.
+using OfferKey = std::array<std::uint64_t, 2>;
+
+}  // namespace kvlane::protocol

@@ -1,0 +1,107 @@
+// The control channel's messages; docs/protocol.md describes them. Decode dials prefill, and
+// a connection carries pulls in that direction only.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "cache/description.h"
+#include "cache/plan.h"
+#include "kvlane/result.h"
+#include "protocol/ids.h"
+
+namespace kvlane::protocol {
+
+// The versions that this build speaks. New fields and messages don't need a new version.
+inline constexpr std::int64_t kWireVersion = 1;
+inline constexpr std::int64_t kOldestWireVersion = 1;
+
+// Both ways.
+
+struct Hello {
+  std::int64_t version = kWireVersion;
+  std::int64_t oldest_version = kOldestWireVersion;
+  Incarnation incarnation = 0;
+  Incarnation wanted_incarnation = 0;  // From decode: the one in its ticket.
+  std::string address{};
+  std::int64_t peer_timeout_ms = 0;  // The other side must be heard at least this often.
+  std::string transport{};
+  std::string locality{};
+  CacheDescription cache{};
+
+  [[nodiscard]] bool speaks_our_version() const {
+    return oldest_version <= kWireVersion && version >= kOldestWireVersion;
+  }
+};
+
+struct Heartbeat {};
+
+// Why the sender gives up the connection.
+struct Goodbye {
+  Error error{};
+};
+
+struct LinkAddress {
+  std::string address{};  // The transport's own bytes.
+};
+
+// From decode.
+
+// Sent once, before the first Pull. It also asks for a link.
+struct UsePlan {
+  Plan plan{};
+};
+
+// Renews the offer, and asks to be told if it ends. Claim ids rise along a connection.
+struct Claim {
+  ClaimId claim = 0;
+  Serial offer = 0;
+  OfferKey key{};
+};
+
+struct Renew {
+  ClaimId claim = 0;
+};
+
+struct Pull {
+  ClaimId claim = 0;
+  std::int64_t first_token = 0;
+  std::int64_t end_token = 0;
+  std::string weights_version{};
+};
+
+// Ends a pull's claim. It counts as one reader of this rank: a waiver, if nothing was pulled.
+struct Release {
+  ClaimId claim = 0;
+  std::optional<Error> error{};
+};
+
+// Ends a hold's claim, which doesn't count.
+struct Unclaim {
+  ClaimId claim = 0;
+};
+
+// From prefill.
+
+// The claim will get no more bytes.
+struct Refuse {
+  ClaimId claim = 0;
+  Error error{};
+};
+
+// A later version's message, which is ignored.
+struct Unknown {};
+
+using Message = std::variant<Unknown, Hello, Heartbeat, Goodbye, LinkAddress, UsePlan, Claim, Renew,
+                             Pull, Release, Unclaim, Refuse>;
+
+std::string encode(const Message& message);
+// Checks the form only; whether the values make sense is for the state machines to say.
+Result<Message> decode(std::string_view text);
+
+std::string json_version();
+
+}  // namespace kvlane::protocol

@@ -1,0 +1,147 @@
+#include "protocol/node.h"
+
+#include <algorithm>
+#include <type_traits>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace kvlane::protocol {
+
+Result<> Node::check_open() const {
+  if (closed_) return invalid("the agent is closed");
+  return {};
+}
+
+Result<> Node::admit_request() const {
+  if (requests() >= kMaxRequests) {
+    return fail(ErrorKind::exhausted, "the agent has reached its limit of {} requests in flight",
+                kMaxRequests);
+  }
+  return check_open();
+}
+
+Result<std::string> Node::offer(Time now, Serial serial, std::string_view request_id,
+                                OfferSpec spec) {
+  KVLANE_TRY(check_label("request_id", request_id));
+  KVLANE_TRY(admit_request());
+  const Ticket ticket{.address = config_.address,
+                      .incarnation = config_.incarnation,
+                      .offer = serial,
+                      .key = spec.key,
+                      .lease = config_.lease,
+                      .request_id = std::string(request_id)};
+  offers_.add(now, serial, std::move(spec));
+  return ticket.format();
+}
+
+Result<> Node::pull(Time now, Serial serial, PullSpec spec) {
+  KVLANE_TRY(admit_request());
+  pulls_.add(now, serial, std::move(spec));
+  return {};
+}
+
+void Node::cancel(Serial serial) {
+  offers_.cancel(serial, {ErrorKind::cancelled, "the offer was cancelled"});
+  pulls_.cancel(serial, {ErrorKind::cancelled, "the request was cancelled"});
+}
+
+void Node::close() {
+  closed_ = true;
+  const std::string why = "the agent was closed";
+  offers_.cancel_all({ErrorKind::cancelled, why});
+  pulls_.cancel_all({ErrorKind::cancelled, why});
+  for (const PeerId id : peers_.ids()) lose(id, {ErrorKind::peer_lost, why});
+}
+
+Result<PeerId> Node::accept(Time now, std::string address) {
+  KVLANE_TRY(check_open());
+  return peers_.accept(now, std::move(address));
+}
+
+void Node::receive(Time now, PeerId id, Message message) {
+  Peer* peer = peers_.find(id);
+  if (peer == nullptr) return;
+  peer->heard_at = now;
+  offers_.tick(now);  // A late timer doesn't stretch a lease.
+  if (const auto handled = dispatch(now, *peer, message); !handled) lose(id, handled.error());
+}
+
+Result<> Node::dispatch(Time now, Peer& peer, Message& message) {
+  const auto handle = [&]<class M>(M& m) -> Result<> {
+    if constexpr (std::is_same_v<M, Hello>) {
+      KVLANE_TRY(peers_.on_hello(now, peer, std::move(m)));
+      if (peer.dialed) pulls_.on_hello(peer);
+    } else if constexpr (std::is_same_v<M, Goodbye>) {
+      return Error{m.error.kind, printable(m.error.message)};
+    } else if constexpr (std::is_same_v<M, Heartbeat> || std::is_same_v<M, Unknown>) {
+      // Being heard was all.
+    } else if (!peer.hello) {
+      return fail(ErrorKind::corrupt, "a message came before the hello");
+    } else if constexpr (std::is_same_v<M, LinkAddress>) {
+      return peers_.on_link_address(peer, std::move(m.address));
+    } else if (peer.dialed != std::is_same_v<M, Refuse>) {
+      return fail(ErrorKind::corrupt, "a message came from the wrong end of the connection");
+    } else if constexpr (std::is_same_v<M, Refuse>) {
+      pulls_.on_refuse(peer, m);
+    } else if constexpr (std::is_same_v<M, UsePlan>) {
+      return peers_.on_plan(peer, std::move(m.plan));
+    } else {
+      offers_.on(now, peer, m);
+    }
+    return {};
+  };
+  return std::visit(handle, message);
+}
+
+void Node::lose(PeerId id, const Error& error) {
+  const Peer* peer = peers_.find(id);
+  if (peer == nullptr) return;
+  peers_.send(id, Goodbye{error});
+  if (peer->dialed) {
+    pulls_.on_peer_lost(*peer, error);
+  } else {
+    offers_.on_peer_lost(*peer, error);
+  }
+  peers_.remove(id, peer->blame(error));
+}
+
+void Node::link_opened(PeerId id, std::string address) {
+  peers_.send(id, LinkAddress{std::move(address)});
+}
+
+void Node::link_failed(PeerId id, const Error& error) {
+  Peer* peer = peers_.find(id);
+  if (peer == nullptr) return;
+  if (peer->dialed) return lose(id, error);
+  // Decode may have finished and closed its link, with its releases still on their way. So prefill
+  // reads on, and leaves it to decode to hang up.
+  if (std::exchange(peer->link, LinkState::failed) != LinkState::failed) {
+    peers_.send(id, Goodbye{error});
+  }
+}
+
+std::optional<Chunk> Node::begin_gather(Time now, PeerId id, std::int64_t max_bytes) {
+  offers_.tick(now);
+  return offers_.begin_gather(id, max_bytes);
+}
+
+std::optional<Chunk> Node::begin_insert(PeerId id, const ChunkRange& range) {
+  const Peer* peer = peers_.find(id);
+  return peer == nullptr ? std::nullopt : pulls_.begin_insert(*peer, range);
+}
+
+void Node::tick(Time now) {
+  offers_.tick(now);
+  pulls_.tick(now);
+  for (const PeerId id : peers_.tick(now)) {
+    lose(id,
+         fail(ErrorKind::peer_lost, "nothing was heard for {} ms", config_.peer_timeout.count()));
+  }
+}
+
+Time Node::next_deadline() const {
+  return std::min({offers_.next_deadline(), pulls_.next_deadline(), peers_.next_deadline()});
+}
+
+}  // namespace kvlane::protocol

@@ -1,0 +1,76 @@
+// One agent's whole protocol state: events in, actions out. It has no I/O, thread, clock or
+// randomness of its own, so a test can drive it through any order of events.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "protocol/actions.h"
+#include "protocol/offers.h"
+#include "protocol/peers.h"
+#include "protocol/pulls.h"
+
+namespace kvlane::protocol {
+
+inline constexpr std::size_t kMaxRequests = 65536;  // In flight, of all kinds together.
+
+class Node {
+ public:
+  explicit Node(Config config) : config_(std::move(config)) {}
+  Node(const Node&) = delete;
+  Node& operator=(const Node&) = delete;
+  ~Node() = default;
+
+  // From the caller. After an error there will be no End for `serial`.
+
+  // Returns the ticket.
+  Result<std::string> offer(Time now, Serial serial, std::string_view request_id, OfferSpec spec);
+  Result<> pull(Time now, Serial serial, PullSpec spec);
+  void cancel(Serial serial);
+  // Cancels every request, hangs up on every peer, and refuses all new ones.
+  void close();
+
+  // From the control channel. Events for a peer that is gone are ignored, here and below.
+
+  Result<PeerId> accept(Time now, std::string address);
+  void receive(Time now, PeerId id, Message message);
+  // The connection has ended, or can't go on.
+  void lose(PeerId id, const Error& error);
+
+  // From the data path.
+
+  void link_opened(PeerId id, std::string address);
+  void link_failed(PeerId id, const Error& error);
+  std::optional<Chunk> begin_gather(Time now, PeerId id, std::int64_t max_bytes);
+  void end_gather(const Chunk& chunk) { offers_.end_gather(chunk); }
+  std::optional<Chunk> begin_insert(PeerId id, const ChunkRange& range);
+  void end_insert(const Chunk& chunk, bool intact, const std::string& route) {
+    pulls_.end_insert(chunk, intact, route);
+  }
+
+  // From the clock, no later than next_deadline(), which is Time::max() if there is none.
+  void tick(Time now);
+  [[nodiscard]] Time next_deadline() const;
+
+  // What the events since the last call have asked for.
+  [[nodiscard]] Actions take_actions() { return std::exchange(actions_, {}); }
+
+  [[nodiscard]] std::size_t requests() const { return offers_.size() + pulls_.size(); }
+  [[nodiscard]] std::size_t peers() const { return peers_.size(); }
+
+ private:
+  Result<> check_open() const;
+  Result<> admit_request() const;
+  Result<> dispatch(Time now, Peer& peer, Message& message);
+
+  Config config_;
+  Actions actions_;
+  Peers peers_{config_, actions_};
+  Offers offers_{config_, peers_, actions_};
+  Pulls pulls_{config_, peers_, actions_};
+  bool closed_ = false;
+};
+
+}  // namespace kvlane::protocol

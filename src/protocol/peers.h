@@ -1,0 +1,89 @@
+// Control connections: the hello, heartbeats, the plan and the link.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "cache/local_cache.h"
+#include "protocol/actions.h"
+#include "protocol/deadlines.h"
+
+namespace kvlane::protocol {
+
+inline constexpr std::size_t kMaxPeers = 4096;
+
+struct Config {
+  std::shared_ptr<const LocalCache> cache;
+  Incarnation incarnation = 0;
+  std::string address{};
+  std::string transport{};
+  std::string locality{};
+  Duration lease{};
+  Duration peer_timeout{};
+};
+
+enum class LinkState : std::uint8_t { none, opening, connected, failed };
+
+struct Peer {
+  [[nodiscard]] Error blame(const Error& error) const { return error.within("peer " + address); }
+
+  PeerId id = 0;
+  bool dialed = false;  // We pull from it; otherwise it pulls from us.
+  std::string address{};
+  Incarnation wanted_incarnation = 0;
+  std::optional<Hello> hello{};
+  // Dialed: made from its hello. Otherwise: the one that it sent. Null until then.
+  Result<std::shared_ptr<const Plan>> plan{};
+  LinkState link = LinkState::none;
+  Time heard_at{};
+  Time heartbeat_at = Time::max();
+};
+
+class Peers {
+ public:
+  Peers(const Config& config, Actions& actions) : config_(config), actions_(actions) {}
+
+  // The connection to that agent, which is opened if there is none.
+  Result<PeerId> dial(Time now, const std::string& address, Incarnation incarnation);
+  Result<PeerId> accept(Time now, std::string address);
+
+  // Null once the peer has been removed.
+  [[nodiscard]] Peer* find(PeerId id);
+  [[nodiscard]] std::vector<PeerId> ids() const;
+  [[nodiscard]] std::size_t size() const { return peers_.size(); }
+
+  void send(PeerId id, Message message);
+  // Before the first Pull: sends the plan and opens the link.
+  void prepare_to_pull(Peer& peer);
+
+  // An error from these means that the connection must be given up.
+  Result<> on_hello(Time now, Peer& peer, Hello hello);
+  Result<> on_plan(Peer& peer, Plan plan);
+  Result<> on_link_address(Peer& peer, std::string address);
+
+  // Sends heartbeats, and returns the peers that have been silent for too long.
+  std::vector<PeerId> tick(Time now);
+  [[nodiscard]] Time next_deadline() const { return timers_.next(); }
+
+  void remove(PeerId id, const Error& reason);
+
+ private:
+  Result<Peer*> add(Time now, std::string address);
+  void send_hello(const Peer& peer);
+  void set_timer(const Peer& peer);
+
+  const Config& config_;
+  Actions& actions_;
+  PeerId last_id_ = 0;
+  std::map<PeerId, Peer> peers_;
+  std::map<std::pair<std::string, Incarnation>, PeerId> dialed_;
+  Deadlines timers_;
+};
+
+}  // namespace kvlane::protocol

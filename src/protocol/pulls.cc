@@ -1,0 +1,233 @@
+#include "protocol/pulls.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace kvlane::protocol {
+
+Pulls::HoldKey Pulls::hold_key(const PullSpec& spec, Serial hold) {
+  const auto key = [&](const Ticket& t) { return HoldKey(t.incarnation, t.offer, hold); };
+  return key(*std::ranges::min_element(spec.tickets, {}, key));
+}
+
+void Pulls::add(Time now, Serial serial, PullSpec spec) {
+  Request& request = requests_.emplace(serial, Request{serial, std::move(spec)}).first->second;
+  for (const Ticket& ticket : request.spec.tickets) open_leg(now, request, ticket);
+  timeouts_.set(serial, now + request.spec.timeout);
+  schedule_renewal(now, request);
+  if (request.spec.hold) {
+    holds_.insert(hold_key(request.spec, serial));
+  } else {
+    take_over_hold(request.spec);
+  }
+  review(request);
+}
+
+void Pulls::open_leg(Time now, Request& request, const Ticket& ticket) {
+  Leg& leg = request.legs.emplace_back();
+  leg.claim = ++last_claim_;
+  const auto peer = peers_.dial(now, ticket.address, ticket.incarnation);
+  if (!peer) {
+    leg.error = peer.error();
+    return;
+  }
+  leg.peer = *peer;
+  leg.open = true;
+  open_claims_[{leg.peer, leg.claim}] = request.serial;
+  peers_.send(leg.peer, Claim{leg.claim, ticket.offer, ticket.key});
+}
+
+void Pulls::close_leg(const Request& request, Leg& leg, const Result<>& outcome) {
+  if (!std::exchange(leg.open, false)) return;
+  open_claims_.erase({leg.peer, leg.claim});
+  if (request.spec.hold) {
+    peers_.send(leg.peer, Unclaim{leg.claim});
+  } else {
+    peers_.send(leg.peer,
+                Release{leg.claim, outcome ? std::nullopt : std::optional(outcome.error())});
+  }
+}
+
+void Pulls::take_over_hold(const PullSpec& pull) {
+  const auto oldest = holds_.lower_bound(hold_key(pull, 0));
+  if (oldest != holds_.end() && *oldest == hold_key(pull, std::get<2>(*oldest))) {
+    finish(requests_.at(std::get<2>(*oldest)), {});
+  }
+}
+
+void Pulls::schedule_renewal(Time now, const Request& request) {
+  // A third of the lease, so that one renewal may be late.
+  const Duration lease = std::ranges::min_element(request.spec.tickets, {}, &Ticket::lease)->lease;
+  renewals_.set(request.serial, now + std::max(Duration(1), lease / 3));
+}
+
+void Pulls::cancel(Serial serial, const Error& reason) {
+  const auto found = requests_.find(serial);
+  if (found != requests_.end() && !found->second.outcome) finish(found->second, reason);
+}
+
+void Pulls::cancel_all(const Error& reason) {
+  for (auto next = requests_.begin(); next != requests_.end();) cancel((next++)->first, reason);
+}
+
+std::pair<Pulls::Request*, Pulls::Leg*> Pulls::find_leg(PeerId peer, ClaimId claim) {
+  const auto found = open_claims_.find({peer, claim});
+  if (found == open_claims_.end()) return {};
+  Request& request = requests_.at(found->second);
+  return {&request, &request.legs[claim - request.legs.front().claim]};
+}
+
+std::vector<ClaimId> Pulls::claims_on(PeerId peer) const {
+  std::vector<ClaimId> claims;
+  for (auto next = open_claims_.lower_bound({peer, 0});
+       next != open_claims_.end() && next->first.first == peer; ++next) {
+    claims.push_back(next->first.second);
+  }
+  return claims;
+}
+
+void Pulls::on_hello(const Peer& peer) {
+  for (const ClaimId claim : claims_on(peer.id)) {
+    if (Request* request = find_leg(peer.id, claim).first) review(*request);
+  }
+}
+
+void Pulls::on_refuse(const Peer& peer, const Refuse& message) {
+  fail_leg(peer.id, message.claim,
+           peer.blame({message.error.kind, printable(message.error.message)}));
+}
+
+void Pulls::on_peer_lost(const Peer& peer, const Error& error) {
+  for (const ClaimId claim : claims_on(peer.id)) fail_leg(peer.id, claim, peer.blame(error));
+}
+
+void Pulls::fail_leg(PeerId peer, ClaimId claim, const Error& error) {
+  const auto [request, leg] = find_leg(peer, claim);
+  if (request == nullptr) return;
+  leg->error = error;
+  // Prefill has dropped the claim, or will when it finds the connection gone.
+  leg->open = false;
+  open_claims_.erase({peer, claim});
+  review(*request);
+}
+
+void Pulls::review(Request& request) {
+  if (!request.spec.hold && request.spec.tokens.size() == 0) return finish(request, {});
+  // A peer that has not said hello may turn out to have nothing for this rank.
+  for (const Leg& leg : request.legs) {
+    if (leg.error && (request.spec.hold || leg.selection.plan)) return finish(request, *leg.error);
+  }
+  if (request.spec.hold || request.started) return;
+  if (const auto tried = try_start(request); !tried) finish(request, tried);
+}
+
+// Asks for nothing until it is known that the legs together supply every byte exactly once.
+Result<> Pulls::try_start(Request& request) {
+  std::vector<const Plan*> plans;
+  bool awaits_hello = false;
+  for (Leg& leg : request.legs) {
+    if (!leg.open) continue;
+    const Peer& peer = *peers_.find(leg.peer);
+    if (!peer.plan) return peer.blame(peer.plan.error());
+    if (*peer.plan == nullptr) {
+      awaits_hello = true;
+    } else if ((*peer.plan)->parts.empty()) {
+      close_leg(request, leg, {});
+    } else {
+      leg.selection = {*peer.plan, request.spec.blocks, request.spec.tokens};
+      plans.push_back(peer.plan->get());
+    }
+  }
+  if (auto covered = check_coverage(config_.cache->description, plans); !covered) {
+    if (awaits_hello) return {};
+    const auto failed =
+        std::ranges::find_if(request.legs, [](const Leg& leg) { return !!leg.error; });
+    return failed == request.legs.end() ? covered : Result<>(*failed->error);
+  }
+
+  request.started = true;
+  for (Leg& leg : request.legs) {
+    if (leg.selection.plan) {
+      leg.missing_bytes = leg.selection.bytes();
+      peers_.prepare_to_pull(*peers_.find(leg.peer));
+      peers_.send(leg.peer, Pull{leg.claim, request.spec.tokens.begin, request.spec.tokens.end,
+                                 request.spec.weights_version});
+    } else {
+      close_leg(request, leg, {});
+    }
+  }
+  return {};
+}
+
+std::optional<Chunk> Pulls::begin_insert(const Peer& peer, const ChunkRange& range) {
+  const auto [request, leg] = find_leg(peer.id, range.claim);
+  if (request == nullptr || range.claimant != config_.incarnation) return std::nullopt;
+  const bool inside = request->started && range.offset >= 0 && range.bytes > 0 &&
+                      range.bytes <= leg->selection.bytes() - range.offset;
+  const auto added =
+      inside ? leg->begun.add(range.offset, range.offset + range.bytes) : Coverage::Added::partly;
+  if (added == Coverage::Added::repeated) return std::nullopt;
+  if (added == Coverage::Added::partly) {
+    finish(*request, peer.blame(fail(ErrorKind::corrupt,
+                                     "a chunk of {} bytes at offset {} doesn't fit the pull",
+                                     range.bytes, range.offset)));
+    return std::nullopt;
+  }
+  ++request->inserts;
+  return Chunk{request->serial, range, leg->selection};
+}
+
+void Pulls::end_insert(const Chunk& chunk, bool intact, const std::string& route) {
+  Request& request = requests_.at(chunk.request);
+  --request.inserts;
+  if (request.outcome) return end_if_idle(request);
+
+  const std::size_t index = chunk.range.claim - request.legs.front().claim;
+  if (!intact) {
+    return finish(request,
+                  fail(ErrorKind::corrupt, "peer {}: the chunk at offset {} failed its checksum",
+                       request.spec.tickets[index].address, chunk.range.offset));
+  }
+  request.bytes += chunk.range.bytes;
+  if (request.route.empty()) request.route = route;
+  Leg& leg = request.legs[index];
+  leg.missing_bytes -= chunk.range.bytes;
+  if (leg.missing_bytes != 0) return;
+  close_leg(request, leg, {});
+  if (std::ranges::none_of(request.legs, &Leg::open)) finish(request, {});
+}
+
+void Pulls::tick(Time now) {
+  while (const auto serial = timeouts_.pop_due(now)) {
+    Request& request = requests_.at(*serial);
+    finish(request, fail(ErrorKind::timed_out, "the {} reached its timeout of {} ms",
+                         request.spec.hold ? "hold" : "pull", request.spec.timeout.count()));
+  }
+  while (const auto serial = renewals_.pop_due(now)) {
+    const Request& request = requests_.at(*serial);
+    for (const Leg& leg : request.legs) {
+      if (leg.open) peers_.send(leg.peer, Renew{leg.claim});
+    }
+    schedule_renewal(now, request);
+  }
+}
+
+void Pulls::finish(Request& request, const Result<>& outcome) {
+  request.outcome = outcome;
+  for (Leg& leg : request.legs) close_leg(request, leg, outcome);
+  timeouts_.clear(request.serial);
+  renewals_.clear(request.serial);
+  holds_.erase(hold_key(request.spec, request.serial));
+  end_if_idle(request);
+}
+
+void Pulls::end_if_idle(Request& request) {
+  if (request.inserts != 0) return;
+  const Serial serial = request.serial;
+  actions_.emplace_back(End{serial, *request.outcome, request.bytes, std::move(request.route)});
+  requests_.erase(serial);
+}
+
+}  // namespace kvlane::protocol

@@ -1,0 +1,96 @@
+// kv1/ADDRESS/INCARNATION/OFFER/KEY/KEY/LEASE_MS/REQUEST_ID/, with numbers in hexadecimal and text
+// percent-encoded. Every field ends with a slash, so a ticket that was cut short is refused. Later
+// versions may append fields.
+#include "protocol/ticket.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace kvlane::protocol {
+namespace {
+
+constexpr std::string_view kTag = "kv1";
+
+bool is_plain(char c) {
+  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
+         std::string_view("-_.:[]").find(c) != std::string_view::npos;
+}
+
+std::string escape(std::string_view text) {
+  std::string out;
+  for (const char c : text) {
+    out += is_plain(c) ? std::string(1, c) : fmt::format("%{:02x}", static_cast<std::uint8_t>(c));
+  }
+  return out;
+}
+
+// Takes fields off the front; `ok` stays true while all are well formed.
+struct Fields {
+  std::string_view next() {
+    const std::size_t end = rest.find('/');
+    ok = ok && end != std::string_view::npos;
+    if (!ok) return {};
+    return std::exchange(rest, rest.substr(end + 1)).substr(0, end);
+  }
+
+  std::uint64_t number() {
+    const auto value = parse_integer<std::uint64_t>(next(), 16);
+    ok = ok && value.has_value();
+    return value.value_or(0);
+  }
+
+  std::string text() {
+    std::string out;
+    for (std::string_view field = next(); ok && !field.empty();) {
+      if (is_plain(field.front())) {
+        out += field.front();
+        field.remove_prefix(1);
+        continue;
+      }
+      const auto byte = parse_integer<std::uint8_t>(field.substr(1, 2), 16);
+      ok = field.front() == '%' && field.size() >= 3 && byte.has_value();
+      out += static_cast<char>(byte.value_or(0));
+      field.remove_prefix(std::min<std::size_t>(3, field.size()));
+    }
+    ok = ok && check_label("", out).has_value();
+    return out;
+  }
+
+  std::string_view rest;
+  bool ok = true;
+};
+
+}  // namespace
+
+Result<Ticket> Ticket::parse(std::string_view text) {
+  if (text.size() > kMaxTicketBytes) {
+    return invalid("the ticket has {} bytes; the limit is {}", text.size(), kMaxTicketBytes);
+  }
+  Fields fields{text};
+  const bool tagged = fields.next() == kTag;
+  // The members of a braced list are evaluated in order.
+  const Ticket ticket{.address = fields.text(),
+                      .incarnation = fields.number(),
+                      .offer = fields.number(),
+                      .key = {fields.number(), fields.number()},
+                      .lease = Duration(fields.number()),
+                      .request_id = fields.text()};
+  if (!tagged || !fields.ok || ticket.lease <= Duration::zero() || ticket.lease > kMaxDuration) {
+    // Only its start, because the rest may be most of a key.
+    return invalid(
+        "the text that starts {} is not a whole ticket; pass an offer's ticket unchanged",
+        quote(text.substr(0, 24)));
+  }
+  return ticket;
+}
+
+std::string Ticket::format() const {
+  return fmt::format("{}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{}/", kTag, escape(address), incarnation,
+                     offer, key[0], key[1], lease.count(), escape(request_id));
+}
+
+}  // namespace kvlane::protocol

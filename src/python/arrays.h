@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "kvlane/tensor.h"
+
+namespace kvlane::python {
+
+// A view of a DLPack or buffer object's memory, which it keeps alive and in place.
+class Array {
+ public:
+  // `dtype` names what the elements are, where their exporter can't say.
+  Array(nanobind::handle source, const std::optional<std::string>& dtype);
+
+  [[nodiscard]] const TensorView& view() const { return view_; }
+
+ private:
+  nanobind::ndarray<nanobind::ro> owner_;
+  TensorView view_;
+};
+
+}  // namespace kvlane::python

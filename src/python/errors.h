@@ -1,0 +1,40 @@
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "kvlane/result.h"
+
+namespace kvlane::python {
+
+namespace nb = nanobind;
+
+// A kvlane.Error. Needs the interpreter's lock, as all here does.
+inline nb::object to_exception(const Error& error) {
+  return nb::module_::import_("kvlane._errors").attr("Error")(name(error.kind), error.message);
+}
+
+[[noreturn]] inline void raise(const Error& error) {
+  const nb::object exception = to_exception(error);
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  throw nb::python_error();
+}
+
+template <class T>
+T unwrap(Result<T> result) {
+  if (!result) raise(result.error());
+  if constexpr (!std::is_void_v<T>) return std::move(*result);
+}
+
+// Lets other Python threads run during `call`.
+template <class Call>
+auto unlocked(Call call) {
+  const nb::gil_scoped_release release;
+  return call();
+}
+
+}  // namespace kvlane::python

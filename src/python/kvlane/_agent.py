@@ -1,0 +1,138 @@
+import weakref
+from collections.abc import Iterable
+from types import TracebackType
+from typing import NamedTuple, SupportsIndex
+
+from . import _core
+from ._arguments import to_float, to_indices, to_int, to_list, to_text
+from ._cache import Cache
+from ._errors import invalid
+from ._handles import Hold, Offer, Pull
+
+_HANDLE_TYPES = (Offer, Hold, Pull)  # In the order of kvlane::RequestKind.
+
+
+class AgentStats(NamedTuple):
+    requests: int  # Offers, holds and pulls that have not ended.
+    peers: int  # Control connections.
+    staging_bytes: int  # Allocated now.
+
+
+def _to_tickets(tickets: str | Iterable[str]) -> list[str]:
+    items = [tickets] if isinstance(tickets, str) else to_list("tickets", tickets)
+    return [to_text("a ticket", ticket) for ticket in items]
+
+
+class Agent:
+    """Hands one cache's blocks to other agents, and takes blocks from them.
+
+    Safe to use from several threads. `offer`, `hold` and `pull` return at once; an error from them
+    means that nothing was started. docs/api.md explains the options.
+    """
+
+    def __init__(
+        self,
+        cache: Cache,
+        listen: str = "127.0.0.1:0",
+        *,
+        advertise: str | None = None,
+        transport: str = "auto",
+        shared_memory: bool = True,
+        lease_seconds: float = 30,
+        peer_timeout_seconds: float = 10,
+        staging_bytes: int = 64 << 20,
+    ) -> None:
+        if not isinstance(cache, Cache):
+            raise invalid(f"cache must be a kvlane.Cache, not {type(cache).__name__}")
+        self._core = _core.Agent.create(
+            cache._core,
+            to_text("listen", listen),
+            "" if advertise is None else to_text("advertise", advertise),
+            to_text("transport", transport),
+            bool(shared_memory),
+            to_float("lease_seconds", lease_seconds),
+            to_float("peer_timeout_seconds", peer_timeout_seconds),
+            to_int("staging_bytes", staging_bytes),
+        )
+        # This runs at exit too, so that the last releases still reach the peers.
+        weakref.finalize(self, self._core.close)
+
+    @property
+    def address(self) -> str:
+        """HOST:PORT, as tickets state it."""
+        return self._core.address()
+
+    def offer(
+        self,
+        request_id: str,
+        blocks: Iterable[SupportsIndex],
+        num_tokens: int,
+        *,
+        readers: int = 1,
+        weights_version: str = "",
+    ) -> Offer:
+        """Prefill: lends out the first `num_tokens` tokens of `blocks`.
+
+        They must not change until the offer is done. `readers` is how many pulls to expect from
+        each decode rank.
+        """
+        handle = self._core.offer(
+            to_text("request_id", request_id),
+            to_indices("blocks", blocks),
+            to_int("num_tokens", num_tokens),
+            to_int("readers", readers),
+            to_text("weights_version", weights_version),
+        )
+        return Offer(handle, self)
+
+    def hold(self, tickets: str | Iterable[str], *, timeout_seconds: float = 3600) -> Hold:
+        """Decode: keeps offers alive while their request queues. One ticket a prefill rank."""
+        timeout = to_float("timeout_seconds", timeout_seconds)
+        return Hold(self._core.hold(_to_tickets(tickets), timeout), self)
+
+    def pull(
+        self,
+        tickets: str | Iterable[str],
+        blocks: Iterable[SupportsIndex],
+        num_tokens: int,
+        *,
+        skip_tokens: int = 0,
+        weights_version: str = "",
+        timeout_seconds: float = 30,
+    ) -> Pull:
+        """Decode: writes tokens `[skip_tokens, num_tokens)` into `blocks`.
+
+        The blocks count from token 0, and are the agent's until the pull is done. A pull of no
+        tokens only releases the offers.
+        """
+        handle = self._core.pull(
+            _to_tickets(tickets),
+            to_indices("blocks", blocks),
+            to_int("num_tokens", num_tokens),
+            to_int("skip_tokens", skip_tokens),
+            to_text("weights_version", weights_version),
+            to_float("timeout_seconds", timeout_seconds),
+        )
+        return Pull(handle, self)
+
+    def poll(self) -> list[Offer | Hold | Pull]:
+        """All that ended since the last call, oldest first, each equal to its first handle."""
+        return [_HANDLE_TYPES[handle.kind()](handle, self) for handle in self._core.poll()]
+
+    def stats(self) -> AgentStats:
+        return AgentStats(*self._core.stats())
+
+    def close(self) -> None:
+        """Cancels all requests, tells the peers, and returns once the cache is left alone."""
+        self._core.close()
+
+    def __enter__(self) -> "Agent":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()

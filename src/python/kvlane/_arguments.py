@@ -1,0 +1,55 @@
+"""Checks plain arguments, so that a wrong one is named instead of failing an overload."""
+
+import operator
+from collections.abc import Iterable, Mapping, Set
+from typing import Any, SupportsFloat, SupportsIndex
+
+from ._errors import invalid
+
+
+def to_int(name: str, value: SupportsIndex, bits: int = 64) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    # A bool among block indices is most likely a mask.
+    if number is None or isinstance(value, bool):
+        raise invalid(f"{name} must be an integer, not {type(value).__name__}")
+    if number.bit_length() >= bits:
+        raise invalid(f"{name} is out of range: it doesn't fit {bits} bits")
+    return number
+
+
+def to_float(name: str, value: SupportsFloat) -> float:
+    if not isinstance(value, str | bytes):
+        try:
+            return float(value)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            pass
+    raise invalid(f"{name} must be one number, not {type(value).__name__}")
+
+
+def to_text(name: str, value: str) -> str:
+    if not isinstance(value, str):
+        raise invalid(f"{name} must be a str, not {type(value).__name__}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise invalid(f"{name} {value[:64]!r} is not valid Unicode") from None
+    return value
+
+
+def to_list(name: str, values: Iterable[Any]) -> list[Any]:
+    """Takes any ordered iterable, and converts arrays in one step."""
+    items = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(items, str | bytes | Set | Mapping) or not isinstance(items, Iterable):
+        raise invalid(f"{name} must be a list, not {type(items).__name__}")
+    return list(items)
+
+
+def to_indices(name: str, values: Iterable[SupportsIndex]) -> list[int]:
+    items = to_list(name, values)
+    # Block tables are long, and nearly always plain ints already.
+    if set(map(type, items)) == {int} and max(max(items), -min(items)).bit_length() < 64:
+        return items
+    return [to_int(f"{name}[{i}]", item) for i, item in enumerate(items)]

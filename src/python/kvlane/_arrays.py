@@ -1,0 +1,55 @@
+"""Shares the memory of NumPy, PyTorch and other arrays, without importing any of them."""
+
+import sys
+from typing import Any
+
+from . import _core
+from ._errors import Error
+
+# By DLDeviceType in dlpack.h. Pinned memory (3 and 11) is host memory like any other.
+_HOST_DEVICES = {1, 3, 11}
+_DEVICE_NAMES = {2: "cuda", 4: "opencl", 7: "vulkan", 8: "metal", 10: "rocm", 13: "cuda", 14: "xpu"}
+
+
+def dtype_name(dtype: object) -> str:
+    """Of a name, or of a NumPy, ml_dtypes or PyTorch type."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def _check_on_host(array: Any) -> None:
+    if not hasattr(array, "__dlpack_device__"):
+        return
+    try:
+        kind, index = array.__dlpack_device__()
+    except (ValueError, RuntimeError, BufferError):  # DLPack has no number for the device.
+        device = getattr(array, "device", "unknown")
+    else:
+        if kind in _HOST_DEVICES:
+            return
+        device = f"{_DEVICE_NAMES.get(kind, f'type {int(kind)}')}:{index}"
+    raise Error("unsupported", f"the array is on device {device}; kvlane supports only host memory")
+
+
+def _share(array: Any) -> _core.Array:
+    _check_on_host(array)
+    # Whoever has one of their arrays has imported them.
+    numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
+    if numpy is not None and isinstance(array, numpy.ndarray):
+        dtype = array.dtype
+        # NumPy exports neither ml_dtypes' types nor a byte order, so name the type beside it.
+        if not dtype.isnative or dtype.hasobject or dtype.itemsize not in (1, 2, 4, 8):
+            raise Error("unsupported", f"dtype {dtype} is not supported")
+        return _core.Array(array.view(f"u{dtype.itemsize}"), dtype.name)
+    if torch is not None and isinstance(array, torch.Tensor):
+        # PyTorch exports no tensor that tracks gradients, and older ones none of FP8.
+        array = array.detach()
+        if dtype_name(array.dtype).startswith("float8"):
+            return _core.Array(array.view(torch.uint8), dtype_name(array.dtype))
+    return _core.Array(array, None)
+
+
+def share(name: str, array: object) -> _core.Array:
+    try:
+        return _share(array)
+    except Error as error:
+        raise Error(error.kind, f"{name}: {error.message}") from None

@@ -1,0 +1,64 @@
+from collections.abc import Iterable
+from typing import SupportsIndex
+
+from . import _core
+from ._arguments import to_indices, to_int
+from ._arrays import share
+from ._errors import invalid
+
+
+def _share_all(name: str, cache: object) -> _core.Array | list[_core.Array | None]:
+    if isinstance(cache, tuple | list):
+        return [None if x is None else share(f"{name}[{i}]", x) for i, x in enumerate(cache)]
+    return share(name, cache)
+
+
+def insert_blocks_to_device(
+    src_cache: object,
+    dst_cache: object,
+    src_block_indices: Iterable[SupportsIndex],
+    dst_block_indices: Iterable[SupportsIndex],
+    *,
+    block_axis: int | tuple[int, int] = 0,
+    threads: int = 0,
+) -> None:
+    """Copies block `src_block_indices[i]` onto block `dst_block_indices[i]`, as bytes.
+
+    A cache is an array, or a tuple of arrays in which an entry may be None on both sides. An array
+    that meets a tuple is read as its members stacked on axis 0. `block_axis`, or a `(src, dst)`
+    pair of them, is always the members' axis. `threads=0` takes one a core, up to 8.
+
+    Raises `kvlane.Error` before anything is written.
+    """
+    axes = block_axis if isinstance(block_axis, tuple | list) else (block_axis, block_axis)
+    if len(axes) != 2:
+        raise invalid(f"block_axis must be an int or a (src, dst) pair, not {len(axes)} values")
+    _core.insert_blocks_to_device(
+        _share_all("src_cache", src_cache),
+        _share_all("dst_cache", dst_cache),
+        to_indices("src_block_indices", src_block_indices),
+        to_indices("dst_block_indices", dst_block_indices),
+        to_int("block_axis", axes[0], bits=32),
+        to_int("block_axis", axes[1], bits=32),
+        to_int("threads", threads, bits=32),
+    )
+
+
+def swap_out_blocks_to_host(
+    src_cache: object,
+    dst_cache: object,
+    src_block_indices: Iterable[SupportsIndex],
+    dst_block_indices: Iterable[SupportsIndex],
+    *,
+    block_axis: int | tuple[int, int] = 0,
+    threads: int = 0,
+) -> None:
+    """The same copy as `insert_blocks_to_device`, under the engines' name for the way back."""
+    insert_blocks_to_device(
+        src_cache,
+        dst_cache,
+        src_block_indices,
+        dst_block_indices,
+        block_axis=block_axis,
+        threads=threads,
+    )

@@ -1,0 +1,91 @@
+import math
+import time
+
+from . import _core
+from ._arguments import to_float
+from ._errors import Error, invalid
+
+# Python runs signal handlers only between calls, so a wait is made of short ones.
+_SLICE_SECONDS = 0.05
+
+
+class Handle:
+    """A request that an agent is working on, or has ended. Dropping it doesn't stop the work."""
+
+    def __init__(self, core: _core.Handle, agent: object) -> None:
+        self._core = core
+        self._agent = agent  # An agent that nobody refers to is closed.
+
+    @property
+    def request_id(self) -> str:
+        """The label that the offer was given."""
+        return self._core.request_id()
+
+    @property
+    def error(self) -> Error | None:
+        """Why the request failed; None while it runs, and after it has succeeded."""
+        return self._core.error()
+
+    def done(self) -> bool:
+        """Whether it has ended, in any way. The agent then no longer touches its blocks."""
+        return self._core.done()
+
+    def wait(self, timeout_seconds: float | None = None) -> None:
+        """Raises `kvlane.Error` unless it succeeded, or `TimeoutError` if it is still running.
+
+        After a `TimeoutError` or Ctrl-C the request goes on, and keeps its blocks.
+        """
+        left = math.inf if timeout_seconds is None else to_float("timeout_seconds", timeout_seconds)
+        if math.isnan(left):
+            raise invalid("timeout_seconds is NaN")
+        deadline = time.monotonic() + left
+        while not self.done():
+            if left <= 0:
+                raise TimeoutError(f"{self!r} has not ended within {timeout_seconds} s")
+            self._core.wait_for(min(left, _SLICE_SECONDS))
+            left = deadline - time.monotonic()
+        if (error := self.error) is not None:
+            raise error
+
+    def cancel(self, wait: bool = True) -> None:
+        """Ends it as cancelled, unless it has ended. With `wait`, returns once it is done."""
+        self._core.cancel(bool(wait))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and self._core.id() == other._core.id()
+
+    def __hash__(self) -> int:
+        return self._core.id()
+
+    def __repr__(self) -> str:
+        state = "running"
+        if self.done():
+            state = "succeeded" if (error := self.error) is None else error.kind
+        return f"<kvlane.{type(self).__name__} {self.request_id!r}: {state}>"
+
+
+class Offer(Handle):
+    """Succeeds when every reader has taken the blocks, or needed none of them."""
+
+    @property
+    def ticket(self) -> str:
+        """What decode needs in order to pull: printable ASCII that JSON doesn't escape."""
+        return self._core.ticket()
+
+
+class Hold(Handle):
+    """Succeeds when a pull of the same tickets takes over. Cancelling only stops the renewals."""
+
+
+class Pull(Handle):
+    """Succeeds when every requested token has been written and verified."""
+
+    @property
+    def bytes(self) -> int:
+        """Once done: the KV bytes received."""
+        return self._core.bytes()
+
+    @property
+    def transport(self) -> str:
+        """Once done: what carried them, such as "ucx tcp/lo"."""
+        return self._core.transport()

@@ -1,0 +1,152 @@
+// kvlane._core: the C++ API, one to one. The package's Python files give it its Python manners.
+// No agent thread ever takes the interpreter's lock.
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "kvlane/kvlane.h"
+#include "python/arrays.h"
+#include "python/errors.h"
+
+namespace kvlane::python {
+namespace {
+
+using Indices = std::vector<std::int64_t>;
+using Tickets = std::vector<std::string>;
+using Arrays = std::variant<const Array*, std::vector<std::optional<const Array*>>>;
+using PlaneArguments = std::tuple<const Array*, std::optional<std::string>, std::string>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+BlockArrays views_of(const Arrays& arrays) {
+  if (const auto* array = std::get_if<0>(&arrays)) return (*array)->view();
+  TensorTuple tuple;
+  for (const auto& entry : std::get<1>(arrays)) {
+    tuple.push_back(entry ? std::optional((*entry)->view()) : std::nullopt);
+  }
+  return tuple;
+}
+
+void copy_blocks(const Arrays& src, const Arrays& dst, const Indices& src_indices,
+                 const Indices& dst_indices, int src_axis, int dst_axis, int threads) {
+  unwrap(unlocked([&] {
+    return insert_blocks_to_device(views_of(src), views_of(dst), src_indices, dst_indices,
+                 {.block_axis = {src_axis, dst_axis}, .threads = threads});
+  }));
+}
+
+Cache make_cache(const std::vector<std::vector<PlaneArguments>>& arguments, std::string model,
+                 std::optional<std::int64_t> kv_heads, std::int64_t tp_rank, std::int64_t tp_size,
+                 std::int64_t first_layer, std::optional<std::int64_t> total_layers,
+                 std::vector<std::vector<float>> scales) {
+  std::vector<Layer> layers;
+  for (const auto& planes : arguments) {
+    Layer& layer = layers.emplace_back();
+    for (const auto& [array, dtype, packing] : planes) {
+      layer.push_back({.array = array->view(), .packing = packing});
+      if (dtype) layer.back().dtype = unwrap(parse_dtype(*dtype));
+    }
+  }
+  return unwrap(Cache::create(layers, {.model = std::move(model),
+                                       .kv_heads = kv_heads,
+                                       .tp_rank = tp_rank,
+                                       .tp_size = tp_size,
+                                       .first_layer = first_layer,
+                                       .total_layers = total_layers,
+                                       .scales = std::move(scales)}));
+}
+
+Agent make_agent(const Cache& cache, std::string listen, std::string advertise,
+                 std::string transport, bool shared_memory, double lease_seconds,
+                 double peer_timeout_seconds, std::int64_t staging_bytes) {
+  const AgentOptions options{.listen = std::move(listen),
+                             .advertise = std::move(advertise),
+                             .transport = std::move(transport),
+                             .shared_memory = shared_memory,
+                             .lease_seconds = lease_seconds,
+                             .peer_timeout_seconds = peer_timeout_seconds,
+                             .staging_bytes = staging_bytes};
+  return unwrap(unlocked([&] { return Agent::create(cache, options); }));
+}
+
+void bind_handle(nb::module_& module) {
+  nb::class_<Handle>(module, "Handle")
+      .def("kind", [](const Handle& self) { return static_cast<int>(self.kind()); })
+      .def("id", &Handle::id)
+      .def("request_id", &Handle::request_id)
+      .def("done", &Handle::done)
+      .def("cancel", &Handle::cancel, Unlocked())
+      .def("wait_for", [](const Handle& self, double seconds) { std::ignore = self.wait(seconds); },
+           Unlocked())
+      .def("error",
+           [](const Handle& self) {
+             if (!self.done()) return nb::none();
+             const Result<> outcome = self.wait();
+             return outcome ? nb::none() : to_exception(outcome.error());
+           })
+      .def("ticket", [](const Handle& self) { return Offer(self).ticket(); })
+      .def("bytes", [](const Handle& self) { return Pull(self).bytes(); })
+      .def("transport", [](const Handle& self) { return Pull(self).transport(); });
+}
+
+void bind_agent(nb::module_& module) {
+  nb::class_<Agent>(module, "Agent")
+      .def_static("create", make_agent, nb::keep_alive<0, 1>())
+      .def("address", &Agent::address)
+      .def("offer",
+           [](Agent& self, const std::string& request_id, const Indices& blocks,
+              std::int64_t num_tokens, std::int64_t readers, const std::string& weights_version) {
+             return Handle(
+                 unwrap(self.offer(request_id, blocks, num_tokens, {readers, weights_version})));
+           })
+      .def("hold",
+           [](Agent& self, const Tickets& tickets, double timeout_seconds) {
+             return Handle(unwrap(self.hold(tickets, {timeout_seconds})));
+           })
+      .def("pull",
+           [](Agent& self, const Tickets& tickets, const Indices& blocks, std::int64_t num_tokens,
+              std::int64_t skip_tokens, const std::string& weights_version, double timeout_seconds) {
+             return Handle(unwrap(self.pull(tickets, blocks, num_tokens,
+                                            {skip_tokens, weights_version, timeout_seconds})));
+           })
+      .def("poll", &Agent::poll)
+      .def("stats",
+           [](const Agent& self) {
+             const AgentStats stats = self.stats();
+             return std::tuple(stats.requests, stats.peers, stats.staging_bytes);
+           })
+      .def("close", &Agent::close, Unlocked());
+}
+
+void bind(nb::module_& module) {
+  // At exit, objects that a daemon thread still holds would be reported as leaks.
+  nb::set_leak_warnings(false);
+  module.def("version", version);
+  nb::class_<Array>(module, "Array")
+      .def(nb::init<nb::handle, const std::optional<std::string>&>(), nb::arg("source").none(),
+           nb::arg("dtype").none());
+  module.def("insert_blocks_to_device", copy_blocks);
+  nb::class_<Cache>(module, "Cache")
+      .def_static("create", make_cache, nb::arg("layers"), nb::arg("model"),
+                  nb::arg("kv_heads").none(), nb::arg("tp_rank"), nb::arg("tp_size"),
+                  nb::arg("first_layer"), nb::arg("total_layers").none(), nb::arg("scales"),
+                  nb::keep_alive<0, 1>())
+      .def("num_blocks", &Cache::num_blocks)
+      .def("block_size", &Cache::block_size);
+  bind_handle(module);
+  bind_agent(module);
+}
+
+}  // namespace
+}  // namespace kvlane::python
+
+NB_MODULE(_core, module) { kvlane::python::bind(module); }

@@ -1,0 +1,101 @@
+# shellcheck shell=bash disable=SC2034
+# How ./dev gets system packages and Python environments.
+
+# Debian's and Ubuntu's names. Of "a|b", the first that the distribution has is taken.
+build_packages=(
+  g++ cmake ninja-build pkg-config ccache
+  "libboost1.81-dev|libboost-dev" libcli11-dev libexpected-dev libfmt-dev libhwy-dev
+  libspdlog-dev libtomlplusplus-dev libucx-dev nlohmann-json3-dev
+)
+test_packages=(libgtest-dev libgmock-dev libbenchmark-dev python3-dev python3-venv)
+clang_tidy_packages="clang-tidy-22|clang-tidy-19"
+
+say() { printf 'dev: %s\n' "$*" >&2; }
+die() { say "$@"; exit 1; }
+
+# Prints the first of "a|b" that is installed, or fails.
+first_installed() {
+  local package
+  for package in ${1//|/ }; do
+    if installed "$package"; then echo "$package"; return; fi
+  done
+  return 1
+}
+
+# Without dpkg, a package counts as installed if its program or main header is there.
+installed() {
+  if command -v dpkg-query >/dev/null; then
+    [[ $(dpkg-query -W -f='${db:Status-Status}' "$1" 2>/dev/null) == installed ]] || return 1
+    # Debian 12's default Boost is too old.
+    [[ $1 != libboost-dev ]] || dpkg --compare-versions "$(dpkg-query -W -f='${Version}' "$1")" ge 1.81
+    return
+  fi
+  local -A headers=(
+    [libboost-dev]=boost/asio/ts/net.hpp [libcli11-dev]=CLI/CLI.hpp [libfmt-dev]=fmt/core.h
+    [libexpected-dev]=tl/expected.hpp [libhwy-dev]=hwy/highway.h [libspdlog-dev]=spdlog/spdlog.h
+    [libtomlplusplus-dev]=toml++/toml.h [libucx-dev]=ucp/api/ucp.h [libgtest-dev]=gtest/gtest.h
+    [nlohmann-json3-dev]=nlohmann/json.hpp [libgmock-dev]=gmock/gmock.h
+    [libbenchmark-dev]=benchmark/benchmark.h
+  )
+  case $1 in
+    g++) command -v "${CXX:-c++}" ;;
+    ninja-build) command -v ninja ;;
+    ccache) true ;;  # It only saves time.
+    python3-*) python3 -c 'import venv, ensurepip' ;;
+    *-dev) "${CXX:-c++}" -std=c++20 -E -x c++ - <<<"#include <${headers[$1]:-}>" ;;
+    *) command -v "$1" ;;
+  esac >/dev/null 2>&1
+}
+
+need_packages() {
+  local choices package missing=() chosen=() sudo=()
+  for choices in "$@"; do
+    first_installed "$choices" >/dev/null || missing+=("$choices")
+  done
+  ((${#missing[@]})) || return 0
+
+  command -v apt-get >/dev/null ||
+    die "install your system's equivalents of these Debian packages, then run this again: ${missing[*]##*|}"
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || die "install these as root, then run this again: ${missing[*]}"
+    sudo=(sudo)
+  fi
+  say "installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq >&2 || say "some package lists could not be updated"
+  for choices in "${missing[@]}"; do
+    for package in ${choices//|/ }; do
+      if apt-cache show "^${package//+/[+]}\$" >/dev/null 2>&1; then break; fi
+    done
+    chosen+=("$package")
+  done
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${chosen[@]}" >/dev/null ||
+    die "could not install ${chosen[*]}; kvlane needs Debian 12 or later, or Ubuntu 24.04 or later"
+}
+
+# An environment is whole and current if it holds a copy of its requirements.
+is_current() { cmp -s "$2" "$1/requirements.txt" && "$1/bin/python" -c '' 2>/dev/null; }
+
+# need_venv FOLDER REQUIREMENTS
+need_venv() {
+  is_current "$1" "$2" && return
+  say "making the Python environment $1"
+  python3 -m venv --clear "$1"
+  "$1/bin/python" -m pip install --quiet --upgrade 'pip>=23.1' >&2
+  "$1/bin/python" -m pip install --quiet -r "$2" >&2
+  cp "$2" "$1/requirements.txt"
+}
+
+# PyTorch from conda-forge where micromamba is at hand, since that has a small build for the CPU.
+need_torch_environment() {
+  local requirements=tools/requirements-interop.txt
+  if ! is_current "$1" $requirements && command -v micromamba >/dev/null; then
+    say "making the Python environment $1"
+    rm -rf "$1"
+    micromamba create --yes --quiet --prefix "$1" --override-channels -c conda-forge \
+      python=3.11 pip pytorch-cpu transformers >&2
+    "$1/bin/python" -m pip install --quiet -r $requirements >&2
+    cp $requirements "$1/requirements.txt"
+  fi
+  need_venv "$1" $requirements
+}

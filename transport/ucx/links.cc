@@ -1,0 +1,161 @@
+#include "transport/ucx/links.h"
+
+#include <bit>
+#include <optional>
+#include <utility>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "transport/ucx/ring.h"
+
+namespace kvlane::transport::ucx {
+namespace {
+
+constexpr std::string_view kRingRoute = "ucx shared memory";
+
+std::size_t window_slots(bool ring) { return ring ? kRingSlots : kWindowSlots; }
+
+void log_no_ring(const Error& error) {
+  log(LogLevel::warning, "a peer on this host takes a slower path than shared memory: {}",
+      error.message);
+}
+
+template <class Interface>
+class End : public Interface {
+ public:
+  End(Worker& worker, std::function<void(const Error&)> on_failure) : worker_(worker) {
+    worker_.listen(
+        {.on_signal = [this](const Signal& signal, auto data) { this->on_signal(signal, data); },
+         .on_failure = std::move(on_failure)});
+  }
+  End(const End&) = delete;
+  End& operator=(const End&) = delete;
+  ~End() override { worker_.close(); }
+
+  [[nodiscard]] const std::string& route() const override { return route_; }
+
+ protected:
+  virtual void on_signal(const Signal& signal, std::span<const std::byte> data) = 0;
+
+  Worker& worker_;
+  std::string route_;
+};
+
+class UcxSender final : public End<Sender> {
+ public:
+  UcxSender(Worker& worker, std::unique_ptr<Ring> ring, LinkEvents events)
+      : End(worker, std::move(events.on_failure)), ring_(std::move(ring)) {}
+
+  [[nodiscard]] std::string address() const override {
+    return LinkAddress{worker_.address(), ring_ ? ring_->address() : RingAddress()}.encode();
+  }
+
+  Result<> connect(std::string_view peer_address) override {
+    KVLANE_ASSIGN(const LinkAddress address, LinkAddress::decode(peer_address));
+    return worker_.connect(address.worker);
+  }
+
+  bool try_send(const std::function<std::size_t(const Slot&)>& fill) override {
+    if (free_slots_ == 0 || !worker_.usable()) return false;
+    if (route_.empty()) route_ = ring_ ? kRingRoute : worker_.route();
+    while ((free_slots_ >> next_slot_ & 1) == 0) next_slot_ = (next_slot_ + 1) % kWindowSlots;
+
+    if (ring_) {
+      const std::size_t bytes = fill({{ring_->slot(next_slot_), kSlotBytes}, true});
+      if (bytes == 0) return false;
+      worker_.send({Signal::Type::ring, next_slot_, static_cast<std::uint32_t>(bytes)});
+    } else {
+      // TCP can only emulate a fetch, at the price of a round trip and a copy.
+      const bool eager = route_.starts_with("ucx tcp/");
+      if (!worker_.send({Signal::Type::chunk, next_slot_}, eager, fill)) return false;
+    }
+    free_slots_ &= ~(1U << next_slot_);
+    next_slot_ = (next_slot_ + 1) % kWindowSlots;
+    return true;
+  }
+
+ private:
+  [[nodiscard]] std::uint32_t all_slots() const { return (1U << window_slots(!!ring_)) - 1; }
+
+  void on_signal(const Signal& signal, std::span<const std::byte> /*data*/) override {
+    if (signal.type == Signal::Type::attach) {
+      if (signal.value == 0) ring_.reset();
+      free_slots_ = all_slots();
+    } else if (signal.type == Signal::Type::credit) {
+      free_slots_ |= signal.value & all_slots();
+    }
+  }
+
+  std::unique_ptr<Ring> ring_;
+  std::uint32_t free_slots_ = 0;
+  std::uint32_t next_slot_ = 0;
+};
+
+class UcxReceiver final : public End<Link> {
+ public:
+  UcxReceiver(Worker& worker, LinkEvents events)
+      : End(worker, std::move(events.on_failure)), on_chunk_(std::move(events.on_chunk)) {}
+
+  [[nodiscard]] std::string address() const override {
+    return LinkAddress{worker_.address()}.encode();
+  }
+
+  Result<> connect(std::string_view peer_address) override {
+    KVLANE_ASSIGN(const LinkAddress address, LinkAddress::decode(peer_address));
+    KVLANE_TRY(worker_.connect(address.worker));
+    if (!address.ring.key.empty()) {
+      if (auto ring = MappedRing::map(worker_.endpoint(), address.ring)) {
+        ring_ = std::move(*ring);
+      } else {
+        log_no_ring(ring.error());
+      }
+    }
+    worker_.send({.type = Signal::Type::attach, .value = ring_ ? 1U : 0U});
+    return {};
+  }
+
+ private:
+  void on_signal(const Signal& signal, std::span<const std::byte> data) override {
+    const bool in_ring = signal.type == Signal::Type::ring;
+    if (!in_ring && signal.type != Signal::Type::chunk) return;
+    if (!worker_.usable() || signal.slot >= window_slots(in_ring) || in_ring != ring_.has_value() ||
+        signal.value > kSlotBytes) {
+      worker_.fail(fail(ErrorKind::corrupt, "the peer sent a chunk outside its window"));
+      return;
+    }
+    if (route_.empty()) route_ = ring_ ? kRingRoute : worker_.route();
+    on_chunk_(ring_ ? std::span(ring_->slot(signal.slot), signal.value) : data);
+
+    // Over a network a credit costs a system call on each side, so they go back in batches. The
+    // sender always has the other half of the window.
+    owed_slots_ |= 1U << signal.slot;
+    if (ring_ || std::cmp_greater_equal(std::popcount(owed_slots_), kWindowSlots / 2)) {
+      worker_.send({.type = Signal::Type::credit, .value = std::exchange(owed_slots_, 0)});
+    }
+  }
+
+  std::function<void(std::span<const std::byte>)> on_chunk_;
+  std::optional<MappedRing> ring_;
+  std::uint32_t owed_slots_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Sender> make_sender(Context& context, Worker& worker, bool same_host,
+                                    LinkEvents events) {
+  std::unique_ptr<Ring> ring;
+  if (same_host) {
+    if (auto allocated = Ring::allocate(context)) {
+      ring = std::move(*allocated);
+    } else {
+      log_no_ring(allocated.error());
+    }
+  }
+  return std::make_unique<UcxSender>(worker, std::move(ring), std::move(events));
+}
+
+std::unique_ptr<Link> make_receiver(Worker& worker, LinkEvents events) {
+  return std::make_unique<UcxReceiver>(worker, std::move(events));
+}
+
+}  // namespace kvlane::transport::ucx

@@ -1,0 +1,42 @@
+// What the two ends of a UCX link tell each other. docs/protocol.md describes it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "kvlane/result.h"
+
+namespace kvlane::transport::ucx {
+
+// The header of every active message. An unknown type is ignored.
+struct Signal {
+  enum class Type : std::uint32_t {
+    attach = 1,  // To the sender: start. `value` is 1 if the receiver has mapped the ring.
+    ring = 2,    // To the receiver: the ring's slot `slot` holds `value` bytes.
+    chunk = 3,   // To the receiver: the message's data, which takes up the window's slot `slot`.
+    credit = 4,  // To the sender: the slots whose bits are set in `value` are free again.
+  };
+
+  Type type{};
+  std::uint32_t slot = 0;
+  std::uint32_t value = 0;
+};
+static_assert(sizeof(Signal) == 12);
+
+// How a receiver on the same host finds the sender's ring.
+struct RingAddress {
+  std::uint64_t address = 0;
+  std::uint64_t token = 0;  // The ring's first word, until it is attached.
+  std::string key{};        // Empty if there is no ring.
+};
+
+struct LinkAddress {
+  static Result<LinkAddress> decode(std::string_view bytes);
+  [[nodiscard]] std::string encode() const;
+
+  std::string worker{};
+  RingAddress ring{};
+};
+
+}  // namespace kvlane::transport::ucx
