@@ -1,5 +1,6 @@
 #include "agent/control_channel.h"
 
+#include <mutex>
 #include <thread>
 #include <unordered_map>
 #include <utility>
@@ -84,7 +85,18 @@ class AsioChannel final : public ControlChannel {
   }
 
  private:
-  void post(std::function<void()> work) { asio::post(io_, std::move(work)); }
+  // Asio alone doesn't keep order: what its own thread posts can be overtaken by another's.
+  void post(std::function<void()> work) {
+    const std::scoped_lock lock(mutex_);
+    posted_.push_back(std::move(work));
+    if (posted_.size() > 1) return;
+    asio::post(io_, [this] {
+      std::unique_lock taking(mutex_);
+      const auto batch = std::exchange(posted_, {});
+      taking.unlock();
+      for (const auto& next : batch) next();
+    });
+  }
 
   Connection& add(PeerId peer) {
     return *(connections_[peer] = std::make_shared<Connection>(io_, peer, events_));
@@ -116,6 +128,8 @@ class AsioChannel final : public ControlChannel {
   }
 
   Events events_;
+  std::mutex mutex_;  // For posted_.
+  std::vector<std::function<void()>> posted_;
   asio::io_context io_{1};
   Tcp::acceptor acceptor_{io_};
   Tcp::endpoint caller_;

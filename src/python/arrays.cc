@@ -12,9 +12,9 @@ namespace {
 // By DLDataTypeCode in dlpack.h. The first few take their width as a suffix.
 constexpr std::size_t kCodesWithWidth = 6;
 constexpr auto kCodeNames = std::to_array<std::string_view>(
-    {"int", "uint", "float", "handle", "bfloat", "complex", "bool", "float8_e3m4", "float8_e4m3_ieee",
-     "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
-     "float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"});
+    {"int", "uint", "float", "handle", "bfloat", "complex", "bool", "float8_e3m4",
+     "float8_e4m3_ieee", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
+     "float8_e5m2fnuz", "float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"});
 
 std::string name_of(nb::dlpack::dtype dtype) {
   if (dtype.code >= kCodeNames.size()) return "DLPack code " + std::to_string(dtype.code);

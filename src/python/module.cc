@@ -40,7 +40,7 @@ void copy_blocks(const Arrays& src, const Arrays& dst, const Indices& src_indice
                  const Indices& dst_indices, int src_axis, int dst_axis, int threads) {
   unwrap(unlocked([&] {
     return insert_blocks_to_device(views_of(src), views_of(dst), src_indices, dst_indices,
-                 {.block_axis = {src_axis, dst_axis}, .threads = threads});
+                                   {.block_axis = {src_axis, dst_axis}, .threads = threads});
   }));
 }
 
@@ -85,10 +85,11 @@ void bind_handle(nb::module_& module) {
       .def("request_id", &Handle::request_id)
       .def("done", &Handle::done)
       .def("cancel", &Handle::cancel, Unlocked())
-      .def("wait_for", [](const Handle& self, double seconds) { std::ignore = self.wait(seconds); },
-           Unlocked())
+      .def(
+          "wait_for", [](const Handle& self, double seconds) { std::ignore = self.wait(seconds); },
+          Unlocked())
       .def("error",
-           [](const Handle& self) {
+           [](const Handle& self) -> nb::object {
              if (!self.done()) return nb::none();
              const Result<> outcome = self.wait();
              return outcome ? nb::none() : to_exception(outcome.error());
@@ -112,12 +113,13 @@ void bind_agent(nb::module_& module) {
            [](Agent& self, const Tickets& tickets, double timeout_seconds) {
              return Handle(unwrap(self.hold(tickets, {timeout_seconds})));
            })
-      .def("pull",
-           [](Agent& self, const Tickets& tickets, const Indices& blocks, std::int64_t num_tokens,
-              std::int64_t skip_tokens, const std::string& weights_version, double timeout_seconds) {
-             return Handle(unwrap(self.pull(tickets, blocks, num_tokens,
-                                            {skip_tokens, weights_version, timeout_seconds})));
-           })
+      .def(
+          "pull",
+          [](Agent& self, const Tickets& tickets, const Indices& blocks, std::int64_t num_tokens,
+             std::int64_t skip_tokens, const std::string& weights_version, double timeout_seconds) {
+            return Handle(unwrap(self.pull(tickets, blocks, num_tokens,
+                                           {skip_tokens, weights_version, timeout_seconds})));
+          })
       .def("poll", &Agent::poll)
       .def("stats",
            [](const Agent& self) {

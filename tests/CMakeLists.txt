@@ -1,0 +1,33 @@
+kvlane_require(GTest "libgtest-dev and libgmock-dev" CONFIG)
+include(GoogleTest)
+
+# Tests spend their time in the library, so they are compiled for speed of compiling.
+add_compile_options(-O1)
+
+add_library(kvlane_test_support STATIC support/test_cache.cc)
+target_link_libraries(kvlane_test_support PUBLIC kvlane_cache kvlane_flags GTest::gmock_main)
+
+# kvlane_test(<part> <files in its folder>): one program for each part, with the part as its label.
+function(kvlane_test part)
+  list(TRANSFORM ARGN PREPEND ${part}/ OUTPUT_VARIABLE sources)
+  add_executable(${part}_test ${sources})
+  target_link_libraries(${part}_test PRIVATE kvlane_${part} kvlane_test_support)
+  gtest_discover_tests(${part}_test NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
+    PROPERTIES LABELS ${part} ENVIRONMENT UCX_NET_DEVICES=lo)
+endfunction()
+
+kvlane_test(core core_test.cc)
+kvlane_test(kernels copy_test.cc)
+target_link_libraries(kernels_test PRIVATE PkgConfig::libhwy)
+kvlane_test(cache blocks_test.cc plan_test.cc)
+kvlane_test(transport conformance_test.cc)
+kvlane_test(protocol node_test.cc wire_test.cc)
+kvlane_test(agent agent_test.cc control_channel_test.cc fault_test.cc)
+kvlane_test(cli cli_test.cc)
+
+foreach(command demo doctor)
+  add_test(NAME command.${command} COMMAND kvlane_command ${command})
+endforeach()
+add_test(NAME example.hand_off COMMAND hand_off_example)
+set_tests_properties(command.demo command.doctor example.hand_off
+  PROPERTIES LABELS cli ENVIRONMENT UCX_NET_DEVICES=lo)

@@ -1,0 +1,3 @@
+import os
+
+os.environ["UCX_NET_DEVICES"] = "lo"

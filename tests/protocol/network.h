@@ -1,0 +1,195 @@
+// Nodes joined by a network and a clock that move only when a test says so.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "protocol/node.h"
+#include "protocol/requests.h"
+#include "tests/support/results.h"
+#include "tests/support/test_cache.h"
+
+namespace kvlane::test {
+
+class Network {
+ public:
+  static constexpr protocol::Duration kLease{300};
+  static constexpr protocol::Duration kPeerTimeout{10'000};
+
+  struct Host {
+    Host(const CacheShape& shape, std::string name, protocol::Incarnation incarnation)
+        : cache(shape),
+          local(cache.local()),
+          address(std::move(name)),
+          node({local, incarnation, address, "test", "", kLease, kPeerTimeout}) {}
+
+    TestCache cache;
+    std::shared_ptr<const LocalCache> local;
+    std::string address;
+    protocol::Node node;
+    bool frozen = false;  // It gets neither messages nor ticks.
+  };
+  using Endpoint = std::pair<Host*, protocol::PeerId>;
+
+  // A later host at the same address replaces the earlier for new connections.
+  Host& add(const CacheShape& shape = {}, std::string address = "") {
+    if (address.empty()) address = "host:" + std::to_string(hosts_.size());
+    return *(listeners_[address] = &hosts_.emplace_back(shape, address, hosts_.size() + 1));
+  }
+
+  std::pair<protocol::Serial, std::string> offer(Host& host, const OfferOptions& options = {}) {
+    auto spec = must(protocol::make_offer(*host.local, Blocks{0, 1}, 8, options, {11, ++serial_}));
+    return {serial_, must(host.node.offer(now_, serial_, "request", std::move(spec)))};
+  }
+
+  protocol::Serial pull(Host& host, const std::vector<std::string>& tickets,
+                        const PullOptions& options = {}, std::int64_t tokens = 8) {
+    return start(host, protocol::make_pull(*host.local, tickets, Blocks{2, 3, 4}, tokens, options));
+  }
+
+  protocol::Serial hold(Host& host, const std::vector<std::string>& tickets) {
+    return start(host, protocol::make_hold(tickets, {.timeout_seconds = 60}));
+  }
+
+  // Delivers control messages until none is left. Chunks move only when a test moves them.
+  void settle() {
+    for (bool moved = true; std::exchange(moved, false);) {
+      for (Host& host : hosts_) {
+        for (protocol::Action& action : host.node.take_actions()) {
+          std::visit([&](auto& a) { carry_out(host, a); }, action);
+          moved = true;
+        }
+      }
+      for (auto& [to, text] : std::exchange(in_flight_, {})) moved |= deliver(to, text);
+    }
+  }
+
+  // Lets time pass, from one deadline to the next.
+  void pass(protocol::Duration time) {
+    for (const auto end = now_ + time; settle(), now_ < end;) {
+      protocol::Time next = end;
+      for (const Host& host : hosts_) {
+        if (!host.frozen) next = std::min(next, host.node.next_deadline());
+      }
+      now_ = std::max(now_, next);
+      for (Host& host : hosts_) {
+        if (!host.frozen) host.node.tick(now_);
+      }
+    }
+  }
+
+  // The two ends of the latest connection from `decode` to `prefill`.
+  std::pair<protocol::PeerId, protocol::PeerId> connection(Host& prefill, Host& decode) {
+    settle();
+    return latest_.at({&prefill, &decode});
+  }
+
+  // The ranges of all the chunks that prefill has for decode.
+  std::vector<protocol::ChunkRange> gather(Host& prefill, Host& decode, std::int64_t bytes = 128) {
+    const protocol::PeerId peer = connection(prefill, decode).first;
+    std::vector<protocol::ChunkRange> ranges;
+    while (const auto chunk = prefill.node.begin_gather(now_, peer, bytes)) {
+      ranges.push_back(chunk->range);
+      prefill.node.end_gather(*chunk);
+    }
+    return ranges;
+  }
+
+  // Returns whether decode wanted the chunk.
+  bool insert(Host& prefill, Host& decode, const protocol::ChunkRange& range, bool intact = true) {
+    const auto chunk = decode.node.begin_insert(connection(prefill, decode).second, range);
+    if (chunk) decode.node.end_insert(*chunk, intact, "test");
+    return chunk.has_value();
+  }
+
+  void transfer(Host& prefill, Host& decode) {
+    for (const auto& range : gather(prefill, decode)) insert(prefill, decode, range);
+  }
+
+  void cut(Host& prefill, Host& decode) {
+    const auto [near, far] = connection(prefill, decode);
+    ends_.erase({&prefill, near});
+    ends_.erase({&decode, far});
+    prefill.node.lose(near, {ErrorKind::peer_lost, "cut"});
+    decode.node.lose(far, {ErrorKind::peer_lost, "cut"});
+  }
+
+  // ErrorKind::still_running until the request has ended.
+  Result<> outcome(protocol::Serial request) {
+    settle();
+    const auto found = outcomes_.find(request);
+    return found == outcomes_.end() ? Error{ErrorKind::still_running} : found->second;
+  }
+  bool running(protocol::Serial request) {
+    return fails(outcome(request), ErrorKind::still_running);
+  }
+
+  [[nodiscard]] protocol::Time now() const { return now_; }
+
+  bool repeat_requests = false;  // Delivers every message about a claim twice.
+
+ private:
+  protocol::Serial start(Host& host, Result<protocol::PullSpec> spec) {
+    must(host.node.pull(now_, ++serial_, must(std::move(spec))));
+    return serial_;
+  }
+
+  // An empty text is the end of the stream.
+  bool deliver(const Endpoint& to, const std::string& text) {
+    if (to.first->frozen) {
+      in_flight_.emplace_back(to, text);
+      return false;
+    }
+    if (text.empty()) {
+      to.first->node.lose(to.second, {ErrorKind::peer_lost, "closed"});
+      return true;
+    }
+    const bool repeat = repeat_requests && text.find("\"claim\":") != std::string::npos;
+    for (int i = 0; i < (repeat ? 2 : 1); ++i) {
+      to.first->node.receive(now_, to.second, must(protocol::decode(text)));
+    }
+    return true;
+  }
+
+  void post(const Endpoint& from, std::string text) {
+    if (ends_.contains(from)) in_flight_.emplace_back(ends_.at(from), std::move(text));
+  }
+
+  void carry_out(Host& host, const protocol::Dial& dial) {
+    if (!listeners_.contains(dial.address)) {
+      return host.node.lose(dial.peer, {ErrorKind::peer_lost, "refused"});
+    }
+    Host* other = listeners_.at(dial.address);
+    const protocol::PeerId accepted = must(other->node.accept(now_, "caller"));
+    ends_[{&host, dial.peer}] = {other, accepted};
+    ends_[{other, accepted}] = {&host, dial.peer};
+    latest_[{other, &host}] = {accepted, dial.peer};
+  }
+  void carry_out(Host& host, const protocol::Send& send) {
+    post({&host, send.peer}, protocol::encode(send.message));
+  }
+  void carry_out(Host& host, const protocol::HangUp& hang_up) { post({&host, hang_up.peer}, ""); }
+  static void carry_out(Host& host, const protocol::OpenLink& open) {
+    host.node.link_opened(open.peer, "link");
+  }
+  static void carry_out(Host& /*host*/, const protocol::ConnectLink& /*connect*/) {}
+  static void carry_out(Host& /*host*/, const protocol::StartSending& /*start*/) {}
+  void carry_out(Host& /*host*/, const protocol::End& end) {
+    EXPECT_TRUE(outcomes_.emplace(end.request, end.outcome).second) << "a request ended twice";
+  }
+
+  protocol::Time now_;
+  protocol::Serial serial_ = 0;
+  std::deque<Host> hosts_;
+  std::map<std::string, Host*> listeners_;
+  std::map<Endpoint, Endpoint> ends_;
+  std::map<std::pair<Host*, Host*>, std::pair<protocol::PeerId, protocol::PeerId>> latest_;
+  std::vector<std::pair<Endpoint, std::string>> in_flight_;
+  std::map<protocol::Serial, Result<>> outcomes_;
+};
+
+}  // namespace kvlane::test

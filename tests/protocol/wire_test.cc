@@ -1,0 +1,144 @@
+// The formats that cross the wire. The literals here are what other versions of kvlane see.
+#include <random>
+
+#include "protocol/coverage.h"
+#include "protocol/message.h"
+#include "protocol/readers.h"
+#include "protocol/ticket.h"
+#include "tests/support/results.h"
+#include "tests/support/test_cache.h"
+
+namespace kvlane::test {
+namespace {
+
+using namespace protocol;  // NOLINT(google-build-using-namespace)
+
+TEST(Messages, HaveTheDocumentedForm) {
+  const CacheDescription cache{
+      .model = "m", .block_size = 16, .layers = {{{.dtype = DType::float8_e5m2, .scale = 0.5F}}}};
+  const std::vector<std::pair<Message, std::string>> cases{
+      {Hello{.incarnation = UINT64_MAX, .address = "h:1", .peer_timeout_ms = 9, .cache = cache},
+       R"({"address":"h:1","cache":{"block_size":16,"first_layer":0,"layers":[[{"dtype":)"
+       R"("float8_e5m2","head_size":1,"heads":1,"packing":"","pairing":"none","scale":0.5,)"
+       R"("total_heads":1}]],"model":"m","total_layers":1,"tp_rank":0,"tp_size":1},)"
+       R"("incarnation":18446744073709551615,"locality":"","oldest_version":1,)"
+       R"("peer_timeout_ms":9,"transport":"","type":"hello","version":1,"wanted_incarnation":0})"},
+      {Heartbeat{}, R"({"type":"heartbeat"})"},
+      {Goodbye{{ErrorKind::denied, "no"}},
+       R"({"error":{"kind":"denied","message":"no"},"type":"goodbye"})"},
+      {LinkAddress{std::string("\0\xFF", 2)}, R"({"address":"00ff","type":"link_address"})"},
+      {UsePlan{{4, {Part{.layer = 1, .heads = 2, .token_bytes = 8}}}},
+       R"({"parts":[{"first_head":0,"first_plane":0,"heads":2,"layer":1,"order":["plane","token",)"
+       R"("head","dim"],"planes":1,"token_bytes":8}],"tile_tokens":4,"type":"use_plan"})"},
+      {Claim{1, 2, {3, 4}}, R"({"claim":1,"key":[3,4],"offer":2,"type":"claim"})"},
+      {Renew{1}, R"({"claim":1,"type":"renew"})"},
+      {protocol::Pull{1, 2, 3, "v"},
+       R"({"claim":1,"end_token":3,"first_token":2,"type":"pull","weights_version":"v"})"},
+      {Release{1}, R"({"claim":1,"error":null,"type":"release"})"},
+      {Release{1, Error{ErrorKind::cancelled, ""}},
+       R"({"claim":1,"error":{"kind":"cancelled","message":""},"type":"release"})"},
+      {Unclaim{1}, R"({"claim":1,"type":"unclaim"})"},
+      {Refuse{1, {ErrorKind::expired, ""}},
+       R"({"claim":1,"error":{"kind":"expired","message":""},"type":"refuse"})"}};
+  for (const auto& [message, text] : cases) {
+    EXPECT_EQ(encode(message), text);
+    EXPECT_EQ(encode(must(decode(text))), text);
+  }
+}
+
+TEST(Messages, ScalesSurviveExactly) {
+  for (const float scale : {0.1F, 1.0F / 448, 1e-38F, 3.4028235e38F}) {
+    const Hello hello{.cache = {.layers = {{{.scale = scale}}}}};
+    EXPECT_EQ(std::get<Hello>(must(decode(encode(hello)))).cache, hello.cache);
+  }
+}
+
+TEST(Messages, TolerateALaterVersion) {
+  EXPECT_TRUE(std::holds_alternative<Unknown>(must(decode(R"({"type":"new","x":1})"))));
+  EXPECT_EQ(std::get<Renew>(must(decode(R"({"type":"renew","claim":7,"new":[{}]})"))).claim, 7U);
+  const auto refuse = must(decode(R"({"type":"refuse","error":{"kind":"new"}})"));
+  EXPECT_EQ(std::get<Refuse>(refuse).error.kind, ErrorKind::io);
+  const auto hello = must(decode(R"({"type":"hello","version":9,"oldest_version":8,"cache":1})"));
+  EXPECT_FALSE(std::get<Hello>(hello).speaks_our_version());
+}
+
+TEST(Messages, MalformedOnesNameTheField) {
+  const auto refused = [](const std::string& text, const std::string& words) {
+    return fails(decode(text), ErrorKind::corrupt, words);
+  };
+  EXPECT_TRUE(refused("", "not a JSON object"));
+  EXPECT_TRUE(refused(R"({"type":3})", "not a string"));
+  EXPECT_TRUE(refused(R"({"type":"renew","claim":-1})", "claim: "));
+  EXPECT_TRUE(refused(R"({"type":"pull","end_token":9223372036854775808})", "end_token: "));
+  EXPECT_TRUE(refused(R"({"type":"claim","key":[1]})", "key: a list of the wrong length"));
+  EXPECT_TRUE(refused(R"({"type":"link_address","address":"abc"})", "not hexadecimal"));
+  EXPECT_TRUE(refused(R"({"type":"hello","cache":{"layers":[[{"dtype":"int4"}]]}})", "\"int4\""));
+  const std::string deep = std::string(200'000, '[') + std::string(200'000, ']');
+  EXPECT_TRUE(refused(R"({"type":"claim","key":)" + deep + "}", "key: "));
+}
+
+TEST(Tickets, HaveTheDocumentedForm) {
+  const Ticket ticket{"[::1]:7100", 0xABC, 17, {1, UINT64_MAX}, Duration(30000), "a/b \"\xC3\xA9"};
+  const std::string text = "kv1/[::1]:7100/abc/11/1/ffffffffffffffff/7530/a%2fb%20%22%c3%a9/";
+  EXPECT_EQ(ticket.format(), text);
+  EXPECT_EQ(must(Ticket::parse(text)), ticket);
+  EXPECT_EQ(must(Ticket::parse(text + "later/")), ticket);
+  for (std::size_t length = 0; length < text.size(); ++length) {
+    EXPECT_TRUE(fails(Ticket::parse(text.substr(0, length)), ErrorKind::invalid_argument))
+        << length;
+  }
+}
+
+TEST(Tickets, TheLongestFitsTheLimit) {
+  const Ticket ticket{std::string(253, '%') + ":65535", UINT64_MAX,   UINT64_MAX,
+                      {UINT64_MAX, UINT64_MAX},         kMaxDuration, std::string(1024, ' ')};
+  EXPECT_EQ(must(Ticket::parse(ticket.format())), ticket);
+}
+
+TEST(Tickets, MalformedOnesAreRefused) {
+  for (const char* text : {"kv2/h:1/1/1/1/1/1/r/", "kv1/h:1/1/1/1/1/0/r/", "kv1/h:1/x/1/1/1/1/r/",
+                           "kv1/h:1/1/1/1/1/ffffffffffffffff/r/", "kv1/h:1/1/1/1/1/1/%f/",
+                           "kv1/h:1/1/1/1/1/1/%ff/", "kv1/h:1/1/1/1/1/1/a b/"}) {
+    EXPECT_TRUE(fails(Ticket::parse(text), ErrorKind::invalid_argument)) << text;
+  }
+  EXPECT_TRUE(fails(Ticket::parse(std::string(4097, 'k')), ErrorKind::invalid_argument, "limit"));
+}
+
+TEST(Coverages, AgreeWithABitmap) {
+  std::mt19937_64 random(1);
+  for (int round = 0; round < 300; ++round) {
+    Coverage coverage;
+    std::vector<bool> covered(40);
+    for (int step = 0; step < 60; ++step) {
+      const std::int64_t begin = between(0, 35, random);
+      const std::int64_t end = begin + between(1, 4, random);
+      const auto count = std::count(covered.begin() + begin, covered.begin() + end, true);
+      auto expected = count == end - begin ? Coverage::Added::repeated : Coverage::Added::partly;
+      if (count == 0) {
+        expected = Coverage::Added::fresh;
+        std::fill(covered.begin() + begin, covered.begin() + end, true);
+      }
+      ASSERT_EQ(coverage.add(begin, end), expected);
+    }
+  }
+}
+
+TEST(ReaderCounts, AReaderIsEveryRankOfEveryStage) {
+  const auto rank = [](std::int64_t tp_rank, std::int64_t tp_size, std::int64_t first, int layers) {
+    return CacheDescription{
+        "", 1, tp_rank, tp_size, first, 3, std::vector<std::vector<PlaneDescription>>(layers)};
+  };
+  Readers readers;
+  for (const auto& part :
+       {rank(0, 2, 1, 2), rank(0, 2, 1, 2), rank(1, 2, 0, 1), rank(1, 2, 1, 2)}) {
+    readers.add(part);
+    EXPECT_EQ(readers.complete(), 0);
+  }
+  readers.add(rank(0, 2, 0, 1));
+  EXPECT_EQ(readers.complete(), 1);
+  readers.add(rank(0, 1, 0, 3));
+  EXPECT_EQ(readers.complete(), 2);
+}
+
+}  // namespace
+}  // namespace kvlane::test

@@ -1,0 +1,67 @@
+"""Caches with known contents, and agents in other processes."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import kvlane
+
+PATIENCE = 60
+BLOCK_SIZE = 16
+
+
+def make_arrays(blocks, seed=None, heads=8, head_size=128):
+    """[layer, plane, block, token, head, dim]: 64 KiB a block, random or else zero."""
+    shape = (2, 2, blocks, BLOCK_SIZE, heads, head_size)
+    if seed is None:
+        return np.zeros(shape, np.uint8)
+    return np.frombuffer(np.random.default_rng(seed).bytes(np.prod(shape)), np.uint8).reshape(shape)
+
+
+def make_cache(arrays, **options):
+    return kvlane.Cache([tuple(layer) for layer in arrays], **options)
+
+
+@contextlib.contextmanager
+def refused(kind, words=""):
+    with pytest.raises(kvlane.Error) as caught:
+        yield
+    assert (caught.value.kind, words in str(caught.value)) == (kind, True), caught.value
+
+
+class Remote:
+    """Another process, which evaluates expressions on `agent` and `arrays`."""
+
+    def __init__(self, blocks=4, seed=None, env=None, **options):
+        self.process = subprocess.Popen(
+            [sys.executable, __file__, json.dumps([blocks, seed, options])],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**os.environ, **(env or {})},
+        )
+
+    def send(self, expression):
+        print(expression, file=self.process.stdin, flush=True)
+
+    def __call__(self, expression):
+        self.send(expression)
+        return json.loads(self.process.stdout.readline())
+
+
+def serve():
+    blocks, seed, options = json.loads(sys.argv[1])
+    arrays = make_arrays(blocks, seed)
+    # Never closed, as in a program that just ends.
+    names = {"arrays": arrays, "agent": kvlane.Agent(make_cache(arrays), **options)}
+    for line in sys.stdin:
+        print(json.dumps(eval(line, names), default=repr), flush=True)
+
+
+if __name__ == "__main__":
+    serve()

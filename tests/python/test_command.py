@@ -1,0 +1,74 @@
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+
+
+def kvlane(*arguments, status=0, env=None):
+    run = subprocess.run(
+        [ROOT / "build/kvlane", *arguments],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        timeout=120,
+        check=False,
+    )
+    assert run.returncode == status, run.stderr
+    assert status != 0 or run.stderr == ""
+    return run.stdout + run.stderr
+
+
+def test_demo_states_size_time_and_transport():
+    output = kvlane("demo")
+    for words in ("128 MiB", " ms ", "ucx shared memory", "verified"):
+        assert words in output
+
+
+def test_bench_gives_each_figure_with_its_ceiling():
+    # 70 tokens, so that the last block is partial.
+    model = ROOT / "configs/models/deepseek-v3.toml"
+    report = json.loads(kvlane("bench", "--json", "--model", model, "--tokens=70", "--rounds=1"))
+    rows = [(row["name"], row["run_bytes"], row["ceiling"][:6]) for row in report["results"]]
+    assert rows == [
+        ("hand-off", 18432, "memcpy"),
+        ("hand-off", 18432, "one TC"),
+        ("insert", 9216, "memcpy"),
+    ]
+    assert report["results"][0]["bytes"] == 70 * 61 * 576 * 2
+    for row in report["results"]:
+        assert row["gb_per_s"] == pytest.approx(row["bytes"] / row["seconds"][0] / 1e9)
+        assert row["ratio"] == pytest.approx(row["gb_per_s"] / row["ceiling_gb_per_s"])
+    assert 0 < report["staging_bytes"] <= 64 << 20
+
+
+def test_bench_table_names_the_transport_really_used():
+    table = kvlane("bench", "--mib=2", "--rounds=1", "--dtype=fp8", env={"UCX_TLS": "tcp"})
+    rows = [line for line in table.splitlines() if line.startswith("hand-off")]
+    assert len(rows) == 2
+    assert all("ucx tcp/lo" in row and "one TCP stream" in row for row in rows)
+
+
+def test_doctor_lists_what_works_and_fails_on_what_does_not():
+    output = kvlane("doctor")
+    for words in ("highway", "tcp/lo", "cpu: ", "works, over ucx shared memory"):
+        assert words in output
+    assert "check UCX_TLS" in kvlane("doctor", status=1, env={"UCX_TLS": "no_such_transport"})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ([], 2, "Subcommands"),
+        (["serve-coffee"], 2, "serve-coffee"),
+        (["bench", "--rounds=0"], 2, "--rounds"),
+        (["bench", "--model=gpt"], 2, "llama-3.1-8b"),
+        (["bench", "--dtype=int4"], 1, "int4"),
+        (["bench", "--model=qwen3-32b", "--tokens=16000000"], 1, "ask for fewer"),
+    ],
+)
+def test_mistakes_are_named(arguments, status, words):
+    assert words.lower() in kvlane(*arguments, status=status).lower()

@@ -1,0 +1,182 @@
+"""Agents in separate processes, which are sometimes killed or frozen."""
+
+import signal
+import socket
+import struct
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kvlane
+from support import BLOCK_SIZE, PATIENCE, make_arrays, make_cache, refused
+
+BLOCKS = 1024  # 64 MiB, which takes long enough to be interrupted.
+TOKENS = BLOCKS * BLOCK_SIZE
+OFFER_ALL = f"agent.offer('r', range({BLOCKS}), {TOKENS}).ticket"
+
+
+def pull_and_check(agent, arrays, peer, seed):
+    arrays[:, :, :2] = 0
+    pull = agent.pull(peer("agent.offer('r', [3, 1], 32).ticket"), [0, 1], 32)
+    pull.wait(PATIENCE)
+    assert np.array_equal(arrays[:, :, :2], make_arrays(4, seed)[:, :, [3, 1]])
+    return pull
+
+
+def stop_in_mid_stream(peer, agent, arrays):
+    """Returns a pull that had begun to arrive, and was not done, when its sender was frozen."""
+    for _ in range(20):
+        arrays[...] = 0
+        pull = agent.pull(peer(OFFER_ALL), range(BLOCKS), TOKENS)
+        while not arrays[0, 0, 0].any() and not pull.done():
+            pass
+        peer.process.send_signal(signal.SIGSTOP)
+        try:
+            pull.wait(0.2)
+        except TimeoutError:
+            return pull
+        peer.process.send_signal(signal.SIGCONT)
+    pytest.fail("every pull finished before its sender could be stopped")
+
+
+def test_a_killed_sender_fails_its_own_pulls_and_no_others(remote, shared_memory):
+    victim, survivor = remote(blocks=BLOCKS, seed=1), remote(seed=2)
+    arrays = make_arrays(BLOCKS + 2)
+    # So long that only the closed connection can explain the failure.
+    options = {"shared_memory": shared_memory, "peer_timeout_seconds": 3600}
+    with kvlane.Agent(make_cache(arrays), **options) as agent:
+        pull = stop_in_mid_stream(victim, agent, arrays)
+        ticket = survivor("agent.offer('r', [0], 16).ticket")
+        agent.pull(ticket, [BLOCKS], 16).wait(PATIENCE)
+        victim.process.kill()
+        with refused("peer_lost"):
+            pull.wait(10)
+        pull_and_check(agent, arrays, survivor, seed=2)
+
+
+def test_a_frozen_sender_is_noticed(remote, shared_memory):
+    peer, arrays = remote(blocks=BLOCKS, seed=1), make_arrays(BLOCKS)
+    options = {"shared_memory": shared_memory, "peer_timeout_seconds": 2}
+    with kvlane.Agent(make_cache(arrays), **options) as agent:
+        pull = stop_in_mid_stream(peer, agent, arrays)
+        with refused("peer_lost", "nothing was heard for 2000 ms"):
+            pull.wait(PATIENCE)
+        peer.process.send_signal(signal.SIGCONT)
+        agent.pull(peer(OFFER_ALL), range(BLOCKS), TOKENS).wait(PATIENCE)
+        assert np.array_equal(arrays, make_arrays(BLOCKS, seed=1))
+
+
+def test_a_sender_that_resumes_after_a_cancel_writes_nothing(remote, shared_memory):
+    peer, arrays = remote(blocks=BLOCKS, seed=1), make_arrays(BLOCKS + 1)
+    with kvlane.Agent(make_cache(arrays), shared_memory=shared_memory) as agent:
+        stop_in_mid_stream(peer, agent, arrays).cancel()
+        arrays[...] = 0
+        peer.process.send_signal(signal.SIGCONT)
+        agent.pull(peer("agent.offer('r', [0], 16).ticket"), [BLOCKS], 16).wait(PATIENCE)
+        assert not arrays[:, :, :BLOCKS].any()
+
+
+def test_a_killed_reader_does_not_pin_the_offer(remote, shared_memory):
+    arrays = make_arrays(BLOCKS, seed=1)
+    with kvlane.Agent(make_cache(arrays), shared_memory=shared_memory, lease_seconds=3600) as agent:
+        reader = remote(blocks=BLOCKS)
+        offer = agent.offer("r", range(BLOCKS), TOKENS)
+        reader.send(
+            f"agent.pull({offer.ticket!r}, range({BLOCKS}), {TOKENS}),"
+            f"any(arrays[0, 0, 0].any() for _ in iter(int, 1)),"
+            f"__import__('os').kill({reader.process.pid}, {signal.SIGKILL:d})"
+        )
+        reader.process.wait(PATIENCE)
+        try:
+            offer.wait(10)  # The reader may have been quick enough to finish.
+        except kvlane.Error:
+            assert offer.error.kind == "peer_lost"
+        assert agent.stats().requests == 0
+
+
+def test_a_reader_that_just_exits_still_releases_the_offer(remote):
+    with kvlane.Agent(make_cache(make_arrays(4, seed=1))) as agent:
+        offer, reader = agent.offer("r", [0], 16), remote()
+        reader.send(f"agent.pull({offer.ticket!r}, [], 0), exit()")
+        assert reader.process.wait(PATIENCE) == 0
+        offer.wait(10)
+
+
+def test_after_a_restart_on_the_same_port_only_new_tickets_work(remote):
+    first, arrays = remote(seed=1), make_arrays(2)
+    with kvlane.Agent(make_cache(arrays)) as agent:
+        pull_and_check(agent, arrays, first, seed=1)
+        address, stale = first("agent.address, agent.offer('r', [0], 16).ticket")
+        first.process.kill()
+        first.process.wait()
+        with refused("peer_lost", address):
+            agent.pull(stale, [0], 16).wait(PATIENCE)
+        pull_and_check(agent, arrays, remote(seed=2, listen=address), seed=2)
+        with refused("expired"):
+            agent.pull(stale, [0], 16).wait(PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("env", "transport"),
+    [
+        ({}, "ucx shared memory"),
+        ({"UCX_TLS": "tcp"}, "ucx tcp/lo"),
+        ({"UCX_TLS": "sm"}, "ucx shared memory"),
+    ],
+)
+def test_ucx_variables_are_honoured(remote, env, transport):
+    arrays = make_arrays(2)
+    with kvlane.Agent(make_cache(arrays)) as agent:
+        assert pull_and_check(agent, arrays, remote(seed=1, env=env), seed=1).transport == transport
+
+
+def test_by_default_every_port_is_on_loopback(remote, monkeypatch):
+    monkeypatch.delenv("UCX_NET_DEVICES")
+    peer, arrays = remote(seed=1, shared_memory=False), make_arrays(2)
+    with kvlane.Agent(make_cache(arrays)) as agent:
+        pull_and_check(agent, arrays, peer, seed=1)
+        sockets = {str(fd.readlink()) for fd in Path(f"/proc/{peer.process.pid}/fd").iterdir()}
+        tables = [path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table]
+    hosts = [row[1].split(":")[0] for row in rows if f"socket:[{row[9]}]" in sockets]
+    assert len(hosts) >= 4  # A listener and a connection each, for control and for data.
+    assert set(hosts) == {"0100007F"}
+
+
+@pytest.mark.parametrize(
+    "greeting", [b"GET / HTTP/1.1\r\n\r\n", struct.pack("<I", 3) + b"abc", b"\0\0\0\0"]
+)
+def test_a_client_of_another_protocol_is_told_so_and_harms_nothing(remote, greeting):
+    peer, arrays = remote(seed=1), make_arrays(2)
+    host, port = peer("agent.address").split(":")
+    with socket.create_connection((host, int(port)), PATIENCE) as client:
+        client.sendall(greeting)
+        assert b'"kind":"corrupt"' in client.makefile("rb").read()
+    with kvlane.Agent(make_cache(arrays)) as agent:
+        pull_and_check(agent, arrays, peer, seed=1)
+
+
+def test_an_idle_agent_sleeps(remote, shared_memory):
+    def wakeups():
+        lines = (
+            line.split()
+            for task in Path(f"/proc/{peer.process.pid}/task").iterdir()
+            if task.name != str(peer.process.pid)
+            for line in (task / "status").read_text().splitlines()
+        )
+        return sum(int(words[1]) for words in lines if words[0].endswith("ctxt_switches:"))
+
+    def states():
+        tasks = Path(f"/proc/{peer.process.pid}/task").iterdir()
+        return {(task / "stat").read_text().rpartition(")")[2].split()[0] for task in tasks}
+
+    peer, arrays = remote(seed=1), make_arrays(2)
+    with kvlane.Agent(make_cache(arrays), shared_memory=shared_memory) as agent:
+        pull_and_check(agent, arrays, peer, seed=1)
+        time.sleep(0.3)
+        before = wakeups()
+        time.sleep(1)
+        assert states() == {"S"}
+        assert wakeups() - before < 10
