@@ -73,8 +73,8 @@ class Transport {
   [[nodiscard]] virtual const std::string& locality() const = 0;
 
   virtual Result<std::unique_ptr<Sender>> open_sender(std::string_view peer_locality,
-                                                      LinkEvents events) = 0;
-  virtual Result<std::unique_ptr<Link>> open_receiver(LinkEvents events) = 0;
+                                                      const LinkEvents& events) = 0;
+  virtual Result<std::unique_ptr<Link>> open_receiver(const LinkEvents& events) = 0;
 
   // Moves all links on. With `may_sleep`, and once they have been quiet for a moment, it sleeps
   // until one has something to do or wake() is called.

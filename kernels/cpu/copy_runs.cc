@@ -105,15 +105,31 @@ HWY_NOINLINE void sum_up_to(RunningSum& sum, std::int64_t end) {
   sum.summed_bytes = at;
 }
 
-// Copies whole lines, prefetching as many from `ahead`.
+// The part of a copy over which both it and the prefetch stay within one run.
+struct Piece {
+  std::int64_t bytes;
+  const std::byte* src_ahead;
+  const std::byte* dst_ahead;
+};
+
+// For the lines [at, end) of `run`. It moves `ahead` on, no further than `last`.
+HWY_INLINE Piece next_piece(const Run& run, std::int64_t at, std::int64_t end, const Run*& ahead,
+                            const Run* last) {
+  const std::int64_t target = run.begin + at + kPrefetchBytes;
+  while (ahead != last && ahead->end <= target) ++ahead;
+  if (target >= ahead->end) return {end - at, run.src + at, run.dst + at};
+  return {std::min(end - at, (ahead->end - target + kLineBytes - 1) & -kLineBytes),
+          ahead->src + (target - ahead->begin), ahead->dst + (target - ahead->begin)};
+}
+
+// Copies whole lines, and prefetches as many.
 template <bool kSum, bool kStream>
-HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, std::int64_t bytes,
-                           const std::byte* src_ahead, const std::byte* dst_ahead, Vector& keys,
+HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, const Piece& piece, Vector& keys,
                            Vector& words, Vector& products) {
   const auto step = static_cast<std::int64_t>(hn::Lanes(Words())) * kWordBytes;
-  for (std::int64_t line = 0; line < bytes; line += kLineBytes) {
-    hwy::Prefetch(src_ahead + line);
-    if constexpr (!kStream) hwy::Prefetch(dst_ahead + line);
+  for (std::int64_t line = 0; line < piece.bytes; line += kLineBytes) {
+    hwy::Prefetch(piece.src_ahead + line);
+    if constexpr (!kStream) hwy::Prefetch(piece.dst_ahead + line);
     for (std::int64_t lane = 0; lane < kLineBytes; lane += step) {
       const Vector data = load(src + line + lane);
       if constexpr (kStream) {
@@ -156,26 +172,14 @@ void copy_all(std::span<const Run> runs, Stores stores, RunningSum* sum) {
       keys = hn::Add(lane_keys(), hn::Set(Words(), key_at(*sum, run.begin + head)));
       sum->summed_bytes = run.begin + tail;
     }
-    // In pieces over which both the copy and the prefetch stay within one run.
     for (std::int64_t at = head; at < tail;) {
-      const std::int64_t target = run.begin + at + kPrefetchBytes;
-      while (ahead != &runs.back() && ahead->end <= target) ++ahead;
-      std::int64_t piece = tail - at;
-      const std::byte* src_ahead = run.src + at;
-      const std::byte* dst_ahead = run.dst + at;
-      if (target < ahead->end) {
-        piece = std::min(piece, (ahead->end - target + kLineBytes - 1) & -kLineBytes);
-        src_ahead = ahead->src + (target - ahead->begin);
-        dst_ahead = ahead->dst + (target - ahead->begin);
-      }
+      const Piece piece = next_piece(run, at, tail, ahead, &runs.back());
       if (stream) {
-        copy_lines<kSum, true>(run.src + at, run.dst + at, piece, src_ahead, dst_ahead, keys, words,
-                               products);
+        copy_lines<kSum, true>(run.src + at, run.dst + at, piece, keys, words, products);
       } else {
-        copy_lines<kSum, false>(run.src + at, run.dst + at, piece, src_ahead, dst_ahead, keys,
-                                words, products);
+        copy_lines<kSum, false>(run.src + at, run.dst + at, piece, keys, words, products);
       }
-      at += piece;
+      at += piece.bytes;
     }
     if (tail != bytes) std::memmove(run.dst + tail, run.src + tail, bytes - tail);
   }

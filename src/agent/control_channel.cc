@@ -29,9 +29,8 @@ class AsioChannel final : public ControlChannel {
     const auto found = Tcp::resolver(io_).resolve(address.host, std::to_string(address.port),
                                                   Tcp::resolver::numeric_service);
     // Of a name's addresses, IPv4 is the likelier to be reachable.
-    const auto v4 = std::find_if(found.begin(), found.end(), [](const auto& entry) {
-      return entry.endpoint().address().is_v4();
-    });
+    const auto v4 = std::ranges::find_if(
+        found, [](const auto& entry) { return entry.endpoint().address().is_v4(); });
     acceptor_ = Tcp::acceptor(io_, (v4 == found.end() ? found.begin() : v4)->endpoint());
     close_on_exec(acceptor_.native_handle());
     const Tcp::endpoint local = acceptor_.local_endpoint();

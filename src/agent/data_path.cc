@@ -54,16 +54,16 @@ void DataPath::run() {
 
 Result<DataPath::Link> DataPath::open(const protocol::OpenLink& command) {
   const PeerId peer = command.peer;
-  transport::LinkEvents events{
+  const transport::LinkEvents events{
       .on_chunk = [this, peer](auto bytes) { insert(peer, bytes); },
       .on_failure = [this, peer](const Error& error) { report_failure(peer, error); }};
   Link link;
   if (command.sender) {
-    KVLANE_ASSIGN(auto sender, transport_->open_sender(command.peer_locality, std::move(events)));
+    KVLANE_ASSIGN(auto sender, transport_->open_sender(command.peer_locality, events));
     link.sender = sender.get();
     link.end = std::move(sender);
   } else {
-    KVLANE_ASSIGN(link.end, transport_->open_receiver(std::move(events)));
+    KVLANE_ASSIGN(link.end, transport_->open_receiver(events));
   }
   return link;
 }

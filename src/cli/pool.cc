@@ -17,7 +17,8 @@ constexpr std::byte kPoison{0xA5};
 // SplitMix64, so that no two words of the pool are related.
 void write_pattern(std::int64_t plane, std::int64_t block, std::span<std::byte> out) {
   const auto word = [&](std::size_t index) {
-    std::uint64_t x = ((std::uint64_t(plane) << 51) + (std::uint64_t(block) << 26) + index + 1) *
+    std::uint64_t x = ((static_cast<std::uint64_t>(plane) << 51) +
+                       (static_cast<std::uint64_t>(block) << 26) + index + 1) *
                       0x9E3779B97F4A7C15;
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
     x = (x ^ x >> 27) * 0x94D049BB133111EB;

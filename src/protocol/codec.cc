@@ -89,7 +89,8 @@ Json write(T& value) {
     return value;
   } else if constexpr (std::same_as<T, Hex>) {
     std::string hex;
-    for (const char byte : value.bytes) hex += fmt::format("{:02x}", std::uint8_t(byte));
+    for (const char byte : value.bytes)
+      hex += fmt::format("{:02x}", static_cast<std::uint8_t>(byte));
     return hex;
   } else if constexpr (std::same_as<T, std::optional<Error>>) {
     return value ? write(*value) : Json();
@@ -112,6 +113,16 @@ void require(bool condition, std::string_view problem) {
 const std::string& text_of(const Json& json) {
   require(json.is_string(), "not a string");
   return json.get_ref<const std::string&>();
+}
+
+std::string from_hex(std::string_view hex) {
+  std::string bytes;
+  for (; !hex.empty(); hex.remove_prefix(2)) {
+    const auto byte = parse_integer<std::uint8_t>(hex.substr(0, 2), 16);
+    require(byte && hex.size() >= 2, "not hexadecimal");
+    bytes += static_cast<char>(*byte);
+  }
+  return bytes;
 }
 
 // Throws std::invalid_argument. Its depth is that of T, however deep the JSON.
@@ -139,11 +150,7 @@ void read(const Json& json, T& value) {
   } else if constexpr (std::same_as<T, std::string>) {
     value = text_of(json);
   } else if constexpr (std::same_as<T, Hex>) {
-    for (std::string_view hex = text_of(json); !hex.empty(); hex.remove_prefix(2)) {
-      const auto byte = parse_integer<std::uint8_t>(hex.substr(0, 2), 16);
-      if (!byte || hex.size() < 2) throw std::invalid_argument("not hexadecimal");
-      value.bytes += static_cast<char>(*byte);
-    }
+    value.bytes = from_hex(text_of(json));
   } else if constexpr (std::same_as<T, std::optional<Error>>) {
     if (!json.is_null()) read(json, value.emplace());
   } else if constexpr (List<T>) {

@@ -73,12 +73,12 @@ Result<Ticket> Ticket::parse(std::string_view text) {
   Fields fields{text};
   const bool tagged = fields.next() == kTag;
   // The members of a braced list are evaluated in order.
-  const Ticket ticket{.address = fields.text(),
-                      .incarnation = fields.number(),
-                      .offer = fields.number(),
-                      .key = {fields.number(), fields.number()},
-                      .lease = Duration(fields.number()),
-                      .request_id = fields.text()};
+  Ticket ticket{.address = fields.text(),
+                .incarnation = fields.number(),
+                .offer = fields.number(),
+                .key = {fields.number(), fields.number()},
+                .lease = Duration(fields.number()),
+                .request_id = fields.text()};
   if (!tagged || !fields.ok || ticket.lease <= Duration::zero() || ticket.lease > kMaxDuration) {
     // Only its start, because the rest may be most of a key.
     return invalid(

@@ -16,14 +16,15 @@ using protocol::PeerId;
 class Loop : public testing::Test {
  protected:
   void start() {
-    must(channel_->start({.on_accept = [](const std::string& /*address*/) { return PeerId{2}; },
-                          .on_message = [this](PeerId, Message m) { received_.push_back(std::move(m)); },
-                          .on_failure =
-                              [this](PeerId peer, const Error& error) {
-                                channel_->hang_up(peer);
-                                ended_.set_value(error);
-                              },
-                          .on_timer = [this] { on_timer_(); }}));
+    must(channel_->start(
+        {.on_accept = [](const std::string& /*address*/) { return PeerId{2}; },
+         .on_message = [this](PeerId, Message m) { received_.push_back(std::move(m)); },
+         .on_failure =
+             [this](PeerId peer, const Error& error) {
+               channel_->hang_up(peer);
+               ended_.set_value(error);
+             },
+         .on_timer = [this] { on_timer_(); }}));
     channel_->dial(1, channel_->bound().address.format());
   }
 

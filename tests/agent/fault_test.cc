@@ -21,16 +21,18 @@ class FaultyTransport final : public transport::Transport {
   FaultyTransport(std::unique_ptr<Transport> real, Fault fault)
       : real_(std::move(real)), fault_(std::move(fault)) {}
 
-  Result<std::unique_ptr<transport::Link>> open_receiver(transport::LinkEvents events) override {
-    events.on_chunk = [this, deliver = events.on_chunk](std::span<const std::byte> chunk) {
+  Result<std::unique_ptr<transport::Link>> open_receiver(
+      const transport::LinkEvents& events) override {
+    transport::LinkEvents faulty = events;
+    faulty.on_chunk = [this, deliver = events.on_chunk](std::span<const std::byte> chunk) {
       if (++chunks_ != 3) return deliver(chunk);
       for (const Bytes& arrived : fault_({chunk.begin(), chunk.end()})) deliver(arrived);
     };
-    return real_->open_receiver(std::move(events));
+    return real_->open_receiver(faulty);
   }
-  Result<std::unique_ptr<transport::Sender>> open_sender(std::string_view locality,
-                                                         transport::LinkEvents events) override {
-    return real_->open_sender(locality, std::move(events));
+  Result<std::unique_ptr<transport::Sender>> open_sender(
+      std::string_view locality, const transport::LinkEvents& events) override {
+    return real_->open_sender(locality, events);
   }
   [[nodiscard]] std::string_view name() const override { return real_->name(); }
   [[nodiscard]] const std::string& locality() const override { return real_->locality(); }

@@ -11,10 +11,10 @@ import kvlane
 from paged_model import PagedModel, first_available_model, load
 
 PROMPT = (
-    "The lighthouse keeper had three boats, named Petrel, Marigold and Old Thunder. Petrel was red, "
-    "Marigold was green, and Old Thunder was black with a white stripe. Every morning he took the "
-    "green one out to the reef, and every evening he wrote down what he had seen. One day a visitor "
-    "asked him about his boats, and he said: the"
+    "The lighthouse keeper had three boats, named Petrel, Marigold and Old Thunder. Petrel was "
+    "red, Marigold was green, and Old Thunder was black with a white stripe. Every morning he took "
+    "the green one out to the reef, and every evening he wrote down what he had seen. One day a "
+    "visitor asked him about his boats, and he said: the"
 )
 NEW_TOKENS = 32
 PREFILL_BLOCKS = [19, 3, 27, 8, 30, 11, 0, 22]

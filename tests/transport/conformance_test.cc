@@ -31,7 +31,7 @@ enum class Path : std::uint8_t {
 // Chunk number n holds n, and then bytes that follow from it.
 void write_chunk(std::uint32_t number, std::span<std::byte> chunk) {
   for (std::size_t i = 0; i < chunk.size(); ++i) {
-    chunk[i] = static_cast<std::byte>(i < 4 ? number >> (8 * i) : number * 131 + i + (i >> 8));
+    chunk[i] = static_cast<std::byte>(i < 4 ? number >> (8 * i) : number * 131UL + i + (i >> 8));
   }
 }
 

@@ -23,10 +23,10 @@ void log_no_ring(const Error& error) {
 template <class Interface>
 class End : public Interface {
  public:
-  End(Worker& worker, std::function<void(const Error&)> on_failure) : worker_(worker) {
+  End(Worker& worker, const LinkEvents& events) : worker_(worker) {
     worker_.listen(
         {.on_signal = [this](const Signal& signal, auto data) { this->on_signal(signal, data); },
-         .on_failure = std::move(on_failure)});
+         .on_failure = events.on_failure});
   }
   End(const End&) = delete;
   End& operator=(const End&) = delete;
@@ -43,8 +43,8 @@ class End : public Interface {
 
 class UcxSender final : public End<Sender> {
  public:
-  UcxSender(Worker& worker, std::unique_ptr<Ring> ring, LinkEvents events)
-      : End(worker, std::move(events.on_failure)), ring_(std::move(ring)) {}
+  UcxSender(Worker& worker, std::unique_ptr<Ring> ring, const LinkEvents& events)
+      : End(worker, events), ring_(std::move(ring)) {}
 
   [[nodiscard]] std::string address() const override {
     return LinkAddress{worker_.address(), ring_ ? ring_->address() : RingAddress()}.encode();
@@ -93,8 +93,8 @@ class UcxSender final : public End<Sender> {
 
 class UcxReceiver final : public End<Link> {
  public:
-  UcxReceiver(Worker& worker, LinkEvents events)
-      : End(worker, std::move(events.on_failure)), on_chunk_(std::move(events.on_chunk)) {}
+  UcxReceiver(Worker& worker, const LinkEvents& events)
+      : End(worker, events), on_chunk_(events.on_chunk) {}
 
   [[nodiscard]] std::string address() const override {
     return LinkAddress{worker_.address()}.encode();
@@ -142,7 +142,7 @@ class UcxReceiver final : public End<Link> {
 }  // namespace
 
 std::unique_ptr<Sender> make_sender(Context& context, Worker& worker, bool same_host,
-                                    LinkEvents events) {
+                                    const LinkEvents& events) {
   std::unique_ptr<Ring> ring;
   if (same_host) {
     if (auto allocated = Ring::allocate(context)) {
@@ -151,11 +151,11 @@ std::unique_ptr<Sender> make_sender(Context& context, Worker& worker, bool same_
       log_no_ring(allocated.error());
     }
   }
-  return std::make_unique<UcxSender>(worker, std::move(ring), std::move(events));
+  return std::make_unique<UcxSender>(worker, std::move(ring), events);
 }
 
-std::unique_ptr<Link> make_receiver(Worker& worker, LinkEvents events) {
-  return std::make_unique<UcxReceiver>(worker, std::move(events));
+std::unique_ptr<Link> make_receiver(Worker& worker, const LinkEvents& events) {
+  return std::make_unique<UcxReceiver>(worker, events);
 }
 
 }  // namespace kvlane::transport::ucx

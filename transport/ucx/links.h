@@ -14,7 +14,7 @@ namespace kvlane::transport::ucx {
 
 // Each closes `worker` when it is destroyed.
 std::unique_ptr<Sender> make_sender(Context& context, Worker& worker, bool same_host,
-                                    LinkEvents events);
-std::unique_ptr<Link> make_receiver(Worker& worker, LinkEvents events);
+                                    const LinkEvents& events);
+std::unique_ptr<Link> make_receiver(Worker& worker, const LinkEvents& events);
 
 }  // namespace kvlane::transport::ucx

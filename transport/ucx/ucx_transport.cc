@@ -52,15 +52,15 @@ class UcxTransport final : public Transport {
   [[nodiscard]] std::size_t staging_bytes() const override { return context_->allocated_bytes(); }
 
   Result<std::unique_ptr<Sender>> open_sender(std::string_view peer_locality,
-                                              LinkEvents events) override {
+                                              const LinkEvents& events) override {
     KVLANE_ASSIGN(Worker * worker, add_worker());
     const bool same_host = !locality_.empty() && locality_ == peer_locality;
-    return make_sender(*context_, *worker, same_host, std::move(events));
+    return make_sender(*context_, *worker, same_host, events);
   }
 
-  Result<std::unique_ptr<Link>> open_receiver(LinkEvents events) override {
+  Result<std::unique_ptr<Link>> open_receiver(const LinkEvents& events) override {
     KVLANE_ASSIGN(Worker * worker, add_worker());
-    return make_receiver(*worker, std::move(events));
+    return make_receiver(*worker, events);
   }
 
   void progress(bool may_sleep) override {

@@ -11,7 +11,8 @@ namespace kvlane::transport::ucx {
 
 // The header of every active message. An unknown type is ignored.
 struct Signal {
-  enum class Type : std::uint32_t {
+  enum class Type : std::uint32_t {  // NOLINT(performance-enum-size): its size on the wire
+    none = 0,
     attach = 1,  // To the sender: start. `value` is 1 if the receiver has mapped the ring.
     ring = 2,    // To the receiver: the ring's slot `slot` holds `value` bytes.
     chunk = 3,   // To the receiver: the message's data, which takes up the window's slot `slot`.
