@@ -31,20 +31,20 @@ Result<std::string> advertised_address(const ControlChannel::Bound& bound,
                    bound.address.host);
   }
   KVLANE_ASSIGN(Address address, within("advertise", Address::parse(advertise, 0)));
+  if (address.host == "0.0.0.0" || address.host == "::") {
+    return invalid("advertise: peers can't dial {}; give this host's address", address.host);
+  }
   if (address.port == 0) address.port = bound.address.port;
   return address.format();
 }
 
-void log_end(const RequestState& request, const protocol::End& end) {
+std::string describe_end(const RequestState& request, const Result<>& outcome) {
   constexpr std::array kKinds{"offer", "hold", "pull"};
-  const bool routine = end.outcome || end.outcome.error().kind == ErrorKind::cancelled;
-  const LogLevel level = routine ? LogLevel::debug : LogLevel::warning;
-  if (!log_enabled(level)) return;
-  log(level, "{} of request {} {}", kKinds.at(static_cast<std::size_t>(request.kind)),
-      quote(request.request_id),
-      end.outcome ? "succeeded"
-                  : fmt::format("failed ({}): {}", name(end.outcome.error().kind),
-                                end.outcome.error().message));
+  return fmt::format("{} of request {} {}", kKinds.at(static_cast<std::size_t>(request.kind)),
+                     quote(request.request_id),
+                     outcome ? "succeeded"
+                             : fmt::format("failed ({}): {}", name(outcome.error().kind),
+                                           outcome.error().message));
 }
 
 }  // namespace
@@ -61,6 +61,12 @@ Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache>
                 protocol::to_duration("peer_timeout_seconds", options.peer_timeout_seconds));
   KVLANE_TRY(check_range("staging_bytes", options.staging_bytes, transport::kMinStagingBytes,
                          std::int64_t{1} << 36));
+  const protocol::Hello hello{.cache = config.cache->description};
+  if (protocol::encode(hello).size() > kMaxMessageBytes / 2) {
+    return invalid(
+        "the cache's description is over the limit of {} bytes; shorten its packing tags",
+        kMaxMessageBytes / 2);
+  }
   KVLANE_ASSIGN(const Address listen, within("listen", Address::parse(options.listen)));
 
   KVLANE_ASSIGN(auto control, ControlChannel::listen(listen));
@@ -110,7 +116,7 @@ Result<> Engine::start(std::unique_ptr<ControlChannel> control,
 }
 
 void Engine::step(const std::function<void(Node&, Time)>& event) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   event(node_, std::chrono::steady_clock::now());
   for (protocol::Action& action : node_.take_actions()) carry_out(std::move(action));
   // Moved only forward: a tick that comes early finds nothing due, and sets it again.
@@ -118,6 +124,10 @@ void Engine::step(const std::function<void(Node&, Time)>& event) {
     timer_at_ = next;
     control_->set_timer(next);
   }
+  // Standard error can block.
+  const auto lines = std::exchange(log_lines_, {});
+  lock.unlock();
+  for (const auto& [level, text] : lines) log_line(level, text);
 }
 
 void Engine::carry_out(protocol::Action action) {
@@ -131,7 +141,8 @@ void Engine::carry_out(protocol::Action action) {
     } else {
       if constexpr (std::is_same_v<A, protocol::HangUp>) {
         // Peers come and go, and any request that this fails says so itself.
-        log(a.reason.kind == ErrorKind::peer_lost ? LogLevel::info : LogLevel::warning, "{}",
+        log_lines_.emplace_back(
+            a.reason.kind == ErrorKind::peer_lost ? LogLevel::info : LogLevel::warning,
             a.reason.message);
         control_->hang_up(a.peer);
       }
@@ -143,7 +154,10 @@ void Engine::carry_out(protocol::Action action) {
 
 void Engine::end(protocol::End end) {
   const auto request = std::move(running_.extract(end.request).mapped());
-  log_end(*request, end);
+  const bool routine = end.outcome || end.outcome.error().kind == ErrorKind::cancelled;
+  if (const LogLevel level = routine ? LogLevel::debug : LogLevel::warning; log_enabled(level)) {
+    log_lines_.emplace_back(level, describe_end(*request, end.outcome));
+  }
   if (ended_.size() == kMaxEnded) ended_.pop_front();
   ended_.emplace_back(request);
   {
@@ -155,7 +169,7 @@ void Engine::end(protocol::End end) {
 
 Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id,
                               const std::function<Result<>(RequestState&, Time)>& begin) {
-  if (getpid() != process_) return invalid("an agent can't be used after a fork; make a new one");
+  KVLANE_TRY(check_process());
   static std::atomic<protocol::Serial> last_serial = 0;
   auto request = std::make_shared<RequestState>();
   request->kind = kind;
@@ -187,6 +201,7 @@ Result<Handle> Engine::pull(protocol::PullSpec spec) {
 }
 
 void Engine::cancel(protocol::Serial serial) {
+  if (!check_process()) return;
   step([&](Node& node, Time) { node.cancel(serial); });
 }
 
@@ -204,9 +219,14 @@ AgentStats Engine::stats() {
           .staging_bytes = data_ ? static_cast<std::int64_t>(data_->staging_bytes()) : 0};
 }
 
+Result<> Engine::check_process() const {
+  if (getpid() != process_) return invalid("an agent can't be used after a fork; make a new one");
+  return {};
+}
+
 void Engine::close() {
   // A forked child has none of our threads to wait for, and our sockets are still the parent's.
-  if (getpid() != process_) {
+  if (!check_process()) {
     leaked_ = shared_from_this();
     return;
   }

@@ -16,6 +16,7 @@
 #include "agent/control_channel.h"
 #include "agent/data_path.h"
 #include "agent/request_state.h"
+#include "core/log.h"
 #include "kvlane/agent.h"
 #include "protocol/node.h"
 
@@ -40,6 +41,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::vector<Handle> poll();
   AgentStats stats();
   void close();
+  // Fails in a forked child, where nothing would ever end.
+  Result<> check_process() const;
 
  private:
   explicit Engine(protocol::Config config);
@@ -66,6 +69,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   protocol::Time timer_at_ = protocol::Time::max();
   std::unordered_map<protocol::Serial, std::shared_ptr<RequestState>> running_;
   std::deque<Handle> ended_;
+  std::vector<std::pair<LogLevel, std::string>> log_lines_;
 };
 
 }  // namespace kvlane

@@ -23,6 +23,8 @@ bool Handle::done() const {
 
 Result<> Handle::wait(std::optional<double> timeout_seconds) const {
   if (timeout_seconds && std::isnan(*timeout_seconds)) return invalid("timeout_seconds is NaN");
+  if (const auto engine = state_->engine.lock(); engine && !done())
+    KVLANE_TRY(engine->check_process());
   std::unique_lock lock(state_->mutex);
   const auto has_ended = [&] { return state_->end.has_value(); };
   if (timeout_seconds) {

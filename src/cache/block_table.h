@@ -9,6 +9,8 @@
 
 namespace kvlane {
 
+enum class Access : std::uint8_t { read, write };
+
 // `what` names an index in the error, as in "source block".
 Result<> check_in_range(std::string_view what, std::span<const std::int64_t> blocks,
                         std::int64_t num_blocks);

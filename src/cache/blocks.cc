@@ -51,6 +51,11 @@ Result<Members> members_of(const BlockArrays& arrays, const TensorTuple* other_t
 
 // An array as block 0 and the step to the next.
 struct Blocked {
+  [[nodiscard]] Extent extent(std::int64_t index) const {
+    const auto [begin, end] = block.extent();
+    return {begin + index * blocks.stride_bytes, end + index * blocks.stride_bytes};
+  }
+
   View block;
   Axis blocks;
 };
@@ -76,6 +81,28 @@ Walk walk_blocks(const Blocked& array, std::span<const std::size_t> order,
           .tiles = std::ssize(indices),
           .tile = Tile::of(axes, element_bytes(array.block.dtype))};
 }
+
+// Ranges of memory that a copy reads and writes.
+class Accesses {
+ public:
+  void add(Extent extent, Access access) { all_.emplace_back(extent, access); }
+
+  // Whether a byte is both read and written.
+  bool conflict() {
+    std::ranges::sort(all_, {}, [](const auto& entry) { return entry.first.begin; });
+    std::intptr_t read_end = INTPTR_MIN;
+    std::intptr_t write_end = INTPTR_MIN;
+    for (const auto& [extent, access] : all_) {
+      if (extent.begin < (access == Access::write ? read_end : write_end)) return true;
+      std::intptr_t& end = access == Access::write ? write_end : read_end;
+      end = std::max(end, extent.end);
+    }
+    return false;
+  }
+
+ private:
+  std::vector<std::pair<Extent, Access>> all_;
+};
 
 class BlockCopy {
  public:
@@ -104,6 +131,12 @@ class BlockCopy {
                      from.block.shape(), to.block.shape());
     }
 
+    const bool written_twice = std::ranges::any_of(entries_, [&](const Entry& earlier) {
+      return earlier.dst.data == dst->data && earlier.src.data != src->data;
+    });
+    if (written_twice && !dst->empty())
+      return invalid("the destination is the same memory as an earlier entry");
+
     // In the destination's memory order: if the source has the same, runs are as long as can be.
     std::vector<std::size_t> order(to.block.axes.size());
     std::iota(order.begin(), order.end(), 0);
@@ -111,50 +144,47 @@ class BlockCopy {
                       [&](std::size_t axis) { return std::abs(to.block.axes[axis].stride_bytes); });
     src_walks_.push_back(walk_blocks(from, order, src_indices_));
     dst_walks_.push_back(walk_blocks(to, order, dst_indices_));
-    src_views_.push_back(*src);
-    dst_views_.push_back(*dst);
+    entries_.push_back({*src, *dst, from, to});
     bytes_ += dst_walks_.back().bytes();
     return {};
   }
 
   // With no temporary, a byte that is both read and written would depend on the order of the copy.
+  // Whole arrays, then whole blocks, nearly always settle it before single runs have to.
   Result<> check_no_overlap() const {
-    const bool may_overlap = std::ranges::any_of(src_views_, [&](const View& src) {
-      return std::ranges::any_of(dst_views_, [&](const View& dst) { return src.may_overlap(dst); });
-    });
-    if (!may_overlap) return {};
+    Accesses arrays;
+    for (const Entry& entry : entries_) {
+      arrays.add(entry.src.extent(), Access::read);
+      arrays.add(entry.dst.extent(), Access::write);
+    }
+    if (!arrays.conflict()) return {};
 
-    struct Access {
-      std::uintptr_t begin;
-      std::int64_t bytes;
-      bool write;
-    };
-    std::vector<Access> accesses;
+    Accesses blocks;
+    for (const Entry& entry : entries_) {
+      for (std::size_t i = 0; i < src_indices_.size(); ++i) {
+        blocks.add(entry.from.extent(src_indices_[i]), Access::read);
+        blocks.add(entry.to.extent(dst_indices_[i]), Access::write);
+      }
+    }
+    if (!blocks.conflict()) return {};
+
+    Accesses runs;
     Cursor src(src_walks_, 0);
     Cursor dst(dst_walks_, 0);
     for (std::int64_t left = bytes_; left > 0;) {
       const std::int64_t length = std::min(src.contiguous(), dst.contiguous());
       if (src.data() != dst.data()) {  // A block copied onto itself changes nothing.
-        accesses.push_back({reinterpret_cast<std::uintptr_t>(src.data()), length, false});
-        accesses.push_back({reinterpret_cast<std::uintptr_t>(dst.data()), length, true});
+        runs.add(Extent::of(src.data(), length), Access::read);
+        runs.add(Extent::of(dst.data(), length), Access::write);
       }
       src.advance(length);
       dst.advance(length);
       left -= length;
     }
-    std::ranges::sort(accesses, {}, &Access::begin);
-    std::uintptr_t read_end = 0;
-    std::uintptr_t write_end = 0;
-    for (const Access& access : accesses) {
-      if (access.begin < (access.write ? read_end : write_end)) {
-        return invalid(
-            "a destination block overlaps a source block in memory; copy through "
-            "other blocks, in two calls");
-      }
-      std::uintptr_t& end = access.write ? write_end : read_end;
-      end = std::max(end, access.begin + access.bytes);
-    }
-    return {};
+    if (!runs.conflict()) return {};
+    return invalid(
+        "a destination block overlaps a source block in memory; copy through other blocks, in two "
+        "calls");
   }
 
   void run(int threads) const {
@@ -166,11 +196,15 @@ class BlockCopy {
   }
 
  private:
+  struct Entry {
+    View src, dst;
+    Blocked from, to;
+  };
+
   std::span<const std::int64_t> src_indices_;
   std::span<const std::int64_t> dst_indices_;
   BlockAxis axis_;
-  std::vector<View> src_views_;
-  std::vector<View> dst_views_;
+  std::vector<Entry> entries_;
   std::vector<Walk> src_walks_;
   std::vector<Walk> dst_walks_;
   std::int64_t bytes_ = 0;

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <set>
 
 #include "core/error.h"
+#include "core/log.h"
 
 namespace kvlane {
 namespace {
@@ -27,11 +29,8 @@ Result<View> view_of(const Plane& plane) {
 
 Pairing pairing_of(const View& previous, const View& view) {
   if (previous.dtype != view.dtype || previous.axes != view.axes) return Pairing::none;
-  std::int64_t block_span = element_bytes(view.dtype);
-  for (const std::size_t axis : {kTokenAxis, kHeadAxis, kDimAxis}) {
-    block_span += (view.axes[axis].count - 1) * std::abs(view.axes[axis].stride_bytes);
-  }
-  return std::abs(view.data - previous.data) < block_span ? Pairing::interleaved : Pairing::twin;
+  const auto [begin, end] = view.select(kBlockAxis, 0).extent();
+  return std::abs(view.data - previous.data) < end - begin ? Pairing::interleaved : Pairing::twin;
 }
 
 Result<> check_scales(const std::vector<Layer>& layers, const CacheOptions& options) {
@@ -88,6 +87,22 @@ Result<> add_plane(LocalCache& cache, const Plane& plane, float scale,
   return {};
 }
 
+// As in `[(k, v)] * layers`, where each layer would overwrite the one before.
+Result<> check_no_plane_twice(const LocalCache& cache) {
+  std::set<const std::byte*> seen;
+  for (std::size_t i = 0; i < cache.views.size(); ++i) {
+    for (const View& view : cache.views[i]) {
+      if (!seen.insert(view.data).second) {
+        return invalid(
+            "a plane of layer {} is the same memory as an earlier one, so the cache can't be "
+            "written",
+            i);
+      }
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<LocalCache> LocalCache::create(const std::vector<Layer>& layers,
@@ -115,6 +130,14 @@ Result<LocalCache> LocalCache::create(const std::vector<Layer>& layers,
     }
   }
   KVLANE_TRY(cache.description.check());
+  if (cache.writable) cache.writable = check_no_plane_twice(cache);
+  if (const std::int64_t heads = cache.description.layers[0][0].heads;
+      !options.kv_heads && options.tp_size > 1 && heads > 1) {
+    log(LogLevel::warning,
+        "without kv_heads, all {} ranks are taken to hold the same {} heads; if they are split, "
+        "state kv_heads",
+        options.tp_size, heads);
+  }
   return cache;
 }
 

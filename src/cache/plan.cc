@@ -63,9 +63,10 @@ void add_parts(const CacheDescription& prefill, const LocalCache& decode, std::i
         p + 1 < std::ssize(ours) && walk_together(theirs[p + 1].pairing, ours[p + 1].pairing);
     planes = pair ? 2 : 1;
 
-    // Replicas take turns by layer, and by decode rank, so that they share the load.
+    // Replicas share the load: one to one if decode has as many, and otherwise in turns by layer.
     const std::int64_t replicas = prefill.replicas(theirs[p]);
-    if (prefill.tp_rank % replicas != (decode.description.tp_rank + layer) % replicas) continue;
+    const std::int64_t turn = replicas == decode.description.replicas(ours[p]) ? 0 : layer;
+    if (prefill.tp_rank % replicas != (decode.description.tp_rank + turn) % replicas) continue;
     const std::int64_t their_first = prefill.first_head(theirs[p]);
     const std::int64_t our_first = decode.description.first_head(ours[p]);
     const std::int64_t first = std::max(their_first, our_first);

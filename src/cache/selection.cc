@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "cache/block_table.h"
 #include "core/error.h"
 
 namespace kvlane {

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "cache/block_table.h"
 #include "cache/local_cache.h"
 #include "cache/plan.h"
 #include "kernels/walk.h"
@@ -23,8 +24,6 @@ struct TokenRange {
   [[nodiscard]] std::int64_t size() const { return end - begin; }
   friend bool operator==(const TokenRange&, const TokenRange&) = default;
 };
-
-enum class Access : std::uint8_t { read, write };
 
 // Checks and copies a caller's table. Entries that hold none of `tokens` may be anything, as
 // engines leave placeholders there.

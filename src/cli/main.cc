@@ -67,7 +67,8 @@ int run(int argc, char** argv) {
   const bool printed = std::fflush(stdout) == 0;
   if (result && printed) return 0;
   fmt::print(stderr, "kvlane: {}\n", result ? "can't write the output" : result.error().message);
-  return !result && result.error().kind == ErrorKind::invalid_argument ? kUsageError : 1;
+  const ErrorKind kind = result ? ErrorKind::io : result.error().kind;
+  return kind == ErrorKind::invalid_argument || kind == ErrorKind::unsupported ? kUsageError : 1;
 }
 
 }  // namespace

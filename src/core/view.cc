@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "core/error.h"
 
@@ -11,16 +10,6 @@ namespace {
 
 // More than any address space, and far enough from 2^63 that sums of a few sizes are safe.
 constexpr double kMaxBytes = 0x1p52;
-
-// The lowest address of the view, and the one past its highest.
-std::pair<std::intptr_t, std::intptr_t> extent(const View& view) {
-  auto low = reinterpret_cast<std::intptr_t>(view.data);
-  auto high = low + element_bytes(view.dtype);
-  for (const Axis& axis : view.axes) {
-    (axis.stride_bytes < 0 ? low : high) += (axis.count - 1) * axis.stride_bytes;
-  }
-  return {low, high};
-}
 
 }  // namespace
 
@@ -40,7 +29,6 @@ Result<View> View::of(const TensorView& tensor) {
             tensor.read_only};
   const auto element = static_cast<double>(element_bytes(tensor.dtype));
   double dense_bytes = element;
-  bool empty = false;
   for (std::size_t i = rank; i-- > 0;) {
     const std::int64_t count = tensor.shape[i];
     if (count < 0) return invalid("axis {} has the negative length {}", i, count);
@@ -53,9 +41,8 @@ Result<View> View::of(const TensorView& tensor) {
       return invalid("axis {} makes the array larger than any memory", i);
     }
     view.axes[i] = {count, static_cast<std::int64_t>(stride)};
-    empty = empty || count == 0;
   }
-  if (view.data == nullptr && !empty) return invalid("the array's data pointer is null");
+  if (view.data == nullptr && !view.empty()) return invalid("the array's data pointer is null");
   return view;
 }
 
@@ -68,7 +55,7 @@ View View::select(std::size_t axis, std::int64_t index) const {
 
 Result<> View::check_writable() const {
   if (read_only) return invalid("the array is read-only");
-  if (std::ranges::find(axes, 0, &Axis::count) != axes.end()) return {};
+  if (empty()) return {};
   std::vector<Axis> by_step = axes;
   std::ranges::sort(by_step, {}, [](const Axis& axis) { return std::abs(axis.stride_bytes); });
   std::int64_t spanned = element_bytes(dtype);
@@ -81,10 +68,15 @@ Result<> View::check_writable() const {
   return {};
 }
 
-bool View::may_overlap(const View& other) const {
-  const auto [low, high] = extent(*this);
-  const auto [other_low, other_high] = extent(other);
-  return low < other_high && other_low < high;
+bool View::empty() const { return std::ranges::find(axes, 0, &Axis::count) != axes.end(); }
+
+Extent View::extent() const {
+  if (empty()) return {};
+  Extent extent = Extent::of(data, element_bytes(dtype));
+  for (const Axis& axis : axes) {
+    (axis.stride_bytes < 0 ? extent.begin : extent.end) += (axis.count - 1) * axis.stride_bytes;
+  }
+  return extent;
 }
 
 std::string View::shape() const {

@@ -20,6 +20,16 @@ struct Axis {
   friend bool operator==(const Axis&, const Axis&) = default;
 };
 
+// The addresses [begin, end).
+struct Extent {
+  static Extent of(const std::byte* data, std::int64_t bytes) {
+    return {reinterpret_cast<std::intptr_t>(data), reinterpret_cast<std::intptr_t>(data) + bytes};
+  }
+
+  std::intptr_t begin = 0;
+  std::intptr_t end = 0;
+};
+
 struct View {
   // Refuses what no kernel can work on. Afterwards no offset or size within the view overflows.
   static Result<View> of(const TensorView& tensor);
@@ -28,8 +38,9 @@ struct View {
   [[nodiscard]] View select(std::size_t axis, std::int64_t index) const;
   // Fails if the view is read-only, or if its strides may give two elements one address.
   Result<> check_writable() const;
-  // Whether the address ranges that the two views span have a byte in common.
-  [[nodiscard]] bool may_overlap(const View& other) const;
+  [[nodiscard]] bool empty() const;
+  // From its lowest byte to its highest, gaps included.
+  [[nodiscard]] Extent extent() const;
   // As "[2, 16, 128]".
   [[nodiscard]] std::string shape() const;
 

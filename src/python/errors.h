@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <type_traits>
 #include <utility>
 
@@ -33,7 +35,19 @@ T unwrap(Result<T> result) {
 // Lets other Python threads run during `call`.
 template <class Call>
 auto unlocked(Call call) {
-  const nb::gil_scoped_release release;
+  struct Released {
+    PyThreadState* thread = PyEval_SaveThread();
+    ~Released() {
+      // An interpreter that is exiting ends a daemon thread here, by unwinding its stack. Through
+      // C++ frames that would abort the process, so the thread waits for the exit instead.
+      try {
+        PyEval_RestoreThread(thread);
+      } catch (...) {
+        while (true) pause();
+      }
+    }
+  };
+  const Released released;
   return call();
 }
 

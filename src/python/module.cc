@@ -25,7 +25,6 @@ using Indices = std::vector<std::int64_t>;
 using Tickets = std::vector<std::string>;
 using Arrays = std::variant<const Array*, std::vector<std::optional<const Array*>>>;
 using PlaneArguments = std::tuple<const Array*, std::optional<std::string>, std::string>;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 BlockArrays views_of(const Arrays& arrays) {
   if (const auto* array = std::get_if<0>(&arrays)) return (*array)->view();
@@ -84,10 +83,13 @@ void bind_handle(nb::module_& module) {
       .def("id", &Handle::id)
       .def("request_id", &Handle::request_id)
       .def("done", &Handle::done)
-      .def("cancel", &Handle::cancel, Unlocked())
-      .def(
-          "wait_for", [](const Handle& self, double seconds) { std::ignore = self.wait(seconds); },
-          Unlocked())
+      .def("cancel", [](const Handle& self, bool wait) { unlocked([&] { self.cancel(wait); }); })
+      .def("wait_for",
+           [](const Handle& self, double seconds) {
+             const Result<> waited = unlocked([&] { return self.wait(seconds); });
+             if (!self.done() && waited.error().kind != ErrorKind::still_running)
+               raise(waited.error());
+           })
       .def("error",
            [](const Handle& self) -> nb::object {
              if (!self.done()) return nb::none();
@@ -126,7 +128,7 @@ void bind_agent(nb::module_& module) {
              const AgentStats stats = self.stats();
              return std::tuple(stats.requests, stats.peers, stats.staging_bytes);
            })
-      .def("close", &Agent::close, Unlocked());
+      .def("close", [](Agent& self) { unlocked([&] { self.close(); }); });
 }
 
 void bind(nb::module_& module) {

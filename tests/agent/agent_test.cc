@@ -215,6 +215,7 @@ TEST(AgentOptionsTest, BadOnesAreRefusedByName) {
   };
   EXPECT_TRUE(fails(create({.listen = "7100"}), invalid_argument, "listen: \"7100\" is not"));
   EXPECT_TRUE(fails(create({.advertise = "a b"}), invalid_argument, "advertise: "));
+  EXPECT_TRUE(fails(create({.advertise = "0.0.0.0"}), invalid_argument, "can't dial"));
   EXPECT_TRUE(fails(create({.transport = "tcp"}), invalid_argument, "no transport \"tcp\""));
   EXPECT_TRUE(fails(create({.transport = "libfabric"}), unsupported, "libfabric"));
   EXPECT_TRUE(fails(create({.lease_seconds = 0}), invalid_argument, "lease_seconds is 0"));
@@ -236,9 +237,9 @@ TEST(AgentOptionsTest, AnAdvertisedNameIsResolved) {
 
 TEST(AgentOptionsTest, AnAgentOnLoopbackDialsNothingElse) {
   // Not a loopback address, though a dial would still stay on this host, at a port of our own.
-  Rank prefill({}, {.advertise = "0.0.0.0"});
   Rank decode({}, {});
-  const std::array tickets{must(prefill.agent.offer("r", Blocks{0}, 4)).ticket()};
+  const std::string port = decode.agent.address().substr(decode.agent.address().find(':'));
+  const std::array tickets{"kv1/0.0.0.0" + port + "/1/1/1/1/1/r/"};
   EXPECT_TRUE(
       fails(must(decode.agent.pull(tickets, Blocks{1}, 4)).wait(kPatience), denied, "listen"));
 }

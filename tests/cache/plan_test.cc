@@ -123,6 +123,7 @@ TEST(Plans, ReplicasShareTheLayers) {
     replica.tp_rank = rank;
     replica.tp_size = 4;
     EXPECT_EQ(must(plan_for(replica, mla)).parts.size(), 2U);
+    EXPECT_EQ(must(plan_for(replica, replica)).parts.size(), 8U);
   }
 }
 

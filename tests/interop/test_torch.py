@@ -50,6 +50,7 @@ def test_parameters_and_inference_tensors_are_shared_too():
         (lambda: torch.zeros(2, 2, device="meta"), "unsupported", "device meta"),
         (lambda: torch.zeros(2, 2, dtype=torch.int8), "unsupported", '"int8"'),
         (lambda: torch.zeros(2, 2, dtype=torch.bfloat16), "invalid_argument", "bfloat16 in the"),
+        (lambda: torch.zeros(2, 2, dtype=torch.cfloat).conj().imag, "unsupported", "negated"),
         (lambda: torch.zeros(2).expand(2, 2), "invalid_argument", "overlap"),
         (lambda: torch.zeros(2, 2).to_sparse(), "invalid_argument", "can't share"),
     ],

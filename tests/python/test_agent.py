@@ -112,6 +112,7 @@ def test_a_handle_keeps_its_agent_and_arrays_alive_and_no_longer():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_can_drop_the_agent_but_not_use_it(agent):
+    offer = agent.offer("r", [0], 16)
     child = os.fork()
     if child == 0:
         status = 1
@@ -119,12 +120,15 @@ def test_a_forked_child_can_drop_the_agent_but_not_use_it(agent):
             signal.alarm(20)
             with refused("invalid_argument", "fork"):
                 agent.offer("r", [0], 16)
+            with refused("invalid_argument", "fork"):
+                offer.wait()
+            offer.cancel()
             agent.close()
             status = 0
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
-    agent.pull(agent.offer("r", [0], 16).ticket, [1], 16).wait(PATIENCE)
+    agent.pull(offer.ticket, [1], 16).wait(PATIENCE)
 
 
 def test_uint8_pairs_with_fp8_only_once_declared():
@@ -163,6 +167,26 @@ def test_a_read_only_cache_can_be_offered_but_not_pulled_into():
 
 
 K = np.zeros((4, 16, 2, 8), np.float16)
+
+
+def test_a_cache_whose_layers_are_one_array_cannot_be_pulled_into():
+    cache = kvlane.Cache([(K,)] * 2)
+    with refused("invalid_argument", "layer 1 is the same memory"):
+        hand_off(cache, cache)
+
+
+def test_a_forgotten_kv_heads_is_warned_of(capfd):
+    kvlane.Cache([(K,)], tp_size=2, kv_heads=4)
+    kvlane.Cache([(K[:, :, :1],)], tp_size=2)
+    assert capfd.readouterr().err == ""
+    kvlane.Cache([(K,)], tp_size=2)
+    assert "state kv_heads" in capfd.readouterr().err
+
+
+def test_a_description_too_long_to_send_is_refused_at_the_start():
+    cache = kvlane.Cache([(kvlane.Plane(K, packing="p" * 1000),) * 8] * 1024)
+    with refused("invalid_argument", "description is over the limit"):
+        kvlane.Agent(cache)
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,7 @@ BAD_CALLS = {
     "elements overlap": lambda k, v: {
         "dst_cache": (k, np.lib.stride_tricks.as_strided(bits(v), v.shape, (0, 8, 1)).view(E4M3))
     },
+    "same memory as an earlier entry": lambda k, v: {"dst_cache": (k, k)},
     "destination is absent": lambda k, v: {"dst_cache": (k, None)},
     "2 entries and the destination 3": lambda k, v: {"dst_cache": (k, v, None)},
     "must stack as many on axis 0": lambda k, v: {"dst_cache": k},

@@ -66,7 +66,7 @@ def test_doctor_lists_what_works_and_fails_on_what_does_not():
         (["serve-coffee"], 2, "serve-coffee"),
         (["bench", "--rounds=0"], 2, "--rounds"),
         (["bench", "--model=gpt"], 2, "llama-3.1-8b"),
-        (["bench", "--dtype=int4"], 1, "int4"),
+        (["bench", "--dtype=int4"], 2, "int4"),
         (["bench", "--model=qwen3-32b", "--tokens=16000000"], 1, "ask for fewer"),
     ],
 )

@@ -1,8 +1,11 @@
 """Agents in separate processes, which are sometimes killed or frozen."""
 
+import resource
 import signal
 import socket
 import struct
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -130,6 +133,61 @@ def test_ucx_variables_are_honoured(remote, env, transport):
     arrays = make_arrays(2)
     with kvlane.Agent(make_cache(arrays)) as agent:
         assert pull_and_check(agent, arrays, remote(seed=1, env=env), seed=1).transport == transport
+
+
+@pytest.mark.parametrize("setting", ["UCX_TCP_RX_SEG_SIZE=64K", "UCX_TCP_TX_SEG_SIZE=1M"])
+def test_one_tcp_segment_size_may_be_set_alone(remote, setting):
+    options = {"env": dict([setting.split("=")]), "shared_memory": False, "blocks": 32}
+    ticket = remote(seed=1, **options)("agent.offer('r', range(32), 512).ticket")
+    reply = remote(**options)(f"agent.pull({ticket!r}, range(32), 512).wait(), int(arrays.sum())")
+    assert reply == [None, make_arrays(32, seed=1).sum()]
+
+
+def failure_of_pull(reader, offer):
+    reader(f"(pull := agent.pull({offer.ticket!r}, [0, 1], 32))")
+    with pytest.raises(kvlane.Error):
+        offer.wait(PATIENCE)
+    return reader("pull.cancel(), pull.error.kind, str(pull.error)")[1:]
+
+
+def test_tcp_segments_too_large_for_the_reader_are_refused_by_name(remote):
+    reader = remote(env={"UCX_TCP_RX_SEG_SIZE": "64K"}, shared_memory=False)
+    with kvlane.Agent(make_cache(make_arrays(2))) as agent:
+        kind, message = failure_of_pull(reader, agent.offer("r", [0, 1], 32))
+    assert (kind, "UCX_TCP_RX_SEG_SIZE only 65536" in message) == ("mismatch", True)
+
+
+def test_running_out_of_descriptors_fails_the_pull_and_not_the_process(remote, shared_memory):
+    reader = remote(shared_memory=shared_memory)
+    used = reader("len(__import__('os').listdir('/proc/self/fd'))")
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with kvlane.Agent(make_cache(make_arrays(2))) as agent:
+        for spare in range(3, 25):
+            resource.prlimit(reader.process.pid, resource.RLIMIT_NOFILE, (used + spare, hard))
+            assert failure_of_pull(reader, agent.offer("r", [0, 1], 32))[0] == "exhausted"
+        resource.prlimit(reader.process.pid, resource.RLIMIT_NOFILE, (used + 100, hard))
+        reader(f"agent.pull({agent.offer('r', [0], 16).ticket!r}, [0], 16).wait()")
+
+
+def test_a_daemon_thread_inside_a_copy_does_not_spoil_the_exit():
+    program = """
+import threading, time, kvlane
+def copy_forever(src=bytes(1 << 16), dst=bytearray(1 << 16)):
+    while True:
+        kvlane.insert_blocks_to_device(src, dst, range(1 << 16), range(1 << 16))
+for _ in range(3):
+    threading.Thread(target=copy_forever, daemon=True).start()
+time.sleep(0.2)
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=PATIENCE).returncode == 0
+
+
+def test_importing_kvlane_leaves_sighup_alone():
+    program = (
+        "import signal; signal.signal(1, signal.SIG_DFL); import kvlane; signal.raise_signal(1)"
+    )
+    run = subprocess.run([sys.executable, "-c", program], timeout=PATIENCE)
+    assert run.returncode == -signal.SIGHUP
 
 
 def test_by_default_every_port_is_on_loopback(remote, monkeypatch):

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <filesystem>
 #include <functional>
+#include <mutex>
 #include <set>
 #include <thread>
 
@@ -55,6 +56,7 @@ struct Pair {
       EXPECT_EQ(slot.bytes.size(), kSlotBytes);
       EXPECT_EQ(reinterpret_cast<std::uintptr_t>(slot.bytes.data()) % 64, 0U);
       write_chunk(static_cast<std::uint32_t>(lengths.size()), slot.bytes.first(bytes));
+      const std::scoped_lock lock(mutex);
       lengths.push_back(bytes);
       return bytes;
     });
@@ -63,6 +65,7 @@ struct Pair {
   void check(std::span<const std::byte> chunk) {
     std::uint32_t number = 0;
     std::memcpy(&number, chunk.data(), sizeof number);
+    const std::scoped_lock lock(mutex);
     std::vector<std::byte> expected(lengths.at(number));
     write_chunk(number, expected);
     EXPECT_TRUE(std::ranges::equal(chunk, expected)) << "chunk " << number;
@@ -71,6 +74,7 @@ struct Pair {
 
   std::unique_ptr<transport::Sender> sender;
   std::unique_ptr<transport::Link> receiver;
+  std::mutex mutex;  // For the test whose ends are on two threads.
   std::vector<std::size_t> lengths;
   std::set<std::uint32_t> received;
   std::vector<Error> failures;
@@ -236,6 +240,9 @@ TEST_P(Conformance, AMalformedAddressIsRefused) {
   const std::string address = pair.sender->address();
   EXPECT_TRUE(fails(pair.receiver->connect(""), ErrorKind::corrupt));
   EXPECT_TRUE(
+      fails(pair.receiver->connect(address.substr(0, 8) + std::string(address.size(), '\xFF')),
+            ErrorKind::corrupt));
+  EXPECT_TRUE(
       fails(pair.receiver->connect(address.substr(0, address.size() / 2)), ErrorKind::corrupt));
 }
 
@@ -248,7 +255,6 @@ TEST_P(Conformance, SleepsWhenIdleAndWakesForAChunkOrACall) {
 
   std::atomic<int> returns = 0;
   std::atomic<bool> stop = false;
-  pair.lengths.reserve(8);
   std::jthread receiver([&] {
     for (; !stop; ++returns) b_->progress(true);
   });

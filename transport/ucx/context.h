@@ -18,6 +18,7 @@
 #include "memory/host_buffer.h"
 #include "transport/slot_pool.h"
 #include "transport/transport.h"
+#include "transport/ucx/settings.h"
 
 namespace kvlane::transport::ucx {
 
@@ -51,6 +52,7 @@ class Context {
   ~Context();
 
   [[nodiscard]] ucp_context_h get() const { return context_; }
+  [[nodiscard]] const Settings& settings() const { return settings_; }
   // As "tcp/lo" or "rc_mlx5/mlx5_0:1".
   [[nodiscard]] std::vector<std::string> devices() const;
 
@@ -63,10 +65,11 @@ class Context {
   [[nodiscard]] std::size_t allocated_bytes() const { return pool_bytes_ + ring_bytes_; }
 
  private:
-  Context(ucp_context_h context, std::size_t budget_bytes)
-      : context_(context), budget_bytes_(budget_bytes) {}
+  Context(ucp_context_h context, const Settings& settings, std::size_t budget_bytes)
+      : context_(context), settings_(settings), budget_bytes_(budget_bytes) {}
 
   ucp_context_h context_;
+  Settings settings_;
   std::size_t budget_bytes_;
   std::optional<Staging> send_;
   std::optional<Staging> receive_;

@@ -15,6 +15,8 @@ constexpr std::string_view kRingRoute = "ucx shared memory";
 
 std::size_t window_slots(bool ring) { return ring ? kRingSlots : kWindowSlots; }
 
+bool is_tcp(std::string_view route) { return route.starts_with("ucx tcp/"); }
+
 void log_no_ring(const Error& error) {
   log(LogLevel::warning, "a peer on this host takes a slower path than shared memory: {}",
       error.message);
@@ -47,12 +49,14 @@ class UcxSender final : public End<Sender> {
       : End(worker, events), ring_(std::move(ring)) {}
 
   [[nodiscard]] std::string address() const override {
-    return LinkAddress{worker_.address(), ring_ ? ring_->address() : RingAddress()}.encode();
+    LinkAddress address = worker_.address();
+    if (ring_) address.ring = ring_->address();
+    return address.encode();
   }
 
   Result<> connect(std::string_view peer_address) override {
     KVLANE_ASSIGN(const LinkAddress address, LinkAddress::decode(peer_address));
-    return worker_.connect(address.worker);
+    return worker_.connect(address);
   }
 
   bool try_send(const std::function<std::size_t(const Slot&)>& fill) override {
@@ -66,8 +70,7 @@ class UcxSender final : public End<Sender> {
       worker_.send({Signal::Type::ring, next_slot_, static_cast<std::uint32_t>(bytes)});
     } else {
       // TCP can only emulate a fetch, at the price of a round trip and a copy.
-      const bool eager = route_.starts_with("ucx tcp/");
-      if (!worker_.send({Signal::Type::chunk, next_slot_}, eager, fill)) return false;
+      if (!worker_.send({Signal::Type::chunk, next_slot_}, is_tcp(route_), fill)) return false;
     }
     free_slots_ &= ~(1U << next_slot_);
     next_slot_ = (next_slot_ + 1) % kWindowSlots;
@@ -96,19 +99,25 @@ class UcxReceiver final : public End<Link> {
   UcxReceiver(Worker& worker, const LinkEvents& events)
       : End(worker, events), on_chunk_(events.on_chunk) {}
 
-  [[nodiscard]] std::string address() const override {
-    return LinkAddress{worker_.address()}.encode();
-  }
+  [[nodiscard]] std::string address() const override { return worker_.address().encode(); }
 
   Result<> connect(std::string_view peer_address) override {
     KVLANE_ASSIGN(const LinkAddress address, LinkAddress::decode(peer_address));
-    KVLANE_TRY(worker_.connect(address.worker));
+    KVLANE_TRY(worker_.connect(address));
     if (!address.ring.key.empty()) {
       if (auto ring = MappedRing::map(worker_.endpoint(), address.ring)) {
         ring_ = std::move(*ring);
       } else {
         log_no_ring(ring.error());
       }
+    }
+    // UCX would abort on the first segment.
+    const std::uint32_t room = worker_.address().settings.tcp_receive_bytes;
+    if (!ring_ && address.settings.tcp_send_bytes > room && is_tcp(worker_.route())) {
+      return fail(ErrorKind::mismatch,
+                  "UCX_TCP_TX_SEG_SIZE is {} on prefill and UCX_TCP_RX_SEG_SIZE only {} on decode; "
+                  "set them alike on both, or on neither",
+                  address.settings.tcp_send_bytes, room);
     }
     worker_.send({.type = Signal::Type::attach, .value = ring_ ? 1U : 0U});
     return {};

@@ -19,8 +19,6 @@
 namespace kvlane::transport::ucx {
 namespace {
 
-constexpr int kBusyPollMs = 10;
-
 // The running kernel's id. Containers share it without always sharing memory, so a link still has
 // to try.
 std::string find_locality(const Context& context) {
@@ -72,10 +70,7 @@ class UcxTransport final : public Transport {
     const auto parked = std::ranges::count_if(workers_, &Worker::parked);
     if (may_sleep && parked == std::ssize(workers_)) {
       const bool busy = std::ranges::any_of(workers_, &Worker::busy);
-      if (poll_descriptors(busy ? kBusyPollMs : -1)) return;
-      for (const auto& worker : workers_) {
-        if (worker->busy()) worker->unpark();
-      }
+      poll_descriptors(busy ? static_cast<int>(Worker::kBusyPoll.count()) : -1);
       return;
     }
     if (parked != 0) poll_descriptors(0);
@@ -108,8 +103,7 @@ class UcxTransport final : public Transport {
            }) != 0;
   }
 
-  // Returns whether anything was readable.
-  bool poll_descriptors(int timeout_ms) {
+  void poll_descriptors(int timeout_ms) {
     std::array<epoll_event, 64> events;
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
     for (int i = 0; i < count; ++i) {
@@ -120,7 +114,6 @@ class UcxTransport final : public Transport {
         eventfd_read(wakeup_.get(), &ignored);
       }
     }
-    return count > 0;
   }
 
   std::unique_ptr<Context> context_;

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "kvlane/result.h"
+#include "transport/ucx/settings.h"
 
 namespace kvlane::transport::ucx {
 
@@ -36,6 +37,7 @@ struct LinkAddress {
   static Result<LinkAddress> decode(std::string_view bytes);
   [[nodiscard]] std::string encode() const;
 
+  Settings settings{};
   std::string worker{};
   RingAddress ring{};
 };

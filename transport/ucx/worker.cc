@@ -1,8 +1,12 @@
 #include "transport/ucx/worker.h"
 
+#include <sys/eventfd.h>
+
 #include <algorithm>
+#include <array>
 #include <cstring>
 
+#include "core/descriptor.h"
 #include "core/error.h"
 
 namespace kvlane::transport::ucx {
@@ -14,16 +18,27 @@ constexpr auto kSpinTime = std::chrono::microseconds(300);
 // How long a closed worker's operations get to complete before it is destroyed under them.
 constexpr auto kCloseTime = std::chrono::seconds(1);
 
+// UCX aborts if it runs out of descriptors at some points of setting up.
+Result<> check_spare_descriptors() {
+  std::array<Descriptor, 64> spare;
+  for (Descriptor& descriptor : spare) {
+    descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
+    if (!descriptor) return errno_error("a link needs 64 spare descriptors; raise `ulimit -n`");
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<std::unique_ptr<Worker>> Worker::create(Context& context) {
+  KVLANE_TRY(check_spare_descriptors());
   std::unique_ptr<Worker> self(new Worker(context));
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucp_worker_h worker = nullptr;
   KVLANE_TRY(check(ucp_worker_create(context.get(), &params, &worker),
-                   "can't create a worker; check `ulimit -n`"));
+                   "can't create a worker; check the UCX_ variables"));
   self->worker_ = worker;
   KVLANE_TRY(check(ucp_worker_get_efd(worker, &self->descriptor_), "no event descriptor"));
 
@@ -55,12 +70,13 @@ Worker::~Worker() {
   while (!operations_.empty()) complete(operations_.front(), UCS_ERR_CANCELED);
 }
 
-Result<> Worker::connect(const std::string& peer_address) {
+Result<> Worker::connect(const LinkAddress& peer) {
   KVLANE_ASSERT(endpoint_ == nullptr);
+  KVLANE_TRY(check_spare_descriptors());
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
-  params.address = reinterpret_cast<const ucp_address_t*>(peer_address.data());
+  params.address = reinterpret_cast<const ucp_address_t*>(peer.worker.data());
   // In any other mode a dead peer leaves requests pending for good, or aborts this process.
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   params.err_handler.arg = this;
@@ -68,9 +84,13 @@ Result<> Worker::connect(const std::string& peer_address) {
     static_cast<Worker*>(owner)->fail(
         check(status, "the link failed", ErrorKind::peer_lost).error());
   };
+  const std::uint32_t there = peer.settings.version;
+  const std::uint32_t here = context_.settings().version;
   ucp_ep_h endpoint = nullptr;
   KVLANE_TRY(check(ucp_ep_create(worker_, &params, &endpoint),
-                   "can't reach the peer; compare UCX_TLS and UCX_NET_DEVICES on both sides"));
+                   fmt::format("can't reach the peer, with version {}.{} there and {}.{} here; "
+                               "compare that, UCX_TLS and UCX_NET_DEVICES",
+                               there / 1000, there % 1000, here / 1000, here % 1000)));
   endpoint_ = endpoint;
   unpark();
   return {};
@@ -221,11 +241,14 @@ void Worker::close() {
 }
 
 void Worker::progress(Clock::time_point now) {
+  if (parked_ && busy() && now - active_at_ > kBusyPoll) unpark();
   if (!parked_) {
     if (ucp_worker_progress(worker_) != 0) {
       active_at_ = Clock::now();
     } else if (now - active_at_ > kSpinTime) {
-      parked_ = ucp_worker_arm(worker_) == UCS_OK;
+      // It can't be armed while sends wait for room in a stalled peer's queue.
+      armed_ = ucp_worker_arm(worker_) == UCS_OK;
+      parked_ = armed_ || now - active_at_ > 2 * kSpinTime;
     }
   }
   fetch_announced();

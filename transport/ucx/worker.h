@@ -23,6 +23,8 @@ class Worker {
  public:
   using Clock = std::chrono::steady_clock;
 
+  static constexpr std::chrono::milliseconds kBusyPoll{10};
+
   struct Handlers {
     // `data` is valid during the call only.
     std::function<void(const Signal&, std::span<const std::byte> data)> on_signal;
@@ -37,8 +39,8 @@ class Worker {
   // For the link.
 
   void listen(Handlers handlers) { handlers_ = std::move(handlers); }
-  [[nodiscard]] const std::string& address() const { return address_; }
-  Result<> connect(const std::string& peer_address);
+  [[nodiscard]] LinkAddress address() const { return {context_.settings(), address_}; }
+  Result<> connect(const LinkAddress& peer);
   [[nodiscard]] ucp_ep_h endpoint() const { return endpoint_; }
   [[nodiscard]] bool usable() const { return endpoint_ != nullptr && !silenced_; }
   // The lanes that carry chunks, as "ucx tcp/lo".
@@ -62,8 +64,9 @@ class Worker {
   void progress(Clock::time_point now);
   [[nodiscard]] bool parked() const { return parked_; }
   void unpark();
-  // It waits for something that its descriptor may not announce.
-  [[nodiscard]] bool busy() const { return !operations_.empty() || closed_at_.has_value(); }
+  // It waits for something that its descriptor may not announce, and so unparks by itself every
+  // kBusyPoll.
+  [[nodiscard]] bool busy() const { return !operations_.empty() || closed_at_ || !armed_; }
   // Closed, and safe to destroy.
   [[nodiscard]] bool finished(Clock::time_point now) const;
 
@@ -106,6 +109,7 @@ class Worker {
   std::list<Operation> operations_;
   std::deque<Announced> announced_;
   bool parked_ = false;
+  bool armed_ = false;
   Clock::time_point active_at_ = Clock::now();
   std::optional<Clock::time_point> closed_at_;
 };

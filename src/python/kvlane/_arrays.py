@@ -41,6 +41,8 @@ def _share(array: Any) -> _core.Array:
             raise Error("unsupported", f"dtype {dtype} is not supported")
         return _core.Array(array.view(f"u{dtype.itemsize}"), dtype.name)
     if torch is not None and isinstance(array, torch.Tensor):
+        if array.is_neg():
+            raise Error("unsupported", "the tensor is negated lazily; call resolve_neg() on it")
         # PyTorch exports no tensor that tracks gradients, and older ones none of FP8.
         array = array.detach()
         if dtype_name(array.dtype).startswith("float8"):

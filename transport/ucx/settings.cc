@@ -1,0 +1,117 @@
+#include "transport/ucx/settings.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstdarg>
+#include <cstdlib>
+#include <optional>
+#include <string>
+#include <string_view>
+
+extern "C" {
+#include <ucs/debug/debug.h>
+#include <ucs/debug/log_def.h>
+#include <ucs/sys/string.h>
+}
+
+#include "core/error.h"
+#include "core/log.h"
+#include "transport/ucx/context.h"
+
+namespace kvlane::transport::ucx {
+namespace {
+
+const char* variable(std::string_view name) {
+  return std::getenv(fmt::format("UCX_{}", name).c_str());
+}
+
+// UCX logs to standard output, which is the host program's.
+ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
+                              ucs_log_level_t level, const ucs_log_component_config_t* /*by*/,
+                              const char* format, va_list arguments) {
+  std::array<char, 1024> text{};
+  std::ignore = std::vsnprintf(text.data(), text.size(), format, arguments);
+  // That is its word for our defaults for a transport that UCX_TLS has left out.
+  const bool harmless = std::string_view(text.data()).starts_with("invalid configuration");
+  log(harmless || level > UCS_LOG_LEVEL_WARN ? LogLevel::debug : LogLevel::warning, "UCX: {}",
+      text.data());
+  return UCS_LOG_FUNC_RC_STOP;
+}
+
+// On being loaded, UCX takes SIGHUP as its switch for debug logging, so that a program would
+// outlive its terminal. This runs right after, and gives the signal back.
+[[gnu::constructor]] void restore_hangup_signal() {
+  struct sigaction current{};
+  Dl_info owner{};
+  if (std::getenv("UCX_DEBUG_SIGNO") == nullptr && sigaction(SIGHUP, nullptr, &current) == 0 &&
+      dladdr(reinterpret_cast<void*>(current.sa_handler), &owner) != 0 &&
+      std::string_view(owner.dli_fname).find("libucs") != std::string_view::npos) {
+    ucs_debug_disable_signal(SIGHUP);
+  }
+}
+
+std::uint32_t loaded_version() {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned patch = 0;
+  ucp_get_version(&major, &minor, &patch);
+  return major * 1000 + minor;
+}
+
+Result<> set_default(ucp_config_t* config, std::string_view name, const std::string& value) {
+  if (variable(name) != nullptr) return {};
+  if (name.starts_with("MM_") && (variable(fmt::format("POSIX_{}", name.substr(3))) != nullptr ||
+                                  variable(fmt::format("SYSV_{}", name.substr(3))) != nullptr)) {
+    return {};
+  }
+  // Before 1.17 this call knows a transport's own settings only without their prefix.
+  if (loaded_version() < 1017 && name.starts_with("TCP_")) name.remove_prefix(4);
+  return check(ucp_config_modify(config, std::string(name).c_str(), value.c_str()), name);
+}
+
+std::optional<std::uint32_t> size_variable(std::string_view name) {
+  const char* text = variable(name);
+  std::size_t bytes = 0;
+  if (text == nullptr || ucs_str_to_memunits(text, &bytes) != UCS_OK) return std::nullopt;
+  return static_cast<std::uint32_t>(std::min<std::size_t>(bytes, UINT32_MAX));
+}
+
+// A chunk is one segment, sent straight from its slot and inserted straight from UCX's buffer.
+// UCX won't send larger segments than it can receive, so each default yields to the other setting.
+Result<Settings> set_tcp_segments(ucp_config_t* config) {
+  constexpr std::uint32_t kWanted = kSlotBytes + 1024;
+  const auto receive = size_variable("TCP_RX_SEG_SIZE");
+  Settings settings{.version = loaded_version()};
+  settings.tcp_send_bytes =
+      size_variable("TCP_TX_SEG_SIZE").value_or(std::min(kWanted, receive.value_or(kWanted)));
+  settings.tcp_receive_bytes = receive.value_or(std::max(kWanted, settings.tcp_send_bytes));
+  KVLANE_TRY(set_default(config, "TCP_TX_SEG_SIZE", std::to_string(settings.tcp_send_bytes)));
+  KVLANE_TRY(set_default(config, "TCP_RX_SEG_SIZE", std::to_string(settings.tcp_receive_bytes)));
+  return settings;
+}
+
+}  // namespace
+
+Result<Settings> configure(ucp_config_t* config, const Options& options) {
+  [[maybe_unused]] static const bool forwarding = [] {
+    if (variable("LOG_LEVEL") != nullptr || variable("LOG_FILE") != nullptr) return false;
+    ucs_log_push_handler(forward_log);
+    return true;
+  }();
+  if (options.loopback_only) KVLANE_TRY(set_default(config, "NET_DEVICES", "lo"));
+  if (!options.shared_memory) KVLANE_TRY(set_default(config, "TLS", "^sm"));
+  // Endpoints report errors, and without this UCX then drops shared memory without a word.
+  KVLANE_TRY(set_default(config, "MM_ERROR_HANDLING", "y"));
+  // The queue's buffers are paid for by every link, and chunks hardly ever use them.
+  KVLANE_TRY(set_default(config, "MM_SEG_SIZE", "1K"));
+  // A peer that doesn't answer must not block the thread that serves the others.
+  KVLANE_TRY(set_default(config, "TCP_CONN_NB", "y"));
+  // Only our own operations then write to our slots, so destroying a worker stops all writes.
+  KVLANE_TRY(set_default(config, "RNDV_SCHEME", "get_zcopy"));
+  return set_tcp_segments(config);
+}
+
+}  // namespace kvlane::transport::ucx
