@@ -64,7 +64,7 @@ need_packages() {
   "${sudo[@]}" apt-get update -qq >&2 || say "some package lists could not be updated"
   for choices in "${missing[@]}"; do
     for package in ${choices//|/ }; do
-      if apt-cache show "^${package//+/[+]}\$" >/dev/null 2>&1; then break; fi
+      if apt-get install --simulate "$package" >/dev/null 2>&1; then break; fi
     done
     chosen+=("$package")
   done
