@@ -107,7 +107,7 @@ std::size_t DataPath::gather(PeerId peer, Link& link, const transport::Slot& slo
   const std::size_t bytes = packer_.pack(*chunk, slot.bytes, stores);
   if (slot.shared && bytes == slot.bytes.size()) {
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    link.stores.record(stores, taken.count());
+    link.stores.record(taken.count());
   }
   step_([&](Node& node, Time) { node.end_gather(*chunk); });
   return bytes;

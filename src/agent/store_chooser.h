@@ -1,8 +1,8 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
+#include <utility>
 
 #include "kernels/copy.h"
 
@@ -16,31 +16,40 @@ namespace kvlane {
 class StoreChooser {
  public:
   [[nodiscard]] Stores next() const {
-    const bool probe = chunks_ % kProbePeriod == kFirstProbe;
-    return (cost(Stores::cached) < cost(Stores::streaming)) != probe ? Stores::cached
-                                                                     : Stores::streaming;
+    return cached_ != (trial_left_ > 0) ? Stores::cached : Stores::streaming;
   }
 
-  // For chunks of equal size.
-  void record(Stores stores, double seconds) {
+  // How long the chunk took that was filled as next() said. For chunks of equal size.
+  void record(double seconds) {
     // The first chunks pay for page faults.
-    if (chunks_++ < kFirstProbe - 1) return;
-    double& estimate = costs_[static_cast<std::size_t>(stores)];
+    if (++chunks_ < kTrialChunks) return;
+    double& cost = trial_left_ > 0 ? other_cost_ : cost_;
     // Limited, so that one chunk during which the thread was preempted doesn't decide.
-    estimate = estimate == kUnknown ? seconds : (estimate + std::min(seconds, 1.5 * estimate)) / 2;
+    cost = cost == kUnknown ? seconds : (cost + std::min(seconds, kFarDearer * cost)) / 2;
+
+    if (trial_left_ == 0) {
+      const bool due = chunks_ % kTrialPeriod == kTrialChunks;
+      if (due || cost_ > kFarDearer * other_cost_) trial_left_ = kTrialChunks;
+    } else if (other_cost_ > kFarDearer * cost_) {
+      trial_left_ = 0;
+    } else if (--trial_left_ == 0 && other_cost_ < cost_) {
+      cached_ = !cached_;
+      std::swap(cost_, other_cost_);
+    }
   }
 
  private:
-  static constexpr std::uint64_t kProbePeriod = 64;
-  static constexpr std::uint64_t kFirstProbe = 8;
+  static constexpr std::int64_t kTrialPeriod = 128;
+  // Two laps of the ring: a kind shows its true cost only on slots that it has filled before.
+  static constexpr std::int64_t kTrialChunks = 8;
+  static constexpr double kFarDearer = 1.5;
   static constexpr double kUnknown = 1e9;
 
-  [[nodiscard]] double cost(Stores stores) const {
-    return costs_[static_cast<std::size_t>(stores)];
-  }
-
-  std::array<double, 2> costs_{kUnknown, kUnknown};
-  std::uint64_t chunks_ = 0;
+  bool cached_ = false;
+  double cost_ = kUnknown;
+  double other_cost_ = kUnknown;
+  std::int64_t chunks_ = 0;
+  std::int64_t trial_left_ = 0;
 };
 
 }  // namespace kvlane

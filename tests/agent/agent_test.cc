@@ -255,20 +255,23 @@ TEST(Addresses, ParseAndFormat) {
   }
 }
 
-TEST(StoreChoosers, FollowWhicheverIsCheaper) {
+TEST(StoreChoosers, FollowWhicheverIsCheaperOnceWarm) {
   StoreChooser chooser;
+  int streak = 0;
   const auto cached_of_256 = [&](double cached_cost) {
     int cached = 0;
-    for (int i = 0; i < 512; ++i) {
+    for (int i = 0; i < 1024; ++i) {
       const Stores stores = chooser.next();
-      chooser.record(stores, stores == Stores::cached ? cached_cost : 1.0);
-      cached += i >= 256 && stores == Stores::cached ? 1 : 0;
+      streak = stores == Stores::cached ? streak + 1 : 0;
+      // The first lap after streaming costs more.
+      chooser.record(streak == 0 ? 1.0 : cached_cost * (streak <= 4 ? 1.4 : 1.0));
+      cached += i >= 768 && streak != 0 ? 1 : 0;
     }
     return cached;
   };
-  EXPECT_EQ(cached_of_256(2.5), 4);
-  EXPECT_EQ(cached_of_256(0.7), 252);
-  EXPECT_EQ(cached_of_256(2.5), 4);
+  EXPECT_EQ(cached_of_256(2.5), 2);
+  EXPECT_EQ(cached_of_256(0.8), 240);
+  EXPECT_EQ(cached_of_256(2.5), 2);
 }
 
 }  // namespace
