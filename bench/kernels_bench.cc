@@ -1,4 +1,4 @@
-// The copy kernels on one thread, by run length and kind of store, beside a flat memcpy.
+// The kernels on one thread, copies by run length and kind of store, beside a flat memcpy.
 // To compare rows, interleave them:
 //   build/bench/kernels_bench --benchmark_repetitions=5 --benchmark_enable_random_interleaving
 #include <algorithm>
@@ -9,6 +9,7 @@
 
 #include <benchmark/benchmark.h>
 
+#include "kernels/convert.h"
 #include "kernels/copy.h"
 #include "memory/host_buffer.h"
 
@@ -75,6 +76,16 @@ void move_chunks(benchmark::State& state) {
   });
 }
 
+// Counted in the bytes that are read.
+void bf16_to_fp8(benchmark::State& state) {
+  const Pool pool(kBytes, 1);
+  std::byte* bytes = pool.memory.bytes().data();
+  std::fill_n(bytes, kBytes, std::byte{0x3D});
+  measure(state, [&] {
+    convert(bytes, DType::bfloat16, bytes + kBytes, DType::float8_e4m3fn, kBytes / 2, {1, 0.3F});
+  });
+}
+
 void over_runs(benchmark::internal::Benchmark* benchmark) {
   benchmark->ArgNames({"run", "streaming"})
       ->ArgsProduct({{256, 4 << 10, 32 << 10, 1 << 20}, {0, 1}})
@@ -82,6 +93,7 @@ void over_runs(benchmark::internal::Benchmark* benchmark) {
 }
 
 BENCHMARK(flat_memcpy)->Unit(benchmark::kMillisecond);
+BENCHMARK(bf16_to_fp8)->Unit(benchmark::kMillisecond);
 BENCHMARK(copy_blocks)->Apply(over_runs);
 BENCHMARK(move_chunks<true>)->Name("gather")->Apply(over_runs);
 BENCHMARK(move_chunks<false>)->Name("scatter")->Apply(over_runs);

@@ -1,4 +1,6 @@
 kvlane_part(kernels
-  SOURCES walk.cc cpu/copy.cc cpu/copy_runs.cc
+  SOURCES marlin.cc walk.cc cpu/convert.cc cpu/copy.cc cpu/copy_runs.cc cpu/product.cc
   USES core
   LIBRARIES PkgConfig::libhwy)
+# A fused multiply-add rounds once where the documented arithmetic rounds twice.
+target_compile_options(kvlane_kernels PRIVATE -ffp-contract=off)

@@ -17,7 +17,7 @@ function(kvlane_test part)
 endfunction()
 
 kvlane_test(core core_test.cc)
-kvlane_test(kernels copy_test.cc)
+kvlane_test(kernels convert_test.cc copy_test.cc marlin_test.cc targets.cc)
 target_link_libraries(kernels_test PRIVATE PkgConfig::libhwy)
 kvlane_test(cache blocks_test.cc plan_test.cc)
 kvlane_test(transport conformance_test.cc)

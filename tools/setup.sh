@@ -5,7 +5,7 @@
 build_packages=(
   g++ cmake ninja-build pkg-config ccache
   "libboost1.81-dev|libboost-dev" libcli11-dev libexpected-dev libfmt-dev libhwy-dev
-  libspdlog-dev libtomlplusplus-dev libucx-dev nlohmann-json3-dev
+  libpcre2-dev libspdlog-dev libtomlplusplus-dev libucx-dev nlohmann-json3-dev
 )
 test_packages=(libgtest-dev libgmock-dev libbenchmark-dev python3-dev python3-venv)
 clang_tidy_packages="clang-tidy-22|clang-tidy-19"
@@ -35,7 +35,7 @@ installed() {
     [libexpected-dev]=tl/expected.hpp [libhwy-dev]=hwy/highway.h [libspdlog-dev]=spdlog/spdlog.h
     [libtomlplusplus-dev]=toml++/toml.h [libucx-dev]=ucp/api/ucp.h [libgtest-dev]=gtest/gtest.h
     [nlohmann-json3-dev]=nlohmann/json.hpp [libgmock-dev]=gmock/gmock.h
-    [libbenchmark-dev]=benchmark/benchmark.h
+    [libbenchmark-dev]=benchmark/benchmark.h [libpcre2-dev]=pcre2posix.h
   )
   case $1 in
     g++) command -v "${CXX:-c++}" ;;

@@ -17,6 +17,8 @@ enum class DType : std::uint8_t {
   float8_e4m3fnuz,
   float8_e5m2fnuz,
   uint8,
+  float8_e8m0fnu,  // Scales that are powers of two.
+  int32,           // Marlin's packed weights.
 };
 
 // The enumerator's own spelling, which is also PyTorch's and NumPy's.

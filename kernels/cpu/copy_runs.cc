@@ -13,11 +13,11 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include "kernels/cpu/unaligned-inl.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace kvlane::cpu::HWY_NAMESPACE {
 namespace {
-
-namespace hn = hwy::HWY_NAMESPACE;
 
 static_assert(std::endian::native == std::endian::little);
 
@@ -30,27 +30,6 @@ constexpr std::int64_t kRaggedStreamBytes = 1024;
 
 using Words = hn::CappedTag<std::uint64_t, kLineBytes / kWordBytes>;
 using Vector = hn::Vec<Words>;
-
-HWY_INLINE Vector load(const std::byte* from) {
-#if HWY_TARGET == HWY_SCALAR
-  std::uint64_t word = 0;
-  std::memcpy(&word, from, sizeof word);
-  return hn::Set(Words(), word);
-#else
-  const hn::Repartition<std::uint8_t, Words> bytes;
-  return hn::BitCast(Words(), hn::LoadU(bytes, reinterpret_cast<const std::uint8_t*>(from)));
-#endif
-}
-
-HWY_INLINE void store(Vector words, std::byte* to) {
-#if HWY_TARGET == HWY_SCALAR
-  const std::uint64_t word = hn::GetLane(words);
-  std::memcpy(to, &word, sizeof word);
-#else
-  const hn::Repartition<std::uint8_t, Words> bytes;
-  hn::StoreU(hn::BitCast(bytes, words), bytes, reinterpret_cast<std::uint8_t*>(to));
-#endif
-}
 
 // The low half of each word times its high half.
 HWY_INLINE Vector multiply_halves(Vector x) {
@@ -92,7 +71,8 @@ HWY_NOINLINE void sum_up_to(RunningSum& sum, std::int64_t end) {
   Vector keys = hn::Add(lane_keys(), hn::Set(Words(), key_at(sum, at)));
   Vector words = hn::Zero(Words());
   Vector products = hn::Zero(Words());
-  for (; at + step <= end; at += step) accumulate(load(sum.chunk + at), keys, words, products);
+  for (; at + step <= end; at += step)
+    accumulate(load(Words(), sum.chunk + at), keys, words, products);
   fold(words, products, sum.value);
 
   for (; at < end; at += kWordBytes) {
@@ -131,11 +111,11 @@ HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, const Piece& pi
     hwy::Prefetch(piece.src_ahead + line);
     if constexpr (!kStream) hwy::Prefetch(piece.dst_ahead + line);
     for (std::int64_t lane = 0; lane < kLineBytes; lane += step) {
-      const Vector data = load(src + line + lane);
+      const Vector data = load(Words(), src + line + lane);
       if constexpr (kStream) {
         hn::Stream(data, Words(), reinterpret_cast<std::uint64_t*>(dst + line + lane));
       } else {
-        store(data, dst + line + lane);
+        store(data, Words(), dst + line + lane);
       }
       if constexpr (kSum) accumulate(data, keys, words, products);
     }

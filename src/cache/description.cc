@@ -29,12 +29,6 @@ bool same_shape(const PlaneDescription& a, const PlaneDescription& b) {
 
 }  // namespace
 
-Result<> check_range(std::string_view what, std::int64_t value, std::int64_t least,
-                     std::int64_t most) {
-  if (value >= least && value <= most) return {};
-  return invalid("{} is {}; it must be from {} to {}", what, value, least, most);
-}
-
 Result<> CacheDescription::check() const {
   KVLANE_TRY(check_label("model", model));
   KVLANE_TRY(check_range("the number of layers", std::ssize(layers), 1, kMaxLayers));

@@ -5,15 +5,13 @@
 #include <string>
 #include <vector>
 
+#include "core/limits.h"
 #include "kvlane/result.h"
 #include "kvlane/tensor.h"
 
 namespace kvlane {
 
-inline constexpr std::int64_t kMaxLayers = 1024;
-inline constexpr std::int64_t kMaxPlanes = 8;  // In a layer.
-inline constexpr std::int64_t kMaxRanks = 4096;
-inline constexpr std::int64_t kMaxHeads = 4096;
+inline constexpr std::int64_t kMaxPlanes = 8;                          // In a layer.
 inline constexpr std::int64_t kMaxTokenBytes = std::int64_t{1} << 30;  // Over all layers.
 inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;      // In a request, or a block.
 
@@ -64,9 +62,5 @@ struct CacheDescription {
 
   friend bool operator==(const CacheDescription&, const CacheDescription&) = default;
 };
-
-// Fails unless least <= value <= most.
-Result<> check_range(std::string_view what, std::int64_t value, std::int64_t least,
-                     std::int64_t most);
 
 }  // namespace kvlane

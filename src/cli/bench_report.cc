@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include "core/text.h"
 #include "kvlane/system.h"
 
 namespace kvlane::cli {
@@ -36,12 +37,6 @@ struct Summary {
 };
 
 }  // namespace
-
-std::string format_bytes(std::int64_t bytes) {
-  if (bytes < 1024) return fmt::format("{} B", bytes);
-  const double kib = static_cast<double>(bytes) / 1024;
-  return kib < 1024 ? fmt::format("{:.4g} KiB", kib) : fmt::format("{:.5g} MiB", kib / 1024);
-}
 
 std::string BenchReport::table() const {
   std::string text =

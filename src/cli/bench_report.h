@@ -29,7 +29,4 @@ struct BenchReport {
   double idle_cores = 0;           // The busier process, with its agents connected.
 };
 
-// As "32 KiB".
-std::string format_bytes(std::int64_t bytes);
-
 }  // namespace kvlane::cli

@@ -1,9 +1,9 @@
 #include <unistd.h>
 
-#include "cli/bench_report.h"
 #include "cli/commands.h"
 #include "cli/process_pair.h"
 #include "core/error.h"
+#include "core/text.h"
 
 namespace kvlane::cli {
 

@@ -20,8 +20,10 @@ constexpr auto kTraits = std::to_array<Traits>({{"float32", 4},
                                                 {"float8_e5m2", 1},
                                                 {"float8_e4m3fnuz", 1},
                                                 {"float8_e5m2fnuz", 1},
-                                                {"uint8", 1}});
-static_assert(kTraits.size() == static_cast<std::size_t>(DType::uint8) + 1);
+                                                {"uint8", 1},
+                                                {"float8_e8m0fnu", 1},
+                                                {"int32", 4}});
+static_assert(kTraits.size() == static_cast<std::size_t>(DType::int32) + 1);
 
 const Traits& traits(DType dtype) { return kTraits.at(static_cast<std::size_t>(dtype)); }
 

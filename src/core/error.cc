@@ -36,6 +36,12 @@ Error errno_error(std::string_view what) {
               std::generic_category().message(code));
 }
 
+Result<> check_range(std::string_view what, std::int64_t value, std::int64_t least,
+                     std::int64_t most) {
+  if (value >= least && value <= most) return {};
+  return invalid("{} is {}; it must be from {} to {}", what, value, least, most);
+}
+
 void assertion_failed(const char* condition, const char* file, int line) {
   fmt::print(stderr, "kvlane bug: {}:{}: {} is false\n", file, line, condition);
   std::abort();

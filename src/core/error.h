@@ -1,6 +1,7 @@
 // Making and passing on errors.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -23,6 +24,10 @@ Error invalid(fmt::format_string<Args...> format, Args&&... args) {
 
 // "what: <the text of errno>".
 Error errno_error(std::string_view what);
+
+// Fails unless least <= value <= most.
+Result<> check_range(std::string_view what, std::int64_t value, std::int64_t least,
+                     std::int64_t most);
 
 // Only kinds that can end a request, so never still_running.
 std::optional<ErrorKind> parse_error_kind(std::string_view text);

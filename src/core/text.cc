@@ -58,4 +58,13 @@ std::string quote(std::string_view text) {
                      text.size() > kMaxLabelBytes ? "..." : "");
 }
 
+std::string format_bytes(std::int64_t bytes) {
+  auto amount = static_cast<double>(bytes);
+  for (const char* unit : {"B", "KiB", "MiB"}) {
+    if (amount < 1024) return fmt::format("{:.4g} {}", amount, unit);
+    amount /= 1024;
+  }
+  return fmt::format("{:.5g} GiB", amount);
+}
+
 }  // namespace kvlane

@@ -3,6 +3,7 @@
 
 #include <charconv>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -21,6 +22,9 @@ std::string printable(std::string_view text);
 
 // Printable, in double quotes, and shortened if it is longer than any label.
 std::string quote(std::string_view text);
+
+// As "32 KiB".
+std::string format_bytes(std::int64_t bytes);
 
 // The number that is all of `text`, if there is one and it fits.
 template <class Integer>

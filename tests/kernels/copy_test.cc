@@ -8,8 +8,8 @@
 #include <vector>
 
 #include <gtest/gtest.h>
-#include <hwy/targets.h>
 
+#include "tests/kernels/targets.h"
 #include "tests/support/test_cache.h"
 
 namespace kvlane::test {
@@ -87,16 +87,6 @@ struct Scattered {
   Bytes memory;
 };
 
-class Kernels : public testing::TestWithParam<std::int64_t> {
- protected:
-  void SetUp() override {
-    hwy::SetSupportedTargetsForTest(GetParam());
-    hwy::GetChosenTarget().Update(GetParam());
-    ASSERT_EQ(simd_target(), hwy::TargetName(GetParam()));
-  }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-};
-
 TEST_P(Kernels, ChecksumEqualsItsDefinition) {
   std::mt19937_64 random(1);
   const Bytes bytes = random_bytes(400, random);
@@ -138,9 +128,6 @@ TEST_P(Kernels, AnyRangeOfAnyWalksIsCopiedAndSummed) {
     ASSERT_TRUE(dst.memory == after);
   }
 }
-
-INSTANTIATE_TEST_SUITE_P(Targets, Kernels, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                         [](const auto& target) { return hwy::TargetName(target.param); });
 
 TEST(Checksums, TellApartFlipsMovesAndSeeds) {
   std::mt19937_64 random(2);

@@ -1,0 +1,246 @@
+#include "kernels/convert.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstring>
+#include <type_traits>
+
+#include "core/error.h"
+#include "core/float_format.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/convert.cc"
+#include <hwy/foreach_target.h>  // Before highway.h.
+
+#include <hwy/highway.h>
+
+#include "kernels/cpu/unaligned-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace kvlane::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr std::size_t kVectorBytes = 64;
+using Floats = hn::CappedTag<float, kVectorBytes / sizeof(float)>;
+using Ints = hn::RebindToSigned<Floats>;
+using FloatVector = hn::Vec<Floats>;
+using IntVector = hn::Vec<Ints>;
+
+constexpr std::int32_t kExponentOne = 1 << 23;
+constexpr std::int32_t kExponentMask = 0x7F800000;
+constexpr std::int32_t kMagnitudeMask = 0x7FFFFFFF;
+
+HWY_INLINE IntVector all(std::int64_t value) {
+  return hn::Set(Ints(), static_cast<std::int32_t>(value));
+}
+HWY_INLINE IntVector bits_of(FloatVector x) { return hn::BitCast(Ints(), x); }
+HWY_INLINE FloatVector floats_of(IntVector x) { return hn::BitCast(Floats(), x); }
+
+// A dtype's elements as float32 lanes. Highway's own conversions truncate, or know no NaN.
+template <DType kType>
+struct Codec {
+  static constexpr FloatFormat kFormat = *float_format(kType);
+  static constexpr std::int64_t kBytes = kFormat.bits / 8;
+  static constexpr int kShift = 23 - kFormat.mantissa_bits;
+  static constexpr std::int32_t kRebias = (127 - kFormat.bias) << 23;
+  static constexpr std::int32_t kLeastNormal = kRebias + kExponentOne;
+  static constexpr std::int32_t kMax = std::bit_cast<std::int32_t>(kFormat.max());
+  using Codes = hn::Rebind<hwy::UnsignedFromSize<kBytes>, Ints>;
+
+  static HWY_INLINE FloatVector read(const std::byte* from) {
+    if constexpr (kBytes == 4) {
+      return load(Floats(), from);
+    } else {
+      const IntVector code = hn::PromoteTo(Ints(), load(Codes(), from));
+      const IntVector at_top = hn::ShiftLeft<32 - kFormat.bits>(code);
+      if constexpr (kRebias == 0) return floats_of(at_top);
+      return floats_of(hn::Or(decode_magnitude(code), hn::AndNot(all(kMagnitudeMask), at_top)));
+    }
+  }
+
+  static HWY_INLINE void write(FloatVector x, std::byte* to) {
+    const IntVector magnitude = hn::And(bits_of(x), all(kMagnitudeMask));
+    const auto nan = hn::Gt(magnitude, all(kExponentMask));
+    IntVector code = encode_magnitude(hn::Min(magnitude, all(kMax)));
+    IntVector sign = hn::And(hn::ShiftRight<32 - kFormat.bits>(bits_of(x)), all(kFormat.sign()));
+    if constexpr (kFormat.unsigned_zero()) sign = hn::IfThenZeroElse(hn::Eq(code, all(0)), sign);
+    code = hn::Or(hn::IfThenElse(nan, all(kFormat.nan), code), sign);
+    if constexpr (kBytes == 4) {
+      store(code, Ints(), to);
+    } else {
+      store(hn::DemoteTo(Codes(), code), Codes(), to);
+    }
+  }
+
+  static HWY_INLINE IntVector decode_magnitude(IntVector code) {
+    const IntVector magnitude = hn::And(code, all(kFormat.sign() - 1));
+    const IntVector normal = hn::Add(hn::ShiftLeft<kShift>(magnitude), all(kRebias));
+    const IntVector subnormal = bits_of(
+        hn::Sub(floats_of(hn::Add(normal, all(kExponentOne))), floats_of(all(kLeastNormal))));
+    const IntVector finite = hn::IfThenElse(hn::Lt(normal, all(kLeastNormal)), subnormal, normal);
+    if constexpr (kFormat.unsigned_zero()) {
+      return hn::IfThenElse(hn::Eq(code, all(kFormat.nan)), all(kMagnitudeMask), finite);
+    }
+    // Past the largest, the mantissa tells infinity from NaN, as it does in float32.
+    return hn::IfThenElse(hn::Gt(magnitude, all(kFormat.largest)),
+                          hn::Or(normal, all(kExponentMask)), finite);
+  }
+
+  static HWY_INLINE IntVector encode_magnitude(IntVector magnitude) {
+    if constexpr (kShift == 0) {
+      return magnitude;
+    } else if constexpr (kRebias == 0) {
+      const IntVector odd = hn::And(hn::ShiftRight<kShift>(magnitude), all(1));
+      return hn::ShiftRight<kShift>(hn::Add(hn::Add(magnitude, odd), all((1 << (kShift - 1)) - 1)));
+    } else {
+      // Added to a number whose last place is the target's, a value is rounded by the hardware,
+      // subnormal or not. What the sum's bits gain is the mantissa, with its leading one.
+      const IntVector exponent = hn::Max(hn::And(magnitude, all(kExponentMask)), all(kLeastNormal));
+      const IntVector large = hn::Add(exponent, all(kShift * kExponentOne));
+      const IntVector sum = bits_of(hn::Add(floats_of(magnitude), floats_of(large)));
+      return hn::Add(hn::Sub(sum, large),
+                     hn::ShiftRight<kShift>(hn::Sub(exponent, all(kLeastNormal))));
+    }
+  }
+};
+
+template <class From, class To>
+void convert_vectors(const std::byte* src, std::byte* dst, std::int64_t count, Scaling scaling) {
+  const auto lanes = static_cast<std::int64_t>(hn::Lanes(Floats()));
+  const FloatVector multiplier = hn::Set(Floats(), scaling.multiplier);
+  const FloatVector divisor = hn::Set(Floats(), scaling.divisor);
+  const bool divide = scaling.divisor != 1;
+  for (std::int64_t i = 0; i < count; i += lanes) {
+    const FloatVector product = hn::Mul(From::read(src + i * From::kBytes), multiplier);
+    To::write(divide ? hn::Div(product, divisor) : product, dst + i * To::kBytes);
+  }
+}
+
+// Calls `visit` with the Codec of `dtype`.
+template <class Visit>
+HWY_INLINE void with_codec(DType dtype, Visit visit) {
+  const auto among = [&]<DType... kTypes>() {
+    return ((dtype == kTypes && (visit(Codec<kTypes>()), true)) || ...);
+  };
+  const bool found = among.template operator()<DType::float32, DType::float16, DType::bfloat16,
+                                               DType::float8_e4m3fn, DType::float8_e5m2,
+                                               DType::float8_e4m3fnuz, DType::float8_e5m2fnuz>();
+  KVLANE_ASSERT(found);
+}
+
+void convert_segments(const std::byte* src, DType from, std::byte* dst, DType to,
+                      std::int64_t count, std::span<const Scaling> scalings, std::int64_t segment) {
+  void (*vectors)(const std::byte*, std::byte*, std::int64_t, Scaling) = nullptr;
+  std::int64_t src_bytes = 0;
+  std::int64_t dst_bytes = 0;
+  with_codec(from, [&]<class From>(From) {
+    with_codec(to, [&]<class To>(To) {
+      vectors = convert_vectors<From, To>;
+      src_bytes = From::kBytes;
+      dst_bytes = To::kBytes;
+    });
+  });
+  const auto lanes = static_cast<std::int64_t>(hn::Lanes(Floats()));
+  for (std::int64_t at = 0, i = 0; at < count; at += segment, ++i) {
+    const std::int64_t length = std::min(segment, count - at);
+    const std::int64_t rest = length % lanes;
+    vectors(src + at * src_bytes, dst + at * dst_bytes, length - rest, scalings[i]);
+    if (rest == 0) continue;
+    std::array<std::byte, kVectorBytes> padded{};
+    std::memcpy(padded.data(), src + (at + length - rest) * src_bytes, rest * src_bytes);
+    vectors(padded.data(), padded.data(), lanes, scalings[i]);
+    std::memcpy(dst + (at + length - rest) * dst_bytes, padded.data(), rest * dst_bytes);
+  }
+}
+
+// Without their signs, codes are ordered as their magnitudes are, and NaN comes last.
+template <class Code>
+HWY_INLINE hn::Vec<Code> rank_of(hn::Vec<Code> codes, Code tag, const FloatFormat& format) {
+  using Lane = hn::TFromD<Code>;
+  const auto magnitude = hn::And(codes, hn::Set(tag, static_cast<Lane>(format.sign() - 1)));
+  if (!format.unsigned_zero()) return magnitude;
+  return hn::IfThenElse(hn::Eq(codes, hn::Set(tag, static_cast<Lane>(format.nan))), codes,
+                        magnitude);
+}
+
+template <class Codec>
+void raise_amax_of(const std::byte* src, std::int64_t count, std::span<float> amax,
+                   std::int64_t segment) {
+  // The lane types for which every x86 has a maximum.
+  using Lane =
+      std::conditional_t<Codec::kBytes == 1, std::uint8_t, hwy::SignedFromSize<Codec::kBytes>>;
+  constexpr std::size_t kLanes = kVectorBytes / sizeof(Lane);
+  const hn::CappedTag<Lane, kLanes> tag;
+  const auto lanes = static_cast<std::int64_t>(hn::Lanes(tag));
+  for (std::int64_t begin = 0, i = 0; begin < count; begin += segment, ++i) {
+    const std::int64_t end = std::min(count, begin + segment);
+    std::array<Lane, kLanes> spilled{};
+    auto* spilled_bytes = reinterpret_cast<std::byte*>(spilled.data());
+    auto top = hn::Zero(tag);
+    std::int64_t at = begin;
+    for (; at + lanes <= end; at += lanes) {
+      top = hn::Max(top, rank_of(load(tag, src + at * Codec::kBytes), tag, Codec::kFormat));
+    }
+    if (at != end) {
+      std::memcpy(spilled_bytes, src + at * Codec::kBytes, (end - at) * Codec::kBytes);
+      top = hn::Max(top, rank_of(load(tag, spilled_bytes), tag, Codec::kFormat));
+    }
+    hn::StoreU(top, tag, spilled.data());
+    Lane code = 0;
+    for (std::int64_t lane = 0; lane < lanes; ++lane) code = std::max(code, spilled[lane]);
+    const auto found = std::bit_cast<std::int32_t>(Codec::kFormat.value(code)) & kMagnitudeMask;
+    amax[i] = std::bit_cast<float>(std::max(found, std::bit_cast<std::int32_t>(amax[i])));
+  }
+}
+
+void raise_amax_segments(const std::byte* src, DType dtype, std::int64_t count,
+                         std::span<float> amax, std::int64_t segment) {
+  with_codec(dtype, [&]<class Codec>(Codec) { raise_amax_of<Codec>(src, count, amax, segment); });
+}
+
+// Only the codes of NaN and of the negative zero differ. The compiler vectorizes it.
+void halve_codes(const std::uint8_t* src, std::uint8_t* dst, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    const std::uint8_t code = src[i] == 0x80 ? 0 : src[i];
+    dst[i] = (code & 0x7F) == 0x7F ? 0x80 : code;
+  }
+}
+
+}  // namespace
+}  // namespace kvlane::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace kvlane {
+namespace cpu {
+
+HWY_EXPORT(convert_segments);
+HWY_EXPORT(raise_amax_segments);
+HWY_EXPORT(halve_codes);
+
+}  // namespace cpu
+
+using namespace cpu;  // NOLINT(google-build-using-namespace): the macro takes a bare name
+
+void convert(const void* src, DType from, void* dst, DType to, std::int64_t count,
+             std::span<const Scaling> scalings, std::int64_t segment) {
+  const auto kernel = HWY_DYNAMIC_DISPATCH(convert_segments);
+  kernel(static_cast<const std::byte*>(src), from, static_cast<std::byte*>(dst), to, count,
+         scalings, segment);
+}
+
+void raise_amax(const void* src, DType dtype, std::int64_t count, std::span<float> amax,
+                std::int64_t segment) {
+  const auto kernel = HWY_DYNAMIC_DISPATCH(raise_amax_segments);
+  kernel(static_cast<const std::byte*>(src), dtype, count, amax, segment);
+}
+
+void halve_to_fnuz(const void* src, void* dst, std::int64_t count) {
+  const auto kernel = HWY_DYNAMIC_DISPATCH(halve_codes);
+  kernel(static_cast<const std::uint8_t*>(src), static_cast<std::uint8_t*>(dst), count);
+}
+
+}  // namespace kvlane
+#endif

@@ -1,0 +1,37 @@
+// How an amax becomes a scale for e4m3fn, and how values are brought into that scale. Dividing and
+// multiplying by the reciprocal round differently; each rule here is the one that vLLM uses.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include "core/float_format.h"
+#include "kernels/convert.h"
+
+namespace kvlane {
+
+// What one scale covers. A channel is a row: of a weight, or of activations, where it is a token.
+enum class Granularity : std::uint8_t { tensor, channel, block };
+
+inline constexpr float kFp8Max = float_format(DType::float8_e4m3fn)->max();
+
+// Always above zero, with a finite reciprocal.
+inline float scale_for(Granularity granularity, float amax) {
+  if (granularity == Granularity::channel) return std::max(amax / kFp8Max, 1 / (kFp8Max * 512));
+  if (granularity == Granularity::block) return std::max(amax, 1e-4F) / kFp8Max;
+  return amax == 0 ? 1 : std::max(amax / kFp8Max, std::numeric_limits<float>::min());
+}
+
+inline Scaling scaling_for(Granularity granularity, float scale) {
+  if (granularity == Granularity::channel) return {.divisor = scale};
+  return {.multiplier = 1 / scale};
+}
+
+inline float round_up_to_power_of_two(float scale) {
+  int exponent = 0;
+  return std::frexp(scale, &exponent) == 0.5F ? scale : std::ldexp(1.0F, exponent);
+}
+
+}  // namespace kvlane
