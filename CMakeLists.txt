@@ -24,6 +24,7 @@ add_subdirectory(src/core)
 add_subdirectory(kernels)
 add_subdirectory(src/memory)
 add_subdirectory(src/cache)
+add_subdirectory(src/weights)
 add_subdirectory(transport)
 add_subdirectory(src/protocol)
 add_subdirectory(src/agent)
@@ -31,7 +32,8 @@ add_subdirectory(src/agent)
 # What a program links: the public headers and the parts behind them, without their own headers.
 add_library(kvlane INTERFACE)
 add_library(kvlane::kvlane ALIAS kvlane)
-target_link_libraries(kvlane INTERFACE kvlane_api $<LINK_ONLY:kvlane_agent>)
+target_link_libraries(kvlane INTERFACE kvlane_api $<LINK_ONLY:kvlane_agent>
+                      $<LINK_ONLY:kvlane_weights>)
 
 if(KVLANE_CLI)
   add_subdirectory(src/cli)

@@ -8,3 +8,4 @@
 #include "kvlane/result.h"
 #include "kvlane/system.h"
 #include "kvlane/tensor.h"
+#include "kvlane/weights.h"

@@ -11,12 +11,12 @@ namespace kvlane {
 
 enum class ErrorKind : std::uint8_t {
   invalid_argument,  // The call is wrong in itself.
-  mismatch,          // The two sides disagree on the model, weights, geometry or packing.
+  mismatch,          // Two sides, or a tensor and its shard, disagree on the model or its shape.
   expired,           // The offer is gone: its lease lapsed, it was taken, or prefill restarted.
   cancelled,         // One side gave the request up.
   timed_out,         // The request's own deadline passed.
   peer_lost,         // The peer is unreachable, dead or frozen.
-  corrupt,           // Bytes failed their checksum, or the peer broke the protocol.
+  corrupt,           // A checksum failed, a peer broke the protocol, or a file is damaged.
   denied,            // Not allowed: a wrong ticket key, or an address this agent may not dial.
   exhausted,         // A stated limit was reached.
   unsupported,       // Well formed, but not something that this build can do.

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kvlane/result.h"
+#include "kvlane/weights.h"
 
 namespace kvlane::cli {
 
@@ -19,8 +20,19 @@ struct BenchOptions {
   bool json = false;
 };
 
+struct WeightsOptions {
+  std::string folder{};
+  ShardOptions shard{};
+  std::string fp8_dtype{};
+  std::string out{};
+  bool json = false;
+  bool quiet = false;
+};
+
 Result<> bench(const BenchOptions& options);
 Result<> demo();
 Result<> doctor();
+Result<> inspect_weights(const WeightsOptions& options);
+Result<> shard_weights(const WeightsOptions& options);
 
 }  // namespace kvlane::cli

@@ -36,8 +36,43 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
   command.add_flag("--json", options.json, "Print JSON in place of the table");
 }
 
+// What `weights inspect` and `weights shard` have in common.
+void add_model_options(CLI::App& command, WeightsOptions& options) {
+  ShardOptions& shard = options.shard;
+  command.add_option("DIR", options.folder, "A Hugging Face model's folder")->required();
+  command.add_option("--tp", shard.tp_size, "Tensor-parallel ranks");
+  command.add_option("--ep", shard.ep_size, "Expert-parallel ranks");
+  command.add_option("--quantization", shard.quantization,
+                     "fp8_tensor, fp8_channel (or fp8) or fp8_block [as the checkpoint is]");
+  command.add_option("--ignore", shard.ignore, "A module to leave unquantized; may be repeated")
+      ->allow_extra_args(false);
+  command.add_option("--layout", shard.layout, "plain or marlin [plain, or by compute capability]");
+  command.add_option("--compute-capability", shard.compute_capability, "The GPU's, as 86 for 8.6");
+}
+
+void add_weights_commands(CLI::App& weights, WeightsOptions& options, Result<>& result) {
+  weights.require_subcommand(1);
+  CLI::App& inspect = *weights.add_subcommand("inspect", "Describe a model from its config alone");
+  inspect.callback([&] { result = inspect_weights(options); });
+  add_model_options(inspect, options);
+  inspect.add_flag("--json", options.json, "Print JSON in place of the table");
+
+  CLI::App& shard = *weights.add_subcommand("shard", "Write one rank's shard to a file");
+  shard.callback([&] { result = shard_weights(options); });
+  add_model_options(shard, options);
+  // Left out, a rank would silently be 0.
+  shard.get_option("--tp")->needs(
+      shard.add_option("--rank", options.shard.tp_rank, "Of --tp, from 0"));
+  shard.get_option("--ep")->needs(
+      shard.add_option("--ep-rank", options.shard.ep_rank, "Of --ep, from 0"));
+  shard.add_option("--fp8-dtype", options.fp8_dtype, "float8_e4m3fnuz, for AMD [float8_e4m3fn]");
+  shard.add_option("--threads", options.shard.threads, "At most this many [one a core, up to 8]");
+  shard.add_option("--out", options.out, "The file to write")->required();
+  shard.add_flag("--quiet", options.quiet, "Print nothing but errors");
+}
+
 int run(int argc, char** argv) {
-  CLI::App app("Moves paged KV caches between the processes of a disaggregated LLM server.",
+  CLI::App app("Moves paged KV caches and loads FP8 weights for disaggregated LLM serving.",
                "kvlane");
   app.set_version_flag("--version", fmt::format("kvlane {}", version()));
   app.require_subcommand(0, 1);
@@ -54,6 +89,9 @@ int run(int argc, char** argv) {
       bench_options);
   app.add_subcommand("doctor", "List libraries, transports and devices, and try them")
       ->callback([&] { result = doctor(); });
+  WeightsOptions weights_options;
+  add_weights_commands(*app.add_subcommand("weights", "Inspect a model, or shard its weights"),
+                       weights_options, result);
 
   try {
     app.parse(argc, argv);

@@ -60,11 +60,11 @@ std::string quote(std::string_view text) {
 
 std::string format_bytes(std::int64_t bytes) {
   auto amount = static_cast<double>(bytes);
-  for (const char* unit : {"B", "KiB", "MiB"}) {
+  for (const char* unit : {"B", "KiB", "MiB", "GiB"}) {
     if (amount < 1024) return fmt::format("{:.4g} {}", amount, unit);
     amount /= 1024;
   }
-  return fmt::format("{:.5g} GiB", amount);
+  return fmt::format("{:.4g} TiB", amount);
 }
 
 }  // namespace kvlane

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include "python/errors.h"
 
@@ -52,6 +53,17 @@ Array::Array(nb::handle source, const std::optional<std::string>& dtype) {
     view_.shape.push_back(static_cast<std::int64_t>(owner_.shape(axis)));
     view_.strides.push_back(owner_.stride(axis));
   }
+}
+
+nb::object export_array(const TensorView& tensor, nb::handle owner, bool raw) {
+  const auto bits = static_cast<std::uint8_t>(element_bytes(tensor.dtype) * 8);
+  const std::string wanted = raw ? "uint" + std::to_string(bits) : std::string(name(tensor.dtype));
+  nb::dlpack::dtype dtype{.code = 0, .bits = bits, .lanes = 1};
+  while (name_of(dtype) != wanted) ++dtype.code;
+  const std::vector<std::size_t> shape(tensor.shape.begin(), tensor.shape.end());
+  return nb::ndarray<nb::array_api>(tensor.data, shape.size(), shape.data(), owner, nullptr, dtype,
+                                    nb::device::cpu::value)
+      .cast(nb::rv_policy::reference);
 }
 
 }  // namespace kvlane::python

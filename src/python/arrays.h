@@ -24,4 +24,8 @@ class Array {
   TensorView view_;
 };
 
+// A DLPack and buffer object for a dense tensor that `owner` keeps alive. With `raw`, its elements
+// are unsigned integers, for libraries that lack its dtype.
+nanobind::object export_array(const TensorView& tensor, nanobind::handle owner, bool raw);
+
 }  // namespace kvlane::python

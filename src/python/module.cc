@@ -17,6 +17,7 @@
 #include "kvlane/kvlane.h"
 #include "python/arrays.h"
 #include "python/errors.h"
+#include "python/weights.h"
 
 namespace kvlane::python {
 namespace {
@@ -148,6 +149,7 @@ void bind(nb::module_& module) {
       .def("block_size", &Cache::block_size);
   bind_handle(module);
   bind_agent(module);
+  bind_weights(module);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""Moves paged KV caches between the processes of a disaggregated LLM server."""
+"""Moves paged KV caches and loads FP8 weights for disaggregated LLM serving."""
 
 from . import _core
 from ._agent import Agent, AgentStats
@@ -6,6 +6,9 @@ from ._blocks import insert_blocks_to_device, swap_out_blocks_to_host
 from ._cache import Cache, Plane
 from ._errors import Error
 from ._handles import Handle, Hold, Offer, Pull
+from ._loading import ModelInfo, create_shard, inspect_model, load_shard
+from ._shard import ModuleInfo, Shard, Update, fp8_linear
+from ._tensor import Tensor
 
 __version__: str = _core.version()
 
@@ -16,9 +19,18 @@ __all__ = [
     "Error",
     "Handle",
     "Hold",
+    "ModelInfo",
+    "ModuleInfo",
     "Offer",
     "Plane",
     "Pull",
+    "Shard",
+    "Tensor",
+    "Update",
+    "create_shard",
+    "fp8_linear",
     "insert_blocks_to_device",
+    "inspect_model",
+    "load_shard",
     "swap_out_blocks_to_host",
 ]

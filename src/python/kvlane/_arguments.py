@@ -1,10 +1,14 @@
 """Checks plain arguments, so that a wrong one is named instead of failing an overload."""
 
 import operator
+import os
 from collections.abc import Iterable, Mapping, Set
-from typing import Any, SupportsFloat, SupportsIndex
+from typing import Any, SupportsFloat, SupportsIndex, TypeAlias, TypeVar
 
 from ._errors import invalid
+
+Path: TypeAlias = str | bytes | os.PathLike[str]
+T = TypeVar("T")
 
 
 def to_int(name: str, value: SupportsIndex, bits: int = 64) -> int:
@@ -36,6 +40,19 @@ def to_text(name: str, value: str) -> str:
         value.encode()
     except UnicodeEncodeError:
         raise invalid(f"{name} {value[:64]!r} is not valid Unicode") from None
+    return value
+
+
+def to_path(name: str, value: Path) -> bytes:
+    try:
+        return os.fsencode(value)
+    except (TypeError, UnicodeEncodeError):
+        raise invalid(f"{name} must be a path, not {value!r:.64}") from None
+
+
+def to_callable(name: str, value: T) -> T:
+    if value is not None and not callable(value):
+        raise invalid(f"{name} must be a function, not {type(value).__name__}")
     return value
 
 

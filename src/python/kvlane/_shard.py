@@ -1,0 +1,127 @@
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Literal, SupportsIndex, TypeAlias
+
+from . import _core
+from ._arguments import Path, to_callable, to_int, to_path, to_text
+from ._arrays import share
+from ._errors import invalid
+from ._tensor import Tensor
+
+Progress: TypeAlias = Callable[[str, int, int], object]
+
+
+@dataclass(frozen=True)
+class ModuleInfo:
+    """What a kernel must know of one matrix, beside its tensors."""
+
+    rows: int  # Outputs and inputs on this rank, before any padding for Marlin.
+    columns: int
+    block_rows: int  # What one stored scale covers. 0 if the module isn't FP8.
+    block_columns: int
+    activations: Literal["dynamic", "static", "wide"]
+    activation_scale_ub: float | None
+    first_expert: int
+    experts: int  # On this rank. 0 for a module that isn't a stack of experts.
+
+
+class Update:
+    """Writes new weights into a shard's storage. A `with` block commits it, or else aborts it.
+
+    An error that is found before a call's first write leaves the update as it was. Any other
+    aborts it.
+    """
+
+    def __init__(self, update: _core.Update, progress: Progress | None) -> None:
+        self._update = update
+        self._progress = progress  # The C++ side only borrows it.
+        self._ended = False
+
+    def push(self, name: str, tensor: object) -> None:
+        """One whole tensor, unsharded, under its name in the checkpoint. It isn't kept."""
+        self._update.push(to_text("name", name), share(repr(name), tensor))
+
+    def load(self, folder: Path) -> None:
+        """Every tensor of a checkpoint, which may hold only some of the model's."""
+        self._update.load(to_path("folder", folder))
+
+    def commit(self) -> None:
+        """Gives the shard the update's version. Aborts if a module is left half written."""
+        self._update.commit()
+        self._ended = True
+
+    def abort(self) -> None:
+        """If anything was written, the shard is unusable until an update has rewritten that."""
+        self._update.abort()
+        self._ended = True
+
+    def __enter__(self) -> "Update":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self.abort()
+        elif not self._ended:
+            self.commit()
+
+
+class Shard:
+    """One rank's weights, from `load_shard` or `create_shard`. No address in it ever changes."""
+
+    def __init__(self, shard: _core.Shard) -> None:
+        self._shard = shard
+        self._tensors = MappingProxyType({k: Tensor(v) for k, v in shard.tensors().items()})
+        self._modules = MappingProxyType({k: ModuleInfo(*v) for k, v in shard.modules().items()})
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Views of the live storage. Raises after an update that failed midway."""
+        if not self.usable:
+            self._shard.tensors()
+        return self._tensors
+
+    @property
+    def modules(self) -> Mapping[str, ModuleInfo]:
+        """By the name that a module's tensors begin with."""
+        return self._modules
+
+    @property
+    def layout(self) -> str:
+        return self._shard.layout()
+
+    @property
+    def version(self) -> str:
+        return self._shard.version()
+
+    @property
+    def usable(self) -> bool:
+        """Whether the storage holds all of one version, and nothing of another."""
+        return self._shard.usable()
+
+    def update(self, version: str, *, progress: Progress | None = None) -> Update:
+        """Begins an update, one at a time. The caller pauses inference meanwhile."""
+        progress = to_callable("progress", progress)
+        return Update(self._shard.update(to_text("version", version), progress), progress)
+
+    def save(self, file: Path) -> None:
+        """Atomically: `file` ends up as the whole shard, or as it was."""
+        self._shard.save(to_path("file", file))
+
+
+def fp8_linear(
+    shard: Shard, module: str, x: object, *, expert: SupportsIndex | None = None, threads: int = 0
+) -> Tensor:
+    """`x @ weight.T + bias` in float32, on the CPU, by the shard's execution path.
+
+    `x` is `[tokens, columns]`. `expert` counts over the whole model.
+    """
+    if not isinstance(shard, Shard):
+        raise invalid(f"shard must be a kvlane.Shard, not {type(shard).__name__}")
+    name = to_text("module", module)
+    # A tied head is the embedding. The C++ side names any other that is unknown.
+    rows = shard.modules.get(name, shard.modules["model.embed_tokens"]).rows
+    number = None if expert is None else to_int("expert", expert)
+    return Tensor(
+        shard._shard.linear(name, share("x", x), rows, number, to_int("threads", threads, bits=32))
+    )

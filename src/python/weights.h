@@ -1,0 +1,9 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace kvlane::python {
+
+void bind_weights(nanobind::module_& module);
+
+}  // namespace kvlane::python

@@ -1,0 +1,118 @@
+#include "weights/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <string_view>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "core/text.h"
+
+namespace kvlane::weights {
+namespace {
+
+constexpr std::string_view kPointerStart = "version https://git-lfs";
+
+Result<> check_path(const Path& path) {
+  if (path.native().find('\0') == std::string::npos) return {};
+  return invalid("the path {} holds a zero byte", quote(path.native()));
+}
+
+bool write_all(int fd, std::span<const std::span<const std::byte>> pieces) {
+  for (std::span<const std::byte> rest : pieces) {
+    while (!rest.empty()) {
+      const ssize_t wrote = write(fd, rest.data(), rest.size());
+      if (wrote < 0 && errno != EINTR) return false;
+      rest = rest.subspan(std::max<ssize_t>(wrote, 0));
+    }
+  }
+  return fsync(fd) == 0;
+}
+
+// Where it can, the file gets its name only once it is whole, so that a killed process leaves
+// nothing behind.
+bool write_new_file(const Path& path, std::span<const std::span<const std::byte>> pieces) {
+  const Descriptor unnamed(
+      ::open(path.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+  const std::string link = fmt::format("/proc/self/fd/{}", unnamed.get());
+  if (unnamed && access(link.c_str(), F_OK) == 0) {
+    if (!write_all(unnamed.get(), pieces)) return false;
+    if (linkat(AT_FDCWD, link.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0) return true;
+  }
+  const Descriptor named(::open(path.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
+  return named && write_all(named.get(), pieces);
+}
+
+}  // namespace
+
+bool is_present(const Path& path) {
+  struct stat status{};
+  return lstat(path.c_str(), &status) == 0;
+}
+
+bool is_folder(const Path& path) {
+  std::error_code ignored;
+  return std::filesystem::is_directory(path, ignored);
+}
+
+Result<File> File::open(const Path& path) {
+  KVLANE_TRY(check_path(path));
+  File file;
+  file.label_ = printable(path.native());
+  // Without O_NONBLOCK, opening a pipe would wait for its writer.
+  file.descriptor_ = Descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status{};
+  if (!file.descriptor_ || fstat(file.descriptor_.get(), &status) != 0) {
+    if (errno != ENOENT || !is_present(path)) return errno_error(file.label_);
+    return fail(ErrorKind::io, "{}: it is a link to a file that doesn't exist", file.label_);
+  }
+  if (!S_ISREG(status.st_mode)) return invalid("{}: it is not a regular file", file.label_);
+  file.size_ = status.st_size;
+  KVLANE_ASSIGN(const std::string start,
+                file.read_text(0, std::min(file.size_, std::ssize(kPointerStart))));
+  if (start == kPointerStart) {
+    return fail(ErrorKind::corrupt, "{}: it is a Git LFS pointer, not the file; run git lfs pull",
+                file.label_);
+  }
+  return file;
+}
+
+Result<> File::read(std::int64_t offset, std::span<std::byte> bytes) const {
+  while (!bytes.empty()) {
+    const ssize_t got = pread(descriptor_.get(), bytes.data(), bytes.size(), offset);
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) return errno_error(label_);
+    if (got == 0) return fail(ErrorKind::corrupt, "{}: it was truncated while being read", label_);
+    offset += got;
+    bytes = bytes.subspan(got);
+  }
+  return {};
+}
+
+Result<std::string> File::read_text(std::int64_t offset, std::int64_t bytes) const {
+  std::string text(bytes, '\0');
+  KVLANE_TRY(read(offset, std::as_writable_bytes(std::span(text))));
+  return text;
+}
+
+Result<> replace_file(const Path& path, std::span<const std::span<const std::byte>> pieces) {
+  KVLANE_TRY(check_path(path));
+  const Path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const Path partial = folder / fmt::format(".kvlane-{:016x}.partial", secure_random());
+  if (!write_new_file(partial, pieces) || std::rename(partial.c_str(), path.c_str()) != 0) {
+    Error error = errno_error(fmt::format("can't write {}", printable(path.native())));
+    unlink(partial.c_str());
+    return error;
+  }
+  // Makes the new name last. Not every file system can.
+  const Descriptor parent(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (parent) fsync(parent.get());
+  return {};
+}
+
+}  // namespace kvlane::weights

@@ -1,0 +1,41 @@
+// Reading files at any offset, and replacing them atomically. Errors name the file.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include "core/descriptor.h"
+#include "kvlane/result.h"
+
+namespace kvlane::weights {
+
+using Path = std::filesystem::path;
+
+// Also true of a link that leads nowhere, so that opening it reports the link.
+bool is_present(const Path& path);
+bool is_folder(const Path& path);
+
+// Read, not mapped: a file that shrinks meanwhile is an error and no crash, and its pages don't
+// count towards the process's memory.
+class File {
+ public:
+  static Result<File> open(const Path& path);
+
+  [[nodiscard]] const std::string& label() const { return label_; }  // The path, printable.
+  [[nodiscard]] std::int64_t size() const { return size_; }
+  Result<> read(std::int64_t offset, std::span<std::byte> bytes) const;
+  Result<std::string> read_text(std::int64_t offset, std::int64_t bytes) const;
+
+ private:
+  Descriptor descriptor_;
+  std::string label_;
+  std::int64_t size_ = 0;
+};
+
+// Afterwards the file is all of `pieces`, or on any failure as it was.
+Result<> replace_file(const Path& path, std::span<const std::span<const std::byte>> pieces);
+
+}  // namespace kvlane::weights

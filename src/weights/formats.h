@@ -1,0 +1,35 @@
+// Which modules are FP8, and how: from the files, the config and the caller's request.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "weights/dialects.h"
+#include "weights/names.h"
+#include "weights/request.h"
+
+namespace kvlane::weights {
+
+struct Format {
+  std::optional<Scheme> scheme;  // Unset: the module is wide.
+  // With a scale per tensor: whether one covers all parts. Otherwise each keeps its own.
+  bool shared_scale = false;
+  DType wide_dtype = DType::bfloat16;
+  DType vector_dtype = DType::bfloat16;
+};
+
+struct Formats {
+  std::vector<Format> modules;
+  bool kv_scales_per_head = false;
+};
+
+// Without `tensors`, the config alone decides.
+Result<Formats> choose_formats(const Model& model, const std::vector<Module>& modules,
+                               const Declared& declared, const Request& request,
+                               std::span<const Source> tensors);
+
+// Whether `list` names any part of any module.
+bool names_any(const NameList& list, const std::vector<Module>& modules);
+
+}  // namespace kvlane::weights

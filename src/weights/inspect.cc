@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <map>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "core/error.h"
+#include "kvlane/weights.h"
+#include "weights/blueprint.h"
+
+namespace kvlane {
+namespace weights {
+namespace {
+
+std::string describe(const Scheme& scheme, Activations activations) {
+  std::string text = fmt::format("FP8 weights per {}", name_of(scheme.granularity));
+  if (scheme.granularity == Granularity::block) {
+    text += fmt::format(" of {}x{}", scheme.block.rows, scheme.block.columns);
+  }
+  if (scheme.power_of_two) text += " with power-of-two scales";
+  text += fmt::format(", {} activations", name_of(activations));
+  if (scheme.activation_scale_ub) text += fmt::format(" up to {}", *scheme.activation_scale_ub);
+  return text;
+}
+
+// One entry for each kind of module, with "*" for all layers, or else a list such as "{0,79}".
+std::vector<std::string> list_unquantized(const std::vector<ShardModule>& modules) {
+  constexpr std::string_view kPrefix = "model.layers.";
+  struct Kind {
+    std::vector<std::string> wide_layers;
+    bool any_fp8 = false;
+  };
+  std::vector<std::string> names;
+  std::map<std::string, Kind> kinds;
+  for (const ShardModule& module : modules) {
+    if (!module.name.starts_with(kPrefix)) {
+      if (!module.format.scheme) names.push_back(module.name);
+      continue;
+    }
+    const std::size_t dot = module.name.find('.', kPrefix.size());
+    Kind& kind = kinds[module.name.substr(dot)];
+    kind.any_fp8 |= module.format.scheme.has_value();
+    if (!module.format.scheme)
+      kind.wide_layers.push_back(module.name.substr(kPrefix.size(), dot - kPrefix.size()));
+  }
+  for (const auto& [rest, kind] : kinds) {
+    if (kind.wide_layers.empty()) continue;
+    const std::string layers =
+        kind.any_fp8 ? fmt::format("{{{}}}", fmt::join(kind.wide_layers, ",")) : "*";
+    names.push_back(fmt::format("{}{}{}", kPrefix, layers, rest));
+  }
+  return names;
+}
+
+// Those at which the same request succeeds.
+std::vector<std::int64_t> list_tp_sizes(const Blueprint& blueprint, Request request) {
+  Formats formats;
+  for (const ShardModule& module : blueprint.modules) formats.modules.push_back(module.format);
+  std::vector<std::int64_t> sizes;
+  for (std::int64_t size = 1; size <= blueprint.model.dims.heads; ++size) {
+    request.ranks.tp_rank = 0;
+    request.ranks.tp_size = size;
+    const auto modules = split_model(blueprint.model, request.ranks);
+    if (modules && Blueprint::make(blueprint.model, *modules, formats, request))
+      sizes.push_back(size);
+  }
+  return sizes;
+}
+
+Result<std::int64_t> count_kv_elements(const Model& model, const Ranks& ranks) {
+  const Dims& dims = model.dims;
+  if (dims.latent_size != 0) {
+    return dims.layers * dims.latent_size +
+           std::ranges::count(model.indexed, true) * dims.index_size;
+  }
+  KVLANE_ASSIGN(const Range heads, held_units(dims, &Dims::kv_heads, ranks));
+  return dims.layers * 2 * heads.count * dims.head_size;
+}
+
+Result<ModelInfo> inspect(const Path& folder, const ShardOptions& options) {
+  KVLANE_ASSIGN(const Request request, Request::parse(options));
+  KVLANE_ASSIGN(const Config config, Config::read(folder));
+  KVLANE_ASSIGN(const Blueprint blueprint, config.plan(request, {}));
+  KVLANE_ASSIGN(const std::int64_t kv_elements, count_kv_elements(config.model, request.ranks));
+  ModelInfo info{.model_type = config.model.type,
+                 .layers = config.model.dims.layers,
+                 .dtype = config.model.dtype,
+                 .dialect = config.declared.dialect,
+                 .kv_scales = config.declared.kv_scales,
+                 .unquantized = list_unquantized(blueprint.modules),
+                 .tp_sizes = list_tp_sizes(blueprint, request),
+                 .weight_bytes = blueprint.bytes,
+                 .kv_bytes_per_token = kv_elements * element_bytes(config.model.dtype),
+                 .fp8_kv_bytes_per_token = kv_elements};
+  for (const ShardModule& module : blueprint.modules) {
+    if (!module.format.scheme) continue;
+    std::string scheme =
+        describe(*module.format.scheme, blueprint.target.activations_of(module.format));
+    if (std::ranges::count(info.schemes, scheme) == 0) info.schemes.push_back(std::move(scheme));
+  }
+  return info;
+}
+
+}  // namespace
+}  // namespace weights
+
+Result<ModelInfo> inspect_model(const std::filesystem::path& folder, const ShardOptions& options) {
+  return weights::inspect(folder, options);
+}
+
+}  // namespace kvlane

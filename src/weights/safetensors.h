@@ -1,0 +1,28 @@
+// The safetensors format: a length, a JSON header, and the tensors' bytes with no gap between them.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "kvlane/result.h"
+#include "kvlane/tensor.h"
+#include "weights/source.h"
+
+namespace kvlane::weights {
+
+using Metadata = std::map<std::string, std::string, std::less<>>;
+
+struct Safetensors {
+  // Reads and checks the header only.
+  static Result<Safetensors> open(const Path& path);
+
+  std::vector<Source> tensors;  // In the order of their bytes.
+  Metadata metadata;
+};
+
+// Of dense tensors, atomically.
+Result<> write_safetensors(const Path& path, const std::map<std::string, TensorView>& tensors,
+                           const Metadata& metadata);
+
+}  // namespace kvlane::weights

@@ -1,0 +1,56 @@
+#include "weights/scales.h"
+
+#include <limits>
+
+#include "core/error.h"
+#include "core/numbers.h"
+
+namespace kvlane::weights {
+namespace {
+
+// Half of float32's range, so that a scale may be doubled.
+constexpr float kMostScale = std::numeric_limits<float>::max() / 2;
+
+Result<std::vector<float>> read_at_least(const Source& source, float least) {
+  KVLANE_ASSIGN(std::vector<float> values, source.read_floats());
+  for (const float value : values) {
+    if (value >= least && value <= kMostScale) continue;
+    return fail(ErrorKind::corrupt, "{} holds {}; a scale must be positive and finite",
+                source.label(), value);
+  }
+  return values;
+}
+
+}  // namespace
+
+Granularity granularity_of(const Shape& shape, std::int64_t rows) {
+  if (count_elements(shape) == 1) return Granularity::tensor;
+  return shape == Shape{rows} || shape == Shape{rows, 1} ? Granularity::channel
+                                                         : Granularity::block;
+}
+
+Result<Scales> Scales::read(const Source& source, const Scheme& scheme, std::int64_t rows,
+                            std::int64_t columns, bool or_single) {
+  const Shape shape = source.shape();
+  const bool single = or_single && shape.size() < 2 && count_elements(shape) == 1;
+  Scales scales{.block = single ? Block{rows, columns} : scheme.block_of(rows, columns)};
+  const std::int64_t grid_rows = divide_up(rows, scales.block.rows);
+  scales.grid_columns = divide_up(columns, scales.block.columns);
+  const Shape grid{grid_rows, scales.grid_columns};
+  const bool as_vector = shape.size() < 2 && grid == Shape{count_elements(shape), 1};
+  if (!as_vector && shape != grid && shape != Shape{grid[0], 1, grid[1], 1}) {
+    return fail(ErrorKind::mismatch,
+                "{} has shape {}, but a [{}, {}] weight with a scale per {} needs {}",
+                source.label(), format_shape(shape), rows, columns, name_of(scheme.granularity),
+                format_shape(grid));
+  }
+  // Other tools give an all-zero block the scale 0.
+  KVLANE_ASSIGN(scales.values, read_at_least(source, 0));
+  return scales;
+}
+
+Result<std::vector<float>> read_divisors(const Source& source) {
+  return read_at_least(source, std::numeric_limits<float>::min());
+}
+
+}  // namespace kvlane::weights

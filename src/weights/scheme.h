@@ -1,0 +1,55 @@
+// How a module is quantized, whichever dialect said so.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "kernels/quantize.h"
+
+namespace kvlane::weights {
+
+// The elements under one scale.
+struct Block {
+  std::int64_t rows = 128;
+  std::int64_t columns = 128;
+
+  friend bool operator==(const Block&, const Block&) = default;
+};
+
+enum class Activations : std::uint8_t {
+  dynamic,  // Quantized with a scale for each token.
+  fixed,    // Quantized with the module's input scale.
+  wide,
+};
+
+struct Scheme {
+  // Of a matrix of that size.
+  [[nodiscard]] Block block_of(std::int64_t rows, std::int64_t columns) const {
+    if (granularity == Granularity::block) return block;
+    return {granularity == Granularity::channel ? 1 : rows, columns};
+  }
+
+  Granularity granularity = Granularity::tensor;
+  Block block{};
+  Activations activations = Activations::dynamic;
+  std::optional<float> activation_scale_ub{};
+  bool power_of_two = false;  // Whether scales are rounded up to one.
+};
+
+// By enumerator. Shard files hold these words.
+inline constexpr auto kGranularityNames =
+    std::to_array<std::string_view>({"tensor", "channel", "block"});
+inline constexpr auto kActivationsNames =
+    std::to_array<std::string_view>({"dynamic", "static", "wide"});
+
+inline std::string_view name_of(Granularity granularity) {
+  return kGranularityNames.at(static_cast<std::size_t>(granularity));
+}
+
+inline std::string_view name_of(Activations activations) {
+  return kActivationsNames.at(static_cast<std::size_t>(activations));
+}
+
+}  // namespace kvlane::weights

@@ -1,0 +1,68 @@
+// A tensor that is yet to be read, from a file or from a caller's memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/view.h"
+#include "kvlane/result.h"
+#include "memory/host_buffer.h"
+#include "weights/file.h"
+
+namespace kvlane::weights {
+
+using Shape = std::vector<std::int64_t>;
+
+std::int64_t count_elements(const Shape& shape);
+std::string format_shape(const Shape& shape);  // As "[2, 128]".
+
+struct Range {
+  [[nodiscard]] std::int64_t end() const { return first + count; }
+
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+};
+
+// Narrowing one reads nothing, so only the slice that is wanted is ever copied.
+class Source {
+ public:
+  static Result<Source> in_memory(std::string name, const TensorView& tensor);
+  // Dense. `foreign_dtype` names the file's dtype if DType has no word for it.
+  static Source in_file(std::string name, std::shared_ptr<const File> file, std::int64_t offset,
+                        DType dtype, const Shape& shape, std::string foreign_dtype = {});
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] std::string label() const;  // The file, if any, and the name.
+  [[nodiscard]] DType dtype() const { return dtype_; }
+  [[nodiscard]] std::string_view dtype_name() const;
+  [[nodiscard]] Shape shape() const;
+  [[nodiscard]] std::int64_t length(std::size_t axis) const { return axes_[axis].count; }
+
+  [[nodiscard]] Source narrow(std::size_t axis, Range range) const;
+  [[nodiscard]] Source select(std::int64_t index) const;  // Along the first axis, which it loses.
+  // One that stays readable after the caller's memory has gone.
+  Result<Source> keep() const;
+
+  Result<> read(std::byte* dense) const;
+  // For scales. It takes uint8 as e8m0.
+  Result<std::vector<float>> read_floats() const;
+
+ private:
+  [[nodiscard]] std::int64_t bytes() const;
+  void make_dense(const Shape& shape);
+
+  std::string name_;
+  DType dtype_ = DType::uint8;
+  std::string foreign_dtype_;
+  std::vector<Axis> axes_;
+  std::int64_t offset_ = 0;  // From the file's start, or from `memory_`.
+  std::shared_ptr<const File> file_;
+  std::byte* memory_ = nullptr;
+  std::shared_ptr<HostBuffer> kept_;
+};
+
+}  // namespace kvlane::weights
