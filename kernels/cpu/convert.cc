@@ -53,11 +53,16 @@ struct Codec {
     if constexpr (kBytes == 4) {
       return load(Floats(), from);
     } else {
-      const IntVector code = hn::PromoteTo(Ints(), load(Codes(), from));
-      const IntVector at_top = hn::ShiftLeft<32 - kFormat.bits>(code);
-      if constexpr (kRebias == 0) return floats_of(at_top);
-      return floats_of(hn::Or(decode_magnitude(code), hn::AndNot(all(kMagnitudeMask), at_top)));
+      return decode(hn::ShiftLeft<32 - kFormat.bits>(hn::PromoteTo(Ints(), load(Codes(), from))));
     }
+  }
+
+  // Codes at the top of their lanes, with zeros below.
+  static HWY_INLINE FloatVector decode(IntVector at_top) {
+    if constexpr (kRebias == 0) return floats_of(at_top);
+    const IntVector code =
+        hn::And(hn::ShiftRight<32 - kFormat.bits>(at_top), all(2 * kFormat.sign() - 1));
+    return floats_of(hn::Or(decode_magnitude(code), hn::AndNot(all(kMagnitudeMask), at_top)));
   }
 
   static HWY_INLINE void write(FloatVector x, std::byte* to) {
@@ -106,15 +111,64 @@ struct Codec {
   }
 };
 
+#if HWY_TARGET != HWY_SCALAR
+// Codec::write for the case that counts most, 16 bits to 8. The elements at even and at odd places
+// come as two vectors, so that all but the rounding itself works on twice as many lanes.
+template <class To>
+HWY_INLINE void write_pairs(FloatVector even, FloatVector odd, std::byte* to) {
+  const hn::Repartition<std::uint16_t, Ints> halves;
+  const hn::RebindToSigned<decltype(halves)> shorts;
+  const hn::Rebind<std::uint8_t, decltype(halves)> bytes;
+  const auto each = [&](std::int64_t value)
+                        HWY_ATTR { return hn::Set(halves, static_cast<std::uint16_t>(value)); };
+  const auto interleave = [&](IntVector low, IntVector high) HWY_ATTR {
+    return hn::OddEven(hn::BitCast(halves, high), hn::BitCast(halves, low));
+  };
+  const auto top = interleave(hn::ShiftRight<16>(bits_of(even)), bits_of(odd));
+  const auto sign = hn::And(top, each(0x8000));
+  const auto exponent =
+      hn::SaturatedSub(hn::And(top, each(kExponentMask >> 16)), each(To::kLeastNormal >> 16));
+  const IntVector large = hn::BitCast(
+      Ints(),
+      hn::Or(sign, hn::Add(exponent, each((To::kLeastNormal + To::kShift * kExponentOne) >> 16))));
+  const auto mantissa =
+      interleave(bits_of(hn::Add(even, floats_of(hn::ShiftLeft<16>(large)))),
+                 hn::ShiftLeft<16>(bits_of(hn::Add(odd, floats_of(hn::And(large, all(~0xFFFF)))))));
+  auto code = hn::Min(hn::SaturatedAdd(hn::ShiftRight<To::kShift - 16>(exponent), mantissa),
+                      each(To::kFormat.largest));
+  // Arithmetic has made each NaN quiet, which shows in its top half.
+  const auto nan = hn::Gt(hn::BitCast(shorts, hn::Xor(top, sign)),
+                          hn::BitCast(shorts, each(kExponentMask >> 16)));
+  auto code_sign = hn::ShiftRight<8>(sign);
+  if constexpr (To::kFormat.unsigned_zero())
+    code_sign = hn::IfThenZeroElse(hn::Eq(code, each(0)), code_sign);
+  code =
+      hn::Or(hn::IfThenElse(hn::RebindMask(halves, nan), each(To::kFormat.nan), code), code_sign);
+  store(hn::DemoteTo(bytes, hn::BitCast(shorts, code)), bytes, to);
+}
+#endif
+
+// `count` is a multiple of two vectors.
 template <class From, class To>
 void convert_vectors(const std::byte* src, std::byte* dst, std::int64_t count, Scaling scaling) {
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(Floats()));
   const FloatVector multiplier = hn::Set(Floats(), scaling.multiplier);
   const FloatVector divisor = hn::Set(Floats(), scaling.divisor);
-  const bool divide = scaling.divisor != 1;
+  const auto scale = [&, divide = scaling.divisor != 1](FloatVector x) HWY_ATTR {
+    return divide ? hn::Div(hn::Mul(x, multiplier), divisor) : hn::Mul(x, multiplier);
+  };
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (From::kBytes == 2 && To::kBytes == 1) {
+    for (std::int64_t i = 0; i < count; i += 2 * lanes) {
+      const IntVector pairs = load(Ints(), src + 2 * i);
+      write_pairs<To>(scale(From::decode(hn::ShiftLeft<16>(pairs))),
+                      scale(From::decode(hn::And(pairs, all(~0xFFFF)))), dst + i);
+    }
+    return;
+  }
+#endif
   for (std::int64_t i = 0; i < count; i += lanes) {
-    const FloatVector product = hn::Mul(From::read(src + i * From::kBytes), multiplier);
-    To::write(divide ? hn::Div(product, divisor) : product, dst + i * To::kBytes);
+    To::write(scale(From::read(src + i * From::kBytes)), dst + i * To::kBytes);
   }
 }
 
@@ -142,16 +196,17 @@ void convert_segments(const std::byte* src, DType from, std::byte* dst, DType to
       dst_bytes = To::kBytes;
     });
   });
-  const auto lanes = static_cast<std::int64_t>(hn::Lanes(Floats()));
+  const auto step = static_cast<std::int64_t>(2 * hn::Lanes(Floats()));
   for (std::int64_t at = 0, i = 0; at < count; at += segment, ++i) {
     const std::int64_t length = std::min(segment, count - at);
-    const std::int64_t rest = length % lanes;
+    const std::int64_t rest = length % step;
     vectors(src + at * src_bytes, dst + at * dst_bytes, length - rest, scalings[i]);
     if (rest == 0) continue;
-    std::array<std::byte, kVectorBytes> padded{};
+    std::array<std::byte, 2 * kVectorBytes> padded{};
+    std::array<std::byte, 2 * kVectorBytes> converted{};
     std::memcpy(padded.data(), src + (at + length - rest) * src_bytes, rest * src_bytes);
-    vectors(padded.data(), padded.data(), lanes, scalings[i]);
-    std::memcpy(dst + (at + length - rest) * dst_bytes, padded.data(), rest * dst_bytes);
+    vectors(padded.data(), converted.data(), step, scalings[i]);
+    std::memcpy(dst + (at + length - rest) * dst_bytes, converted.data(), rest * dst_bytes);
   }
 }
 
@@ -165,32 +220,43 @@ HWY_INLINE hn::Vec<Code> rank_of(hn::Vec<Code> codes, Code tag, const FloatForma
                         magnitude);
 }
 
+template <class Code>
+HWY_INLINE std::uint32_t largest_lane(hn::Vec<Code> codes, Code tag) {
+  if constexpr (sizeof(hn::TFromD<Code>) == 1) {  // Older Highways can't reduce bytes.
+    std::array<std::uint8_t, kVectorBytes> spilled{};
+    hn::StoreU(codes, tag, spilled.data());
+    return std::ranges::max(spilled);
+  } else {
+    return hn::GetLane(hn::MaxOfLanes(tag, codes));
+  }
+}
+
 template <class Codec>
 void raise_amax_of(const std::byte* src, std::int64_t count, std::span<float> amax,
                    std::int64_t segment) {
   // The lane types for which every x86 has a maximum.
   using Lane =
       std::conditional_t<Codec::kBytes == 1, std::uint8_t, hwy::SignedFromSize<Codec::kBytes>>;
-  constexpr std::size_t kLanes = kVectorBytes / sizeof(Lane);
-  const hn::CappedTag<Lane, kLanes> tag;
+  const hn::CappedTag<Lane, kVectorBytes / sizeof(Lane)> tag;
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(tag));
+  const auto ranks = [&](const std::byte* from)
+                         HWY_ATTR { return rank_of(load(tag, from), tag, Codec::kFormat); };
   for (std::int64_t begin = 0, i = 0; begin < count; begin += segment, ++i) {
     const std::int64_t end = std::min(count, begin + segment);
-    std::array<Lane, kLanes> spilled{};
-    auto* spilled_bytes = reinterpret_cast<std::byte*>(spilled.data());
     auto top = hn::Zero(tag);
     std::int64_t at = begin;
-    for (; at + lanes <= end; at += lanes) {
-      top = hn::Max(top, rank_of(load(tag, src + at * Codec::kBytes), tag, Codec::kFormat));
+    for (; at + 2 * lanes <= end; at += 2 * lanes) {
+      top = hn::Max(
+          top, hn::Max(ranks(src + at * Codec::kBytes), ranks(src + (at + lanes) * Codec::kBytes)));
     }
-    if (at != end) {
-      std::memcpy(spilled_bytes, src + at * Codec::kBytes, (end - at) * Codec::kBytes);
-      top = hn::Max(top, rank_of(load(tag, spilled_bytes), tag, Codec::kFormat));
+    for (; at < end; at += lanes) {
+      std::array<std::byte, kVectorBytes> padded{};
+      std::memcpy(padded.data(), src + at * Codec::kBytes,
+                  std::min(lanes, end - at) * Codec::kBytes);
+      top = hn::Max(top, ranks(padded.data()));
     }
-    hn::StoreU(top, tag, spilled.data());
-    Lane code = 0;
-    for (std::int64_t lane = 0; lane < lanes; ++lane) code = std::max(code, spilled[lane]);
-    const auto found = std::bit_cast<std::int32_t>(Codec::kFormat.value(code)) & kMagnitudeMask;
+    const float value = Codec::kFormat.value(largest_lane(top, tag));
+    const auto found = std::bit_cast<std::int32_t>(value) & kMagnitudeMask;
     amax[i] = std::bit_cast<float>(std::max(found, std::bit_cast<std::int32_t>(amax[i])));
   }
 }

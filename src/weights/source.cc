@@ -95,8 +95,10 @@ Result<> Source::read(std::byte* dense) const {
   if (bytes() == 0) return {};
   const Tile tile = Tile::of(axes_, element_bytes(dtype_));
   if (!file_) {
-    const Walk from{.base = memory_ + offset_, .tiles = 1, .tile = tile};
     const Walk to = Walk::flat({dense, static_cast<std::size_t>(tile.bytes)});
+    Walk from = to;
+    from.base = memory_ + offset_;
+    from.tile = tile;
     copy({&from, 1}, {&to, 1}, 0, tile.bytes, Stores::cached);
     return {};
   }

@@ -33,6 +33,12 @@ Source StoredPart::slice_of(const Source& whole) const {
   return whole.narrow(0, part().held).narrow(1, module_->held_columns);
 }
 
+std::byte* StoredPart::place_of(std::int64_t row) const {
+  const Layout& layout = module_->layout;
+  if (layout.marlin || layout.dtype != dtype()) return nullptr;
+  return weight_ + (first_row_ + row) * layout.columns * element_bytes(layout.dtype);
+}
+
 void StoredPart::put_rows(Range rows, const std::byte* from, std::int64_t stride_bytes) const {
   const Layout& layout = module_->layout;
   const std::int64_t columns = module_->held_columns.count;

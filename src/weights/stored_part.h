@@ -24,6 +24,9 @@ class StoredPart {
   // What the rank holds of the part's whole matrix.
   [[nodiscard]] Source slice_of(const Source& whole) const;
 
+  // Where that row and those after it may be written in place of put_rows. Null if the layout
+  // isn't simply what put_rows takes.
+  [[nodiscard]] std::byte* place_of(std::int64_t row) const;
   // Threads may put different rows at once.
   void put_rows(Range rows, const std::byte* from, std::int64_t stride_bytes) const;
   // The grid lies over the part's whole matrix.

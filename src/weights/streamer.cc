@@ -85,10 +85,13 @@ Result<> Streamer::copy(const Source& slice, const StoredPart& to, std::optional
       KVLANE_TRY(check_values(slice, kvlane::amax(band.data, from, count),
                               float_format(to.dtype())->max()));
     }
-    const bool converts = from != to.dtype();
-    if (converts)
-      convert(band.data, from, band.spare, to.dtype(), count, scaling.value_or(Scaling{}));
-    to.put_rows(band.rows, converts ? band.spare : band.data, columns * element_bytes(to.dtype()));
+    std::byte* place = to.place_of(band.rows.first);
+    std::byte* result = band.data;
+    if (from != to.dtype()) {
+      result = place == nullptr ? band.spare : place;
+      convert(band.data, from, result, to.dtype(), count, scaling.value_or(Scaling{}));
+    }
+    if (result != place) to.put_rows(band.rows, result, columns * element_bytes(to.dtype()));
     return {};
   });
 }
@@ -126,13 +129,16 @@ Result<> Streamer::quantize(const Source& whole, const StoredPart& to) {
     }
     const std::int64_t first = std::max(band.rows.first, held_rows.first - rows.first);
     const std::int64_t end = std::min(band.rows.end(), held_rows.end() - rows.first);
+    const Range written{first + rows.first - held_rows.first, end - first};
+    std::byte* place = converted.count == held_columns.count ? to.place_of(written.first) : nullptr;
+    std::byte* result = place == nullptr ? band.spare : place;
     for (std::int64_t row = first; row < end; ++row) {
       convert(row_at(row) + (converted.first - columns.first) * element, dtype,
-              band.spare + (row - first) * converted.count, to.dtype(), converted.count,
+              result + (row - first) * converted.count, to.dtype(), converted.count,
               std::span(scalings).subspan(cell_at(row)), block.columns);
     }
-    to.put_rows({first + rows.first - held_rows.first, end - first},
-                band.spare + (held_columns.first - converted.first), converted.count);
+    if (result != place)
+      to.put_rows(written, result + (held_columns.first - converted.first), converted.count);
     return {};
   };
   KVLANE_TRY(for_each_band(whole.narrow(0, rows).narrow(1, columns), block.rows, quantize_band));

@@ -84,6 +84,25 @@ TEST_P(Kernels, EveryCodeConvertsToTheNearestValue) {
   }
 }
 
+TEST_P(Kernels, ScaledHalvesRoundOnceOnTheWayToFp8) {
+  std::mt19937 random(3);
+  std::lognormal_distribution<float> spread(0, 4);
+  for (const DType from : {DType::float16, DType::bfloat16}) {
+    const std::vector<std::uint8_t> src = all_codes(from);
+    std::vector<std::uint8_t> dst(src.size() / 2);
+    std::vector<Scaling> scalings(dst.size() / 100 + 1);
+    for (const DType to : std::span(kNarrow).last(4)) {
+      for (Scaling& scaling : scalings) scaling = {spread(random), -spread(random)};
+      convert(src.data(), from, dst.data(), to, std::ssize(dst), scalings, 100);
+      for (std::int64_t i = 0; i < std::ssize(dst); ++i) {
+        const auto [multiplier, divisor] = scalings[i / 100];
+        const float scaled = element(src.data(), from, i) * multiplier / divisor;
+        if (!same(element(dst.data(), to, i), nearest(to, scaled))) FAIL() << name(to) << " " << i;
+      }
+    }
+  }
+}
+
 TEST_P(Kernels, SegmentsHaveTheirOwnScalesAtAnyLengthAndAddress) {
   std::mt19937 random(1);
   std::normal_distribution<float> normal;

@@ -1,16 +1,18 @@
-"""Caches with known contents, and agents in other processes."""
+"""Caches with known contents, and kvlane in other processes."""
 
 import contextlib
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kvlane
 
+ROOT = Path(__file__).parents[2]
 PATIENCE = 60
 BLOCK_SIZE = 16
 
@@ -32,6 +34,21 @@ def refused(kind, words=""):
     with pytest.raises(kvlane.Error) as caught:
         yield
     assert (caught.value.kind, words in str(caught.value)) == (kind, True), caught.value
+
+
+def command(*arguments, status=0, env=None, quiet=True):
+    """What the kvlane command prints. A `quiet` success prints nothing to standard error."""
+    run = subprocess.run(
+        [ROOT / "build/kvlane", *arguments],
+        capture_output=True,
+        text=True,
+        env={**os.environ, **(env or {})},
+        timeout=120,
+        check=False,
+    )
+    assert run.returncode == status, run.stderr
+    assert status != 0 or not quiet or run.stderr == ""
+    return run.stdout + run.stderr
 
 
 class Remote:

@@ -1,29 +1,12 @@
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-
-
-def kvlane(*arguments, status=0, env=None):
-    run = subprocess.run(
-        [ROOT / "build/kvlane", *arguments],
-        capture_output=True,
-        text=True,
-        env={**os.environ, **(env or {})},
-        timeout=120,
-        check=False,
-    )
-    assert run.returncode == status, run.stderr
-    assert status != 0 or run.stderr == ""
-    return run.stdout + run.stderr
+from support import ROOT, command
 
 
 def test_demo_states_size_time_and_transport():
-    output = kvlane("demo")
+    output = command("demo")
     for words in ("128 MiB", " ms ", "ucx shared memory", "verified"):
         assert words in output
 
@@ -31,7 +14,7 @@ def test_demo_states_size_time_and_transport():
 def test_bench_gives_each_figure_with_its_ceiling():
     # 70 tokens, so that the last block is partial.
     model = ROOT / "configs/models/deepseek-v3.toml"
-    report = json.loads(kvlane("bench", "--json", "--model", model, "--tokens=70", "--rounds=1"))
+    report = json.loads(command("bench", "--json", "--model", model, "--tokens=70", "--rounds=1"))
     rows = [(row["name"], row["run_bytes"], row["ceiling"][:6]) for row in report["results"]]
     assert rows == [
         ("hand-off", 18432, "memcpy"),
@@ -46,17 +29,17 @@ def test_bench_gives_each_figure_with_its_ceiling():
 
 
 def test_bench_table_names_the_transport_really_used():
-    table = kvlane("bench", "--mib=2", "--rounds=1", "--dtype=fp8", env={"UCX_TLS": "tcp"})
+    table = command("bench", "--mib=2", "--rounds=1", "--dtype=fp8", env={"UCX_TLS": "tcp"})
     rows = [line for line in table.splitlines() if line.startswith("hand-off")]
     assert len(rows) == 2
     assert all("ucx tcp/lo" in row and "one TCP stream" in row for row in rows)
 
 
 def test_doctor_lists_what_works_and_fails_on_what_does_not():
-    output = kvlane("doctor")
+    output = command("doctor")
     for words in ("highway", "tcp/lo", "cpu: ", "works, over ucx shared memory"):
         assert words in output
-    assert "check UCX_TLS" in kvlane("doctor", status=1, env={"UCX_TLS": "no_such_transport"})
+    assert "check UCX_TLS" in command("doctor", status=1, env={"UCX_TLS": "no_such_transport"})
 
 
 @pytest.mark.parametrize(
@@ -71,4 +54,4 @@ def test_doctor_lists_what_works_and_fails_on_what_does_not():
     ],
 )
 def test_mistakes_are_named(arguments, status, words):
-    assert words.lower() in kvlane(*arguments, status=status).lower()
+    assert words.lower() in command(*arguments, status=status).lower()
