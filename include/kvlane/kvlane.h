@@ -1,4 +1,4 @@
-// The whole public API. docs/api.md is its manual.
+// The whole public API. docs/api.md and docs/weights.md are its manual.
 #pragma once
 
 #include "kvlane/agent.h"
