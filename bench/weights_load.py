@@ -177,6 +177,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=5, help="of 0.5 GB each")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))
+    parser.add_argument("--cold-memory", action="store_true", help="don't touch free memory first")
     options = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory(prefix="kvlane-bench-") as name:
@@ -191,7 +192,7 @@ def main() -> None:
                 for load in loads[turn % 3 :] + loads[: turn % 3]:
                     with ProcessPoolExecutor(1, context) as process:
                         process.submit(int).result()  # It has started, and imported all.
-                        warm_free_memory(size * 3 // 2)
+                        warm_free_memory(0 if options.cold_memory else size * 3 // 2)
                         run = process.submit(measure, load, folder, quantization, options.threads)
                         runs[load].append(run.result())
             verify(folder, quantization, options.threads)

@@ -86,6 +86,15 @@ need_venv() {
   cp "$2" "$1/requirements.txt"
 }
 
+# need_wheels FOLDER REQUIREMENTS. Only those wheels, without what they depend on.
+need_wheels() {
+  cmp -s "$2" "$1/requirements.txt" && return
+  say "downloading wheels to $1"
+  rm -rf "$1"
+  "$venv/bin/python" -m pip download --quiet --no-deps --only-binary :all: -d "$1" -r "$2" >&2
+  cp "$2" "$1/requirements.txt"
+}
+
 # PyTorch from conda-forge where micromamba is at hand, since that has a small build for the CPU.
 need_torch_environment() {
   local requirements=tools/requirements-interop.txt

@@ -174,10 +174,23 @@ def is_linear(name):
     return bool(re.search(r"(?<!weights)(_proj|_mqa|\.w[123k]|\.wq_b)\.weight$", name))
 
 
+FUSIONS = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
+
+
+def take_apart(config, fused):
+    tensors, shapes = dict(fused), tensor_shapes(config)
+    for whole, parts in FUSIONS.items():
+        for name in [name for name in fused if f".{whole}_proj." in name]:
+            names = [name.replace(whole, part) for part in parts]
+            ends = np.cumsum([shapes[part][0] for part in names[:-1]])
+            tensors |= zip(names, np.split(tensors.pop(name), ends), strict=True)
+    return tensors
+
+
 def fuse_on_disk(tensors):
     """As Phi-3 has them."""
     fused = dict(tensors)
-    for whole, parts in (("qkv", "qkv"), ("gate_up", ("gate", "up"))):
+    for whole, parts in FUSIONS.items():
         first = f".{parts[0]}_proj."
         for name in [name for name in tensors if first in name]:
             pieces = [fused.pop(name.replace(first, f".{part}_proj.")) for part in parts]

@@ -15,6 +15,7 @@ from checkpoints import (
     make_config,
     make_weights,
     shuffled,
+    take_apart,
     write_folder,
 )
 from reference import (
@@ -72,14 +73,7 @@ def test_parts_fused_on_disk_keep_their_bytes(tmp_path, dialect):
     wide = make_config("phi3", num_hidden_layers=1)
     config, stored, elements = quantize_offline(wide, fuse_on_disk(make_weights(wide)), dialect)
     write_folder(tmp_path, config, stored)
-    qkv = np.split(elements.pop(ATTENTION + "qkv_proj.weight"), [256, 320])
-    gate_up = np.split(elements.pop(LAYER + "mlp.gate_up_proj.weight"), 2)
-    names = [
-        *(f"{ATTENTION}{x}_proj" for x in "qkv"),
-        LAYER + "mlp.gate_proj",
-        LAYER + "mlp.up_proj",
-    ]
-    elements |= {f"{name}.weight": part for name, part in zip(names, qkv + gate_up, strict=True)}
+    elements = take_apart(config, elements)
     for rank, size in [(0, 1), (0, 2), (1, 2), (3, 4)]:
         shard = kvlane.load_shard(tmp_path, tp_rank=rank, tp_size=size)
         assert_holds(shard, expected_shard(config, elements, rank, size))

@@ -1,0 +1,201 @@
+// What the sanitizers should see of the weight core. tests/python holds its cases, against NumPy.
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <fstream>
+#include <iterator>
+#include <map>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include <fmt/core.h>
+
+#include "kvlane/weights.h"
+#include "tests/support/results.h"
+#include "weights/safetensors.h"
+
+namespace kvlane::test {
+namespace {
+
+using weights::count_elements;
+using weights::Path;
+using weights::Shape;
+
+constexpr auto kDown = "model.layers.0.mlp.experts.w2";
+
+// A synthetic Mixtral of one layer and two experts.
+struct Checkpoint {
+  Checkpoint(std::int64_t hidden, std::int64_t width, std::mt19937& random) {
+    std::filesystem::create_directories(folder);
+    std::ofstream(folder / "config.json") << fmt::format(
+        R"({{"model_type": "mixtral", "num_hidden_layers": 1, "hidden_size": {}, "head_dim": 32,
+             "intermediate_size": {}, "num_attention_heads": 4, "num_key_value_heads": 2,
+             "num_local_experts": 2, "vocab_size": 9, "dtype": "float32"}})",
+        hidden, width);
+    const auto add = [&](const std::string& tensor, const Shape& shape) {
+      std::vector<float>& data = values[tensor];
+      data.resize(count_elements(shape));
+      std::ranges::generate(data,
+                            [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
+      tensors[tensor] = {.data = data.data(), .dtype = DType::float32, .shape = shape};
+    };
+    const std::string layer = "model.layers.0.";
+    for (const char* table : {"model.embed_tokens.weight", "lm_head.weight"})
+      add(table, {9, hidden});
+    add("model.norm.weight", {hidden});
+    add(layer + "input_layernorm.weight", {hidden});
+    add(layer + "post_attention_layernorm.weight", {hidden});
+    add(layer + "self_attn.q_proj.weight", {128, hidden});
+    add(layer + "self_attn.k_proj.weight", {64, hidden});
+    add(layer + "self_attn.v_proj.weight", {64, hidden});
+    add(layer + "self_attn.o_proj.weight", {hidden, 128});
+    add(layer + "block_sparse_moe.gate.weight", {2, hidden});
+    for (const char* expert : {"block_sparse_moe.experts.0.", "block_sparse_moe.experts.1."}) {
+      add(layer + expert + "w1.weight", {width, hidden});
+      add(layer + expert + "w3.weight", {width, hidden});
+      add(layer + expert + "w2.weight", {hidden, width});
+    }
+    must(weights::write_safetensors(folder / "model.safetensors", tensors, {}));
+  }
+  ~Checkpoint() { std::filesystem::remove_all(folder); }
+
+  Path folder = Path(testing::TempDir()) / fmt::format("kvlane-weights-{}", getpid());
+  std::map<std::string, std::vector<float>> values;
+  std::map<std::string, TensorView> tensors;
+};
+
+std::map<std::string, std::string> bytes_of(const Shard& shard) {
+  std::map<std::string, std::string> bytes;
+  for (const auto& [tensor, view] : must(shard.tensors())) {
+    bytes[tensor].assign(static_cast<const char*>(view.data),
+                         count_elements(view.shape) * element_bytes(view.dtype));
+  }
+  return bytes;
+}
+
+// Of the second expert's down projection, with inputs that are all 1.
+Result<std::vector<float>> row_sums(const Shard& shard) {
+  const ModuleInfo info = shard.modules().at(kDown);
+  std::vector<float> x(info.columns, 1);
+  std::vector<float> out(info.rows);
+  const auto done = fp8_linear(
+      shard, kDown, {.data = x.data(), .dtype = DType::float32, .shape = {1, info.columns}},
+      {.data = out.data(), .dtype = DType::float32, .shape = {1, info.rows}}, {.expert = 1});
+  if (!done) return done.error();
+  return out;
+}
+
+TEST(Weights, FilesPushesAndShardFilesAgreeForAnyShapeAndLayout) {
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto hidden = static_cast<std::int64_t>(1 + random() % 400);
+    const std::int64_t tp_size = 1 << random() % 3;
+    const auto width = static_cast<std::int64_t>(1 + random() % 5) * 32 * tp_size;
+    const Checkpoint checkpoint(hidden, width, random);
+    // Each tensor has an allocation of its own, so that a write past its end shows.
+    std::vector<std::vector<char>> memory;
+    ShardOptions options{
+        .tp_size = tp_size,
+        .quantization = std::array{"fp8_tensor", "fp8_channel", "fp8_block"}[seed % 3],
+        .layout = seed % 4 < 2 ? "plain" : "marlin",
+        .fp8_dtype = seed % 4 == 0 ? DType::float8_e4m3fnuz : DType::float8_e4m3fn,
+        .threads = 3};
+    options.allocate = [&](const std::string&, DType dtype, const Shape& shape) {
+      memory.emplace_back(count_elements(shape) * element_bytes(dtype), '\x7F');
+      return Result<TensorView>(
+          TensorView{.data = memory.back().data(), .dtype = dtype, .shape = shape});
+    };
+
+    std::vector<float> sums(hidden);
+    for (std::int64_t rank = 0; rank < tp_size; ++rank) {
+      options.tp_rank = rank;
+      const Shard loaded = must(load_shard(checkpoint.folder, options));
+      Shard pushed = must(create_shard(checkpoint.folder, options));
+      std::vector<std::pair<std::string, TensorView>> order(checkpoint.tensors.begin(),
+                                                            checkpoint.tensors.end());
+      std::ranges::shuffle(order, random);
+      Update update = must(pushed.update("pushed"));
+      for (const auto& [tensor, view] : order) must(update.push(tensor, view));
+      must(update.commit());
+      must(pushed.save(checkpoint.folder / "shard"));
+      ASSERT_TRUE(bytes_of(must(load_shard(checkpoint.folder / "shard"))) == bytes_of(loaded));
+      std::ranges::transform(sums, must(row_sums(loaded)), sums.begin(), std::plus<>());
+    }
+    const auto& down = checkpoint.values.at("model.layers.0.block_sparse_moe.experts.1.w2.weight");
+    for (std::int64_t row = 0; row < hidden; ++row) {
+      const auto first = down.begin() + row * width;
+      ASSERT_NEAR(sums[row], std::accumulate(first, first + width, 0.0), 0.1 * std::sqrt(width));
+    }
+  }
+}
+
+TEST(Weights, AReaderSeesOneVersionOrIsRefused) {
+  std::mt19937 random(1);
+  Checkpoint checkpoint(64, 64, random);
+  Shard shard = must(load_shard(checkpoint.folder, {.quantization = "fp8"}));
+  const std::string down = "model.layers.0.block_sparse_moe.experts.1.w2.weight";
+  const auto set_all = [&](float value) {
+    std::ranges::fill(checkpoint.values.at(down), value);
+    Update update = must(shard.update("next"));
+    must(update.push(down, checkpoint.tensors.at(down)));
+    must(update.commit());
+  };
+  set_all(1);
+  std::atomic<int> reads = 0;
+  const std::jthread reader([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      const auto sums = row_sums(shard);
+      EXPECT_TRUE(!sums || std::ranges::count(*sums, sums->front()) == 64);
+      reads += sums ? 1 : 0;
+      std::this_thread::yield();
+    }
+  });
+  for (int version = 2; version < 200 || reads < 20; ++version) {
+    set_all(static_cast<float>(version));
+    std::this_thread::yield();
+  }
+}
+
+TEST(Weights, ProgressCancelsByReturningFalse) {
+  std::mt19937 random(2);
+  const Checkpoint checkpoint(8, 8, random);
+  const Progress stop = [](std::string_view, std::int64_t done, std::int64_t) { return done < 3; };
+  EXPECT_TRUE(fails(load_shard(checkpoint.folder, {.progress = stop}), ErrorKind::cancelled));
+  Shard shard = must(load_shard(checkpoint.folder));
+  EXPECT_TRUE(
+      fails(must(shard.update("next", stop)).load(checkpoint.folder), ErrorKind::cancelled));
+  EXPECT_TRUE(fails(shard.tensors(), ErrorKind::corrupt, "failed midway"));
+}
+
+TEST(Weights, ATypoInAHeaderOrConfigIsAnErrorOrHarmless) {
+  std::mt19937 random(3);
+  const Checkpoint checkpoint(8, 32, random);
+  const Path shard = checkpoint.folder / "shard";
+  must(must(load_shard(checkpoint.folder, {.quantization = "fp8_block", .layout = "marlin"}))
+           .save(shard));
+  for (const Path& file :
+       {checkpoint.folder / "config.json", checkpoint.folder / "model.safetensors", shard}) {
+    std::ifstream stream(file, std::ios::binary);
+    const std::string whole{std::istreambuf_iterator<char>(stream), {}};
+    const std::size_t header = std::min(whole.find("]}}"), whole.size());
+    int refusals = 0;
+    for (int trial = 0; trial < 300; ++trial) {
+      std::string changed = whole;
+      changed[random() % header] = std::string_view("0189-,\"{}[ e.\\\xFF")[random() % 15];
+      std::ofstream(file, std::ios::binary) << changed;
+      const auto loaded = load_shard(file == shard ? shard : checkpoint.folder);
+      refusals += loaded ? 0 : 1;
+      ASSERT_TRUE(loaded ? loaded->usable() : !loaded.error().message.empty());
+    }
+    EXPECT_GT(refusals, 100) << file;
+    std::ofstream(file, std::ios::binary) << whole;
+  }
+}
+
+}  // namespace
+}  // namespace kvlane::test
