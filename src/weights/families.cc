@@ -64,9 +64,13 @@ Specs experts(std::string_view gate, std::string_view up, std::string_view down)
   return specs;
 }
 
+ModuleSpec in_float32(ModuleSpec spec) {
+  spec.float32 = true;
+  return spec;
+}
+
 Specs router_bias(std::string_view name) {
-  return when(&Dims::router_bias,
-              {matrix(name, Role::float_vector, Split::none, {&Dims::experts}, {})});
+  return when(&Dims::router_bias, {in_float32(vector(name, {&Dims::experts}))});
 }
 
 Specs norms() {
@@ -116,8 +120,8 @@ Specs indexer() {
   return {linear("self_attn.indexer.wq_b", Split::none, {&Dims::index_heads, &Dims::index_size},
                  {&Dims::q_rank}),
           linear("self_attn.indexer.wk", Split::none, key, kHidden),
-          vector("self_attn.indexer.k_norm.weight", key),
-          vector("self_attn.indexer.k_norm.bias", key),
+          in_float32(vector("self_attn.indexer.k_norm.weight", key)),
+          in_float32(vector("self_attn.indexer.k_norm.bias", key)),
           router("self_attn.indexer.weights_proj", {&Dims::index_heads})};
 }
 
@@ -164,11 +168,12 @@ std::vector<Family> make_families() {
   const Specs routed =
       Specs{router("mlp.gate", {&Dims::experts})} +
       experts("mlp.experts.#.gate_proj", "mlp.experts.#.up_proj", "mlp.experts.#.down_proj");
-  const Specs mixtral_sparse =
-      Specs{router("block_sparse_moe.gate", {&Dims::experts})} +
+  const ModuleSpec mixtral_router = router("block_sparse_moe.gate", {&Dims::experts});
+  const Specs mixtral_experts =
       experts("block_sparse_moe.experts.#.w1", "block_sparse_moe.experts.#.w3",
-              "block_sparse_moe.experts.#.w2") +
-      router_bias("block_sparse_moe.e_score_correction_bias");
+              "block_sparse_moe.experts.#.w2");
+  const Specs minimax_sparse = Specs{in_float32(mixtral_router)} + mixtral_experts +
+                               router_bias("block_sparse_moe.e_score_correction_bias");
   const Specs qwen2_sparse =
       routed + when(&Dims::shared_width,
                     mlp({"mlp.shared_expert.gate_up_proj", "mlp.shared_expert.gate_proj",
@@ -192,7 +197,12 @@ std::vector<Family> make_families() {
        attention,
        dense},
       {{"phi3"}, "Phi3ForCausalLM", grouped + dense_keys, attention, dense, {}, {}, true},
-      {{"mixtral"}, "MixtralForCausalLM", mixtral, attention, {}, mixtral_sparse},
+      {{"mixtral"},
+       "MixtralForCausalLM",
+       mixtral,
+       attention,
+       {},
+       Specs{mixtral_router} + mixtral_experts},
       {{"qwen2_moe"},
        "Qwen2MoeForCausalLM",
        qwen2 + qwen_experts + Keys{{&Dims::shared_width, "shared_expert_intermediate_size"}},
@@ -220,7 +230,7 @@ std::vector<Family> make_families() {
                       flag(&Dims::router_bias, "use_routing_bias", true)},
        grouped_attention() + qk_norms(kQueries, kKeys, Split::rows),
        {},
-       mixtral_sparse},
+       minimax_sparse},
   };
 }
 

@@ -46,8 +46,7 @@ enum class Role : std::uint8_t {
   linear,     // Quantized on request.
   sensitive,  // The output head and routers: FP8 only if the checkpoint has them so.
   embedding,
-  vector,        // Its name is the tensor's own.
-  float_vector,  // Likewise, but float32 unless the checkpoint says otherwise.
+  vector,  // Its name is the tensor's own.
 };
 
 enum class Split : std::uint8_t { none, rows, columns, padded_rows };
@@ -65,6 +64,7 @@ struct ModuleSpec {
   Size columns{};
   Dim bias = nullptr;
   Dim when = &Dims::one;
+  bool float32 = false;  // Whatever the model's dtype, unless the checkpoint says otherwise.
   std::string_view stacked_name{};  // Of experts: the checkpoint's name for them all in one tensor.
 };
 

@@ -17,10 +17,12 @@ struct Seen {
   const Source* vector = nullptr;
   Granularity finest = Granularity::tensor;
   bool separate_scales = false;
+  bool input_scale = false;
 };
 
 Result<> note(const Source& tensor, const Route& route, const Module& module, Seen& seen) {
   if (route.slot == Slot::vector && seen.vector == nullptr) seen.vector = &tensor;
+  seen.input_scale |= route.slot == Slot::input_scale;
   if (route.slot == Slot::scale) {
     Shape shape = tensor.shape();
     if (route.stacked && !shape.empty()) shape.erase(shape.begin());
@@ -50,7 +52,9 @@ Listed find_in(std::initializer_list<const NameList*> lists, const Module& modul
     return std::ranges::any_of(lists,
                                [&](auto* list) { return !list->empty() && list->matches(name); });
   };
-  const bool whole = matches(module.fused_name) || matches(module.name);
+  // Experts named w1 and w3 have no "gate" in them, though the name for their stack has.
+  const bool renamed = module.experts != 0 && !module.parts[0].name.ends_with("_proj");
+  const bool whole = matches(module.name) || (!renamed && matches(module.fused_name));
   if (whole && fused_first) return {module.name, ""};
   Listed listed;
   for (std::int64_t expert = 0; expert < std::max<std::int64_t>(module.experts, 1); ++expert) {
@@ -65,12 +69,12 @@ Listed find_in(std::initializer_list<const NameList*> lists, const Module& modul
 
 class Chooser {
  public:
-  Chooser(const Model& model, const Declared& declared, const Request& request)
-      : model_(model), declared_(declared), request_(request) {}
+  Chooser(const Model& model, const Declared& declared, const Request& request, bool any_fp8)
+      : model_(model), declared_(declared), request_(request), any_fp8_(any_fp8) {}
 
   Result<Format> choose(const Module& module, const Seen& seen) {
     Format format;
-    const DType usual = module.role == Role::float_vector ? DType::float32 : model_.dtype;
+    const DType usual = module.float32 ? DType::float32 : model_.dtype;
     format.wide_dtype = wide_dtype(seen.weight, usual);
     format.vector_dtype = wide_dtype(seen.vector, usual);
     if (module.is_vector() || module.role == Role::embedding) return format;
@@ -122,7 +126,9 @@ class Chooser {
       log(LogLevel::warning, "{} is on the ignore list, but is loaded as the files have it, in FP8",
           module.name);
     }
-    Scheme scheme = declared_scheme(module).value_or(Scheme{});
+    const Scheme undeclared{.activations =
+                                seen.input_scale ? Activations::fixed : Activations::dynamic};
+    Scheme scheme = declared_scheme(module).value_or(undeclared);
     if (scheme.granularity == Granularity::tensor) scheme.granularity = seen.finest;
     return scheme;
   }
@@ -130,8 +136,11 @@ class Chooser {
   // The files have the module wide, or else aren't known.
   Result<std::optional<Scheme>> from_config(const Module& module, bool wide_in_files) const {
     std::optional<Scheme> scheme = declared_scheme(module);
-    if (wide_in_files && !request_.quantize) scheme.reset();
-    if (request_.quantize && declared_.groups.empty()) {
+    if (wide_in_files && (any_fp8_ || !request_.quantize)) return std::optional<Scheme>();
+    // A wide checkpoint may have the config of an FP8 one.
+    const bool overruled = wide_in_files && request_.granularity &&
+                           (!scheme || scheme->granularity != request_.granularity);
+    if (overruled || (request_.quantize && declared_.groups.empty())) {
       scheme = Scheme{.granularity = request_.granularity.value_or(Granularity::channel)};
     }
     if (!scheme) return scheme;
@@ -148,6 +157,7 @@ class Chooser {
   const Model& model_;
   const Declared& declared_;
   const Request& request_;
+  bool any_fp8_;  // In the files.
   bool warned_ = false;
 };
 
@@ -167,7 +177,10 @@ Result<Formats> choose_formats(const Model& model, const std::vector<Module>& mo
       KVLANE_TRY(note(tensor, route, modules[route.module], seen[route.module]));
     }
   }
-  Chooser chooser(model, declared, request);
+  const bool any_fp8 = std::ranges::any_of(seen, [](const Seen& module) {
+    return module.weight != nullptr && is_fp8(module.weight->dtype());
+  });
+  Chooser chooser(model, declared, request, any_fp8);
   for (std::size_t i = 0; i < modules.size(); ++i) {
     KVLANE_ASSIGN(formats.modules.emplace_back(), chooser.choose(modules[i], seen[i]));
   }

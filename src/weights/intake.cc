@@ -65,7 +65,10 @@ Result<Admitted> Intake::admit(const Source& source, Origin origin) {
   if (!is_for_module(route)) return Admitted{};
   const ShardModule& module = blueprint_->modules[route.module];
   if (route.slot == Slot::input_scale && !module.input_scale) return Admitted{};
-  if (route.stands_in && arrivals_.has(route, kWeight)) return Admitted{};
+  if (route.stands_in && arrivals_.has(route, kWeight)) {
+    if (!is_fp8(source.dtype())) KVLANE_TRY(check_form(source, route, module));
+    return Admitted{};
+  }
 
   Admitted admitted{.route = route};
   KVLANE_TRY(check_form(source, route, module));
@@ -121,12 +124,19 @@ Result<> Intake::admit_input_scales(const Source& source, const Route& route) {
   return {};
 }
 
-Result<> Intake::rehearse(std::span<const Source> sources, Origin origin,
-                          const Path& checkpoint) const {
+Result<std::vector<const Source*>> Intake::rehearse(std::span<const Source> sources, Origin origin,
+                                                    const Path& checkpoint) const {
+  std::vector<const Source*> order;
+  for (const Source& source : sources) order.push_back(&source);
+  // A tied head goes last, so that it is read only if the embedding was absent.
+  std::ranges::stable_partition(order, [&](const Source* source) {
+    return !blueprint_->names.find(*source).value_or(Route{}).stands_in;
+  });
   Intake rehearsal = *this;
   std::set<std::int64_t> touched;
   const Source* repeated = nullptr;
-  for (const Source& source : sources) {
+  for (const Source* next : order) {
+    const Source& source = *next;
     KVLANE_ASSIGN(const Route route, blueprint_->names.find(source));
     if (is_for_module(route)) touched.insert(route.module);
     const Result<Admitted> admitted = rehearsal.admit(source, origin);
@@ -144,7 +154,7 @@ Result<> Intake::rehearse(std::span<const Source> sources, Origin origin,
     KVLANE_TRY(
         within(printable(checkpoint.native()), rehearsal.arrivals_.check_whole(module, whole)));
   }
-  return {};
+  return order;
 }
 
 Result<> Intake::finish(const Storage& storage) const {

@@ -36,8 +36,10 @@ class Intake {
 
   // A failure changes nothing.
   Result<Admitted> admit(const Source& source, Origin origin);
-  // Whether all would be admitted, and leave no module half given. Errors name the `checkpoint`.
-  Result<> rehearse(std::span<const Source> sources, Origin origin, const Path& checkpoint) const;
+  // The order in which to admit them, if all would pass and leave no module half given. Errors name
+  // the `checkpoint`.
+  Result<std::vector<const Source*>> rehearse(std::span<const Source> sources, Origin origin,
+                                              const Path& checkpoint) const;
   // Fails unless all is whole. Then writes the input and KV scales.
   Result<> finish(const Storage& storage) const;
 

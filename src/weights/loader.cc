@@ -29,16 +29,11 @@ Result<> Loader::take(const Source& source, Origin origin) {
   return {};
 }
 
-Result<> Loader::take_all(std::span<const Source> sources, Origin origin) {
-  // A tied head goes last, so that it is read only if the embedding was absent.
-  for (const bool stand_ins : {false, true}) {
-    for (const Source& source : sources) {
-      KVLANE_ASSIGN(const Route route, blueprint_.names.find(source));
-      if (route.stands_in != stand_ins) continue;
-      Result<> taken = take(source, origin);
-      is_broken_ |= !taken;
-      KVLANE_TRY(taken);
-    }
+Result<> Loader::take_all(std::span<const Source* const> sources, Origin origin) {
+  for (const Source* source : sources) {
+    Result<> taken = take(*source, origin);
+    is_broken_ |= !taken;
+    KVLANE_TRY(taken);
   }
   return {};
 }

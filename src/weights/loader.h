@@ -19,7 +19,7 @@ class Loader {
 
   Result<> take(const Source& source, Origin origin);
   // For tensors that have been rehearsed.
-  Result<> take_all(std::span<const Source> sources, Origin origin);
+  Result<> take_all(std::span<const Source* const> sources, Origin origin);
   Result<> finish() const { return intake_.finish(storage_); }
 
   [[nodiscard]] const Intake& intake() const { return intake_; }

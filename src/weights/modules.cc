@@ -45,6 +45,7 @@ Result<Module> make_module(const ModuleSpec& spec, const std::string& prefix, co
   module.name = prefix + std::string(spec.name);
   module.fused_name = prefix + std::string(stacked ? spec.stacked_name : spec.name);
   module.role = spec.role;
+  module.float32 = spec.float32;
   module.split = ranks.tp_size == 1 || (stacked && ranks.ep_size > 1) ? Split::none : spec.split;
   module.has_bias = spec.bias != nullptr && dims.*spec.bias != 0;
   if (stacked) {

@@ -29,9 +29,7 @@ struct Part {
 
 // A matrix with perhaps a bias, a stack of experts' matrices, or a lone vector such as a norm's.
 struct Module {
-  [[nodiscard]] bool is_vector() const {
-    return role == Role::vector || role == Role::float_vector;
-  }
+  [[nodiscard]] bool is_vector() const { return role == Role::vector; }
   [[nodiscard]] std::int64_t local_rows() const;
   // Of those parts together, in the checkpoint.
   [[nodiscard]] std::int64_t rows_of(Range some_parts) const;
@@ -49,6 +47,7 @@ struct Module {
   std::int64_t experts = 0;
   Range held_experts{0, 1};  // A module without experts is its own only one.
   bool has_bias = false;
+  bool float32 = false;
 };
 
 std::string layer_prefix(std::int64_t layer);

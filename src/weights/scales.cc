@@ -25,8 +25,8 @@ Result<std::vector<float>> read_at_least(const Source& source, float least) {
 
 Granularity granularity_of(const Shape& shape, std::int64_t rows) {
   if (count_elements(shape) == 1) return Granularity::tensor;
-  return shape == Shape{rows} || shape == Shape{rows, 1} ? Granularity::channel
-                                                         : Granularity::block;
+  if (shape == Shape{rows} || shape == Shape{rows, 1}) return Granularity::channel;
+  return shape.size() < 2 ? Granularity::tensor : Granularity::block;
 }
 
 Result<Scales> Scales::read(const Source& source, const Scheme& scheme, std::int64_t rows,

@@ -54,11 +54,11 @@ Result<Shard> load_shard(const std::filesystem::path& path, const ShardOptions& 
   KVLANE_ASSIGN(auto blueprint, config.plan(request, tensors));
   const weights::Owed owed = weights::everything(blueprint);
   const auto origin = weights::Origin::own_checkpoint;
-  KVLANE_TRY(weights::Intake(blueprint, owed).rehearse(tensors, origin, path));
+  KVLANE_ASSIGN(const auto order, weights::Intake(blueprint, owed).rehearse(tensors, origin, path));
 
   KVLANE_ASSIGN(auto state, ShardState::create(std::move(blueprint), options));
   weights::Loader loader(state->blueprint, state->storage, owed, state->threads, options.progress);
-  KVLANE_TRY(loader.take_all(tensors, origin));
+  KVLANE_TRY(loader.take_all(order, origin));
   KVLANE_TRY(loader.finish());
   state->health = Health::whole;
   state->version = options.version.value_or("");

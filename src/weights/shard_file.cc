@@ -13,6 +13,7 @@
 #include "weights/choice.h"
 #include "weights/json.h"
 #include "weights/safetensors.h"
+#include "weights/streamer.h"
 
 namespace kvlane::weights {
 namespace {
@@ -181,8 +182,11 @@ Result<> read_tensor(const Source& source, const TensorSpec& spec, std::byte* to
   std::vector<Result<>> results(stretches);
   parallel_for(stretches, threads, [&](std::int64_t i) {
     const std::int64_t first = rows * i / stretches;
-    results[i] = source.narrow(0, {first, rows * (i + 1) / stretches - first})
-                     .read(to + first * (spec.bytes() / rows));
+    const Source stretch = source.narrow(0, {first, rows * (i + 1) / stretches - first});
+    std::byte* place = to + first * (spec.bytes() / rows);
+    results[i] = stretch.read(place);
+    if (!results[i] || !float_format(spec.dtype)) return;
+    results[i] = check_finite(source, amax(place, spec.dtype, count_elements(stretch.shape())));
   });
   for (const Result<>& result : results) KVLANE_TRY(result);
   return {};
@@ -190,6 +194,10 @@ Result<> read_tensor(const Source& source, const TensorSpec& spec, std::byte* to
 
 // Renaming onto a device would replace the device, and a checkpoint may be its owner's only copy.
 Result<> check_replaceable(const Path& path) {
+  const bool hides_index =
+      path.filename() == "model.safetensors" && is_present(path.native() + ".index.json");
+  if (hides_index || path.extension() == ".json")
+    return invalid("that name belongs to a checkpoint, which a shard never replaces");
   std::error_code ignored;
   const auto status = std::filesystem::status(path, ignored);
   if (!std::filesystem::exists(status)) return {};

@@ -28,8 +28,6 @@ Result<> check_values(const Source& source, float amax, float most) {
               amax, most);
 }
 
-Result<> check_finite(const Source& source, float amax) { return check_values(source, amax, amax); }
-
 // The whole blocks that `range` touches, of an axis of that length.
 Range cover(Range range, std::int64_t block, std::int64_t length) {
   const std::int64_t first = range.first / block * block;
@@ -37,6 +35,8 @@ Range cover(Range range, std::int64_t block, std::int64_t length) {
 }
 
 }  // namespace
+
+Result<> check_finite(const Source& source, float amax) { return check_values(source, amax, amax); }
 
 float scale_under(const Scheme& scheme, float amax) {
   const float scale = scale_for(scheme.granularity, amax);

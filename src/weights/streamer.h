@@ -42,7 +42,8 @@ class Streamer {
   std::optional<HostBuffer> scratch_;
 };
 
-// For values whose largest magnitude is `amax`.
+// Both are for values whose largest magnitude is `amax`.
+Result<> check_finite(const Source& source, float amax);
 float scale_under(const Scheme& scheme, float amax);
 
 }  // namespace kvlane::weights

@@ -18,13 +18,17 @@ struct UpdateState {
   Result<> run(Step step) {
     const std::scoped_lock lock(mutex);
     if (in_call) return invalid("an update can't be called from its own progress function");
-    if (loader && loader->is_broken()) abort();
     if (!loader) return invalid("the update to version {} has ended", quote(version));
-    const std::unique_ptr<bool, void (*)(bool*)> reset(&in_call, [](bool* flag) { *flag = false; });
+    struct Call {
+      UpdateState& update;
+      ~Call() {  // Also when the progress function throws.
+        update.in_call = false;
+        if (update.loader && update.loader->is_broken()) update.abort();
+      }
+    };
     in_call = true;
-    Result<> result = step();
-    if (loader && loader->is_broken()) abort();
-    return result;
+    const Call call{*this};
+    return step();
   }
 
   Result<> commit() {
@@ -65,6 +69,7 @@ struct UpdateState {
   std::string version;
   std::recursive_mutex mutex;
   bool in_call = false;
+  bool abort_asked = false;
   std::optional<Loader> loader;  // Until the update ends.
 };
 
@@ -79,7 +84,9 @@ Result<Update> Shard::update(std::string version, Progress progress) {
   if (state_->updating)
     return invalid("another update of this shard is open; commit or abort it first");
   update->loader.emplace(state_->blueprint, state_->storage, state_->owed, state_->threads,
-                         std::move(progress));
+                         [&self = *update, progress = std::move(progress)](auto... event) {
+                           return (!progress || progress(event...)) && !self.abort_asked;
+                         });
   state_->updating = true;
   return Update(std::move(update));
 }
@@ -95,8 +102,8 @@ Result<> Update::load(const std::filesystem::path& folder) {
   return state_->run([&]() -> Result<> {
     const auto origin = weights::Origin::checkpoint;
     KVLANE_ASSIGN(const auto tensors, weights::open_checkpoint(folder));
-    KVLANE_TRY(state_->loader->intake().rehearse(tensors, origin, folder));
-    return state_->loader->take_all(tensors, origin);
+    KVLANE_ASSIGN(const auto order, state_->loader->intake().rehearse(tensors, origin, folder));
+    return state_->loader->take_all(order, origin);
   });
 }
 
@@ -105,11 +112,9 @@ Result<> Update::commit() {
 }
 
 void Update::abort() {
-  // It fails only if there is nothing to abort, or from within one of the update's own calls.
-  std::ignore = state_->run([&] {
-    state_->abort();
-    return Result<>();
-  });
+  const std::scoped_lock lock(state_->mutex);
+  state_->abort_asked = true;  // From within the progress function, that cancels the call.
+  if (!state_->in_call) state_->abort();
 }
 
 }  // namespace kvlane

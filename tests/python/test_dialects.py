@@ -227,8 +227,8 @@ def test_kv_scales_per_head_follow_their_heads(tmp_path, rank, size, q, k):
     assert [tensors[f"{ATTENTION}{x}_scale"].tolist() for x in "qkv"] == [q, k, [2 * x for x in k]]
 
 
-def test_quantization_never_rounds_a_checkpoint_twice(tmp_path):
-    config, stored, elements = small("fp8_block")
+def test_quantization_leaves_an_fp8_checkpoint_as_it_is(tmp_path):
+    config, stored, elements = small("fp8_block", ignore=["o_proj"])
     write_folder(tmp_path, config, stored)
     for quantization in ("fp8", "fp8_block"):
         assert_holds(
@@ -236,9 +236,25 @@ def test_quantization_never_rounds_a_checkpoint_twice(tmp_path):
         )
     with refused("unsupported", "nothing is rounded twice"):
         kvlane.load_shard(tmp_path, quantization="fp8_channel")
+
+
+@pytest.mark.parametrize(
+    ("quantization", "granularity"), [("fp8", "block"), ("fp8_channel", "channel")]
+)
+def test_wide_files_under_an_fp8_config_are_quantized_as_asked(tmp_path, quantization, granularity):
+    config = small("fp8_block")[0]
     wide = make_weights(config)
-    shard = kvlane.load_shard(write_folder(tmp_path, config, wide), quantization="fp8")
-    assert_holds(shard, expected_shard(config, quantize_online(config, wide, "block")))
+    shard = kvlane.load_shard(write_folder(tmp_path, config, wide), quantization=quantization)
+    assert_holds(shard, expected_shard(config, quantize_online(config, wide, granularity)))
+
+
+def test_without_a_dialect_the_files_alone_decide(tmp_path):
+    config, stored, elements = small("fp8_tensor")
+    shard = kvlane.load_shard(
+        write_folder(tmp_path, config | {"quantization_config": None}, stored)
+    )
+    assert_holds(shard, expected_shard(config, elements))
+    assert arrays(shard)[DOWN + "input_scale"] == stored[DOWN + "input_scale"]
 
 
 NAN_CODES = np.full((256, 384), 0xFF, np.uint8).view(FP8)

@@ -151,12 +151,22 @@ def test_wrong_metadata_is_named(file, changes, kind, words):
         kvlane.load_shard(file)
 
 
+def test_a_value_that_is_not_finite_is_named(file):
+    header, data = decode_file(file)
+    at = header[LAYER + "self_attn.k_scale"]["data_offsets"][0]
+    file.write_bytes(encode_file(header, data[:at] + np.float32("nan").tobytes() + data[at + 4 :]))
+    with refused("corrupt", 'k_scale" holds a value that is not finite'):
+        kvlane.load_shard(file)
+
+
 def test_shard_files_and_checkpoints_are_not_confused(folder, file):
     shard = kvlane.load_shard(file)
     with refused("invalid_argument", "give its folder"):
         kvlane.load_shard(folder / "model.safetensors")
-    with refused("invalid_argument", "a shard never replaces"):
-        shard.save(folder / "model.safetensors")
+    indexed = write_folder(folder.parent / "indexed", CONFIG, make_weights(CONFIG), files=2)
+    for taken in (*folder.iterdir(), *indexed.iterdir(), indexed / "model.safetensors"):
+        with refused("invalid_argument", "a shard never replaces"):
+            shard.save(taken)
     with refused("invalid_argument", "not a regular file"):
         shard.save(folder)
     with refused("invalid_argument", "is a shard file"), shard.update("") as update:

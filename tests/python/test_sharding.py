@@ -7,6 +7,7 @@ import kvlane
 from checkpoints import (
     BF16,
     FAMILIES,
+    FP8,
     LAYER,
     fuse_on_disk,
     make_config,
@@ -191,6 +192,12 @@ def test_a_tied_head_is_the_embedding_whichever_the_files_hold(tmp_path):
             for name, tensor in on_disk.items():
                 update.push(name, tensor)
         assert_holds(shard, expected)
+    write_folder(tmp_path, config, {"lm_head.weight": embedding.astype(FP8)} | own | tensors)
+    assert_holds(kvlane.load_shard(tmp_path, tp_rank=1, tp_size=2), expected)
+    with refused("mismatch", "has shape [3, 256]"):
+        kvlane.load_shard(
+            write_folder(tmp_path, config, own | tensors | {"lm_head.weight": embedding[:3]})
+        )
 
 
 def test_the_prediction_layer_and_rotary_caches_are_skipped(tmp_path):
@@ -302,3 +309,12 @@ def test_views_outlive_their_shard_and_share_its_memory(tmp_path):
     assert np.array(scale).ctypes.data != scale.data_ptr()
     del shard, scale
     assert all(view.tobytes() == before[name][2] for name, view in views.items())
+
+
+def test_a_pattern_for_mixtrals_router_spares_its_experts(tmp_path):
+    config = make_config("mixtral", num_hidden_layers=1)
+    tensors = make_weights(config)
+    shard = kvlane.load_shard(
+        write_folder(tmp_path, config, tensors), quantization="fp8", ignore=["re:.*gate"]
+    )
+    assert_holds(shard, expected_shard(config, quantize_online(config, tensors, "channel")))

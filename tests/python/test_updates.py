@@ -260,9 +260,13 @@ def test_what_progress_raises_stops_the_load(folder, shard):
     update = shard.update("b", progress=lambda *_: update.commit())
     with refused("invalid_argument", "from its own progress function"):
         update.load(folder)
-    with refused("invalid_argument", "has ended"):
-        update.commit()
-    assert not shard.usable
+    with refused("corrupt", "failed midway"):
+        arrays(shard)
+    with refused("cancelled"), shard.update("c", progress=lambda *_: update.abort()) as update:
+        update.load(folder)
+    with shard.update("d") as update:
+        update.load(folder)
+    assert (shard.usable, shard.version) == (True, "d")
 
 
 def test_a_created_shard_is_unusable_until_it_has_everything(folder):
