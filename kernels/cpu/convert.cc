@@ -103,7 +103,7 @@ struct Codec {
       // Added to a number whose last place is the target's, a value is rounded by the hardware,
       // subnormal or not. What the sum's bits gain is the mantissa, with its leading one.
       const IntVector exponent = hn::Max(hn::And(magnitude, all(kExponentMask)), all(kLeastNormal));
-      const IntVector large = hn::Add(exponent, all(kShift * kExponentOne));
+      const IntVector large = hn::Add(exponent, all(std::int64_t{kShift} * kExponentOne));
       const IntVector sum = bits_of(hn::Add(floats_of(magnitude), floats_of(large)));
       return hn::Add(hn::Sub(sum, large),
                      hn::ShiftRight<kShift>(hn::Sub(exponent, all(kLeastNormal))));

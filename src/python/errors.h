@@ -34,7 +34,7 @@ T unwrap(Result<T> result) {
 
 // Lets other Python threads run during `call`.
 template <class Call>
-auto unlocked(Call call) {
+auto unlocked(const Call& call) {
   struct Released {
     PyThreadState* thread = PyEval_SaveThread();
     ~Released() {

@@ -26,7 +26,7 @@ Result<> KvScales::stage(const Route& route, const Source& source, bool from_che
   const Dim heads = route.parts.first == 0 ? &Dims::heads : &Dims::kv_heads;
   const std::int64_t count = count_elements(source.shape());
   const bool per_head = blueprint_->kv_scales_per_head;
-  if (count != 1 && !(per_head && count == dims.*heads)) {
+  if (count != 1 && (!per_head || count != dims.*heads)) {
     return fail(ErrorKind::mismatch, "{} has shape {}, but must be one value{}", source.label(),
                 format_shape(source.shape()),
                 per_head ? fmt::format(", or one for each of {} heads", dims.*heads) : "");
