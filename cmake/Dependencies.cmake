@@ -26,6 +26,7 @@ kvlane_require(nlohmann_json nlohmann-json3-dev)
 kvlane_require(Boost "libboost1.81-dev or a later libboost-dev" 1.81 CONFIG)
 kvlane_require_pkg_config(libhwy libhwy-dev 1.0.3)
 kvlane_require_pkg_config(libpcre2-8 libpcre2-dev 10.30)
+kvlane_require_pkg_config(libxxhash libxxhash-dev 0.8.0)
 kvlane_require_pkg_config(ucx libucx-dev 1.13)
 
 find_program(KVLANE_CCACHE ccache)

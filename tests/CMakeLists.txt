@@ -24,7 +24,7 @@ target_link_libraries(convert_tables PRIVATE kvlane_kernels kvlane_flags PkgConf
 kvlane_test(weights weights_test.cc)
 kvlane_test(cache blocks_test.cc plan_test.cc)
 kvlane_test(transport conformance_test.cc)
-kvlane_test(protocol node_test.cc wire_test.cc)
+kvlane_test(protocol node_test.cc streaming_test.cc wire_test.cc)
 kvlane_test(agent agent_test.cc control_channel_test.cc fault_test.cc)
 kvlane_test(cli cli_test.cc)
 

@@ -5,7 +5,7 @@
 build_packages=(
   g++ cmake ninja-build pkg-config ccache
   "libboost1.81-dev|libboost-dev" libcli11-dev libexpected-dev libfmt-dev libhwy-dev
-  libpcre2-dev libspdlog-dev libtomlplusplus-dev libucx-dev nlohmann-json3-dev
+  libpcre2-dev libspdlog-dev libtomlplusplus-dev libucx-dev libxxhash-dev nlohmann-json3-dev
 )
 test_packages=(libgtest-dev libgmock-dev libbenchmark-dev python3-dev python3-venv)
 clang_tidy_packages="clang-tidy-22|clang-tidy-19"

@@ -23,11 +23,16 @@ struct AgentOptions {
   double lease_seconds = 30;         // How long an offer outlasts its last renewal.
   double peer_timeout_seconds = 10;  // A peer silent for this long is lost.
   std::int64_t staging_bytes = std::int64_t{64} << 20;  // For all peers together; 8 MiB or more.
+  bool allow_lossy = true;           // False refuses a pull that would lose precision or range.
+  std::vector<std::string> peers{};  // HOST:PORT of the agents that pull_by_id may ask.
 };
 
 struct OfferOptions {
   std::int64_t readers = 1;  // How many pulls to expect from each decode rank.
   std::string weights_version{};
+  std::vector<std::int64_t> token_ids{};  // The prompt's. If a pull has them too, they must agree.
+  bool ready = true;                      // False: only what Offer::mark_ready names is sent.
+  bool by_id = false;                     // Lets pull_by_id find it, without its ticket.
 };
 
 struct HoldOptions {
@@ -38,6 +43,7 @@ struct PullOptions {
   std::int64_t skip_tokens = 0;  // Tokens before this one are neither sent nor written.
   std::string weights_version{};
   double timeout_seconds = 30;
+  std::vector<std::int64_t> token_ids{};  // The prompt's, from token 0.
 };
 
 struct AgentStats {
@@ -63,7 +69,7 @@ class Agent {
 
   // Prefill: lends out the first `num_tokens` tokens of `blocks`. They must not change until the
   // offer is done.
-  Result<Offer> offer(std::string_view request_id, std::span<const std::int64_t> blocks,
+  Result<Offer> offer(std::string_view request_id, const BlockTables& blocks,
                       std::int64_t num_tokens, const OfferOptions& options = {});
 
   // Decode: keeps offers alive while their request queues. One ticket for each prefill rank.
@@ -71,8 +77,14 @@ class Agent {
 
   // Decode: writes tokens [skip_tokens, num_tokens) into `blocks`, which count from token 0 and
   // are the agent's until the pull is done. A pull of no tokens only releases the offers.
-  Result<Pull> pull(std::span<const std::string> tickets, std::span<const std::int64_t> blocks,
+  Result<Pull> pull(std::span<const std::string> tickets, const BlockTables& blocks,
                     std::int64_t num_tokens, const PullOptions& options = {});
+
+  // Decode: the same without tickets, and perhaps before the offers exist. `peers` has an address
+  // for each prefill rank, and all must be among AgentOptions::peers.
+  Result<Pull> pull_by_id(std::string_view request_id, std::span<const std::string> peers,
+                          const BlockTables& blocks, std::int64_t num_tokens,
+                          const PullOptions& options = {});
 
   // The requests that have ended since the last call, oldest first; at most the last 100,000.
   [[nodiscard]] std::vector<Handle> poll();

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,7 +16,9 @@ namespace kvlane {
 
 // One of a layer's arrays, such as K or V.
 struct Plane {
-  TensorView array{};  // [block, token, head, dim], with any strides.
+  // [block, token, head, dim], with any strides. With a packing it may lack the token axis, or that
+  // and the head axis, and is then copied by whole blocks.
+  TensorView array{};
   // What the array holds, if it is stored as another type, as FP8 often is as uint8.
   std::optional<DType> dtype{};
   // Names a format inside each head that kvlane can't read. It must be equal on both sides.
@@ -22,6 +26,28 @@ struct Plane {
 };
 
 using Layer = std::vector<Plane>;
+
+// Layers that share a block table.
+struct Group {
+  std::vector<std::int64_t> layers{};  // Indices into this cache's layers.
+  // Only a request's last `window` tokens are offered and pulled. Unset: all.
+  std::optional<std::int64_t> window{};
+  // In tokens, for a group in which no plane has a token axis. Unset, such a group holds a state:
+  // one block for each request, whatever its length.
+  std::optional<std::int64_t> block_size{};
+  std::optional<std::int64_t> kv_heads{};  // Unset: the cache's.
+};
+
+// A plane's scale, where real = stored * scale: one value, or one for each of this rank's heads.
+struct Scale {
+  Scale(float value = 1) : values{value} {}
+  Scale(std::vector<float> per_head) : values(std::move(per_head)) {}
+
+  std::vector<float> values;
+};
+
+// By layer, then by plane. All are 1 if it is empty, and so are those of a layer that is.
+using Scales = std::vector<std::vector<Scale>>;
 
 struct CacheOptions {
   std::string model{};  // Any label. It must be equal on both sides.
@@ -32,20 +58,34 @@ struct CacheOptions {
   std::int64_t tp_size = 1;
   std::int64_t first_layer = 0;                // Of this pipeline stage.
   std::optional<std::int64_t> total_layers{};  // Unset: this stage is the last.
-  // scales[layer][plane], where real = stored * scale. Empty: all are 1.
-  std::vector<std::vector<float>> scales{};
+  Scales scales{};
+  std::vector<Group> groups{};  // Each layer is in exactly one. Empty: all form one.
+};
+
+// A request's blocks from token 0: one list, or one for each group. It owns neither.
+struct BlockTables {
+  template <std::convertible_to<std::span<const std::int64_t>> List = std::vector<std::int64_t>>
+  BlockTables(const List& blocks = {}) : groups{std::span<const std::int64_t>(blocks)} {}
+  BlockTables(const std::vector<std::vector<std::int64_t>>& lists)
+      : groups(lists.begin(), lists.end()) {}
+
+  std::vector<std::span<const std::int64_t>> groups;
 };
 
 struct LocalCache;
 
 // One rank's paged KV cache, described once. It doesn't own the arrays, which must outlive every
-// agent that uses it. Copies are cheap.
+// agent that uses it. Copies are cheap, and are the same cache.
 class Cache {
  public:
   static Result<Cache> create(const std::vector<Layer>& layers, const CacheOptions& options = {});
 
+  // Both are those of the first layer's group.
   [[nodiscard]] std::int64_t num_blocks() const;
-  [[nodiscard]] std::int64_t block_size() const;  // In tokens.
+  [[nodiscard]] std::int64_t block_size() const;  // In tokens; 0 for a state.
+
+  // For offers and pulls from now on; those in flight keep theirs. Safe to call from any thread.
+  Result<> set_scales(const Scales& scales);
 
  private:
   friend class Agent;

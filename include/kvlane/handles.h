@@ -41,6 +41,11 @@ class Handle {
   std::shared_ptr<RequestState> state_;
 };
 
+struct Readiness {
+  std::optional<std::int64_t> layer{};       // An index into the cache's layers. Unset: all.
+  std::optional<std::int64_t> num_tokens{};  // From token 0. Unset: all that were offered.
+};
+
 // Succeeds when every reader has taken the blocks, or needed none of them.
 class Offer : public Handle {
  public:
@@ -48,6 +53,9 @@ class Offer : public Handle {
 
   // What decode needs in order to pull: printable ASCII that JSON doesn't escape.
   [[nodiscard]] const std::string& ticket() const;
+  // For an offer that wasn't made ready: those tokens are written, and won't change. News renews
+  // the lease. Once the offer has ended, it does nothing.
+  Result<> mark_ready(const Readiness& ready = {}) const;
 };
 
 // Succeeds when a pull of the same tickets takes over. Cancelling it only stops the renewals.
@@ -60,6 +68,9 @@ class Hold : public Handle {
 class Pull : public Handle {
  public:
   explicit Pull(const Handle& pull) : Handle(pull) {}
+
+  // Like wait, but succeeds as soon as that one of the cache's layers is written and verified.
+  Result<> wait_layer(std::int64_t layer, std::optional<double> timeout_seconds = {}) const;
 
   // Once done: the KV bytes received, and what carried them, such as "ucx tcp/lo".
   [[nodiscard]] std::int64_t bytes() const;

@@ -9,11 +9,13 @@
 
 #include "core/error.h"
 #include "core/float_format.h"
+#include "kernels/cpu/convert_runs.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/convert.cc"
 #include <hwy/foreach_target.h>  // Before highway.h.
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "kernels/cpu/unaligned-inl.h"
@@ -148,9 +150,17 @@ HWY_INLINE void write_pairs(FloatVector even, FloatVector odd, std::byte* to) {
 }
 #endif
 
-// `count` is a multiple of two vectors.
+// The run's length is a multiple of two vectors. As much of `ahead` is prefetched.
 template <class From, class To>
-void convert_vectors(const std::byte* src, std::byte* dst, std::int64_t count, Scaling scaling) {
+void convert_vectors(const ConvertRun& run, const ConvertRun& ahead) {
+  const std::byte* const src = run.src;
+  std::byte* const dst = run.dst;
+  const std::int64_t count = run.count;
+  const Scaling scaling = run.scaling;
+  const auto prefetch = [next_src = ahead.src, next_dst = ahead.dst](std::int64_t i) HWY_ATTR {
+    hwy::Prefetch(next_src + i * From::kBytes);
+    hwy::Prefetch(next_dst + i * To::kBytes);
+  };
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(Floats()));
   const FloatVector multiplier = hn::Set(Floats(), scaling.multiplier);
   const FloatVector divisor = hn::Set(Floats(), scaling.divisor);
@@ -160,6 +170,7 @@ void convert_vectors(const std::byte* src, std::byte* dst, std::int64_t count, S
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (From::kBytes == 2 && To::kBytes == 1) {
     for (std::int64_t i = 0; i < count; i += 2 * lanes) {
+      prefetch(i);
       const IntVector pairs = load(Ints(), src + 2 * i);
       write_pairs<To>(scale(From::decode(hn::ShiftLeft<16>(pairs))),
                       scale(From::decode(hn::And(pairs, all(~0xFFFF)))), dst + i);
@@ -168,6 +179,7 @@ void convert_vectors(const std::byte* src, std::byte* dst, std::int64_t count, S
   }
 #endif
   for (std::int64_t i = 0; i < count; i += lanes) {
+    prefetch(i);
     To::write(scale(From::read(src + i * From::kBytes)), dst + i * To::kBytes);
   }
 }
@@ -184,29 +196,61 @@ HWY_INLINE void with_codec(DType dtype, Visit visit) {
   KVLANE_ASSERT(found);
 }
 
-void convert_segments(const std::byte* src, DType from, std::byte* dst, DType to,
-                      std::int64_t count, std::span<const Scaling> scalings, std::int64_t segment) {
-  void (*vectors)(const std::byte*, std::byte*, std::int64_t, Scaling) = nullptr;
-  std::int64_t src_bytes = 0;
-  std::int64_t dst_bytes = 0;
-  with_codec(from, [&]<class From>(From) {
-    with_codec(to, [&]<class To>(To) {
-      vectors = convert_vectors<From, To>;
-      src_bytes = From::kBytes;
-      dst_bytes = To::kBytes;
+// The loop for one pair of dtypes.
+class Converter {
+ public:
+  Converter(DType from, DType to) {
+    with_codec(from, [&]<class From>(From) {
+      with_codec(to, [&]<class To>(To) {
+        vectors_ = convert_vectors<From, To>;
+        src_bytes_ = From::kBytes;
+        dst_bytes_ = To::kBytes;
+      });
     });
-  });
-  const auto step = static_cast<std::int64_t>(2 * hn::Lanes(Floats()));
-  for (std::int64_t at = 0, i = 0; at < count; at += segment, ++i) {
-    const std::int64_t length = std::min(segment, count - at);
-    const std::int64_t rest = length % step;
-    vectors(src + at * src_bytes, dst + at * dst_bytes, length - rest, scalings[i]);
-    if (rest == 0) continue;
+  }
+
+  // The run from its element `first` on.
+  [[nodiscard]] ConvertRun skip(const ConvertRun& run, std::int64_t first) const {
+    return {run.src + first * src_bytes_, run.dst + first * dst_bytes_, run.count - first,
+            run.scaling};
+  }
+
+  void operator()(const ConvertRun& run, const ConvertRun& ahead) const {
+    const auto step = static_cast<std::int64_t>(2 * hn::Lanes(Floats()));
+    const ConvertRun rest = skip(run, run.count - run.count % step);
+    vectors_({run.src, run.dst, run.count - rest.count, run.scaling}, ahead);
+    if (rest.count == 0) return;
     std::array<std::byte, 2 * kVectorBytes> padded{};
     std::array<std::byte, 2 * kVectorBytes> converted{};
-    std::memcpy(padded.data(), src + (at + length - rest) * src_bytes, rest * src_bytes);
-    vectors(padded.data(), converted.data(), step, scalings[i]);
-    std::memcpy(dst + (at + length - rest) * dst_bytes, converted.data(), rest * dst_bytes);
+    std::memcpy(padded.data(), rest.src, rest.count * src_bytes_);
+    vectors_({padded.data(), converted.data(), step, run.scaling}, ahead);
+    std::memcpy(rest.dst, converted.data(), rest.count * dst_bytes_);
+  }
+
+ private:
+  void (*vectors_)(const ConvertRun&, const ConvertRun&) = nullptr;
+  std::int64_t src_bytes_ = 0;
+  std::int64_t dst_bytes_ = 0;
+};
+
+void convert_segments(const std::byte* src, DType from, std::byte* dst, DType to,
+                      std::int64_t count, std::span<const Scaling> scalings, std::int64_t segment) {
+  const Converter converter(from, to);
+  for (std::int64_t at = 0, i = 0; at < count; at += segment, ++i) {
+    const ConvertRun run =
+        converter.skip({src, dst, std::min(count, at + segment), scalings[i]}, at);
+    converter(run, converter.skip(run, kConvertAhead));
+  }
+}
+
+void convert_batch(std::span<const ConvertRun> runs, DType from, DType to) {
+  const Converter converter(from, to);
+  const ConvertRun* ahead = runs.data();
+  std::int64_t lead = 0;  // In elements, from the current run to `ahead`.
+  for (const ConvertRun& run : runs) {
+    for (; lead < kConvertAhead && ahead != &runs.back(); ++ahead) lead += ahead->count;
+    converter(run, *ahead);
+    lead -= run.count;
   }
 }
 
@@ -283,6 +327,7 @@ namespace kvlane {
 namespace cpu {
 
 HWY_EXPORT(convert_segments);
+HWY_EXPORT(convert_batch);
 HWY_EXPORT(raise_amax_segments);
 HWY_EXPORT(halve_codes);
 
@@ -295,6 +340,10 @@ void convert(const void* src, DType from, void* dst, DType to, std::int64_t coun
   const auto kernel = HWY_DYNAMIC_DISPATCH(convert_segments);
   kernel(static_cast<const std::byte*>(src), from, static_cast<std::byte*>(dst), to, count,
          scalings, segment);
+}
+
+void cpu::convert_runs(std::span<const ConvertRun> runs, DType from, DType to) {
+  HWY_DYNAMIC_DISPATCH(convert_batch)(runs, from, to);
 }
 
 void raise_amax(const void* src, DType dtype, std::int64_t count, std::span<float> amax,

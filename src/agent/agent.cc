@@ -32,11 +32,11 @@ Agent::~Agent() { close(); }
 
 const std::string& Agent::address() const { return engine_->address(); }
 
-Result<Offer> Agent::offer(std::string_view request_id, std::span<const std::int64_t> blocks,
+Result<Offer> Agent::offer(std::string_view request_id, const BlockTables& blocks,
                            std::int64_t num_tokens, const OfferOptions& options) {
-  KVLANE_ASSIGN(auto spec, protocol::make_offer(engine_->cache(), blocks, num_tokens, options,
-                                                {secure_random(), secure_random()}));
-  KVLANE_ASSIGN(const Handle handle, engine_->offer(request_id, std::move(spec)));
+  KVLANE_ASSIGN(auto spec, protocol::make_offer(engine_->cache(), request_id, blocks, num_tokens,
+                                                options, {secure_random(), secure_random()}));
+  KVLANE_ASSIGN(const Handle handle, engine_->offer(std::move(spec)));
   return Offer(handle);
 }
 
@@ -46,10 +46,20 @@ Result<Hold> Agent::hold(std::span<const std::string> tickets, const HoldOptions
   return Hold(handle);
 }
 
-Result<Pull> Agent::pull(std::span<const std::string> tickets, std::span<const std::int64_t> blocks,
+Result<Pull> Agent::pull(std::span<const std::string> tickets, const BlockTables& blocks,
                          std::int64_t num_tokens, const PullOptions& options) {
   KVLANE_ASSIGN(auto spec,
                 protocol::make_pull(engine_->cache(), tickets, blocks, num_tokens, options));
+  KVLANE_ASSIGN(const Handle handle, engine_->pull(std::move(spec)));
+  return Pull(handle);
+}
+
+Result<Pull> Agent::pull_by_id(std::string_view request_id, std::span<const std::string> peers,
+                               const BlockTables& blocks, std::int64_t num_tokens,
+                               const PullOptions& options) {
+  KVLANE_ASSIGN(const auto addresses, engine_->find_peers(peers));
+  KVLANE_ASSIGN(auto spec, protocol::make_pull_by_id(engine_->cache(), request_id, addresses,
+                                                     blocks, num_tokens, options));
   KVLANE_ASSIGN(const Handle handle, engine_->pull(std::move(spec)));
   return Pull(handle);
 }

@@ -32,23 +32,22 @@ Result<ChunkHeader> ChunkHeader::read(std::span<const std::byte> chunk) {
   return header;
 }
 
-std::size_t Packer::pack(const protocol::Chunk& chunk, std::span<std::byte> slot, Stores stores) {
+std::size_t pack(const LocalCache& cache, const protocol::Chunk& chunk, std::span<std::byte> slot,
+                 Stores stores) {
   const std::int64_t bytes = chunk.range.bytes;
   ChunkHeader header{.range = chunk.range};
   header.header_sum = sum_of_header(header);
-  const std::int64_t start = chunk.selection.walk(cache_, chunk.range.offset, bytes, walks_);
-  header.payload_sum =
-      gather(walks_, start, slot.subspan(sizeof header, bytes), payload_seed(header), stores);
+  header.payload_sum = chunk.selection->gather(
+      cache, chunk.range.offset, slot.subspan(sizeof header, bytes), payload_seed(header), stores);
   std::memcpy(slot.data(), &header, sizeof header);
   return sizeof header + bytes;
 }
 
-bool Packer::unpack(const protocol::Chunk& chunk, const ChunkHeader& header,
-                    std::span<const std::byte> slot) {
-  const std::int64_t start =
-      chunk.selection.walk(cache_, header.range.offset, header.range.bytes, walks_);
-  return header.payload_sum == scatter(slot.subspan(sizeof header), walks_, start,
-                                       payload_seed(header), stores_for(chunk.selection.bytes()));
+bool unpack(const LocalCache& cache, const protocol::Chunk& chunk, const ChunkHeader& header,
+            std::span<const std::byte> slot) {
+  return header.payload_sum == chunk.selection->scatter(cache, header.range.offset,
+                                                        slot.subspan(sizeof header),
+                                                        payload_seed(header));
 }
 
 }  // namespace kvlane

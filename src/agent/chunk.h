@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include "cache/local_cache.h"
 #include "kernels/copy.h"
@@ -25,21 +24,12 @@ struct ChunkHeader {
 };
 static_assert(sizeof(ChunkHeader) == 64);
 
-// Moves chunks in and out of a cache. For one thread.
-class Packer {
- public:
-  explicit Packer(const LocalCache& cache) : cache_(cache) {}
+// Writes header and payload into `slot`, and returns their length.
+std::size_t pack(const LocalCache& cache, const protocol::Chunk& chunk, std::span<std::byte> slot,
+                 Stores stores);
 
-  // Writes header and payload into `slot`, and returns their length.
-  std::size_t pack(const protocol::Chunk& chunk, std::span<std::byte> slot, Stores stores);
-
-  // Inserts the payload and verifies it in one pass. Returns whether it was intact.
-  bool unpack(const protocol::Chunk& chunk, const ChunkHeader& header,
-              std::span<const std::byte> slot);
-
- private:
-  const LocalCache& cache_;
-  std::vector<Walk> walks_;
-};
+// Inserts the payload and verifies it. Returns whether it was intact.
+bool unpack(const LocalCache& cache, const protocol::Chunk& chunk, const ChunkHeader& header,
+            std::span<const std::byte> slot);
 
 }  // namespace kvlane

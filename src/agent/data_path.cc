@@ -104,7 +104,7 @@ std::size_t DataPath::gather(PeerId peer, Link& link, const transport::Slot& slo
   }
   const Stores stores = slot.shared ? link.stores.next() : Stores::cached;
   const auto start = std::chrono::steady_clock::now();
-  const std::size_t bytes = packer_.pack(*chunk, slot.bytes, stores);
+  const std::size_t bytes = pack(cache_, *chunk, slot.bytes, stores);
   if (slot.shared && bytes == slot.bytes.size()) {
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     link.stores.record(taken.count());
@@ -120,7 +120,7 @@ void DataPath::insert(PeerId peer, std::span<const std::byte> bytes) {
   std::optional<protocol::Chunk> chunk;
   step_([&](Node& node, Time) { chunk = node.begin_insert(peer, header->range); });
   if (!chunk) return;
-  const bool intact = packer_.unpack(*chunk, *header, bytes);
+  const bool intact = unpack(cache_, *chunk, *header, bytes);
   step_([&](Node& node, Time) { node.end_insert(*chunk, intact, links_.at(peer).end->route()); });
 }
 

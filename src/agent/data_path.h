@@ -26,7 +26,7 @@ class DataPath {
   using Step = std::function<void(const std::function<void(protocol::Node&, protocol::Time)>&)>;
 
   DataPath(const LocalCache& cache, std::unique_ptr<transport::Transport> transport, Step step)
-      : packer_(cache), transport_(std::move(transport)), step_(std::move(step)) {}
+      : cache_(cache), transport_(std::move(transport)), step_(std::move(step)) {}
 
   // These are for any thread.
   Result<> start();
@@ -53,7 +53,7 @@ class DataPath {
   std::size_t gather(protocol::PeerId peer, Link& link, const transport::Slot& slot);
   void insert(protocol::PeerId peer, std::span<const std::byte> bytes);
 
-  Packer packer_;
+  const LocalCache& cache_;
   std::unique_ptr<transport::Transport> transport_;
   Step step_;
   std::map<protocol::PeerId, Link> links_;

@@ -55,7 +55,9 @@ Engine::Engine(protocol::Config config)
 Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache> cache,
                                                const AgentOptions& options,
                                                const TransportFactory& make_transport) {
-  protocol::Config config{.cache = std::move(cache), .incarnation = secure_random()};
+  protocol::Config config{.cache = std::move(cache),
+                          .incarnation = secure_random(),
+                          .allow_lossy = options.allow_lossy};
   KVLANE_ASSIGN(config.lease, protocol::to_duration("lease_seconds", options.lease_seconds));
   KVLANE_ASSIGN(config.peer_timeout,
                 protocol::to_duration("peer_timeout_seconds", options.peer_timeout_seconds));
@@ -68,6 +70,11 @@ Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache>
         kMaxMessageBytes / 2);
   }
   KVLANE_ASSIGN(const Address listen, within("listen", Address::parse(options.listen)));
+  std::set<std::string> peers;
+  for (const std::string& peer : options.peers) {
+    KVLANE_ASSIGN(const Address address, within("peers", Address::parse(peer)));
+    peers.insert(address.format());
+  }
 
   KVLANE_ASSIGN(auto control, ControlChannel::listen(listen));
   KVLANE_ASSIGN(config.address, advertised_address(control->bound(), options.advertise));
@@ -79,6 +86,7 @@ Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache>
   config.locality = transport->locality();
 
   std::shared_ptr<Engine> engine(new Engine(std::move(config)));
+  engine->peers_ = std::move(peers);
   if (auto started = engine->start(std::move(control), std::move(transport)); !started) {
     engine->close();
     return started.error();
@@ -120,7 +128,7 @@ void Engine::step(const std::function<void(Node&, Time)>& event) {
   event(node_, std::chrono::steady_clock::now());
   for (protocol::Action& action : node_.take_actions()) carry_out(std::move(action));
   // Moved only forward: a tick that comes early finds nothing due, and sets it again.
-  if (const Time next = node_.next_deadline(); next < timer_at_) {
+  if (const Time next = node_.next_deadline(); next < timer_at_ && control_) {
     timer_at_ = next;
     control_->set_timer(next);
   }
@@ -134,6 +142,10 @@ void Engine::carry_out(protocol::Action action) {
   const auto handle = [this]<class A>(A& a) {
     if constexpr (std::is_same_v<A, protocol::End>) {
       end(std::move(a));
+    } else if constexpr (std::is_same_v<A, protocol::Arrived>) {
+      arrive(a);
+    } else if constexpr (std::is_same_v<A, protocol::Warn>) {
+      log_lines_.emplace_back(LogLevel::warning, std::move(a.text));
     } else if constexpr (std::is_same_v<A, protocol::Dial>) {
       control_->dial(a.peer, std::move(a.address));
     } else if constexpr (std::is_same_v<A, protocol::Send>) {
@@ -152,6 +164,15 @@ void Engine::carry_out(protocol::Action action) {
   std::visit(handle, action);
 }
 
+void Engine::arrive(const protocol::Arrived& arrived) {
+  RequestState& request = *running_.at(arrived.request);
+  {
+    const std::scoped_lock lock(request.mutex);
+    for (const std::int64_t layer : arrived.layers) request.arrived[layer] = true;
+  }
+  request.progressed.notify_all();
+}
+
 void Engine::end(protocol::End end) {
   const auto request = std::move(running_.extract(end.request).mapped());
   const bool routine = end.outcome || end.outcome.error().kind == ErrorKind::cancelled;
@@ -165,6 +186,7 @@ void Engine::end(protocol::End end) {
     request->end = std::move(end);
   }
   request->ended.notify_all();
+  request->progressed.notify_all();
 }
 
 Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id,
@@ -176,6 +198,8 @@ Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id,
   request->serial = ++last_serial;
   request->request_id = request_id;
   request->engine = weak_from_this();
+  request->layers = kind == RequestKind::pull ? std::ssize(cache_->description.layers) : 0;
+  request->arrived.resize(request->layers);
 
   Result<> begun;
   step([&](Node&, Time now) {
@@ -186,11 +210,34 @@ Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id,
   return Handle(std::move(request));
 }
 
-Result<Handle> Engine::offer(std::string_view request_id, protocol::OfferSpec spec) {
-  return submit(RequestKind::offer, request_id, [&](RequestState& request, Time now) -> Result<> {
-    KVLANE_ASSIGN(request.ticket, node_.offer(now, request.serial, request_id, std::move(spec)));
-    return {};
-  });
+Result<Handle> Engine::offer(protocol::OfferSpec spec) {
+  return submit(RequestKind::offer, spec.request_id,
+                [&](RequestState& request, Time now) -> Result<> {
+                  KVLANE_ASSIGN(request.ticket, node_.offer(now, request.serial, std::move(spec)));
+                  return {};
+                });
+}
+
+Result<> Engine::mark_ready(protocol::Serial serial, const Readiness& ready) {
+  Result<> marked = check_process();
+  if (marked)
+    step([&](Node& node, Time now) {
+      marked = node.mark_ready(now, serial, ready.layer, ready.num_tokens);
+    });
+  return marked;
+}
+
+Result<std::vector<std::string>> Engine::find_peers(std::span<const std::string> addresses) const {
+  std::vector<std::string> found;
+  for (const std::string& text : addresses) {
+    KVLANE_ASSIGN(const Address address, within("peers", Address::parse(text)));
+    if (!peers_.contains(found.emplace_back(address.format()))) {
+      return fail(ErrorKind::denied,
+                  "{} is not among this agent's peers; only those may be pulled from by id",
+                  quote(text));
+    }
+  }
+  return found;
 }
 
 Result<Handle> Engine::pull(protocol::PullSpec spec) {

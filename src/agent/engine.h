@@ -9,6 +9,8 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -35,7 +37,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] const LocalCache& cache() const { return *cache_; }
 
-  Result<Handle> offer(std::string_view request_id, protocol::OfferSpec spec);
+  Result<Handle> offer(protocol::OfferSpec spec);
+  Result<> mark_ready(protocol::Serial serial, const Readiness& ready);
+  // The addresses as this agent dials them. Fails unless each is among its configured peers.
+  Result<std::vector<std::string>> find_peers(std::span<const std::string> addresses) const;
   Result<Handle> pull(protocol::PullSpec spec);
   void cancel(protocol::Serial serial);
   std::vector<Handle> poll();
@@ -54,10 +59,12 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Result<Handle> submit(RequestKind kind, std::string_view request_id,
                         const std::function<Result<>(RequestState&, protocol::Time)>& begin);
   void carry_out(protocol::Action action);
+  void arrive(const protocol::Arrived& arrived);
   void end(protocol::End end);
 
   std::shared_ptr<const LocalCache> cache_;
   std::string address_;
+  std::set<std::string> peers_;
   std::once_flag closed_;
   pid_t process_ = getpid();
   std::shared_ptr<Engine> leaked_;

@@ -9,6 +9,30 @@
 #include "core/error.h"
 
 namespace kvlane {
+namespace {
+
+// The request's outcome, or success if `reached` holds before it has one.
+template <class Condition>
+Result<> wait_until(const RequestState& state, std::condition_variable& signal,
+                    std::optional<double> timeout_seconds, Condition reached) {
+  if (timeout_seconds && std::isnan(*timeout_seconds)) return invalid("timeout_seconds is NaN");
+  const auto engine = state.engine.lock();
+  const Result<> usable = engine ? engine->check_process() : Result<>();
+  std::unique_lock lock(state.mutex);
+  const auto is_over = [&] { return state.end.has_value() || reached(); };
+  if (!is_over()) KVLANE_TRY(usable);
+  if (timeout_seconds) {
+    // A clock's ticks can't count up to infinity.
+    signal.wait_for(lock, std::chrono::duration<double>(std::clamp(*timeout_seconds, 0.0, 1e9)),
+                    is_over);
+  } else {
+    signal.wait(lock, is_over);
+  }
+  if (!is_over()) return Error{ErrorKind::still_running, "the request is still running"};
+  return state.end ? state.end->outcome : Result<>();
+}
+
+}  // namespace
 
 RequestKind Handle::kind() const { return state_->kind; }
 
@@ -22,20 +46,7 @@ bool Handle::done() const {
 }
 
 Result<> Handle::wait(std::optional<double> timeout_seconds) const {
-  if (timeout_seconds && std::isnan(*timeout_seconds)) return invalid("timeout_seconds is NaN");
-  if (const auto engine = state_->engine.lock(); engine && !done())
-    KVLANE_TRY(engine->check_process());
-  std::unique_lock lock(state_->mutex);
-  const auto has_ended = [&] { return state_->end.has_value(); };
-  if (timeout_seconds) {
-    // A clock's ticks can't count up to infinity.
-    const std::chrono::duration<double> timeout(std::clamp(*timeout_seconds, 0.0, 1e9));
-    state_->ended.wait_for(lock, timeout, has_ended);
-  } else {
-    state_->ended.wait(lock, has_ended);
-  }
-  if (!state_->end) return Error{ErrorKind::still_running, "the request is still running"};
-  return state_->end->outcome;
+  return wait_until(*state_, state_->ended, timeout_seconds, [] { return false; });
 }
 
 void Handle::cancel(bool wait) const {
@@ -44,6 +55,18 @@ void Handle::cancel(bool wait) const {
 }
 
 const std::string& Offer::ticket() const { return state().ticket; }
+
+Result<> Offer::mark_ready(const Readiness& ready) const {
+  const auto engine = state().engine.lock();
+  return engine ? engine->mark_ready(state().serial, ready) : Result<>();
+}
+
+Result<> Pull::wait_layer(std::int64_t layer, std::optional<double> timeout_seconds) const {
+  const RequestState& request = state();
+  KVLANE_TRY(check_range("layer", layer, 0, request.layers - 1));
+  return wait_until(request, request.progressed, timeout_seconds,
+                    [&] { return request.arrived[layer]; });
+}
 
 std::int64_t Pull::bytes() const {
   const std::scoped_lock lock(state().mutex);

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "kvlane/handles.h"
 #include "protocol/actions.h"
@@ -20,11 +21,15 @@ struct RequestState {
   protocol::Serial serial = 0;
   std::string request_id;
   std::string ticket;
+  std::int64_t layers = 0;
   std::weak_ptr<Engine> engine;
 
   mutable std::mutex mutex;
   mutable std::condition_variable ended;
   std::optional<protocol::End> end;
+  // A pull's layers. They have their own signal, so that those who wait for the end sleep on.
+  mutable std::condition_variable progressed;
+  std::vector<bool> arrived;
 };
 
 }  // namespace kvlane

@@ -4,8 +4,33 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/numbers.h"
 
 namespace kvlane {
+namespace {
+
+// The entries that hold the tokens.
+Result<std::span<const std::int64_t>> find_used(const LocalGroup& group,
+                                                std::span<const std::int64_t> blocks,
+                                                TokenRange tokens) {
+  if (group.block_size == kMaxTokens && blocks.size() != 1) {
+    return invalid(
+        "a state takes one block, but {} were given; for pages of tokens, state the group's "
+        "block_size",
+        blocks.size());
+  }
+  const std::int64_t needed = divide_up(tokens.end, group.block_size);
+  if (std::ssize(blocks) < needed) {
+    return invalid("{} tokens need {} blocks of {}, but {} were given", tokens.end, needed,
+                   group.block_size, blocks.size());
+  }
+  const auto used =
+      blocks.first(needed).subspan(tokens.last(group.window).begin / group.block_size);
+  KVLANE_TRY(check_in_range("block", used, group.num_blocks));
+  return used;
+}
+
+}  // namespace
 
 Result<> check_in_range(std::string_view what, std::span<const std::int64_t> blocks,
                         std::int64_t num_blocks) {
@@ -25,6 +50,32 @@ Result<> check_distinct(std::string_view what, std::span<const std::int64_t> blo
     return invalid("{} {} is repeated; each block can be written only once", what, *repeated);
   }
   return {};
+}
+
+Result<SharedTables> make_tables(const LocalCache& cache, const BlockTables& blocks,
+                                 TokenRange tokens, Access access) {
+  KVLANE_TRY(check_range("num_tokens", tokens.end, 0, kMaxTokens));
+  KVLANE_TRY(check_range("skip_tokens", tokens.begin, 0, tokens.end));
+  const std::size_t groups = cache.groups.size();
+  Tables tables(groups);
+  if (tokens.size() == 0) return std::make_shared<const Tables>(std::move(tables));
+  if (blocks.groups.size() != groups) {
+    return invalid("blocks must have a list for each of the cache's {} groups, but has {}", groups,
+                   blocks.groups.size());
+  }
+  Tables written(groups);  // By pool.
+  for (std::size_t g = 0; g < groups; ++g) {
+    const LocalGroup& group = cache.groups[g];
+    if (group.block_size == 0) continue;
+    const auto used = find_used(group, blocks.groups[g], tokens);
+    if (!used) return groups == 1 ? used.error() : used.error().within(fmt::format("group {}", g));
+    tables[g].assign(blocks.groups[g].data(), used->data() + used->size());
+    if (access == Access::write)
+      written[group.pool].insert(written[group.pool].end(), used->begin(), used->end());
+  }
+  if (access == Access::write) KVLANE_TRY(Result<>(cache.writable));
+  for (const auto& pool : written) KVLANE_TRY(check_distinct("block", pool));
+  return std::make_shared<const Tables>(std::move(tables));
 }
 
 }  // namespace kvlane

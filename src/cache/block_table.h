@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
+#include <vector>
 
+#include "cache/local_cache.h"
 #include "kvlane/result.h"
 
 namespace kvlane {
@@ -17,5 +20,14 @@ Result<> check_in_range(std::string_view what, std::span<const std::int64_t> blo
 
 // Two writes to one block would leave either's bytes.
 Result<> check_distinct(std::string_view what, std::span<const std::int64_t> blocks);
+
+// A request's blocks from token 0, for each group.
+using Tables = std::vector<std::vector<std::int64_t>>;
+using SharedTables = std::shared_ptr<const Tables>;
+
+// Checks and copies a caller's tables. Entries that hold none of `tokens`, or none within their
+// group's window, may be anything, as engines leave placeholders there.
+Result<SharedTables> make_tables(const LocalCache& cache, const BlockTables& blocks,
+                                 TokenRange tokens, Access access);
 
 }  // namespace kvlane

@@ -1,6 +1,6 @@
 #include "cache/description.h"
 
-#include <cmath>
+#include <tuple>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -10,24 +10,24 @@ namespace {
 
 Result<> check_plane(const PlaneDescription& plane, std::int64_t tp_size) {
   KVLANE_TRY(check_label("packing", plane.packing));
-  KVLANE_TRY(check_range("the number of KV heads", plane.total_heads, 1, kMaxHeads));
+  KVLANE_TRY(check_range("the number of KV heads", plane.total_heads, 1, kMaxHeads * kMaxRanks));
   KVLANE_TRY(check_range("the number of heads here", plane.heads, 1, plane.total_heads));
   KVLANE_TRY(check_range("head size", plane.head_size, 1, kMaxTokenBytes / plane.heads));
   if (plane.total_heads % plane.heads != 0 || tp_size * plane.heads % plane.total_heads != 0) {
     return invalid("{} KV heads don't split evenly over {} ranks", plane.total_heads, tp_size);
   }
-  if (!std::isfinite(plane.scale) || plane.scale <= 0) {
-    return invalid("scale is {}; it must be finite and above zero", plane.scale);
-  }
-  return {};
-}
-
-bool same_shape(const PlaneDescription& a, const PlaneDescription& b) {
-  return a.dtype == b.dtype && a.total_heads == b.total_heads && a.heads == b.heads &&
-         a.head_size == b.head_size;
+  KVLANE_TRY(check_range("block size", plane.block_size, 1, kMaxTokens));
+  return check_range("window", plane.window, 1, kMaxTokens);
 }
 
 }  // namespace
+
+bool PlaneDescription::has_shape_of(const PlaneDescription& other) const {
+  const auto shape = [](const PlaneDescription& p) {
+    return std::tie(p.dtype, p.total_heads, p.heads, p.head_size, p.whole_blocks);
+  };
+  return shape(*this) == shape(other);
+}
 
 Result<> CacheDescription::check() const {
   KVLANE_TRY(check_label("model", model));
@@ -43,15 +43,18 @@ Result<> CacheDescription::check() const {
                            1, kMaxPlanes));
     for (std::size_t p = 0; p < planes.size(); ++p) {
       auto checked = check_plane(planes[p], tp_size);
-      if (planes[p].pairing != Pairing::none && (p == 0 || !same_shape(planes[p - 1], planes[p]))) {
+      if (planes[p].pairing != Pairing::none &&
+          (p == 0 || !planes[p - 1].has_shape_of(planes[p]))) {
         checked = invalid("it is not the twin of the plane before it");
+      }
+      if (planes[p].block_size != planes[0].block_size || planes[p].window != planes[0].window) {
+        checked = invalid("its block size or window is not that of its layer");
       }
       if (!checked) return within(fmt::format("layer {}, plane {}", i, p), checked);
       token_bytes += planes[p].heads * planes[p].head_bytes();
     }
   }
-  KVLANE_TRY(check_range("the size of a token in bytes", token_bytes, 1, kMaxTokenBytes));
-  return check_range("block size", block_size, 1, kMaxTokens);
+  return check_range("the size of a token in bytes", token_bytes, 1, kMaxTokenBytes);
 }
 
 }  // namespace kvlane

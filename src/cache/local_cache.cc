@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
+#include <numeric>
 #include <set>
 
 #include "core/error.h"
@@ -10,14 +12,18 @@
 namespace kvlane {
 namespace {
 
+bool has_tokens(const Plane& plane) { return plane.array.shape.size() == 4; }
+
 Result<View> view_of(const Plane& plane) {
   KVLANE_ASSIGN(View view, View::of(plane.array));
-  if (view.axes.size() != 4) {
+  const std::size_t rank = view.axes.size();
+  if (rank != 4 && (plane.packing.empty() || rank < 2 || rank > 4)) {
     return invalid(
-        "the shape is {}; a plane has the four axes [block, token, head, dim], in any "
-        "memory order",
+        "the shape is {}; a plane has the four axes [block, token, head, dim], in any memory "
+        "order, or with a packing tag [block, head, dim] or [block, dim]",
         view.shape());
   }
+  view.axes.insert(view.axes.begin() + kTokenAxis, 4 - rank, Axis{});
   view.dtype = plane.dtype.value_or(view.dtype);
   if (view.dtype != plane.array.dtype &&
       (plane.array.dtype != DType::uint8 || element_bytes(view.dtype) != 1)) {
@@ -27,88 +33,132 @@ Result<View> view_of(const Plane& plane) {
   return view;
 }
 
+// Which group each layer is in.
+Result<std::vector<std::size_t>> assign_layers(const std::vector<Group>& groups,
+                                               std::int64_t layers) {
+  KVLANE_TRY(check_range("the number of groups", std::ssize(groups), 1, kMaxLayers));
+  std::vector<std::size_t> group_of(layers, groups.size());
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    for (const std::int64_t layer : groups[g].layers) {
+      KVLANE_TRY(check_range(fmt::format("a layer of group {}", g), layer, 0, layers - 1));
+      if (group_of[layer] != groups.size())
+        return invalid("layer {} is in groups {} and {}", layer, group_of[layer], g);
+      group_of[layer] = g;
+    }
+  }
+  const auto left_out = std::ranges::find(group_of, groups.size());
+  if (left_out != group_of.end())
+    return invalid("layer {} is in no group", left_out - group_of.begin());
+  return group_of;
+}
+
+// Its numbers come from its first plane with a token axis, or else from its first.
+Result<LocalGroup> measure_group(const Group& group, const std::vector<Layer>& layers) {
+  KVLANE_TRY(check_range("window", group.window.value_or(1), 1, kMaxTokens));
+  KVLANE_TRY(check_range("block_size", group.block_size.value_or(1), 1, kMaxTokens - 1));
+  const Plane* first = nullptr;
+  for (const std::int64_t layer : group.layers) {
+    for (const Plane& plane : layers[layer]) {
+      if (first == nullptr || (has_tokens(plane) && !has_tokens(*first))) first = &plane;
+    }
+  }
+  if (first == nullptr || first->array.shape.empty()) return LocalGroup{};
+  const auto& shape = first->array.shape;
+  // A state is one endless block, and is valid only after the last token.
+  const std::int64_t block_size =
+      group.block_size.value_or(has_tokens(*first) ? shape[kTokenAxis] : kMaxTokens);
+  return LocalGroup{shape[kBlockAxis], block_size,
+                    block_size == kMaxTokens ? 1 : group.window.value_or(kMaxTokens)};
+}
+
+// In the whole model.
+Result<std::int64_t> count_heads(const Plane& plane, const View& view, bool is_first,
+                                 std::optional<std::int64_t> kv_heads, std::int64_t tp_size) {
+  const std::int64_t heads = view.axes[kHeadAxis].count;
+  KVLANE_TRY(check_range("the number of heads here", heads, 1, kMaxHeads));
+  // Nothing says that ranks hold the same opaque bytes, so each holds a share of its own.
+  if (!has_tokens(plane)) return heads * tp_size;
+  if (!kv_heads) return heads;
+  KVLANE_TRY(check_range("kv_heads", *kv_heads, 1, kMaxHeads));
+  const std::int64_t share = std::max<std::int64_t>(1, *kv_heads / tp_size);
+  // A later plane may have one head for several of the first's, as per-token scales do.
+  if (heads == share || (!is_first && share % heads == 0)) return *kv_heads * heads / share;
+  return invalid("the shape is {}, with {} heads, but kv_heads={} over tp_size={} gives a rank {}",
+                 view.shape(), heads, *kv_heads, tp_size, share);
+}
+
 Pairing pairing_of(const View& previous, const View& view) {
   if (previous.dtype != view.dtype || previous.axes != view.axes) return Pairing::none;
   const auto [begin, end] = view.select(kBlockAxis, 0).extent();
   return std::abs(view.data - previous.data) < end - begin ? Pairing::interleaved : Pairing::twin;
 }
 
-Result<> check_scales(const std::vector<Layer>& layers, const CacheOptions& options) {
-  if (options.scales.empty()) return {};
-  if (options.scales.size() != layers.size()) {
-    return invalid("there are scales for {} layers, but the cache has {}", options.scales.size(),
-                   layers.size());
-  }
-  for (std::size_t i = 0; i < layers.size(); ++i) {
-    if (options.scales[i].size() != layers[i].size()) {
-      return invalid("layer {} has {} planes but {} scales", i, layers[i].size(),
-                     options.scales[i].size());
-    }
-  }
-  return {};
-}
-
 // Appends a plane to the cache's last layer.
-Result<> add_plane(LocalCache& cache, const Plane& plane, float scale,
-                   const CacheOptions& options) {
+Result<> add_plane(LocalCache& cache, const Plane& plane, const LocalGroup& group,
+                   std::optional<std::int64_t> kv_heads) {
   KVLANE_ASSIGN(const View view, view_of(plane));
-  CacheDescription& description = cache.description;
-  if (cache.views.front().empty()) {
-    cache.num_blocks = view.axes[kBlockAxis].count;
-    description.block_size = view.axes[kTokenAxis].count;
+  if (view.axes[kBlockAxis].count != group.num_blocks ||
+      (has_tokens(plane) && view.axes[kTokenAxis].count != group.block_size)) {
+    return invalid("the shape is {}, but its group has {} blocks of {} tokens", view.shape(),
+                   group.num_blocks, group.block_size);
   }
-  if (view.axes[kBlockAxis].count != cache.num_blocks ||
-      view.axes[kTokenAxis].count != description.block_size) {
-    return invalid("the shape is {}, but the first plane has {} blocks of {} tokens", view.shape(),
-                   cache.num_blocks, description.block_size);
-  }
-
-  const std::int64_t heads = view.axes[kHeadAxis].count;
-  if (options.kv_heads && options.tp_size > 0) {
-    const std::int64_t share = std::max<std::int64_t>(1, *options.kv_heads / options.tp_size);
-    if (heads != share) {
-      return invalid(
-          "the shape is {}, with {} heads, but kv_heads={} over tp_size={} gives a rank "
-          "{}",
-          view.shape(), heads, *options.kv_heads, options.tp_size, share);
-    }
-  }
-
   auto& views = cache.views.back();
-  description.layers.back().push_back(
-      {.dtype = view.dtype,
-       .packing = plane.packing,
-       .scale = scale,
-       .total_heads = options.kv_heads.value_or(heads),
-       .heads = heads,
-       .head_size = view.axes[kDimAxis].count,
-       .pairing = views.empty() ? Pairing::none : pairing_of(views.back(), view)});
+  auto& planes = cache.description.layers.back();
+  PlaneDescription added{.dtype = view.dtype,
+                         .packing = plane.packing,
+                         .heads = view.axes[kHeadAxis].count,
+                         .head_size = view.axes[kDimAxis].count,
+                         .block_size = group.block_size,
+                         .whole_blocks = !has_tokens(plane),
+                         .window = group.window};
+  KVLANE_ASSIGN(added.total_heads,
+                count_heads(plane, view, views.empty(), kv_heads, cache.description.tp_size));
+  if (!views.empty() && planes.back().has_shape_of(added))
+    added.pairing = pairing_of(views.back(), view);
+  planes.push_back(std::move(added));
   views.push_back(view);
   return {};
 }
 
-// As in `[(k, v)] * layers`, where each layer would overwrite the one before.
-Result<> check_no_plane_twice(const LocalCache& cache) {
-  std::set<const std::byte*> seen;
+// Groups may share memory, if a block belongs to one at a time. Within a group, as in
+// `[(k, v)] * layers`, each layer would overwrite the one before.
+Result<> find_pools(LocalCache& cache) {
+  std::map<const std::byte*, std::set<std::size_t>> users;
+  for (std::size_t g = 0; g < cache.groups.size(); ++g) cache.groups[g].pool = g;
   for (std::size_t i = 0; i < cache.views.size(); ++i) {
     for (const View& view : cache.views[i]) {
-      if (!seen.insert(view.data).second) {
+      auto& groups = users[view.data];
+      if (!groups.insert(cache.group_of[i]).second) {
         return invalid(
             "a plane of layer {} is the same memory as an earlier one, so the cache can't be "
             "written",
             i);
       }
+      for (const std::size_t g : groups) cache.groups[g].pool = cache.groups[*groups.begin()].pool;
     }
   }
   return {};
+}
+
+void warn_of_unstated_heads(const CacheDescription& description) {
+  for (const auto& layer : description.layers) {
+    const PlaneDescription& plane = layer.front();
+    if (plane.heads == 1 || description.replicas(plane) == 1) continue;
+    log(LogLevel::warning,
+        "without kv_heads, all {} ranks are taken to hold the same {} heads; if they are split, "
+        "state kv_heads",
+        description.tp_size, plane.heads);
+    return;
+  }
 }
 
 }  // namespace
 
 Result<LocalCache> LocalCache::create(const std::vector<Layer>& layers,
                                       const CacheOptions& options) {
-  KVLANE_TRY(check_scales(layers, options));
+  KVLANE_TRY(check_range("the number of layers", std::ssize(layers), 1, kMaxLayers));
   KVLANE_TRY(check_range("first_layer", options.first_layer, 0, kMaxLayers));
+  KVLANE_TRY(check_range("tp_size", options.tp_size, 1, kMaxRanks));
   LocalCache cache;
   cache.description = {
       .model = options.model,
@@ -117,27 +167,34 @@ Result<LocalCache> LocalCache::create(const std::vector<Layer>& layers,
       .first_layer = options.first_layer,
       .total_layers = options.total_layers.value_or(options.first_layer + std::ssize(layers))};
 
+  std::vector<Group> groups = options.groups;
+  if (groups.empty()) {
+    groups.push_back({.layers = std::vector<std::int64_t>(layers.size())});
+    std::iota(groups[0].layers.begin(), groups[0].layers.end(), 0);
+  }
+  KVLANE_ASSIGN(cache.group_of, assign_layers(groups, std::ssize(layers)));
+  for (std::size_t g = 0; g < groups.size(); ++g) {
+    KVLANE_ASSIGN(cache.groups.emplace_back(),
+                  within(fmt::format("group {}", g), measure_group(groups[g], layers)));
+  }
   for (std::size_t i = 0; i < layers.size(); ++i) {
     KVLANE_TRY(check_range(fmt::format("the number of planes in layer {}", i),
                            std::ssize(layers[i]), 1, kMaxPlanes));
     cache.views.emplace_back();
     cache.description.layers.emplace_back();
+    const std::size_t g = cache.group_of[i];
     for (std::size_t p = 0; p < layers[i].size(); ++p) {
       const std::string where = fmt::format("layer {}, plane {}", i, p);
-      const float scale = options.scales.empty() ? 1.0F : options.scales[i][p];
-      KVLANE_TRY(within(where, add_plane(cache, layers[i][p], scale, options)));
+      const auto kv_heads = groups[g].kv_heads ? groups[g].kv_heads : options.kv_heads;
+      KVLANE_TRY(within(where, add_plane(cache, layers[i][p], cache.groups[g], kv_heads)));
       if (cache.writable) cache.writable = within(where, cache.views[i][p].check_writable());
     }
   }
   KVLANE_TRY(cache.description.check());
-  if (cache.writable) cache.writable = check_no_plane_twice(cache);
-  if (const std::int64_t heads = cache.description.layers[0][0].heads;
-      !options.kv_heads && options.tp_size > 1 && heads > 1) {
-    log(LogLevel::warning,
-        "without kv_heads, all {} ranks are taken to hold the same {} heads; if they are split, "
-        "state kv_heads",
-        options.tp_size, heads);
-  }
+  KVLANE_ASSIGN(ScaleSet scales, ScaleSet::make(options.scales, cache.description));
+  cache.scales->set(std::move(scales));
+  if (cache.writable) cache.writable = find_pools(cache);
+  warn_of_unstated_heads(cache.description);
   return cache;
 }
 
@@ -146,8 +203,16 @@ Result<Cache> Cache::create(const std::vector<Layer>& layers, const CacheOptions
   return Cache(std::make_shared<const LocalCache>(std::move(local)));
 }
 
-std::int64_t Cache::num_blocks() const { return local_->num_blocks; }
+std::int64_t Cache::num_blocks() const { return local_->groups[local_->group_of[0]].num_blocks; }
 
-std::int64_t Cache::block_size() const { return local_->description.block_size; }
+std::int64_t Cache::block_size() const {
+  return local_->groups[local_->group_of[0]].block_size % kMaxTokens;
+}
+
+Result<> Cache::set_scales(const Scales& scales) {
+  KVLANE_ASSIGN(ScaleSet set, ScaleSet::make(scales, local_->description));
+  local_->scales->set(std::move(set));
+  return {};
+}
 
 }  // namespace kvlane

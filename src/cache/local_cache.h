@@ -2,19 +2,29 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "cache/description.h"
+#include "cache/scales.h"
 #include "core/view.h"
 #include "kvlane/cache.h"
 
 namespace kvlane {
 
-// The axes of a plane's view.
+// The axes of a plane's view. One that is copied by whole blocks has a token axis of length 1.
 inline constexpr std::size_t kBlockAxis = 0;
 inline constexpr std::size_t kTokenAxis = 1;
 inline constexpr std::size_t kHeadAxis = 2;
 inline constexpr std::size_t kDimAxis = 3;
+
+// Peers don't learn of groups, so the two sides may group their layers differently.
+struct LocalGroup {
+  std::int64_t num_blocks = 0;
+  std::int64_t block_size = 0;  // 0: it has no layer on this stage.
+  std::int64_t window = kMaxTokens;
+  std::size_t pool = 0;  // The first group whose layers lie in the same memory.
+};
 
 // This process's cache: its description, and the memory that no peer learns of.
 struct LocalCache {
@@ -27,8 +37,10 @@ struct LocalCache {
 
   CacheDescription description;
   std::vector<std::vector<View>> views;
-  std::int64_t num_blocks = 0;
-  Result<> writable;  // A cache that can't be written can still be offered.
+  std::vector<LocalGroup> groups;
+  std::vector<std::size_t> group_of;  // Each layer.
+  Result<> writable;                  // A cache that can't be written can still be offered.
+  std::shared_ptr<CurrentScales> scales = std::make_shared<CurrentScales>();
 };
 
 }  // namespace kvlane

@@ -22,19 +22,39 @@ constexpr std::string_view kSameModel = "both sides must serve the same model";
 Result<> check_planes_match(const PlaneDescription& there, const PlaneDescription& here) {
   KVLANE_TRY(same("packing", quote(there.packing), quote(here.packing),
                   "packed planes are copied only between equal tags"));
-  KVLANE_TRY(
-      same("dtype", name(there.dtype), name(here.dtype), "both caches must have the same dtype"));
+  if (!there.is_convertible() || !here.is_convertible()) {
+    KVLANE_TRY(
+        same("dtype", name(there.dtype), name(here.dtype),
+             "a packed or integer plane can't be converted; if uint8 holds FP8, declare it"));
+  }
+  KVLANE_TRY(same("having a token axis", !there.whole_blocks, !here.whole_blocks, kSameModel));
+  KVLANE_TRY(same("block size", there.unit_tokens(), here.unit_tokens(),
+                  "a plane without a token axis is copied by whole blocks"));
   KVLANE_TRY(same("the number of KV heads", there.total_heads, here.total_heads,
-                  "both sides must serve the same model, and state kv_heads if it is split"));
-  KVLANE_TRY(same("head size", there.head_size, here.head_size, kSameModel));
-  return same("scale", there.scale, here.scale, "both caches must have the same scales");
+                  "both sides must serve the same model, and state kv_heads if it is split; a "
+                  "plane with one head for each rank needs the same tp_size"));
+  return same("head size", there.head_size, here.head_size, kSameModel);
+}
+
+// Scales that vary by token are a further plane, of fewer and wider numbers than the FP8 before it.
+bool has_scale_plane_for(const std::vector<PlaneDescription>& planes, std::size_t p) {
+  return is_fp8(planes[p].dtype) &&
+         std::ranges::any_of(std::span(planes).subspan(p + 1), [&](const PlaneDescription& later) {
+           return !is_fp8(later.dtype) && later.head_size < planes[p].head_size;
+         });
 }
 
 Result<> check_layers_match(const std::vector<PlaneDescription>& there,
                             const std::vector<PlaneDescription>& here) {
-  KVLANE_TRY(same("the number of planes", there.size(), here.size(), kSameModel));
+  KVLANE_TRY(
+      same("the number of planes", there.size(), here.size(),
+           "both sides must serve the same model, and per-token scales need their planes on both"));
   for (std::size_t p = 0; p < here.size(); ++p) {
     auto matched = check_planes_match(there[p], here[p]);
+    if (matched && (has_scale_plane_for(there, p) || has_scale_plane_for(here, p))) {
+      matched = same("dtype", name(there[p].dtype), name(here[p].dtype),
+                     "a plane with per-token scales can't be converted");
+    }
     if (!matched) return within(fmt::format("plane {}", p), matched);
   }
   return {};
@@ -47,8 +67,8 @@ bool walk_together(Pairing there, Pairing here) {
 
 // The order of decode's own memory. If prefill's is the same, runs are as long as can be on both
 // sides. If not, the short runs are reads, which cost less than writes and spare the decode node.
-void choose_order(const LocalCache& decode, std::int64_t tile_tokens, Part& part) {
-  const auto axes = tile_axes(decode, part, tile_tokens);
+void choose_order(const LocalCache& decode, Part& part) {
+  const auto axes = tile_axes(decode, part, part.tile_units);
   std::ranges::stable_sort(part.order, std::greater(), [&](TileAxis axis) {
     return std::abs(axes[static_cast<std::size_t>(axis)].stride_bytes);
   });
@@ -73,13 +93,20 @@ void add_parts(const CacheDescription& prefill, const LocalCache& decode, std::i
     const std::int64_t end = std::min(their_first + theirs[p].heads, our_first + ours[p].heads);
     if (first >= end) continue;
 
-    Part part{.layer = layer,
-              .first_plane = p,
-              .planes = planes,
-              .first_head = first,
-              .heads = end - first,
-              .token_bytes = planes * (end - first) * ours[p].head_bytes()};
-    choose_order(decode, plan.tile_tokens, part);
+    const bool narrower = element_bytes(ours[p].dtype) < element_bytes(theirs[p].dtype);
+    const DType dtype = narrower ? ours[p].dtype : theirs[p].dtype;
+    Part part{
+        .layer = layer,
+        .first_plane = p,
+        .planes = planes,
+        .first_head = first,
+        .heads = end - first,
+        .dtype = dtype,
+        .unit_tokens = ours[p].unit_tokens(),
+        .unit_bytes = planes * (end - first) * ours[p].head_size * element_bytes(dtype),
+        .tile_units = std::gcd(theirs[p].block_size, ours[p].block_size) / ours[p].unit_tokens(),
+        .window = ours[p].window};
+    choose_order(decode, part);
     plan.parts.push_back(part);
   }
 }
@@ -96,8 +123,20 @@ Result<> check_part(const Part& part, const CacheDescription& cache) {
   const std::int64_t first = cache.first_head(plane);
   KVLANE_TRY(check_range("heads", part.heads, 1, plane.heads));
   KVLANE_TRY(check_range("first_head", part.first_head, first, first + plane.heads - part.heads));
-  const std::int64_t token_bytes = part.planes * part.heads * plane.head_bytes();
-  KVLANE_TRY(check_range("token_bytes", part.token_bytes, token_bytes, token_bytes));
+  const bool converts = part.dtype != plane.dtype;
+  if (converts && !(float_format(part.dtype) && plane.is_convertible() &&
+                    planes[part.first_plane + part.planes - 1].is_convertible())) {
+    return invalid("{} can't be converted to {}", name(plane.dtype), name(part.dtype));
+  }
+  const std::int64_t unit_bytes =
+      part.planes * part.heads * plane.head_size * element_bytes(part.dtype);
+  KVLANE_TRY(check_range("unit_bytes", part.unit_bytes, unit_bytes, unit_bytes));
+  KVLANE_TRY(
+      check_range("unit_tokens", part.unit_tokens, plane.unit_tokens(), plane.unit_tokens()));
+  KVLANE_TRY(check_range("window", part.window, 1, kMaxTokens));
+  if (part.tile_units < 1 || plane.block_size / part.unit_tokens % part.tile_units != 0) {
+    return invalid("tiles of {} don't divide blocks of {}", part.tile_units, plane.block_size);
+  }
   if (!std::ranges::is_permutation(part.order, Part().order)) {
     return invalid("the order doesn't name each axis once");
   }
@@ -112,7 +151,7 @@ Result<Plan> Plan::make(const CacheDescription& prefill, const LocalCache& decod
   KVLANE_TRY(same("the number of layers", prefill.total_layers, here.total_layers,
                   "both sides must serve the same model, and state total_layers if it is split"));
 
-  Plan plan{.tile_tokens = std::gcd(prefill.block_size, here.block_size)};
+  Plan plan;
   const std::int64_t end = std::min(prefill.end_layer(), here.end_layer());
   for (auto layer = std::max(prefill.first_layer, here.first_layer); layer < end; ++layer) {
     auto matched = check_layers_match(prefill.layer(layer), here.layer(layer));
@@ -123,18 +162,42 @@ Result<Plan> Plan::make(const CacheDescription& prefill, const LocalCache& decod
 }
 
 Result<> Plan::check(const CacheDescription& cache) const {
-  if (tile_tokens < 1 || cache.block_size % tile_tokens != 0) {
-    return invalid("tiles of {} tokens don't divide blocks of {}", tile_tokens, cache.block_size);
-  }
   KVLANE_TRY(check_range("the number of parts", std::ssize(parts), 1, kMaxLayers * kMaxPlanes));
-  for (const Part& part : parts) KVLANE_TRY(check_part(part, cache));
-  return check_range("the bytes of a token", token_bytes(), 1, kMaxTokenBytes);
+  std::int64_t bytes = 0;
+  for (const Part& part : parts) {
+    KVLANE_TRY(check_part(part, cache));
+    bytes += part.unit_bytes;
+  }
+  return check_range("the bytes of a token", bytes, 1, kMaxTokenBytes);
 }
 
-std::int64_t Plan::token_bytes() const {
-  std::int64_t bytes = 0;
-  for (const Part& part : parts) bytes += part.token_bytes;
-  return bytes;
+Result<> Plan::check_offered(const CacheDescription& prefill, std::int64_t offered,
+                             TokenRange tokens) const {
+  if (tokens.end > offered) {
+    return fail(ErrorKind::mismatch, "the pull asks for {} tokens, but only {} were offered",
+                tokens.end, offered);
+  }
+  for (const Part& part : parts) {
+    const std::int64_t window = part.plane_in(prefill).window;
+    const std::int64_t first = tokens.last(part.window).begin;
+    if (first >= offered - window) continue;
+    if (part.plane_in(prefill).whole_blocks && window == 1) {
+      return fail(ErrorKind::mismatch,
+                  "layer {}: its state is that after {} tokens, but the pull needs token {}; pull "
+                  "all that were offered",
+                  part.layer, offered, first);
+    }
+    return fail(ErrorKind::mismatch,
+                "layer {}: prefill's window of {} keeps the tokens from {} on, but the pull needs "
+                "those from {}; pull all that were offered, or widen that window",
+                part.layer, window, offered - window, first);
+  }
+  return {};
+}
+
+bool Plan::narrows(const CacheDescription& prefill) const {
+  return std::ranges::any_of(
+      parts, [&](const Part& part) { return part.dtype != part.plane_in(prefill).dtype; });
 }
 
 Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* const> plans) {
@@ -175,11 +238,11 @@ Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* co
   return {};
 }
 
-std::array<Axis, 4> tile_axes(const LocalCache& cache, const Part& part, std::int64_t tokens) {
+std::array<Axis, 4> tile_axes(const LocalCache& cache, const Part& part, std::int64_t units) {
   const View& first = cache.view(part.layer, part.first_plane);
   const View& last = cache.view(part.layer, part.first_plane + part.planes - 1);
   return {Axis{part.planes, last.data - first.data},
-          Axis{tokens, first.axes[kTokenAxis].stride_bytes},
+          Axis{units, first.axes[kTokenAxis].stride_bytes},
           Axis{part.heads, first.axes[kHeadAxis].stride_bytes}, first.axes[kDimAxis]};
 }
 

@@ -8,6 +8,7 @@
 
 #include "cache/description.h"
 #include "cache/local_cache.h"
+#include "core/numbers.h"
 #include "kvlane/result.h"
 
 namespace kvlane {
@@ -15,13 +16,26 @@ namespace kvlane {
 enum class TileAxis : std::uint8_t { plane, token, head, dim };
 
 // Some heads of one plane, or of two twins. Layers and heads are numbered as in the whole model.
+// A unit is a token, or a whole block of a plane that has no token axis.
 struct Part {
+  // Those that hold the tokens, as far as they are within the window.
+  [[nodiscard]] TokenRange units_of(TokenRange tokens) const {
+    return {tokens.last(window).begin / unit_tokens, divide_up(tokens.end, unit_tokens)};
+  }
+  [[nodiscard]] const PlaneDescription& plane_in(const CacheDescription& cache) const {
+    return cache.layer(layer)[first_plane];
+  }
+
   std::int64_t layer = 0;
   std::int64_t first_plane = 0;
   std::int64_t planes = 1;
   std::int64_t first_head = 0;
   std::int64_t heads = 0;
-  std::int64_t token_bytes = 0;
+  DType dtype = DType::uint8;  // On the wire: the narrower side's, or else prefill's.
+  std::int64_t unit_tokens = 1;
+  std::int64_t unit_bytes = 0;       // On the wire.
+  std::int64_t tile_units = 1;       // Divides both sides' blocks, so that no tile spans two.
+  std::int64_t window = kMaxTokens;  // Decode's.
   // Of the elements within a tile, outermost first.
   std::array<TileAxis, 4> order{TileAxis::plane, TileAxis::token, TileAxis::head, TileAxis::dim};
 
@@ -29,7 +43,7 @@ struct Part {
 };
 
 // A pull's bytes are one stream: part by part, and within a part tile by tile. Tile t holds those
-// of the tokens [t * tile_tokens, (t + 1) * tile_tokens) that were asked for.
+// of the units [t * tile_units, (t + 1) * tile_units) that were asked for.
 //
 // Decode makes the plan, once for each peer, and sends it. So prefill only has to execute it, and
 // the way that plans are chosen can change without changing the wire format.
@@ -40,9 +54,14 @@ struct Plan {
   // Fails unless `cache` can execute the plan without leaving its arrays.
   Result<> check(const CacheDescription& cache) const;
 
-  [[nodiscard]] std::int64_t token_bytes() const;
+  // Fails unless an offer of `offered` tokens from `prefill` holds all that a pull of `tokens`
+  // needs.
+  Result<> check_offered(const CacheDescription& prefill, std::int64_t offered,
+                         TokenRange tokens) const;
 
-  std::int64_t tile_tokens = 1;  // Divides both block sizes, so that no tile spans two blocks.
+  // Whether prefill converts any part, and so needs decode's scales.
+  [[nodiscard]] bool narrows(const CacheDescription& prefill) const;
+
   std::vector<Part> parts{};
 
   friend bool operator==(const Plan&, const Plan&) = default;
@@ -51,7 +70,7 @@ struct Plan {
 // Fails unless `plans` together supply every head of every plane of `decode` exactly once.
 Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* const> plans);
 
-// The part's axes in `cache` for a tile of `tokens` tokens, indexed by TileAxis.
-std::array<Axis, 4> tile_axes(const LocalCache& cache, const Part& part, std::int64_t tokens);
+// The part's axes in `cache` for a tile of `units` units, indexed by TileAxis.
+std::array<Axis, 4> tile_axes(const LocalCache& cache, const Part& part, std::int64_t units);
 
 }  // namespace kvlane

@@ -2,86 +2,161 @@
 
 #include <algorithm>
 #include <array>
-
-#include "core/error.h"
+#include <ranges>
+#include <utility>
 
 namespace kvlane {
 namespace {
 
-// `tiles` tiles that each hold `tile_length` tokens, starting with token `begin`.
-Walk walk_tiles(const LocalCache& cache, const Selection& selection, const Part& part,
-                std::int64_t begin, std::int64_t tile_length, std::int64_t tiles) {
+// `tiles` tiles that each hold `tile_length` units, starting with unit `begin`.
+Walk walk_tiles(const LocalCache& cache, const Tables& tables, const Part& part, std::int64_t begin,
+                std::int64_t tile_length, std::int64_t tiles) {
   const CacheDescription& description = cache.description;
   const View& view = cache.view(part.layer, part.first_plane);
-  const std::int64_t token_stride = view.axes[kTokenAxis].stride_bytes;
-  const std::int64_t tile_tokens = selection.plan->tile_tokens;
-  const std::int64_t head =
-      part.first_head - description.first_head(description.layer(part.layer)[part.first_plane]);
+  const std::int64_t unit_stride = view.axes[kTokenAxis].stride_bytes;
+  const std::int64_t head = part.first_head - description.first_head(part.plane_in(description));
 
   const auto axes = tile_axes(cache, part, tile_length);
   std::array<Axis, 4> ordered;
   std::ranges::transform(part.order, ordered.begin(),
                          [&](TileAxis axis) { return axes[static_cast<std::size_t>(axis)]; });
-  return {.base = view.data +
-                  (head * view.axes[kHeadAxis].stride_bytes + begin % tile_tokens * token_stride),
-          .blocks = selection.blocks->data(),
+  return {.base = view.data + (head * view.axes[kHeadAxis].stride_bytes +
+                               begin % part.tile_units * unit_stride),
+          .blocks = tables[cache.group_of[part.layer - description.first_layer]].data(),
           .block_stride_bytes = view.axes[kBlockAxis].stride_bytes,
-          .tiles_per_block = description.block_size / tile_tokens,
-          .tile_stride_bytes = tile_tokens * token_stride,
-          .first_tile = begin / tile_tokens,
+          .tiles_per_block = view.axes[kTokenAxis].count / part.tile_units,
+          .tile_stride_bytes = part.tile_units * unit_stride,
+          .first_tile = begin / part.tile_units,
           .tiles = tiles,
           .tile = Tile::of(ordered, element_bytes(view.dtype))};
 }
 
-// Up to three walks: the end of a first tile, whole tiles, and the start of a last.
-void walk_part(const LocalCache& cache, const Selection& selection, const Part& part,
-               std::vector<Walk>& walks) {
-  const std::int64_t tile_tokens = selection.plan->tile_tokens;
-  for (std::int64_t token = selection.tokens.begin; token < selection.tokens.end;) {
-    const std::int64_t left = selection.tokens.end - token;
-    const std::int64_t length = std::min(left, tile_tokens - token % tile_tokens);
-    const std::int64_t tiles = length == tile_tokens ? left / tile_tokens : 1;
-    walks.push_back(walk_tiles(cache, selection, part, token, length, tiles));
-    token += tiles * length;
+// For a walk whose tiles have that many elements.
+ScalingPattern pattern_of(const Part& part, std::int64_t head_size, std::int64_t tile_elements,
+                          std::span<const Scaling> scalings) {
+  const std::array counts{part.planes, tile_elements / (part.planes * part.heads * head_size),
+                          part.heads, head_size};
+  ScalingPattern pattern{
+      scalings, {.count = part.planes}, {.count = std::ssize(scalings) / part.planes}};
+  std::int64_t step = 1;
+  for (const TileAxis axis : std::views::reverse(part.order)) {
+    if (axis == TileAxis::plane) pattern.outer.step = step;
+    if (axis == TileAxis::head) pattern.inner.step = step;
+    step *= counts[static_cast<std::size_t>(axis)];
+  }
+  return pattern;
+}
+
+// Copies `dense` from or to the walk, from the walk's byte `offset` on.
+void copy_dense(Direction direction, const Walk& walk, std::int64_t offset,
+                std::span<std::byte> dense) {
+  if (direction == Direction::gather) {
+    gather({&walk, 1}, offset, dense, 0, Stores::cached);
+  } else {
+    scatter(dense, {&walk, 1}, offset, 0, Stores::cached);
   }
 }
 
 }  // namespace
 
-Result<BlockTable> make_block_table(const LocalCache& cache, std::span<const std::int64_t> blocks,
-                                    TokenRange tokens, Access access) {
-  KVLANE_TRY(check_range("num_tokens", tokens.end, 0, kMaxTokens));
-  KVLANE_TRY(check_range("skip_tokens", tokens.begin, 0, tokens.end));
-  if (tokens.size() == 0) return std::make_shared<const std::vector<std::int64_t>>();
-
-  const std::int64_t block_size = cache.description.block_size;
-  const std::int64_t needed = (tokens.end + block_size - 1) / block_size;
-  if (std::ssize(blocks) < needed) {
-    return invalid("{} tokens need {} blocks of {}, but {} were given", tokens.end, needed,
-                   block_size, blocks.size());
-  }
-  const auto table = blocks.first(needed);
-  const auto used = table.subspan(tokens.begin / block_size);
-  KVLANE_TRY(check_in_range("block", used, cache.num_blocks));
-  if (access == Access::write) {
-    KVLANE_TRY(Result<>(cache.writable));
-    KVLANE_TRY(check_distinct("block", used));
-  }
-  return std::make_shared<const std::vector<std::int64_t>>(table.begin(), table.end());
+Selection::Selection(std::shared_ptr<const Plan> plan, SharedTables blocks, TokenRange tokens,
+                     Conversion conversion)
+    : plan_(std::move(plan)),
+      blocks_(std::move(blocks)),
+      tokens_(tokens),
+      conversion_(std::move(conversion)) {
+  starts_.reserve(plan_->parts.size() + 1);
+  starts_.push_back(0);
+  for (const Part& part : plan_->parts)
+    starts_.push_back(starts_.back() + part.units_of(tokens).size() * part.unit_bytes);
 }
 
-std::int64_t Selection::walk(const LocalCache& cache, std::int64_t offset, std::int64_t length,
-                             std::vector<Walk>& walks) const {
-  walks.clear();
-  auto part = plan->parts.begin();
-  for (; offset >= part->token_bytes * tokens.size(); ++part) {
-    offset -= part->token_bytes * tokens.size();
+std::size_t Selection::part_at(std::int64_t offset) const {
+  return std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1;
+}
+
+std::int64_t Selection::end_before(std::size_t part, std::int64_t token) const {
+  const Part& of = plan_->parts[part];
+  const TokenRange units = of.units_of(tokens_);
+  const std::int64_t whole = token / of.unit_tokens;
+  if (whole >= units.end) return starts_[part + 1];
+  return starts_[part] +
+         std::max<std::int64_t>(0, whole - whole % of.tile_units - units.begin) * of.unit_bytes;
+}
+
+std::int64_t Selection::align(std::int64_t offset) const {
+  if (offset == bytes()) return offset;
+  const std::size_t part = part_at(offset);
+  return offset - (offset - starts_[part]) % element_bytes(plan_->parts[part].dtype);
+}
+
+void Selection::add_walks(const LocalCache& cache, std::size_t part,
+                          std::vector<Walk>& walks) const {
+  const Part& of = plan_->parts[part];
+  const TokenRange units = of.units_of(tokens_);
+  for (std::int64_t unit = units.begin; unit < units.end;) {
+    const std::int64_t left = units.end - unit;
+    const std::int64_t length = std::min(left, of.tile_units - unit % of.tile_units);
+    const std::int64_t tiles = length == of.tile_units ? left / length : 1;
+    walks.push_back(walk_tiles(cache, *blocks_, of, unit, length, tiles));
+    unit += tiles * length;
   }
-  for (std::int64_t walked = 0; walked < offset + length; ++part) {
-    walk_part(cache, *this, *part, walks);
-    walked += part->token_bytes * tokens.size();
+}
+
+std::vector<Walk> Selection::walks_over(const LocalCache& cache, std::int64_t offset,
+                                        std::int64_t bytes) const {
+  std::vector<Walk> walks;
+  for (std::size_t part = part_at(offset); starts_[part] < offset + bytes; ++part)
+    add_walks(cache, part, walks);
+  return walks;
+}
+
+Checksum Selection::gather(const LocalCache& cache, std::int64_t offset, std::span<std::byte> chunk,
+                           std::uint64_t seed, Stores stores) const {
+  if (conversion_.empty()) {
+    return kvlane::gather(walks_over(cache, offset, std::ssize(chunk)),
+                          offset - starts_[part_at(offset)], chunk, seed, stores);
   }
-  return offset;
+  convert(Direction::gather, cache, offset, chunk);
+  return checksum(chunk, seed);
+}
+
+Checksum Selection::scatter(const LocalCache& cache, std::int64_t offset,
+                            std::span<const std::byte> chunk, std::uint64_t seed) const {
+  if (conversion_.empty()) {
+    return kvlane::scatter(chunk, walks_over(cache, offset, std::ssize(chunk)),
+                           offset - starts_[part_at(offset)], seed, stores_for(bytes()));
+  }
+  convert(Direction::scatter, cache, offset, {const_cast<std::byte*>(chunk.data()), chunk.size()});
+  return checksum(chunk, seed);
+}
+
+void Selection::convert(Direction direction, const LocalCache& cache, std::int64_t offset,
+                        std::span<std::byte> chunk) const {
+  std::vector<Walk> walks;
+  for (std::size_t part = part_at(offset); !chunk.empty(); ++part) {
+    const Part& of = plan_->parts[part];
+    const PlaneDescription& plane = of.plane_in(cache.description);
+    const auto& [from, to, scalings] = conversion_[part];
+    const std::int64_t wire = element_bytes(of.dtype);
+    const std::int64_t stored = element_bytes(plane.dtype);
+    std::int64_t first = std::max<std::int64_t>(0, offset - starts_[part]) / wire;
+    walks.clear();
+    add_walks(cache, part, walks);
+    for (const Walk& walk : walks) {
+      const std::int64_t elements = walk.bytes() / stored;
+      const std::int64_t count =
+          std::clamp<std::int64_t>(elements - first, 0, std::ssize(chunk) / wire);
+      if (count != 0 && scalings.empty()) {
+        copy_dense(direction, walk, first * stored, chunk.first(count * wire));
+      } else if (count != 0) {
+        recode(direction, walk, first, count, chunk.data(), from, to,
+               pattern_of(of, plane.head_size, walk.tile.bytes / stored, scalings));
+      }
+      chunk = chunk.subspan(count * wire);
+      first = std::max<std::int64_t>(0, first - elements);
+    }
+  }
 }
 
 }  // namespace kvlane

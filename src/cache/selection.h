@@ -1,4 +1,4 @@
-// A plan applied to one request's tokens and one side's blocks.
+// A plan applied to one request's tokens and one side's blocks: a stream of bytes.
 #pragma once
 
 #include <cstdint>
@@ -7,41 +7,53 @@
 #include <vector>
 
 #include "cache/block_table.h"
+#include "cache/conversion.h"
 #include "cache/local_cache.h"
 #include "cache/plan.h"
-#include "kernels/walk.h"
-#include "kvlane/result.h"
+#include "kernels/copy.h"
+#include "kernels/recode.h"
 
 namespace kvlane {
 
-// The blocks of a request, from token 0.
-using BlockTable = std::shared_ptr<const std::vector<std::int64_t>>;
+// It never changes, so any thread may use it.
+class Selection {
+ public:
+  Selection(std::shared_ptr<const Plan> plan, SharedTables blocks, TokenRange tokens,
+            Conversion conversion = {});
 
-struct TokenRange {
-  std::int64_t begin = 0;
-  std::int64_t end = 0;
+  [[nodiscard]] const Plan& plan() const { return *plan_; }
+  [[nodiscard]] std::int64_t bytes() const { return starts_.back(); }
+  // Where a part begins in the stream. That after the last begins at bytes().
+  [[nodiscard]] std::int64_t start(std::size_t part) const { return starts_[part]; }
+  [[nodiscard]] std::size_t part_at(std::int64_t offset) const;
+  // Where a part's tiles end that hold no token from `token` on.
+  [[nodiscard]] std::int64_t end_before(std::size_t part, std::int64_t token) const;
+  // The start of the element that `offset` is in. A chunk begins and ends only at those.
+  [[nodiscard]] std::int64_t align(std::int64_t offset) const;
 
-  [[nodiscard]] std::int64_t size() const { return end - begin; }
-  friend bool operator==(const TokenRange&, const TokenRange&) = default;
+  // Both move the stream's bytes from `offset` on, and return the chunk's checksum.
+  Checksum gather(const LocalCache& cache, std::int64_t offset, std::span<std::byte> chunk,
+                  std::uint64_t seed, Stores stores) const;
+  Checksum scatter(const LocalCache& cache, std::int64_t offset, std::span<const std::byte> chunk,
+                   std::uint64_t seed) const;
+
+  // Up to three: the end of a first tile, whole tiles, and the start of a last.
+  void add_walks(const LocalCache& cache, std::size_t part, std::vector<Walk>& walks) const;
+
+ private:
+  // Those of the parts that a range touches.
+  [[nodiscard]] std::vector<Walk> walks_over(const LocalCache& cache, std::int64_t offset,
+                                             std::int64_t bytes) const;
+  void convert(Direction direction, const LocalCache& cache, std::int64_t offset,
+               std::span<std::byte> chunk) const;
+
+  std::shared_ptr<const Plan> plan_;
+  SharedTables blocks_;
+  TokenRange tokens_;
+  Conversion conversion_;
+  std::vector<std::int64_t> starts_;
 };
 
-// Checks and copies a caller's table. Entries that hold none of `tokens` may be anything, as
-// engines leave placeholders there.
-Result<BlockTable> make_block_table(const LocalCache& cache, std::span<const std::int64_t> blocks,
-                                    TokenRange tokens, Access access);
-
-struct Selection {
-  // The length of the stream.
-  [[nodiscard]] std::int64_t bytes() const { return tokens.size() * plan->token_bytes(); }
-
-  // Replaces `walks` with those that hold bytes [offset, offset + length) of the stream, and
-  // returns where in them that range starts.
-  std::int64_t walk(const LocalCache& cache, std::int64_t offset, std::int64_t length,
-                    std::vector<Walk>& walks) const;
-
-  std::shared_ptr<const Plan> plan;
-  BlockTable blocks;
-  TokenRange tokens;
-};
+using SharedSelection = std::shared_ptr<const Selection>;
 
 }  // namespace kvlane

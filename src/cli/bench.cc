@@ -1,6 +1,8 @@
 // Times each path turn about with the machine's own ceiling for it.
 #include <algorithm>
+#include <array>
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
 #include <thread>
 
@@ -65,7 +67,7 @@ Result<Comparison> compare_insert(Workload workload, int rounds, int threads) {
 Result<Comparison> compare_hand_off(ProcessPair& pair, const Workload& workload, int rounds,
                                     bool shared_memory) {
   // This one pays for first contact, and shows which transport the ceiling must be for.
-  KVLANE_ASSIGN(const HandOff first, pair.hand_off(shared_memory, rounds));
+  KVLANE_ASSIGN(const HandOff first, pair.hand_off({shared_memory}, rounds));
   const bool tcp = first.transport.find("tcp") != std::string::npos;
   Comparison row{.name = "hand-off",
                  .path = first.transport,
@@ -73,7 +75,7 @@ Result<Comparison> compare_hand_off(ProcessPair& pair, const Workload& workload,
                  .bytes = workload.bytes(),
                  .run_bytes = workload.run_bytes()};
   for (int round = 0; round < rounds; ++round) {
-    KVLANE_ASSIGN(const HandOff timed, pair.hand_off(shared_memory, round));
+    KVLANE_ASSIGN(const HandOff timed, pair.hand_off({shared_memory}, round));
     row.seconds.push_back(timed.seconds);
     if (tcp) {
       KVLANE_ASSIGN(const double sleeping, pair.stream(/*spin=*/false));
@@ -109,9 +111,55 @@ Result<> measure_hand_offs(int rounds, BenchReport& report) {
   return measure_idle(*pair, report);
 }
 
+// Resharding, conversion and streaming, each against a plain hand-off in the same round.
+Result<> compare_variants(ProcessPair& pair, const Workload& workload, int rounds,
+                          bool shared_memory, std::vector<Comparison>& rows) {
+  constexpr std::int64_t kRanks = 4;
+  const std::int64_t run_bytes = workload.run_bytes();
+  std::array<std::pair<Comparison, Variant>, 3> cases{{
+      {{.name = "TP 1 to 4",
+        .ceiling = "TP 1 to 1",
+        .run_bytes = workload.geometry.row_bytes() / kRanks},
+       {shared_memory, kRanks}},
+      {{.name = "to FP8", .ceiling = "to BF16", .run_bytes = run_bytes}, {shared_memory, 1, true}},
+      {{.name = "streamed", .ceiling = "all at once", .run_bytes = run_bytes}, {shared_memory}},
+  }};
+  for (int round = -1; round < rounds; ++round) {  // The first only warms up.
+    KVLANE_ASSIGN(const HandOff plain, pair.hand_off({shared_memory}, round));
+    // Layers come at half the link's speed.
+    cases[2].second.layer_seconds =
+        2 * plain.seconds / static_cast<double>(workload.geometry.layers);
+    for (auto& [row, variant] : cases) {
+      KVLANE_ASSIGN(const HandOff timed, pair.hand_off(variant, round));
+      if (round < 0) continue;
+      row.path = timed.transport;
+      row.bytes = workload.bytes();
+      row.seconds.push_back(timed.seconds);
+      row.ceiling_seconds.push_back(plain.seconds);
+    }
+  }
+  for (auto& [row, variant] : cases) rows.push_back(std::move(row));
+  return {};
+}
+
+// As many bytes, in a shape of their own, which gives each of four ranks 256 bytes of a token.
+Result<> measure_variants(int rounds, BenchReport& report) {
+  Workload workload = report.workload;
+  workload.geometry = {.layers = 32, .planes = 2, .kv_heads = 4, .head_size = 128};
+  workload.tokens =
+      std::max<std::int64_t>(1, report.workload.bytes() / workload.geometry.token_bytes());
+  KVLANE_ASSIGN(const auto pair, ProcessPair::start(workload));
+  for (const bool shared_memory : {true, false}) {
+    KVLANE_TRY(compare_variants(*pair, workload, rounds, shared_memory, report.comparisons));
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<> bench(const BenchOptions& options) {
+  // Its own conversion to FP8 is nothing to warn of.
+  setenv("KVLANE_LOG", "error", /*replace=*/0);
   BenchReport report;
   Workload& workload = report.workload;
   KVLANE_ASSIGN(workload.geometry, Geometry::load(options.model));
@@ -126,6 +174,7 @@ Result<> bench(const BenchOptions& options) {
   }
 
   KVLANE_TRY(measure_hand_offs(options.rounds, report));
+  KVLANE_TRY(measure_variants(options.rounds, report));
   const int threads = options.threads == 0 ? default_threads() : options.threads;
   KVLANE_ASSIGN(Comparison insert, compare_insert(workload, options.rounds, threads));
   report.comparisons.push_back(std::move(insert));

@@ -11,7 +11,7 @@ Result<> demo() {
   Workload workload{.tokens = 1024};
   KVLANE_ASSIGN(workload.geometry, Geometry::load("llama-3.1-8b"));
   KVLANE_ASSIGN(const auto pair, ProcessPair::start(workload));
-  KVLANE_ASSIGN(const HandOff done, pair->hand_off(/*shared_memory=*/true, /*seed=*/1));
+  KVLANE_ASSIGN(const HandOff done, pair->hand_off({}, /*seed=*/1));
 
   const Geometry& geometry = workload.geometry;
   fmt::print("Handed a KV cache from prefill (process {}) to decode (process {}).\n\n",

@@ -55,7 +55,7 @@ Result<> doctor() {
   fmt::print("Hand-off between two processes\n");
   bool all_work = true;
   for (const bool shared_memory : {true, false}) {
-    const auto tried = pair->hand_off(shared_memory, /*seed=*/1);
+    const auto tried = pair->hand_off({shared_memory}, /*seed=*/1);
     print_row(shared_memory ? "same host" : "network",
               tried ? "works, over " + tried->transport : "FAILED: " + tried.error().message);
     all_work = all_work && tried.has_value();

@@ -3,18 +3,38 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <random>
 
 #include "core/error.h"
+#include "core/float_format.h"
 
 namespace kvlane::cli {
 namespace {
 
 constexpr std::byte kPoison{0xA5};
+constexpr float kFp8Scale = 0.0123F;
 
-// SplitMix64, so that no two words of the pool are related.
+// By a search for the nearest value, and so independent of the kernels. The pattern has no NaN.
+std::vector<std::byte> make_fp8_table() {
+  constexpr FloatFormat kFp8 = *float_format(DType::float8_e4m3fn);
+  std::vector<std::byte> table(1 << 16);
+  for (std::uint32_t code = 0; code < table.size(); ++code) {
+    const double wanted = std::abs(float_format(DType::bfloat16)->value(code) / kFp8Scale);
+    const auto distance = [&](std::uint32_t to) {
+      return std::pair(std::abs(kFp8.value(to) - wanted), to % 2);
+    };
+    std::uint32_t nearest = 0;
+    while (nearest < kFp8.largest && distance(nearest + 1) < distance(nearest)) ++nearest;
+    table[code] = static_cast<std::byte>(nearest | (code >> 8 & kFp8.sign()));
+  }
+  return table;
+}
+
+// SplitMix64, so that no two words of the pool are related. As bfloat16, the values are of an
+// ordinary size.
 void write_pattern(std::int64_t plane, std::int64_t block, std::span<std::byte> out) {
   const auto word = [&](std::size_t index) {
     std::uint64_t x = ((static_cast<std::uint64_t>(plane) << 51) +
@@ -22,7 +42,7 @@ void write_pattern(std::int64_t plane, std::int64_t block, std::span<std::byte> 
                       0x9E3779B97F4A7C15;
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
     x = (x ^ x >> 27) * 0x94D049BB133111EB;
-    return x ^ x >> 31;
+    return ((x ^ x >> 31) & 0x83FF83FF83FF83FF) | 0x3C003C003C003C00;
   };
   const std::size_t words = out.size() / 8;
   for (std::size_t i = 0; i < words; ++i) {
@@ -43,19 +63,22 @@ std::vector<std::int64_t> Workload::block_table(std::uint64_t seed) const {
   return table;
 }
 
-Result<Pool> Pool::allocate(const Workload& workload) {
+Result<Pool> Pool::allocate(const Workload& workload, const Form& form) {
   // The system would grant the mapping, and kill a process once it is filled.
-  const double needed = 4.0 * static_cast<double>(workload.blocks() * workload.block_size) *
+  const double needed = 7.0 * static_cast<double>(workload.blocks() * workload.block_size) *
                         static_cast<double>(workload.geometry.token_bytes());
   const auto memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   if (needed > 0.8 * memory) {
     return fail(
         ErrorKind::exhausted,
-        "two pools for {} tokens take {:.1f} GB, and this machine has {:.1f}; ask for fewer",
+        "the pools for {} tokens take {:.1f} GB, and this machine has {:.1f}; ask for fewer",
         workload.tokens, needed / 1e9, memory / 1e9);
   }
-  KVLANE_ASSIGN(HostBuffer buffer, HostBuffer::allocate(workload.pool_bytes()));
-  return Pool(workload, std::move(buffer));
+  Workload own = workload;
+  own.geometry.kv_heads /= form.tp_size;
+  if (form.fp8) own.geometry.dtype = DType::float8_e4m3fn;
+  KVLANE_ASSIGN(HostBuffer buffer, HostBuffer::allocate(own.pool_bytes()));
+  return Pool(own, form, std::move(buffer));
 }
 
 std::int64_t Pool::planes() const { return workload_.geometry.layers * workload_.geometry.planes; }
@@ -84,7 +107,12 @@ Result<Cache> Pool::cache() const {
   for (std::int64_t plane = 0; plane < planes(); ++plane) {
     layers[plane / workload_.geometry.planes].push_back({array(plane)});
   }
-  return Cache::create(layers, {.model = "synthetic"});
+  const std::vector<Scale> scales(workload_.geometry.planes, form_.fp8 ? kFp8Scale : 1);
+  return Cache::create(layers, {.model = "synthetic",
+                                .kv_heads = workload_.geometry.kv_heads * form_.tp_size,
+                                .tp_rank = form_.tp_rank,
+                                .tp_size = form_.tp_size,
+                                .scales = Scales(layers.size(), scales)});
 }
 
 void Pool::fill() {
@@ -97,20 +125,39 @@ void Pool::fill() {
 
 void Pool::poison() { std::ranges::fill(bytes(), kPoison); }
 
+void Pool::expect(std::int64_t plane, std::int64_t block, std::span<std::byte> out,
+                  std::vector<std::byte>& source) const {
+  if (form_ == Form{}) return write_pattern(plane, block, out);
+  static const std::vector<std::byte> to_fp8 = make_fp8_table();
+  const std::int64_t widening = form_.fp8 ? 2 : 1;
+  source.resize(out.size() * widening * form_.tp_size);
+  write_pattern(plane, block, source);
+  const std::int64_t row = workload_.geometry.row_bytes();
+  for (std::int64_t at = 0; at < std::ssize(out); at += row) {
+    const std::byte* from = &source[(at * form_.tp_size + form_.tp_rank * row) * widening];
+    if (!form_.fp8) std::memcpy(&out[at], from, row);
+    for (std::int64_t i = 0; form_.fp8 && i < row; ++i) {
+      out[at + i] =
+          to_fp8[std::to_integer<int>(from[2 * i]) | std::to_integer<int>(from[2 * i + 1]) << 8];
+    }
+  }
+}
+
 Result<> Pool::verify(std::span<const std::int64_t> src_blocks,
                       std::span<const std::int64_t> dst_blocks) const {
   std::vector<std::int64_t> position(workload_.pool_blocks(), -1);
   for (std::int64_t i = 0; i < std::ssize(dst_blocks); ++i) position[dst_blocks[i]] = i;
 
   std::vector<std::byte> expected(workload_.run_bytes());
+  std::vector<std::byte> scratch;
   for (std::int64_t plane = 0; plane < planes(); ++plane) {
     for (std::int64_t index = 0; index < workload_.pool_blocks(); ++index) {
       std::ranges::fill(expected, kPoison);
       if (const std::int64_t i = position[index]; i >= 0) {
         const std::int64_t tokens =
             std::min(workload_.block_size, workload_.tokens - i * workload_.block_size);
-        write_pattern(plane, src_blocks[i],
-                      std::span(expected).first(tokens * workload_.geometry.row_bytes()));
+        expect(plane, src_blocks[i],
+               std::span(expected).first(tokens * workload_.geometry.row_bytes()), scratch);
       }
       if (std::memcmp(expected.data(), block(plane, index).data(), expected.size()) != 0) {
         return fail(ErrorKind::corrupt, "wrong bytes in block {} of plane {}", index, plane);

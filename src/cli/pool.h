@@ -30,9 +30,19 @@ struct Workload {
   std::int64_t tokens = 0;
 };
 
+// How a target differs from its source.
+struct Form {
+  std::int64_t tp_rank = 0;
+  std::int64_t tp_size = 1;
+  bool fp8 = false;  // It holds a bfloat16 source as e4m3fn, with a scale.
+
+  friend auto operator<=>(const Form&, const Form&) = default;
+};
+
 class Pool {
  public:
-  static Result<Pool> allocate(const Workload& workload);
+  // `workload` is the source's.
+  static Result<Pool> allocate(const Workload& workload, const Form& form = {});
 
   [[nodiscard]] std::span<std::byte> bytes() const { return memory_.bytes(); }
   [[nodiscard]] TensorTuple arrays() const;
@@ -47,14 +57,18 @@ class Pool {
                   std::span<const std::int64_t> dst_blocks) const;
 
  private:
-  Pool(Workload workload, HostBuffer memory)
-      : workload_(std::move(workload)), memory_(std::move(memory)) {}
+  Pool(Workload workload, const Form& form, HostBuffer memory)
+      : workload_(std::move(workload)), form_(form), memory_(std::move(memory)) {}
 
   [[nodiscard]] std::int64_t planes() const;
   [[nodiscard]] std::span<std::byte> block(std::int64_t plane, std::int64_t index) const;
   [[nodiscard]] TensorView array(std::int64_t plane) const;
+  // What the first tokens of a source's block become here. `source` is scratch.
+  void expect(std::int64_t plane, std::int64_t block, std::span<std::byte> out,
+              std::vector<std::byte>& source) const;
 
-  Workload workload_;
+  Workload workload_;  // As this pool holds it.
+  Form form_;
   HostBuffer memory_;
 };
 

@@ -26,8 +26,18 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
+// How a hand-off differs from the plainest.
+struct Variant {
+  bool shared_memory = true;
+  std::int64_t decode_ranks = 1;
+  bool fp8 = false;
+  double layer_seconds = 0;  // Above 0: the layers become ready one by one, this far apart.
+};
+
 struct HandOff {
-  double seconds = 0;  // From the call of pull to the return of wait.
+  // From the first call of pull, or from when the last layer became ready, to the last wait's
+  // return.
+  double seconds = 0;
   std::string transport;
 };
 
@@ -53,17 +63,17 @@ class Side {
 
 class ProcessPair {
  public:
-  // Forks, so it must come before the first thread.
+  // Forks, so the process must have no other thread.
   static Result<std::unique_ptr<ProcessPair>> start(const Workload& workload);
   ProcessPair(const ProcessPair&) = delete;
   ProcessPair& operator=(const ProcessPair&) = delete;
   ~ProcessPair();
 
   [[nodiscard]] pid_t prefill_pid() const { return child_; }
-  [[nodiscard]] Pool& decode_pool() { return decode_->pool(); }
+  [[nodiscard]] Pool& decode_pool() { return decode_.at({}).pool(); }
 
-  // Moves the workload between blocks that `seed` picks, and verifies decode's whole pool.
-  Result<HandOff> hand_off(bool shared_memory, std::uint64_t seed);
+  // Moves the workload between blocks that `seed` picks, and verifies decode's whole pools.
+  Result<HandOff> hand_off(const Variant& variant, std::uint64_t seed);
   // Sends as many contiguous bytes, pool to pool, through one plain TCP stream. Returns seconds.
   Result<double> stream(bool spin);
   // Prefill's, then decode's.
@@ -72,8 +82,10 @@ class ProcessPair {
  private:
   explicit ProcessPair(Workload workload) : workload_(std::move(workload)) {}
 
+  Result<Side*> decode_side(const Form& form);
+
   Workload workload_;
-  std::unique_ptr<Side> decode_;
+  std::map<Form, Side> decode_;
   Descriptor socket_;
   pid_t child_ = -1;
 };

@@ -1,5 +1,5 @@
 kvlane_part(protocol
-  SOURCES codec.cc coverage.cc node.cc offers.cc peers.cc pulls.cc readers.cc requests.cc
-          ticket.cc
+  SOURCES admission.cc codec.cc coverage.cc early_claims.cc node.cc offers.cc outflow.cc peers.cc
+          pull_request.cc pulls.cc readers.cc requests.cc terms.cc ticket.cc
   USES cache
-  LIBRARIES nlohmann_json::nlohmann_json)
+  LIBRARIES nlohmann_json::nlohmann_json PkgConfig::libxxhash)

@@ -47,6 +47,16 @@ struct StartSending {
   PeerId peer;
 };
 
+// These layers of a pull, counted from the cache's first, are written and verified.
+struct Arrived {
+  Serial request;
+  std::vector<std::int64_t> layers;
+};
+
+struct Warn {
+  std::string text;
+};
+
 // Exactly once for each request, and only when nothing touches its blocks any more.
 struct End {
   Serial request;
@@ -55,7 +65,8 @@ struct End {
   std::string route{};
 };
 
-using Action = std::variant<Dial, Send, HangUp, OpenLink, ConnectLink, StartSending, End>;
+using Action =
+    std::variant<Dial, Send, HangUp, OpenLink, ConnectLink, StartSending, Arrived, Warn, End>;
 using Actions = std::vector<Action>;
 
 // A range of one claim's stream.
@@ -72,7 +83,7 @@ struct ChunkRange {
 struct Chunk {
   Serial request;
   ChunkRange range;
-  Selection selection;
+  SharedSelection selection;
 };
 
 }  // namespace kvlane::protocol

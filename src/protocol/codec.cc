@@ -20,7 +20,7 @@ using Json = nlohmann::json;
 // In the order of Message's alternatives.
 constexpr auto kTypeNames = std::to_array<std::string_view>(
     {"", "hello", "heartbeat", "goodbye", "link_address", "use_plan", "claim", "renew", "pull",
-     "release", "unclaim", "refuse"});
+     "release", "unclaim", "refuse", "use_scales", "claim_by_id", "offered"});
 static_assert(kTypeNames.size() == std::variant_size_v<Message>);
 
 constexpr auto names_of(Pairing /*tag*/) {
@@ -38,19 +38,25 @@ struct Hex {
 // clang-format off
 void fields(auto& f, Error& m) { f("kind", m.kind); f("message", m.message); }
 void fields(auto& f, PlaneDescription& m) {
-  f("dtype", m.dtype); f("packing", m.packing); f("scale", m.scale);
+  f("dtype", m.dtype); f("packing", m.packing);
   f("total_heads", m.total_heads); f("heads", m.heads); f("head_size", m.head_size);
-  f("pairing", m.pairing);
+  f("pairing", m.pairing); f("block_size", m.block_size); f("whole_blocks", m.whole_blocks);
+  f("window", m.window);
 }
 void fields(auto& f, CacheDescription& m) {
-  f("model", m.model); f("block_size", m.block_size); f("tp_rank", m.tp_rank);
+  f("model", m.model); f("tp_rank", m.tp_rank);
   f("tp_size", m.tp_size); f("first_layer", m.first_layer); f("total_layers", m.total_layers);
   f("layers", m.layers);
 }
 void fields(auto& f, Part& m) {
   f("layer", m.layer); f("first_plane", m.first_plane); f("planes", m.planes);
-  f("first_head", m.first_head); f("heads", m.heads); f("token_bytes", m.token_bytes);
-  f("order", m.order);
+  f("first_head", m.first_head); f("heads", m.heads); f("dtype", m.dtype);
+  f("unit_tokens", m.unit_tokens); f("unit_bytes", m.unit_bytes); f("tile_units", m.tile_units);
+  f("window", m.window); f("order", m.order);
+}
+void fields(auto& f, Terms& m) {
+  f("num_tokens", m.num_tokens); f("weights_version", m.weights_version); f("prompt", m.prompt);
+  f("scales", m.scales);
 }
 void fields(auto& f, Hello& m) {
   f("version", m.version); f("oldest_version", m.oldest_version);
@@ -58,17 +64,28 @@ void fields(auto& f, Hello& m) {
   f("incarnation", m.incarnation); f("wanted_incarnation", m.wanted_incarnation);
   f("address", m.address); f("peer_timeout_ms", m.peer_timeout_ms);
   f("transport", m.transport); f("locality", m.locality); f("cache", m.cache);
+  f("allow_lossy", m.allow_lossy);
 }
 void fields(auto& /*f*/, Unknown& /*m*/) {}
 void fields(auto& /*f*/, Heartbeat& /*m*/) {}
 void fields(auto& f, Goodbye& m) { f("error", m.error); }
 void fields(auto& f, LinkAddress& m) { Hex hex{m.address}; f("address", hex); }
-void fields(auto& f, UsePlan& m) { f("tile_tokens", m.plan.tile_tokens); f("parts", m.plan.parts); }
-void fields(auto& f, Claim& m) { f("claim", m.claim); f("offer", m.offer); f("key", m.key); }
+void fields(auto& f, UsePlan& m) { f("parts", m.plan.parts); }
+void fields(auto& f, UseScales& m) { f("scales", m.scales); }
+void fields(auto& f, Claim& m) {
+  f("claim", m.claim); f("offer", m.offer); f("key", m.key); f("send_scales", m.send_scales);
+}
+void fields(auto& f, ClaimById& m) {
+  f("claim", m.claim); f("request_id", m.request_id); f("timeout_ms", m.timeout_ms);
+}
+void fields(auto& f, Offered& m) {
+  f("claim", m.claim); f("lease_ms", m.lease_ms); f("terms", m.terms); f("scales", m.scales);
+}
 void fields(auto& f, Renew& m) { f("claim", m.claim); }
 void fields(auto& f, Pull& m) {
   f("claim", m.claim); f("first_token", m.first_token); f("end_token", m.end_token);
-  f("weights_version", m.weights_version);
+  f("weights_version", m.weights_version); f("prompt", m.prompt);
+  f("offered_scales", m.offered_scales);
 }
 void fields(auto& f, Release& m) { f("claim", m.claim); f("error", m.error); }
 void fields(auto& f, Unclaim& m) { f("claim", m.claim); }
@@ -139,6 +156,9 @@ void read(const Json& json, T& value) {
     const auto found = std::ranges::find(kNames, text_of(json));
     require(found != kNames.end(), "not a known name");
     value = static_cast<T>(found - kNames.begin());
+  } else if constexpr (std::same_as<T, bool>) {
+    require(json.is_boolean(), "not true or false");
+    value = json.get<bool>();
   } else if constexpr (std::integral<T>) {
     require(json.is_number_unsigned() && std::in_range<T>(json.get<std::uint64_t>()),
             "not a whole number in range");

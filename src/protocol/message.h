@@ -8,10 +8,12 @@
 #include <string_view>
 #include <variant>
 
+#include "cache/conversion.h"
 #include "cache/description.h"
 #include "cache/plan.h"
 #include "kvlane/result.h"
 #include "protocol/ids.h"
+#include "protocol/terms.h"
 
 namespace kvlane::protocol {
 
@@ -25,12 +27,13 @@ struct Hello {
   std::int64_t version = kWireVersion;
   std::int64_t oldest_version = kOldestWireVersion;
   Incarnation incarnation = 0;
-  Incarnation wanted_incarnation = 0;  // From decode: the one in its ticket.
+  Incarnation wanted_incarnation = 0;  // From decode: the one in its ticket, or 0 for any.
   std::string address{};
   std::int64_t peer_timeout_ms = 0;  // The other side must be heard at least this often.
   std::string transport{};
   std::string locality{};
   CacheDescription cache{};
+  bool allow_lossy = true;
 
   [[nodiscard]] bool speaks_our_version() const {
     return oldest_version <= kWireVersion && version >= kOldestWireVersion;
@@ -55,11 +58,24 @@ struct UsePlan {
   Plan plan{};
 };
 
+// Decode's scales for the pulls that follow, where prefill converts. Until then they are all 1.
+struct UseScales {
+  PlanScales scales{};
+};
+
 // Renews the offer, and asks to be told if it ends. Claim ids rise along a connection.
 struct Claim {
   ClaimId claim = 0;
   Serial offer = 0;
   OfferKey key{};
+  bool send_scales = false;  // Asks for an Offered.
+};
+
+// A Claim without a ticket, which waits for its offer if there is none yet. It gets an Offered.
+struct ClaimById {
+  ClaimId claim = 0;
+  std::string request_id{};
+  std::int64_t timeout_ms = 0;
 };
 
 struct Renew {
@@ -71,6 +87,8 @@ struct Pull {
   std::int64_t first_token = 0;
   std::int64_t end_token = 0;
   std::string weights_version{};
+  Digest prompt = 0;                 // Of the token ids before end_token.
+  std::uint64_t offered_scales = 0;  // The id that decode takes the offer's scales to have.
 };
 
 // Ends a pull's claim. It counts as one reader of this rank: a waiver, if nothing was pulled.
@@ -86,6 +104,14 @@ struct Unclaim {
 
 // From prefill.
 
+// What the claim's offer holds.
+struct Offered {
+  ClaimId claim = 0;
+  std::int64_t lease_ms = 0;
+  Terms terms{};
+  decltype(ScaleSet::values) scales{};
+};
+
 // The claim will get no more bytes.
 struct Refuse {
   ClaimId claim = 0;
@@ -96,7 +122,7 @@ struct Refuse {
 struct Unknown {};
 
 using Message = std::variant<Unknown, Hello, Heartbeat, Goodbye, LinkAddress, UsePlan, Claim, Renew,
-                             Pull, Release, Unclaim, Refuse>;
+                             Pull, Release, Unclaim, Refuse, UseScales, ClaimById, Offered>;
 
 std::string encode(const Message& message);
 // Checks the form only; whether the values make sense is for the state machines to say.

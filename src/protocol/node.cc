@@ -21,18 +21,26 @@ Result<> Node::admit_request() const {
   return check_open();
 }
 
-Result<std::string> Node::offer(Time now, Serial serial, std::string_view request_id,
-                                OfferSpec spec) {
-  KVLANE_TRY(check_label("request_id", request_id));
+Result<std::string> Node::offer(Time now, Serial serial, OfferSpec spec) {
   KVLANE_TRY(admit_request());
   const Ticket ticket{.address = config_.address,
                       .incarnation = config_.incarnation,
                       .offer = serial,
                       .key = spec.key,
                       .lease = config_.lease,
-                      .request_id = std::string(request_id)};
-  offers_.add(now, serial, std::move(spec));
+                      .request_id = spec.request_id,
+                      .terms = spec.terms};
+  offers_.tick(now);
+  KVLANE_TRY(offers_.add(now, serial, std::move(spec)));
   return ticket.format();
+}
+
+Result<> Node::mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
+                          std::optional<std::int64_t> tokens) {
+  KVLANE_TRY(check_range("layer", layer.value_or(0), 0,
+                         std::ssize(config_.cache->description.layers) - 1));
+  offers_.tick(now);
+  return offers_.mark_ready(now, serial, layer, tokens);
 }
 
 Result<> Node::pull(Time now, Serial serial, PullSpec spec) {
@@ -80,10 +88,14 @@ Result<> Node::dispatch(Time now, Peer& peer, Message& message) {
       return fail(ErrorKind::corrupt, "a message came before the hello");
     } else if constexpr (std::is_same_v<M, LinkAddress>) {
       return peers_.on_link_address(peer, std::move(m.address));
-    } else if (peer.dialed != std::is_same_v<M, Refuse>) {
+    } else if (peer.dialed != (std::is_same_v<M, Refuse> || std::is_same_v<M, Offered>)) {
       return fail(ErrorKind::corrupt, "a message came from the wrong end of the connection");
     } else if constexpr (std::is_same_v<M, Refuse>) {
       pulls_.on_refuse(peer, m);
+    } else if constexpr (std::is_same_v<M, Offered>) {
+      return pulls_.on_offered(now, peer, std::move(m));
+    } else if constexpr (std::is_same_v<M, UseScales>) {
+      return Peers::on_scales(peer, std::move(m.scales));
     } else if constexpr (std::is_same_v<M, UsePlan>) {
       return peers_.on_plan(peer, std::move(m.plan));
     } else {

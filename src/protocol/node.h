@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 
 #include "protocol/actions.h"
 #include "protocol/offers.h"
@@ -26,7 +25,10 @@ class Node {
   // From the caller. After an error there will be no End for `serial`.
 
   // Returns the ticket.
-  Result<std::string> offer(Time now, Serial serial, std::string_view request_id, OfferSpec spec);
+  Result<std::string> offer(Time now, Serial serial, OfferSpec spec);
+  // Of one layer, counted from the cache's first, or of all. Without `tokens`: all of the offer's.
+  Result<> mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
+                      std::optional<std::int64_t> tokens);
   Result<> pull(Time now, Serial serial, PullSpec spec);
   void cancel(Serial serial);
   // Cancels every request, hangs up on every peer, and refuses all new ones.

@@ -12,27 +12,47 @@ namespace {
 constexpr std::size_t kMaxClaimsPerPeer = std::size_t{1} << 18;
 constexpr std::size_t kRememberedCancels = 4096;
 
-Result<> check_pull(const Peer& peer, const OfferSpec& offer, const Pull& pull) {
-  if (*peer.plan == nullptr || pull.first_token < 0 || pull.first_token >= pull.end_token) {
-    return fail(ErrorKind::corrupt, "the pull has no plan or no tokens");
+}  // namespace
+
+Result<> Offers::add(Time now, Serial serial, OfferSpec spec) {
+  if (spec.by_id && !by_id_.emplace(spec.request_id, serial).second) {
+    return invalid("an offer with by_id is still running for request {}; such ids must be unique",
+                   quote(spec.request_id));
   }
-  if (pull.weights_version != offer.weights_version) {
-    return fail(ErrorKind::mismatch,
-                "weights version is {} in the offer and {} in the pull; compute the prompt again",
-                quote(offer.weights_version), quote(pull.weights_version));
+  const auto early = spec.by_id ? early_.take(spec.request_id) : std::vector<EarlyClaims::Entry>();
+  std::vector<std::int64_t> ready(spec.ready ? 0 : config_.cache->description.layers.size());
+  offers_.emplace(serial, Offer{std::move(spec), std::move(ready)});
+  leases_.set(serial, now + config_.lease);
+  for (const auto& entry : early) {
+    if (!entry.released) open_claim(now, entry.peer, entry.claim, serial, /*describe=*/true);
   }
-  if (pull.end_token > offer.num_tokens) {
-    return fail(ErrorKind::mismatch, "the pull asks for {} tokens, but only {} were offered",
-                pull.end_token, offer.num_tokens);
+  for (const auto& entry : early) {
+    if (entry.released && offers_.contains(serial))
+      count_reader(serial, *entry.released, entry.outcome);
   }
   return {};
 }
 
-}  // namespace
-
-void Offers::add(Time now, Serial serial, OfferSpec spec) {
-  offers_.emplace(serial, Offer{std::move(spec)});
+Result<> Offers::mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
+                            std::optional<std::int64_t> tokens) {
+  const auto found = offers_.find(serial);
+  if (found == offers_.end() || found->second.over) return {};
+  Offer& offer = found->second;
+  const std::int64_t offered = offer.spec.terms.num_tokens;
+  KVLANE_TRY(check_range("num_tokens", tokens.value_or(0), 0, offered));
+  if (offer.ready.empty())
+    return invalid("the offer was made ready; to stream it, make it with ready off");
+  const std::int64_t ready = tokens.value_or(offered) == offered ? kAllReady : *tokens;
+  bool news = false;
+  for (std::int64_t& marked :
+       layer ? std::span(offer.ready).subspan(*layer, 1) : std::span(offer.ready)) {
+    news |= ready > marked;
+    marked = std::max(marked, ready);
+  }
+  if (!news) return {};
   leases_.set(serial, now + config_.lease);
+  for (const auto& [peer, claim] : offer.claims) give_turn(peer, claim);
+  return {};
 }
 
 void Offers::cancel(Serial serial, const Error& reason) {
@@ -55,7 +75,7 @@ Offers::ClaimState* Offers::find_claim(PeerId peer, ClaimId claim) {
   return found == open.end() ? nullptr : &found->second;
 }
 
-Result<> Offers::admit(const Claims& claims, const Claim& message) const {
+Result<> Offers::admit(const Claim& message) const {
   if (recently_cancelled_.contains(message.offer)) {
     return fail(ErrorKind::cancelled, "the offer was cancelled");
   }
@@ -70,23 +90,51 @@ Result<> Offers::admit(const Claims& claims, const Claim& message) const {
   if (((key[0] ^ message.key[0]) | (key[1] ^ message.key[1])) != 0) {
     return fail(ErrorKind::denied, "the ticket's key is wrong");
   }
-  if (claims.open.size() >= kMaxClaimsPerPeer) {
-    return fail(ErrorKind::exhausted, "one peer may have {} claims at once", kMaxClaimsPerPeer);
-  }
   return {};
 }
 
-void Offers::on(Time now, const Peer& peer, const Claim& message) {
-  Claims& claims = claims_[peer.id];
-  if (message.claim <= claims.last) return;
-  claims.last = message.claim;
-  if (const auto admitted = admit(claims, message); !admitted) {
-    peers_.send(peer.id, Refuse{message.claim, admitted.error()});
-    return;
+void Offers::open_claim(Time now, PeerId peer, ClaimId claim, Serial serial, bool describe) {
+  auto& open = claims_[peer].open;
+  if (open.size() >= kMaxClaimsPerPeer) {
+    return peers_.send(
+        peer, Refuse{claim, fail(ErrorKind::exhausted, "one peer may have {} claims at once",
+                                 kMaxClaimsPerPeer)});
   }
-  claims.open[message.claim].offer = message.offer;
-  offers_.at(message.offer).claims.emplace(peer.id, message.claim);
-  leases_.set(message.offer, now + config_.lease);
+  open[claim].offer = serial;
+  Offer& offer = offers_.at(serial);
+  offer.claims.emplace(peer, claim);
+  leases_.set(serial, now + config_.lease);
+  if (describe)
+    peers_.send(peer,
+                Offered{claim, config_.lease.count(), offer.spec.terms, offer.spec.scales->values});
+}
+
+void Offers::give_turn(PeerId peer, ClaimId id) {
+  ClaimState& claim = *find_claim(peer, id);
+  if (!claim.outflow || std::exchange(claim.has_turn, true)) return;
+  claims_[peer].turns.push_back(id);
+  actions_.emplace_back(StartSending{peer});
+}
+
+void Offers::on(Time now, const Peer& peer, const Claim& message) {
+  if (message.claim <= claims_[peer.id].last) return;
+  claims_[peer.id].last = message.claim;
+  if (const auto admitted = admit(message); !admitted)
+    return peers_.send(peer.id, Refuse{message.claim, admitted.error()});
+  open_claim(now, peer.id, message.claim, message.offer, message.send_scales);
+}
+
+void Offers::on(Time now, const Peer& peer, const ClaimById& message) {
+  if (message.claim <= claims_[peer.id].last) return;
+  claims_[peer.id].last = message.claim;
+  if (const auto found = by_id_.find(message.request_id); found != by_id_.end()) {
+    return open_claim(now, peer.id, message.claim, found->second, /*describe=*/true);
+  }
+  // A lease longer than decode's timeout, so that its release still finds the claim.
+  const Time deadline = now + std::min(Duration(message.timeout_ms), kMaxDuration) + config_.lease;
+  auto waits = check_label("request_id", message.request_id);
+  if (waits) waits = early_.add({message.request_id, peer.id, message.claim}, deadline);
+  if (!waits) peers_.send(peer.id, Refuse{message.claim, waits.error()});
 }
 
 void Offers::on(Time now, const Peer& peer, const Renew& message) {
@@ -99,29 +147,31 @@ void Offers::on(Time now, const Peer& peer, const Pull& message) {
   ClaimState* claim = find_claim(peer.id, message.claim);
   if (claim == nullptr || claim->pulled) return;
   claim->pulled = true;
-  const OfferSpec& offer = offers_.at(claim->offer).spec;
-  if (const auto checked = check_pull(peer, offer, message); !checked) {
-    peers_.send(peer.id, Refuse{message.claim, checked.error()});
-    release(peer, message.claim, checked);
-    return;
+  auto admitted =
+      admit_pull(config_.cache->description, offers_.at(claim->offer).spec, peer, message);
+  if (!admitted) {
+    peers_.send(peer.id, Refuse{message.claim, admitted.error()});
+    return release(peer, message.claim, admitted.error());
   }
-  claim->selection = {*peer.plan, offer.blocks, {message.first_token, message.end_token}};
+  claim->outflow.emplace(std::move(*admitted), config_.cache->description.first_layer);
   leases_.set(claim->offer, now + config_.lease);
-  claims_[peer.id].turns.push_back(message.claim);
-  actions_.emplace_back(StartSending{peer.id});
+  give_turn(peer.id, message.claim);
 }
 
-void Offers::on(Time /*now*/, const Peer& peer, const Release& message) {
-  if (find_claim(peer.id, message.claim) == nullptr) return;
+void Offers::on(Time now, const Peer& peer, const Release& message) {
   Result<> outcome;
   if (message.error) {
-    outcome = fail(message.error->kind, "its pull failed: {}", printable(message.error->message));
+    outcome = fail(message.error->kind, "its pull failed: {}",
+                   printable(message.error->message.substr(0, kMaxLabelBytes)));
   }
-  release(peer, message.claim, outcome);
+  if (find_claim(peer.id, message.claim) != nullptr) return release(peer, message.claim, outcome);
+  early_.release(peer.id, message.claim, Reader::of(peer.hello->cache),
+                 within("peer " + peer.address, outcome), now + config_.lease);
 }
 
 void Offers::on(Time /*now*/, const Peer& peer, const Unclaim& message) {
   if (find_claim(peer.id, message.claim) != nullptr) unclaim(peer.id, message.claim);
+  early_.drop(peer.id, message.claim);
 }
 
 void Offers::on_peer_lost(const Peer& peer, const Error& error) {
@@ -135,6 +185,7 @@ void Offers::on_peer_lost(const Peer& peer, const Error& error) {
     }
   }
   claims_.erase(peer.id);
+  early_.drop_peer(peer.id);
 }
 
 Serial Offers::unclaim(PeerId peer, ClaimId claim) {
@@ -144,10 +195,14 @@ Serial Offers::unclaim(PeerId peer, ClaimId claim) {
 }
 
 void Offers::release(const Peer& peer, ClaimId claim, const Result<>& outcome) {
-  const Serial serial = unclaim(peer.id, claim);
+  count_reader(unclaim(peer.id, claim), Reader::of(peer.hello->cache),
+               outcome ? outcome : peer.blame(outcome.error()));
+}
+
+void Offers::count_reader(Serial serial, const Reader& reader, const Result<>& outcome) {
   Offer& offer = offers_.at(serial);
-  if (offer.verdict && !outcome) offer.verdict = peer.blame(outcome.error());
-  offer.readers.add(peer.hello->cache);
+  if (offer.verdict) offer.verdict = outcome;
+  offer.readers.add(reader);
   if (offer.readers.complete() >= offer.spec.readers) finish(serial, offer.verdict);
 }
 
@@ -159,14 +214,15 @@ std::optional<Chunk> Offers::begin_gather(PeerId peer, std::int64_t max_bytes) {
     turns.pop_front();
     ClaimState* claim = find_claim(peer, id);
     if (claim == nullptr) continue;
-
-    const std::int64_t left = claim->selection.bytes() - claim->gathered_bytes;
-    const ChunkRange range{peers_.find(peer)->hello->incarnation, id, claim->gathered_bytes,
-                           std::min(left, max_bytes)};
-    claim->gathered_bytes += range.bytes;
-    if (range.bytes < left) turns.push_back(id);
-    ++offers_.at(claim->offer).gathers;
-    return Chunk{claim->offer, range, claim->selection};
+    Offer& offer = offers_.at(claim->offer);
+    const auto range = claim->outflow->take(offer.ready, max_bytes);
+    claim->has_turn = range.has_value();
+    if (!range) continue;
+    turns.push_back(id);
+    ++offer.gathers;
+    return Chunk{claim->offer,
+                 {peers_.find(peer)->hello->incarnation, id, range->offset, range->bytes},
+                 claim->outflow->selection()};
   }
   return std::nullopt;
 }
@@ -177,6 +233,11 @@ void Offers::end_gather(const Chunk& chunk) {
 }
 
 void Offers::tick(Time now) {
+  while (const auto entry = early_.take_expired(now)) {
+    if (entry->released) continue;
+    peers_.send(entry->peer,
+                Refuse{entry->claim, fail(ErrorKind::timed_out, "the offer didn't come")});
+  }
   while (const auto serial = leases_.pop_due(now)) {
     finish(*serial, fail(ErrorKind::expired,
                          "the offer's lease of {} ms lapsed; hold it while its request queues, or "
@@ -190,6 +251,7 @@ void Offers::finish(Serial serial, const Result<>& outcome) {
   offer.over = true;
   offer.verdict = outcome;
   leases_.clear(serial);
+  if (offer.spec.by_id) by_id_.erase(offer.spec.request_id);
   const Error taken =
       fail(ErrorKind::expired, "all {} readers of the offer have already come", offer.spec.readers);
   const bool by_readers = offer.readers.complete() >= offer.spec.readers;

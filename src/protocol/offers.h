@@ -1,6 +1,7 @@
 // The prefill side: offers, their leases, and the claims that peers have on them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -9,34 +10,33 @@
 #include <string>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "protocol/actions.h"
+#include "protocol/admission.h"
 #include "protocol/deadlines.h"
+#include "protocol/early_claims.h"
+#include "protocol/outflow.h"
 #include "protocol/peers.h"
 #include "protocol/readers.h"
 
 namespace kvlane::protocol {
-
-struct OfferSpec {
-  OfferKey key{};
-  BlockTable blocks{};
-  std::int64_t num_tokens = 0;
-  std::int64_t readers = 1;
-  std::string weights_version{};
-};
 
 class Offers {
  public:
   Offers(const Config& config, Peers& peers, Actions& actions)
       : config_(config), peers_(peers), actions_(actions) {}
 
-  void add(Time now, Serial serial, OfferSpec spec);
+  Result<> add(Time now, Serial serial, OfferSpec spec);
+  Result<> mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
+                      std::optional<std::int64_t> tokens);
   void cancel(Serial serial, const Error& reason);
   void cancel_all(const Error& reason);
   [[nodiscard]] std::size_t size() const { return offers_.size(); }
 
   // From a peer that has said hello. A stale or repeated message changes nothing.
   void on(Time now, const Peer& peer, const Claim& message);
+  void on(Time now, const Peer& peer, const ClaimById& message);
   void on(Time now, const Peer& peer, const Renew& message);
   void on(Time now, const Peer& peer, const Pull& message);
   void on(Time now, const Peer& peer, const Release& message);
@@ -48,11 +48,14 @@ class Offers {
   void end_gather(const Chunk& chunk);
 
   void tick(Time now);
-  [[nodiscard]] Time next_deadline() const { return leases_.next(); }
+  [[nodiscard]] Time next_deadline() const {
+    return std::min(leases_.next(), early_.next_deadline());
+  }
 
  private:
   struct Offer {
     OfferSpec spec;
+    std::vector<std::int64_t> ready{};  // Each layer's tokens. Empty if it began ready.
     std::set<std::pair<PeerId, ClaimId>> claims{};
     Readers readers{};
     Result<> verdict{};  // The first failure so far.
@@ -62,8 +65,8 @@ class Offers {
   struct ClaimState {
     Serial offer = 0;
     bool pulled = false;
-    Selection selection{};
-    std::int64_t gathered_bytes = 0;
+    std::optional<Outflow> outflow{};
+    bool has_turn = false;
   };
   struct Claims {
     ClaimId last = 0;
@@ -72,10 +75,13 @@ class Offers {
   };
 
   ClaimState* find_claim(PeerId peer, ClaimId claim);
-  Result<> admit(const Claims& claims, const Claim& message) const;
+  Result<> admit(const Claim& message) const;
+  void open_claim(Time now, PeerId peer, ClaimId claim, Serial serial, bool describe);
+  void give_turn(PeerId peer, ClaimId id);
   // Removes the claim, and returns its offer.
   Serial unclaim(PeerId peer, ClaimId claim);
   void release(const Peer& peer, ClaimId claim, const Result<>& outcome);
+  void count_reader(Serial serial, const Reader& reader, const Result<>& outcome);
   void finish(Serial serial, const Result<>& outcome);
   void end_if_idle(Serial serial);
 
@@ -85,6 +91,8 @@ class Offers {
   std::map<Serial, Offer> offers_;
   std::unordered_map<PeerId, Claims> claims_;
   Deadlines leases_;
+  std::unordered_map<std::string, Serial> by_id_;
+  EarlyClaims early_;
   std::set<Serial> recently_cancelled_;  // To tell a late claim what happened.
 };
 

@@ -81,7 +81,8 @@ void Peers::send_hello(const Peer& peer) {
                       .peer_timeout_ms = config_.peer_timeout.count(),
                       .transport = config_.transport,
                       .locality = config_.locality,
-                      .cache = config_.cache->description});
+                      .cache = config_.cache->description,
+                      .allow_lossy = config_.allow_lossy});
 }
 
 Result<> Peers::on_hello(Time now, Peer& peer, Hello hello) {
@@ -91,9 +92,8 @@ Result<> Peers::on_hello(Time now, Peer& peer, Hello hello) {
                 "one side speaks wire versions {} to {} and the other {} to {}; upgrade the older",
                 hello.oldest_version, hello.version, kOldestWireVersion, kWireVersion);
   }
-  const bool restarted = peer.dialed ? hello.incarnation != peer.wanted_incarnation
-                                     : hello.wanted_incarnation != config_.incarnation;
-  if (restarted) {
+  const Incarnation wanted = peer.dialed ? peer.wanted_incarnation : hello.wanted_incarnation;
+  if (wanted != 0 && wanted != (peer.dialed ? hello.incarnation : config_.incarnation)) {
     return fail(ErrorKind::expired, "the agent that made the ticket is gone; another has its port");
   }
   auto checked = check_range("peer_timeout_ms", hello.peer_timeout_ms, 1, kMaxDuration.count());
@@ -114,11 +114,31 @@ Result<> Peers::on_hello(Time now, Peer& peer, Hello hello) {
   return {};
 }
 
-void Peers::prepare_to_pull(Peer& peer) {
-  if (peer.link != LinkState::none) return;
-  peer.link = LinkState::opening;
-  send(peer.id, UsePlan{**peer.plan});
-  actions_.emplace_back(OpenLink{peer.id, false, peer.hello->locality});
+void Peers::prepare_to_pull(Peer& peer, const ScaleSet& scales) {
+  const Plan& plan = **peer.plan;
+  if (peer.link == LinkState::none) {
+    peer.link = LinkState::opening;
+    send(peer.id, UsePlan{plan});
+    actions_.emplace_back(OpenLink{peer.id, false, peer.hello->locality});
+  }
+  if (std::exchange(peer.sent_scales, scales.id) != scales.id && plan.narrows(peer.hello->cache)) {
+    send(peer.id, UseScales{scales_of(plan, {config_.cache->description, scales})});
+  }
+}
+
+void Peers::warn_of_loss(Peer& peer, std::string_view loss) {
+  if (std::exchange(peer.warned_of_loss, true)) return;
+  actions_.emplace_back(Warn{fmt::format(
+      "peer {}: {} is lossy; to refuse that, turn allow_lossy off", peer.address, loss)});
+}
+
+Result<> Peers::on_scales(Peer& peer, PlanScales scales) {
+  if (*peer.plan == nullptr) return out_of_turn("a set of scales");
+  if (const auto checked = check_plan_scales(**peer.plan, scales); !checked) {
+    return fail(ErrorKind::corrupt, "bad scales: {}", checked.error().message);
+  }
+  peer.decode_scales = std::move(scales);
+  return {};
 }
 
 Result<> Peers::on_plan(Peer& peer, Plan plan) {

@@ -26,6 +26,7 @@ struct Config {
   std::string locality{};
   Duration lease{};
   Duration peer_timeout{};
+  bool allow_lossy = true;
 };
 
 enum class LinkState : std::uint8_t { none, opening, connected, failed };
@@ -36,10 +37,15 @@ struct Peer {
   PeerId id = 0;
   bool dialed = false;  // We pull from it; otherwise it pulls from us.
   std::string address{};
-  Incarnation wanted_incarnation = 0;
+  Incarnation wanted_incarnation = 0;  // 0: whichever agent is there.
   std::optional<Hello> hello{};
   // Dialed: made from its hello. Otherwise: the one that it sent. Null until then.
   Result<std::shared_ptr<const Plan>> plan{};
+  // Dialed: the scales that it last told of, and the id of those that it was last told.
+  SharedScales offered_scales{};
+  std::uint64_t sent_scales = 0;
+  bool warned_of_loss = false;
+  PlanScales decode_scales{};  // Otherwise: those that it last sent.
   LinkState link = LinkState::none;
   Time heard_at{};
   Time heartbeat_at = Time::max();
@@ -59,12 +65,14 @@ class Peers {
   [[nodiscard]] std::size_t size() const { return peers_.size(); }
 
   void send(PeerId id, Message message);
-  // Before the first Pull: sends the plan and opens the link.
-  void prepare_to_pull(Peer& peer);
+  // Before a Pull: sends the plan and opens the link, once, and sends the pull's scales if needed.
+  void prepare_to_pull(Peer& peer, const ScaleSet& scales);
+  void warn_of_loss(Peer& peer, std::string_view loss);
 
   // An error from these means that the connection must be given up.
   Result<> on_hello(Time now, Peer& peer, Hello hello);
   Result<> on_plan(Peer& peer, Plan plan);
+  static Result<> on_scales(Peer& peer, PlanScales scales);
   Result<> on_link_address(Peer& peer, std::string address);
 
   // Sends heartbeats, and returns the peers that have been silent for too long.

@@ -36,7 +36,15 @@ void Pulls::open_leg(Time now, Request& request, const Ticket& ticket) {
   leg.peer = *peer;
   leg.open = true;
   open_claims_[{leg.peer, leg.claim}] = request.serial;
-  peers_.send(leg.peer, Claim{leg.claim, ticket.offer, ticket.key});
+  const PullSpec& spec = request.spec;
+  if (spec.by_id)
+    return peers_.send(leg.peer, ClaimById{leg.claim, ticket.request_id, spec.timeout.count()});
+  static const SharedScales ones = std::make_shared<const ScaleSet>();
+  for (const SharedScales& known : {ones, peers_.find(leg.peer)->offered_scales}) {
+    if (known != nullptr && known->id == ticket.terms.scales) leg.scales = known;
+  }
+  const bool send_scales = leg.scales == nullptr && spec.tokens.size() != 0;
+  peers_.send(leg.peer, Claim{leg.claim, ticket.offer, ticket.key, send_scales});
 }
 
 void Pulls::close_leg(const Request& request, Leg& leg, const Result<>& outcome) {
@@ -57,10 +65,11 @@ void Pulls::take_over_hold(const PullSpec& pull) {
   }
 }
 
-void Pulls::schedule_renewal(Time now, const Request& request) {
+void Pulls::schedule_renewal(Time now, Request& request) {
   // A third of the lease, so that one renewal may be late.
   const Duration lease = std::ranges::min_element(request.spec.tickets, {}, &Ticket::lease)->lease;
-  renewals_.set(request.serial, now + std::max(Duration(1), lease / 3));
+  request.renew_at = std::min(request.renew_at, now + std::max(Duration(1), lease / 3));
+  renewals_.set(request.serial, request.renew_at);
 }
 
 void Pulls::cancel(Serial serial, const Error& reason) {
@@ -72,7 +81,7 @@ void Pulls::cancel_all(const Error& reason) {
   for (auto next = requests_.begin(); next != requests_.end();) cancel((next++)->first, reason);
 }
 
-std::pair<Pulls::Request*, Pulls::Leg*> Pulls::find_leg(PeerId peer, ClaimId claim) {
+std::pair<Pulls::Request*, Leg*> Pulls::find_leg(PeerId peer, ClaimId claim) {
   const auto found = open_claims_.find({peer, claim});
   if (found == open_claims_.end()) return {};
   Request& request = requests_.at(found->second);
@@ -92,6 +101,22 @@ void Pulls::on_hello(const Peer& peer) {
   for (const ClaimId claim : claims_on(peer.id)) {
     if (Request* request = find_leg(peer.id, claim).first) review(*request);
   }
+}
+
+Result<> Pulls::on_offered(Time now, Peer& peer, Offered message) {
+  const auto [request, leg] = find_leg(peer.id, message.claim);
+  if (request == nullptr || leg->scales != nullptr) return {};
+  ScaleSet scales{message.terms.scales, std::move(message.scales)};
+  auto checked = scales.check(peer.hello->cache);
+  if (checked) checked = check_range("lease_ms", message.lease_ms, 1, kMaxDuration.count());
+  if (!checked) return fail(ErrorKind::corrupt, "bad offer: {}", checked.error().message);
+  leg->scales = peer.offered_scales = std::make_shared<const ScaleSet>(std::move(scales));
+  Ticket& ticket = request->spec.tickets[leg - request->legs.data()];
+  ticket.terms = message.terms;
+  ticket.lease = Duration(message.lease_ms);
+  schedule_renewal(now, *request);
+  review(*request);
+  return {};
 }
 
 void Pulls::on_refuse(const Peer& peer, const Refuse& message) {
@@ -117,55 +142,37 @@ void Pulls::review(Request& request) {
   if (!request.spec.hold && request.spec.tokens.size() == 0) return finish(request, {});
   // A peer that has not said hello may turn out to have nothing for this rank.
   for (const Leg& leg : request.legs) {
-    if (leg.error && (request.spec.hold || leg.selection.plan)) return finish(request, *leg.error);
+    if (leg.error && (request.spec.hold || leg.needed)) return finish(request, *leg.error);
   }
   if (request.spec.hold || request.started) return;
-  if (const auto tried = try_start(request); !tried) finish(request, tried);
+  const auto prepared = request.prepare(config_, peers_);
+  if (!prepared) return finish(request, prepared.error());
+  if (*prepared) start(request);
 }
 
-// Asks for nothing until it is known that the legs together supply every byte exactly once.
-Result<> Pulls::try_start(Request& request) {
-  std::vector<const Plan*> plans;
-  bool awaits_hello = false;
-  for (Leg& leg : request.legs) {
-    if (!leg.open) continue;
-    const Peer& peer = *peers_.find(leg.peer);
-    if (!peer.plan) return peer.blame(peer.plan.error());
-    if (*peer.plan == nullptr) {
-      awaits_hello = true;
-    } else if ((*peer.plan)->parts.empty()) {
-      close_leg(request, leg, {});
-    } else {
-      leg.selection = {*peer.plan, request.spec.blocks, request.spec.tokens};
-      plans.push_back(peer.plan->get());
-    }
-  }
-  if (auto covered = check_coverage(config_.cache->description, plans); !covered) {
-    if (awaits_hello) return {};
-    const auto failed =
-        std::ranges::find_if(request.legs, [](const Leg& leg) { return !!leg.error; });
-    return failed == request.legs.end() ? covered : Result<>(*failed->error);
-  }
-
+void Pulls::start(Request& request) {
   request.started = true;
+  const PullSpec& spec = request.spec;
   for (Leg& leg : request.legs) {
-    if (leg.selection.plan) {
-      leg.missing_bytes = leg.selection.bytes();
-      peers_.prepare_to_pull(*peers_.find(leg.peer));
-      peers_.send(leg.peer, Pull{leg.claim, request.spec.tokens.begin, request.spec.tokens.end,
-                                 request.spec.weights_version});
-    } else {
+    if (!leg.needed) {
       close_leg(request, leg, {});
+      continue;
     }
+    peers_.prepare_to_pull(*peers_.find(leg.peer), *spec.scales);
+    peers_.send(leg.peer, Pull{leg.claim, spec.tokens.begin, spec.tokens.end, spec.weights_version,
+                               spec.prompt, leg.scales->id});
   }
-  return {};
 }
 
 std::optional<Chunk> Pulls::begin_insert(const Peer& peer, const ChunkRange& range) {
   const auto [request, leg] = find_leg(peer.id, range.claim);
   if (request == nullptr || range.claimant != config_.incarnation) return std::nullopt;
+  const auto whole_elements = [&, &stream = leg->selection] {
+    return stream->align(range.offset) == range.offset &&
+           stream->align(range.offset + range.bytes) == range.offset + range.bytes;
+  };
   const bool inside = request->started && range.offset >= 0 && range.bytes > 0 &&
-                      range.bytes <= leg->selection.bytes() - range.offset;
+                      range.bytes <= leg->selection->bytes() - range.offset && whole_elements();
   const auto added =
       inside ? leg->begun.add(range.offset, range.offset + range.bytes) : Coverage::Added::partly;
   if (added == Coverage::Added::repeated) return std::nullopt;
@@ -190,10 +197,11 @@ void Pulls::end_insert(const Chunk& chunk, bool intact, const std::string& route
                   fail(ErrorKind::corrupt, "peer {}: the chunk at offset {} failed its checksum",
                        request.spec.tickets[index].address, chunk.range.offset));
   }
-  request.bytes += chunk.range.bytes;
   if (request.route.empty()) request.route = route;
   Leg& leg = request.legs[index];
-  leg.missing_bytes -= chunk.range.bytes;
+  auto layers = request.count(leg, chunk.range.offset, chunk.range.bytes,
+                              config_.cache->description.first_layer);
+  if (!layers.empty()) actions_.emplace_back(Arrived{request.serial, std::move(layers)});
   if (leg.missing_bytes != 0) return;
   close_leg(request, leg, {});
   if (std::ranges::none_of(request.legs, &Leg::open)) finish(request, {});
@@ -202,11 +210,14 @@ void Pulls::end_insert(const Chunk& chunk, bool intact, const std::string& route
 void Pulls::tick(Time now) {
   while (const auto serial = timeouts_.pop_due(now)) {
     Request& request = requests_.at(*serial);
-    finish(request, fail(ErrorKind::timed_out, "the {} reached its timeout of {} ms",
-                         request.spec.hold ? "hold" : "pull", request.spec.timeout.count()));
+    const bool unoffered = request.spec.by_id && !request.started;
+    finish(request, fail(ErrorKind::timed_out, "the {} reached its timeout of {} ms{}",
+                         request.spec.hold ? "hold" : "pull", request.spec.timeout.count(),
+                         unoffered ? " before every rank had offered its id with by_id" : ""));
   }
   while (const auto serial = renewals_.pop_due(now)) {
-    const Request& request = requests_.at(*serial);
+    Request& request = requests_.at(*serial);
+    request.renew_at = Time::max();
     for (const Leg& leg : request.legs) {
       if (leg.open) peers_.send(leg.peer, Renew{leg.claim});
     }

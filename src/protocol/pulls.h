@@ -1,4 +1,4 @@
-// The decode side: holds and pulls. Each has one leg, and so one claim, for each of its tickets.
+// The decode side: holds and pulls, and their claims.
 #pragma once
 
 #include <cstdint>
@@ -12,21 +12,11 @@
 #include <vector>
 
 #include "protocol/actions.h"
-#include "protocol/coverage.h"
 #include "protocol/deadlines.h"
 #include "protocol/peers.h"
-#include "protocol/ticket.h"
+#include "protocol/pull_request.h"
 
 namespace kvlane::protocol {
-
-struct PullSpec {
-  std::vector<Ticket> tickets{};
-  Duration timeout{};
-  bool hold = false;  // It only renews; the rest is unused.
-  BlockTable blocks{};
-  TokenRange tokens{};
-  std::string weights_version{};
-};
 
 class Pulls {
  public:
@@ -39,6 +29,8 @@ class Pulls {
   [[nodiscard]] std::size_t size() const { return requests_.size(); }
 
   void on_hello(const Peer& peer);
+  // An error means that the connection must be given up.
+  Result<> on_offered(Time now, Peer& peer, Offered message);
   void on_refuse(const Peer& peer, const Refuse& message);
   void on_peer_lost(const Peer& peer, const Error& error);
 
@@ -50,25 +42,7 @@ class Pulls {
   [[nodiscard]] Time next_deadline() const { return std::min(timeouts_.next(), renewals_.next()); }
 
  private:
-  struct Leg {
-    ClaimId claim = 0;
-    PeerId peer = 0;
-    bool open = false;             // Prefill may still have the claim.
-    std::optional<Error> error{};  // Why the leg can supply nothing.
-    Selection selection{};         // Has a plan once the peer has said hello.
-    Coverage begun{};
-    std::int64_t missing_bytes = 0;  // Not yet both written and verified.
-  };
-  struct Request {
-    Serial serial = 0;
-    PullSpec spec;
-    std::vector<Leg> legs{};
-    bool started = false;
-    std::optional<Result<>> outcome{};  // Once it has one, it only waits for its inserts.
-    int inserts = 0;
-    std::int64_t bytes = 0;
-    std::string route{};
-  };
+  using Request = PullRequest;
   // Names a set of tickets by the least of them.
   using HoldKey = std::tuple<Incarnation, Serial, Serial>;
   static HoldKey hold_key(const PullSpec& spec, Serial hold);
@@ -80,11 +54,11 @@ class Pulls {
   [[nodiscard]] std::vector<ClaimId> claims_on(PeerId peer) const;
   void fail_leg(PeerId peer, ClaimId claim, const Error& error);
   void take_over_hold(const PullSpec& pull);
-  void schedule_renewal(Time now, const Request& request);
+  void schedule_renewal(Time now, Request& request);
 
   // These may end the request, and so destroy it.
   void review(Request& request);
-  Result<> try_start(Request& request);
+  void start(Request& request);
   void finish(Request& request, const Result<>& outcome);
   void end_if_idle(Request& request);
 

@@ -5,11 +5,11 @@
 
 namespace kvlane::protocol {
 
-void Readers::add(const CacheDescription& rank) {
+void Readers::add(const Reader& rank) {
   Steps& steps = shapes_[{rank.tp_size, rank.total_layers}][rank.tp_rank];
   steps.try_emplace(0, 0);
   ++steps[rank.first_layer];
-  if (rank.end_layer() < rank.total_layers) --steps[rank.end_layer()];
+  if (rank.end_layer < rank.total_layers) --steps[rank.end_layer];
 }
 
 std::int64_t Readers::complete() const {

@@ -9,11 +9,24 @@
 
 namespace kvlane::protocol {
 
+// A decode rank's place in its model.
+struct Reader {
+  static Reader of(const CacheDescription& cache) {
+    return {cache.tp_rank, cache.tp_size, cache.first_layer, cache.end_layer(), cache.total_layers};
+  }
+
+  std::int64_t tp_rank = 0;
+  std::int64_t tp_size = 1;
+  std::int64_t first_layer = 0;
+  std::int64_t end_layer = 1;
+  std::int64_t total_layers = 1;
+};
+
 // Counts an offer's readers. Prefill isn't told decode's shape: each rank states its own place,
 // and a reader is complete once releases have come from every rank of every pipeline stage.
 class Readers {
  public:
-  void add(const CacheDescription& rank);
+  void add(const Reader& rank);
   [[nodiscard]] std::int64_t complete() const;
 
  private:

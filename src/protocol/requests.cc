@@ -32,6 +32,26 @@ Result<PullSpec> make_claims(std::span<const std::string> texts, double timeout_
   return spec;
 }
 
+// The first `num_tokens`, or none.
+Result<std::span<const std::int64_t>> prompt_of(const std::vector<std::int64_t>& token_ids,
+                                                std::int64_t num_tokens) {
+  if (token_ids.empty()) return std::span(token_ids);
+  if (std::ssize(token_ids) >= num_tokens) return std::span(token_ids).first(num_tokens);
+  return invalid("token_ids has {} ids, fewer than num_tokens, {}", token_ids.size(), num_tokens);
+}
+
+Result<PullSpec> add_target(PullSpec spec, const LocalCache& cache, const BlockTables& blocks,
+                            std::int64_t num_tokens, const PullOptions& options) {
+  KVLANE_TRY(check_label("weights_version", options.weights_version));
+  spec.tokens = {options.skip_tokens, num_tokens};
+  spec.weights_version = options.weights_version;
+  KVLANE_ASSIGN(spec.blocks, make_tables(cache, blocks, spec.tokens, Access::write));
+  KVLANE_ASSIGN(const auto prompt, prompt_of(options.token_ids, num_tokens));
+  spec.prompt = digest_of(prompt);
+  spec.scales = cache.scales->get();
+  return spec;
+}
+
 }  // namespace
 
 Result<Duration> to_duration(std::string_view what, double seconds) {
@@ -42,12 +62,26 @@ Result<Duration> to_duration(std::string_view what, double seconds) {
   return Duration(std::max(1LL, std::llround(seconds * 1000)));
 }
 
-Result<OfferSpec> make_offer(const LocalCache& cache, std::span<const std::int64_t> blocks,
-                             std::int64_t num_tokens, const OfferOptions& options, OfferKey key) {
+Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_id,
+                             const BlockTables& blocks, std::int64_t num_tokens,
+                             const OfferOptions& options, OfferKey key) {
+  KVLANE_TRY(check_label("request_id", request_id));
   KVLANE_TRY(check_range("readers", options.readers, 1, kMaxReaders));
   KVLANE_TRY(check_label("weights_version", options.weights_version));
-  KVLANE_ASSIGN(BlockTable table, make_block_table(cache, blocks, {0, num_tokens}, Access::read));
-  return OfferSpec{key, std::move(table), num_tokens, options.readers, options.weights_version};
+  KVLANE_ASSIGN(SharedTables tables, make_tables(cache, blocks, {0, num_tokens}, Access::read));
+  KVLANE_ASSIGN(const auto prompt, prompt_of(options.token_ids, num_tokens));
+  const SharedScales scales = cache.scales->get();
+  return OfferSpec{
+      .key = key,
+      .blocks = std::move(tables),
+      .terms = {num_tokens, digest_of(options.weights_version), digest_of(prompt), scales->id},
+      .readers = options.readers,
+      .weights_version = options.weights_version,
+      .token_ids = {prompt.begin(), prompt.end()},
+      .scales = scales,
+      .ready = options.ready,
+      .by_id = options.by_id,
+      .request_id = std::string(request_id)};
 }
 
 Result<PullSpec> make_hold(std::span<const std::string> tickets, const HoldOptions& options) {
@@ -57,14 +91,26 @@ Result<PullSpec> make_hold(std::span<const std::string> tickets, const HoldOptio
 }
 
 Result<PullSpec> make_pull(const LocalCache& cache, std::span<const std::string> tickets,
-                           std::span<const std::int64_t> blocks, std::int64_t num_tokens,
+                           const BlockTables& blocks, std::int64_t num_tokens,
                            const PullOptions& options) {
   KVLANE_ASSIGN(PullSpec spec, make_claims(tickets, options.timeout_seconds));
-  KVLANE_TRY(check_label("weights_version", options.weights_version));
-  spec.tokens = {options.skip_tokens, num_tokens};
-  spec.weights_version = options.weights_version;
-  KVLANE_ASSIGN(spec.blocks, make_block_table(cache, blocks, spec.tokens, Access::write));
-  return spec;
+  return add_target(std::move(spec), cache, blocks, num_tokens, options);
+}
+
+Result<PullSpec> make_pull_by_id(const LocalCache& cache, std::string_view request_id,
+                                 std::span<const std::string> addresses, const BlockTables& blocks,
+                                 std::int64_t num_tokens, const PullOptions& options) {
+  KVLANE_TRY(check_label("request_id", request_id));
+  KVLANE_TRY(check_range("the number of peers", std::ssize(addresses), 1, kMaxRanks));
+  PullSpec spec{.by_id = true};
+  KVLANE_ASSIGN(spec.timeout, to_duration("timeout_seconds", options.timeout_seconds));
+  std::set<std::string_view> seen;
+  for (const std::string& address : addresses) {
+    if (!seen.insert(address).second) return invalid("peer {} is named twice", printable(address));
+    spec.tickets.push_back(
+        {.address = address, .lease = kMaxDuration, .request_id = std::string(request_id)});
+  }
+  return add_target(std::move(spec), cache, blocks, num_tokens, options);
 }
 
 }  // namespace kvlane::protocol

@@ -1,25 +1,31 @@
-// Turns a caller's arguments into checked requests. It depends on no state, and so needs no lock.
+// Turns a caller's arguments into checked requests. It needs no lock of the agent's.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 #include "kvlane/agent.h"
-#include "protocol/offers.h"
-#include "protocol/pulls.h"
+#include "protocol/admission.h"
+#include "protocol/pull_request.h"
 
 namespace kvlane::protocol {
 
 // To the nearest millisecond, and at least one.
 Result<Duration> to_duration(std::string_view what, double seconds);
 
-Result<OfferSpec> make_offer(const LocalCache& cache, std::span<const std::int64_t> blocks,
-                             std::int64_t num_tokens, const OfferOptions& options, OfferKey key);
+Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_id,
+                             const BlockTables& blocks, std::int64_t num_tokens,
+                             const OfferOptions& options, OfferKey key);
 Result<PullSpec> make_hold(std::span<const std::string> tickets, const HoldOptions& options);
 Result<PullSpec> make_pull(const LocalCache& cache, std::span<const std::string> tickets,
-                           std::span<const std::int64_t> blocks, std::int64_t num_tokens,
+                           const BlockTables& blocks, std::int64_t num_tokens,
                            const PullOptions& options);
+// The caller has checked that the addresses may be dialed.
+Result<PullSpec> make_pull_by_id(const LocalCache& cache, std::string_view request_id,
+                                 std::span<const std::string> addresses, const BlockTables& blocks,
+                                 std::int64_t num_tokens, const PullOptions& options);
 
 }  // namespace kvlane::protocol

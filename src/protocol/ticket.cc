@@ -1,6 +1,6 @@
-// kv1/ADDRESS/INCARNATION/OFFER/KEY/KEY/LEASE_MS/REQUEST_ID/, with numbers in hexadecimal and text
-// percent-encoded. Every field ends with a slash, so a ticket that was cut short is refused. Later
-// versions may append fields.
+// kv1/ADDRESS/INCARNATION/OFFER/KEY/KEY/LEASE_MS/REQUEST_ID/TOKENS/WEIGHTS/PROMPT/SCALES/, with
+// numbers in hexadecimal and text percent-encoded. Every field ends with a slash, so a ticket that
+// was cut short is refused. Later versions may append fields.
 #include "protocol/ticket.h"
 
 #include <algorithm>
@@ -78,8 +78,11 @@ Result<Ticket> Ticket::parse(std::string_view text) {
                 .offer = fields.number(),
                 .key = {fields.number(), fields.number()},
                 .lease = Duration(fields.number()),
-                .request_id = fields.text()};
-  if (!tagged || !fields.ok || ticket.lease <= Duration::zero() || ticket.lease > kMaxDuration) {
+                .request_id = fields.text(),
+                .terms = {static_cast<std::int64_t>(fields.number()), fields.number(),
+                          fields.number(), fields.number()}};
+  if (!tagged || !fields.ok || ticket.lease <= Duration::zero() || ticket.lease > kMaxDuration ||
+      ticket.terms.num_tokens < 0) {
     // Only its start, because the rest may be most of a key.
     return invalid(
         "the text that starts {} is not a whole ticket; pass an offer's ticket unchanged",
@@ -89,8 +92,10 @@ Result<Ticket> Ticket::parse(std::string_view text) {
 }
 
 std::string Ticket::format() const {
-  return fmt::format("{}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{}/", kTag, escape(address), incarnation,
-                     offer, key[0], key[1], lease.count(), escape(request_id));
+  return fmt::format("{}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{}/{:x}/{:x}/{:x}/{:x}/", kTag,
+                     escape(address), incarnation, offer, key[0], key[1], lease.count(),
+                     escape(request_id), terms.num_tokens, terms.weights_version, terms.prompt,
+                     terms.scales);
 }
 
 }  // namespace kvlane::protocol

@@ -6,6 +6,7 @@
 
 #include "kvlane/result.h"
 #include "protocol/ids.h"
+#include "protocol/terms.h"
 
 namespace kvlane::protocol {
 
@@ -22,6 +23,7 @@ struct Ticket {
   OfferKey key{};
   Duration lease{};
   std::string request_id{};
+  Terms terms{};
 
   friend bool operator==(const Ticket&, const Ticket&) = default;
 };

@@ -26,6 +26,16 @@ using Indices = std::vector<std::int64_t>;
 using Tickets = std::vector<std::string>;
 using Arrays = std::variant<const Array*, std::vector<std::optional<const Array*>>>;
 using PlaneArguments = std::tuple<const Array*, std::optional<std::string>, std::string>;
+using Optional = std::optional<std::int64_t>;
+using GroupArguments = std::tuple<Indices, Optional, Optional, Optional>;
+using ScaleArguments = std::vector<std::vector<std::vector<float>>>;
+using Tables = std::vector<Indices>;
+
+Scales to_scales(const ScaleArguments& arguments) {
+  Scales scales;
+  for (const auto& layer : arguments) scales.emplace_back(layer.begin(), layer.end());
+  return scales;
+}
 
 BlockArrays views_of(const Arrays& arrays) {
   if (const auto* array = std::get_if<0>(&arrays)) return (*array)->view();
@@ -47,7 +57,7 @@ void copy_blocks(const Arrays& src, const Arrays& dst, const Indices& src_indice
 Cache make_cache(const std::vector<std::vector<PlaneArguments>>& arguments, std::string model,
                  std::optional<std::int64_t> kv_heads, std::int64_t tp_rank, std::int64_t tp_size,
                  std::int64_t first_layer, std::optional<std::int64_t> total_layers,
-                 std::vector<std::vector<float>> scales) {
+                 const ScaleArguments& scales, const std::vector<GroupArguments>& grouping) {
   std::vector<Layer> layers;
   for (const auto& planes : arguments) {
     Layer& layer = layers.emplace_back();
@@ -56,26 +66,43 @@ Cache make_cache(const std::vector<std::vector<PlaneArguments>>& arguments, std:
       if (dtype) layer.back().dtype = unwrap(parse_dtype(*dtype));
     }
   }
+  std::vector<Group> groups;
+  groups.reserve(grouping.size());
+  for (const auto& [members, window, block_size, heads] : grouping)
+    groups.push_back({members, window, block_size, heads});
   return unwrap(Cache::create(layers, {.model = std::move(model),
                                        .kv_heads = kv_heads,
                                        .tp_rank = tp_rank,
                                        .tp_size = tp_size,
                                        .first_layer = first_layer,
                                        .total_layers = total_layers,
-                                       .scales = std::move(scales)}));
+                                       .scales = to_scales(scales),
+                                       .groups = std::move(groups)}));
 }
 
 Agent make_agent(const Cache& cache, std::string listen, std::string advertise,
                  std::string transport, bool shared_memory, double lease_seconds,
-                 double peer_timeout_seconds, std::int64_t staging_bytes) {
+                 double peer_timeout_seconds, std::int64_t staging_bytes, bool allow_lossy,
+                 std::vector<std::string> peers) {
   const AgentOptions options{.listen = std::move(listen),
                              .advertise = std::move(advertise),
                              .transport = std::move(transport),
                              .shared_memory = shared_memory,
                              .lease_seconds = lease_seconds,
                              .peer_timeout_seconds = peer_timeout_seconds,
-                             .staging_bytes = staging_bytes};
+                             .staging_bytes = staging_bytes,
+                             .allow_lossy = allow_lossy,
+                             .peers = std::move(peers)};
   return unwrap(unlocked([&] { return Agent::create(cache, options); }));
+}
+
+// True on success, and false while it is still running.
+bool wait_for(const Handle& handle, Optional layer, double seconds) {
+  const Result<> waited = unlocked(
+      [&] { return layer ? Pull(handle).wait_layer(*layer, seconds) : handle.wait(seconds); });
+  if (waited) return true;
+  if (waited.error().kind != ErrorKind::still_running) raise(waited.error());
+  return false;
 }
 
 void bind_handle(nb::module_& module) {
@@ -85,12 +112,13 @@ void bind_handle(nb::module_& module) {
       .def("request_id", &Handle::request_id)
       .def("done", &Handle::done)
       .def("cancel", [](const Handle& self, bool wait) { unlocked([&] { self.cancel(wait); }); })
-      .def("wait_for",
-           [](const Handle& self, double seconds) {
-             const Result<> waited = unlocked([&] { return self.wait(seconds); });
-             if (!self.done() && waited.error().kind != ErrorKind::still_running)
-               raise(waited.error());
-           })
+      .def("wait_for", wait_for, nb::arg().none(), nb::arg())
+      .def(
+          "mark_ready",
+          [](const Handle& self, Optional layer, Optional num_tokens) {
+            unwrap(Offer(self).mark_ready({layer, num_tokens}));
+          },
+          nb::arg().none(), nb::arg().none())
       .def("error",
            [](const Handle& self) -> nb::object {
              if (!self.done()) return nb::none();
@@ -102,27 +130,34 @@ void bind_handle(nb::module_& module) {
       .def("transport", [](const Handle& self) { return Pull(self).transport(); });
 }
 
+// With a request id, `sources` are addresses, and otherwise tickets.
+Handle pull(Agent& agent, const std::optional<std::string>& request_id, const Tickets& sources,
+            const Tables& blocks, std::int64_t num_tokens, std::int64_t skip_tokens,
+            const std::string& weights_version, double timeout_seconds, Indices token_ids) {
+  const PullOptions options{skip_tokens, weights_version, timeout_seconds, std::move(token_ids)};
+  return Handle(unwrap(request_id
+                           ? agent.pull_by_id(*request_id, sources, blocks, num_tokens, options)
+                           : agent.pull(sources, blocks, num_tokens, options)));
+}
+
 void bind_agent(nb::module_& module) {
   nb::class_<Agent>(module, "Agent")
       .def_static("create", make_agent, nb::keep_alive<0, 1>())
       .def("address", &Agent::address)
       .def("offer",
-           [](Agent& self, const std::string& request_id, const Indices& blocks,
-              std::int64_t num_tokens, std::int64_t readers, const std::string& weights_version) {
-             return Handle(
-                 unwrap(self.offer(request_id, blocks, num_tokens, {readers, weights_version})));
+           [](Agent& self, const std::string& request_id, const Tables& blocks,
+              std::int64_t num_tokens, std::int64_t readers, const std::string& weights_version,
+              Indices token_ids, bool ready, bool by_id) {
+             return Handle(unwrap(
+                 self.offer(request_id, blocks, num_tokens,
+                            {readers, weights_version, std::move(token_ids), ready, by_id})));
            })
       .def("hold",
            [](Agent& self, const Tickets& tickets, double timeout_seconds) {
              return Handle(unwrap(self.hold(tickets, {timeout_seconds})));
            })
-      .def(
-          "pull",
-          [](Agent& self, const Tickets& tickets, const Indices& blocks, std::int64_t num_tokens,
-             std::int64_t skip_tokens, const std::string& weights_version, double timeout_seconds) {
-            return Handle(unwrap(self.pull(tickets, blocks, num_tokens,
-                                           {skip_tokens, weights_version, timeout_seconds})));
-          })
+      .def("pull", pull, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg())
       .def("poll", &Agent::poll)
       .def("stats",
            [](const Agent& self) {
@@ -144,7 +179,11 @@ void bind(nb::module_& module) {
       .def_static("create", make_cache, nb::arg("layers"), nb::arg("model"),
                   nb::arg("kv_heads").none(), nb::arg("tp_rank"), nb::arg("tp_size"),
                   nb::arg("first_layer"), nb::arg("total_layers").none(), nb::arg("scales"),
-                  nb::keep_alive<0, 1>())
+                  nb::arg("groups"), nb::keep_alive<0, 1>())
+      .def("set_scales",
+           [](Cache& self, const ScaleArguments& scales) {
+             unwrap(self.set_scales(to_scales(scales)));
+           })
       .def("num_blocks", &Cache::num_blocks)
       .def("block_size", &Cache::block_size);
   bind_handle(module);

@@ -57,7 +57,7 @@ TEST_F(Loop, CallsKeepTheirOrderAcrossThreads) {
 
 TEST_F(Loop, LongMessagesArriveWholeUpToTheLimit) {
   start();
-  const protocol::Pull longest{.weights_version = std::string(kMaxMessageBytes - 100, 'v')};
+  const protocol::Pull longest{.weights_version = std::string(kMaxMessageBytes - 150, 'v')};
   channel_->send(1, longest);
   channel_->send(1, protocol::Pull{.weights_version = std::string(kMaxMessageBytes, 'v')});
   channel_->hang_up(1);

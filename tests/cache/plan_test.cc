@@ -29,61 +29,117 @@ std::vector<TestCache> random_side(CacheShape shape, std::mt19937_64& random) {
   return ranks;
 }
 
-// In chunks of random length, as the agent would.
-void execute(const LocalCache& src, const Selection& from, const LocalCache& dst,
-             const Selection& to, std::mt19937_64& random) {
-  std::vector<Walk> walks;
+// By plane or by head, and equal on both sides for some heads.
+struct TestScales {
+  [[nodiscard]] float of(std::int64_t layer, std::int64_t plane, std::int64_t head) const {
+    if (kind == 0) return 1;
+    const std::int64_t place = layer + 2 * plane + (kind == 2 ? head : 0);
+    return 0.3F + static_cast<float>(place % period);
+  }
+
+  [[nodiscard]] ScaleSet in(const CacheDescription& cache) const {
+    Scales scales(cache.layers.size());
+    for (std::int64_t layer = cache.first_layer; layer < cache.end_layer(); ++layer) {
+      for (std::int64_t p = 0; const PlaneDescription& plane : cache.layer(layer)) {
+        std::vector<float> values(kind == 2 ? plane.heads : 1);
+        for (std::int64_t h = 0; float& value : values)
+          value = of(layer, p, cache.first_head(plane) + h++);
+        scales[layer - cache.first_layer].emplace_back(values);
+        ++p;
+      }
+    }
+    return must(ScaleSet::make(scales, cache));
+  }
+
+  std::int64_t kind = 0;
+  std::int64_t period = 1;
+};
+
+struct End {
+  std::shared_ptr<const LocalCache> cache;
+  const Blocks& blocks;
+  ScaleSet scales;
+};
+
+// In chunks of random length, as the agent would. Returns the bytes that were sent.
+std::int64_t execute(const std::shared_ptr<const Plan>& plan, const End& src, const End& dst,
+                     TokenRange tokens, std::mt19937_64& random) {
+  must(plan->check(src.cache->description));
+  const ScaledCache prefill{src.cache->description, src.scales};
+  const ScaledCache decode{dst.cache->description, dst.scales};
+  const Selection from(plan, must(make_tables(*src.cache, src.blocks, tokens, Access::read)),
+                       tokens, convert_on_prefill(*plan, prefill, scales_of(*plan, decode)));
+  const Selection to(plan, must(make_tables(*dst.cache, dst.blocks, tokens, Access::write)), tokens,
+                     must(convert_on_decode(*plan, prefill, decode)).conversion);
   for (std::int64_t offset = 0; offset < from.bytes();) {
-    std::vector<std::byte> chunk(std::min(from.bytes() - offset, between(1, 3000, random)));
-    std::int64_t start = from.walk(src, offset, std::ssize(chunk), walks);
-    const Checksum sent = gather(walks, start, chunk, 1, Stores::cached);
-    start = to.walk(dst, offset, std::ssize(chunk), walks);
-    ASSERT_EQ(scatter(chunk, walks, start, 1, Stores::cached), sent);
+    std::vector<std::byte> chunk(
+        from.align(std::min(from.bytes(), offset + between(4, 3000, random))) - offset);
+    const Checksum sent = from.gather(*src.cache, offset, chunk, 1, Stores::cached);
+    EXPECT_EQ(to.scatter(*dst.cache, offset, chunk, 1), sent);
     offset += std::ssize(chunk);
+  }
+  return from.bytes();
+}
+
+void check_hand_off(std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  CacheShape model{.planes = between(1, 3, random),
+                   .kv_heads = std::array{1, 2, 4, 6}[random() % 4],
+                   .head_size = between(1, 40, random),
+                   .dtype = static_cast<DType>(seed % 8),
+                   .total_layers = between(1, 3, random)};
+  const DType from = model.dtype;
+  auto prefill = random_side(model, random);
+  const bool converts = from != DType::uint8 && random() % 3 != 0;
+  if (converts) model.dtype = static_cast<DType>(random() % 7);
+  if (random() % 4 == 0) model.window = between(1, 30, random);
+  auto decode = random_side(model, random);
+  const TestScales in{converts ? between(0, 2, random) : 0, 2};
+  const TestScales out{converts ? between(0, 2, random) : 0, 3};
+  TokenRange tokens{0, between(1, 40, random)};
+  tokens.begin = between(0, 1, random) * between(0, tokens.end - 1, random);
+  const Blocks src_blocks =
+      random_blocks(prefill[0].shape().blocks, prefill[0].shape().blocks, random);
+  const Blocks dst_blocks =
+      random_blocks(decode[0].shape().blocks, decode[0].shape().blocks, random);
+  for (TestCache& rank : prefill) rank.write(src_blocks, {0, 40}, seed);
+
+  // One element at a time. The kernels' own tests check what becomes of it.
+  const auto change = [&](std::uint64_t value, std::int64_t layer, std::int64_t plane,
+                          std::int64_t head) {
+    const Scaling scaling{in.of(layer, plane, head), out.of(layer, plane, head)};
+    if (from == model.dtype && scaling.multiplier == scaling.divisor) return value;
+    std::uint64_t converted = 0;
+    convert(&value, from, &converted, model.dtype, 1, scaling);
+    return converted;
+  };
+  for (TestCache& rank : decode) {
+    const End dst{rank.local(), dst_blocks, out.in(rank.local()->description)};
+    std::vector<std::shared_ptr<const Plan>> owners;
+    std::vector<const Plan*> plans;
+    std::int64_t bytes = 0;
+    for (TestCache& source : prefill) {
+      const End src{source.local(), src_blocks, in.in(source.local()->description)};
+      const auto plan =
+          std::make_shared<const Plan>(must(Plan::make(src.cache->description, *dst.cache)));
+      plans.push_back(owners.emplace_back(plan).get());
+      if (!plan->parts.empty()) bytes += execute(plan, src, dst, tokens, random);
+    }
+    must(check_coverage(dst.cache->description, plans));
+    TestCache expected(rank.shape());
+    expected.write(dst_blocks, tokens.last(model.window), seed, change);
+    ASSERT_TRUE(rank.equals(expected));
+    const std::int64_t elements = tokens.last(model.window).size() * rank.shape().layers *
+                                  model.planes * dst.cache->description.layers[0][0].heads *
+                                  model.head_size;
+    ASSERT_EQ(bytes, elements * std::min(element_bytes(from), element_bytes(model.dtype)));
   }
 }
 
-TEST(Plans, AnyShapeFeedsAnyOtherWithEachByteSentOnce) {
-  for (std::uint64_t seed = 0; seed < 300; ++seed) {
+TEST(Plans, AnyShapeFeedsAnyOtherWithEachElementSentOnce) {
+  for (std::uint64_t seed = 0; seed < 500 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    std::mt19937_64 random(seed);
-    const CacheShape model{.planes = between(1, 3, random),
-                           .kv_heads = std::array{1, 2, 4, 6}[random() % 4],
-                           .head_size = between(1, 40, random),
-                           .dtype = static_cast<DType>(seed % 8),
-                           .total_layers = between(1, 3, random)};
-    auto prefill = random_side(model, random);
-    auto decode = random_side(model, random);
-    TokenRange tokens{0, between(1, 40, random)};
-    tokens.begin = between(0, 1, random) * between(0, tokens.end - 1, random);
-    const Blocks src_blocks =
-        random_blocks(prefill[0].shape().blocks, prefill[0].shape().blocks, random);
-    const Blocks dst_blocks =
-        random_blocks(decode[0].shape().blocks, decode[0].shape().blocks, random);
-    for (TestCache& rank : prefill) rank.write(src_blocks, {0, 40}, seed);
-
-    for (TestCache& rank : decode) {
-      const auto dst = rank.local();
-      std::vector<std::shared_ptr<const Plan>> owners;
-      std::vector<const Plan*> plans;
-      std::int64_t token_bytes = 0;
-      for (TestCache& source : prefill) {
-        const auto src = source.local();
-        const auto plan = std::make_shared<const Plan>(must(Plan::make(src->description, *dst)));
-        plans.push_back(owners.emplace_back(plan).get());
-        if (plan->parts.empty()) continue;
-        must(plan->check(src->description));
-        token_bytes += plan->token_bytes();
-        execute(
-            *src, {plan, must(make_block_table(*src, src_blocks, tokens, Access::read)), tokens},
-            *dst, {plan, must(make_block_table(*dst, dst_blocks, tokens, Access::write)), tokens},
-            random);
-      }
-      must(check_coverage(dst->description, plans));
-      ASSERT_TRUE(rank.holds_only(dst_blocks, tokens, seed));
-      const PlaneDescription& plane = dst->description.layers[0][0];
-      ASSERT_EQ(token_bytes, rank.shape().layers * model.planes * plane.heads * plane.head_bytes());
-    }
+    check_hand_off(seed);
   }
 }
 
@@ -95,9 +151,9 @@ Result<Plan> plan_for(const CacheShape& from, const CacheShape& to) {
 std::pair<std::int64_t, std::int64_t> run_bytes(const std::string& from, const std::string& to) {
   const auto plan = std::make_shared<const Plan>(must(plan_for({.order = from}, {.order = to})));
   const auto on = [&](const std::string& order) {
-    const Selection selection{plan, std::make_shared<const Blocks>(1), {0, 4}};
+    const Selection selection(plan, std::make_shared<const Tables>(1, Blocks{0}), {0, 4});
     std::vector<Walk> walks;
-    selection.walk(*TestCache({.order = order}).local(), 0, 1, walks);
+    selection.add_walks(*TestCache({.order = order}).local(), 0, walks);
     return walks.front().tile.run_bytes;
   };
   return {on(from), on(to)};
@@ -136,13 +192,10 @@ TEST(Plans, MismatchIsRefusedByName) {
   EXPECT_TRUE(refused({.planes = 1}, "planes is 1 there and 2 here"));
   EXPECT_TRUE(refused({.kv_heads = 4}, "KV heads is 4 there and 2 here"));
   EXPECT_TRUE(refused({.head_size = 16}, "head size is 16 there and 8 here"));
-  EXPECT_TRUE(refused({.dtype = DType::float16}, "dtype is float16 there and bfloat16 here"));
+  EXPECT_TRUE(refused({.dtype = DType::uint8}, "dtype is uint8 there and bfloat16 here"));
 
   TestCache here({});
   CacheDescription there = here.local()->description;
-  there.layers[1][1].scale = 0.5F;
-  EXPECT_TRUE(fails(Plan::make(there, *here.local()), ErrorKind::mismatch,
-                    "layer 1: plane 1: scale is 0.5 there and 1 here"));
   there.layers[0][0].packing = "fp8_ds_mla";
   EXPECT_TRUE(fails(Plan::make(there, *here.local()), ErrorKind::mismatch, "packing is \"fp8_ds"));
 }
@@ -162,15 +215,19 @@ TEST(Plans, CoverageNamesAMissingOrDoubledHead) {
 TEST(Plans, APlanThatLeavesTheCacheIsRefused) {
   const CacheDescription prefill = TestCache({}).local()->description;
   const std::vector<std::function<void(Plan&)>> changes{
-      [](Plan& p) { p.tile_tokens = 0; },
-      [](Plan& p) { p.tile_tokens = 3; },
+      [](Plan& p) { p.parts[0].tile_units = 0; },
+      [](Plan& p) { p.parts[0].tile_units = 3; },
+      [](Plan& p) { p.parts[0].unit_tokens = 2; },
+      [](Plan& p) { p.parts[0].window = 0; },
+      [](Plan& p) { p.parts[0].dtype = DType::float32; },
+      [](Plan& p) { p.parts[0] = {.heads = 1, .dtype = DType::uint8, .unit_bytes = 8}; },
       [](Plan& p) { p.parts.clear(); },
       [](Plan& p) { p.parts[0].layer = 2; },
       [](Plan& p) { p.parts[0].first_plane = 2; },
       [](Plan& p) { p.parts[1].planes = 2; },
       [](Plan& p) { p.parts[0].first_head = 1; },
       [](Plan& p) { p.parts[0].heads = INT64_MAX; },
-      [](Plan& p) { p.parts[0].token_bytes *= 2; },
+      [](Plan& p) { p.parts[0].unit_bytes *= 2; },
       [](Plan& p) { p.parts[0].order[0] = p.parts[0].order[1]; }};
   for (std::size_t i = 0; i < changes.size(); ++i) {
     Plan plan = must(plan_for({}, {}));
@@ -183,7 +240,7 @@ TEST(Plans, APlanThatLeavesTheCacheIsRefused) {
 TEST(BlockTables, OnlyTheBlocksInUseAreChecked) {
   TestCache cache({});
   const auto table = [&](const Blocks& blocks, TokenRange tokens, Access access = Access::write) {
-    return make_block_table(*cache.local(), blocks, tokens, access);
+    return make_tables(*cache.local(), blocks, tokens, access);
   };
   EXPECT_TRUE(table({-1, -1, 3, 99}, {8, 12}));
   EXPECT_TRUE(table({}, {12, 12}));

@@ -42,13 +42,20 @@ class Network {
   }
 
   std::pair<protocol::Serial, std::string> offer(Host& host, const OfferOptions& options = {}) {
-    auto spec = must(protocol::make_offer(*host.local, Blocks{0, 1}, 8, options, {11, ++serial_}));
-    return {serial_, must(host.node.offer(now_, serial_, "request", std::move(spec)))};
+    auto spec = must(
+        protocol::make_offer(*host.local, "request", Blocks{0, 1}, 8, options, {11, ++serial_}));
+    return {serial_, must(host.node.offer(now_, serial_, std::move(spec)))};
   }
 
   protocol::Serial pull(Host& host, const std::vector<std::string>& tickets,
                         const PullOptions& options = {}, std::int64_t tokens = 8) {
     return start(host, protocol::make_pull(*host.local, tickets, Blocks{2, 3, 4}, tokens, options));
+  }
+
+  protocol::Serial pull_by_id(Host& host, const std::vector<std::string>& addresses,
+                              std::int64_t tokens = 8) {
+    return start(host, protocol::make_pull_by_id(*host.local, "request", addresses, Blocks{2, 3},
+                                                 tokens, {}));
   }
 
   protocol::Serial hold(Host& host, const std::vector<std::string>& tickets) {
@@ -131,6 +138,7 @@ class Network {
   [[nodiscard]] protocol::Time now() const { return now_; }
 
   bool repeat_requests = false;  // Delivers every message about a claim twice.
+  std::map<protocol::Serial, std::vector<std::int64_t>> arrived;  // Each pull's layers, in order.
 
  private:
   protocol::Serial start(Host& host, Result<protocol::PullSpec> spec) {
@@ -178,6 +186,10 @@ class Network {
   }
   static void carry_out(Host& /*host*/, const protocol::ConnectLink& /*connect*/) {}
   static void carry_out(Host& /*host*/, const protocol::StartSending& /*start*/) {}
+  static void carry_out(Host& /*host*/, const protocol::Warn& /*warn*/) {}
+  void carry_out(Host& /*host*/, const protocol::Arrived& news) {
+    for (const std::int64_t layer : news.layers) arrived[news.request].push_back(layer);
+  }
   void carry_out(Host& /*host*/, const protocol::End& end) {
     EXPECT_TRUE(outcomes_.emplace(end.request, end.outcome).second) << "a request ended twice";
   }

@@ -176,7 +176,7 @@ TEST_F(Protocol, AnEmptyPullReleasesTheOfferAndNeedsNoPeer) {
   const auto [offered, ticket] = offer(prefill_);
   EXPECT_TRUE(outcome(pull(decode_, {ticket}, {.skip_tokens = 8})));
   EXPECT_TRUE(outcome(offered));
-  EXPECT_TRUE(outcome(pull(decode_, {"kv1/gone:1/1/1/1/1/1/r/"}, {}, 0)));
+  EXPECT_TRUE(outcome(pull(decode_, {"kv1/gone:1/1/1/1/1/1/r/8/0/0/0/"}, {}, 0)));
 }
 
 TEST_F(Protocol, MismatchesFailBothSidesByName) {
@@ -286,7 +286,8 @@ TEST_F(Protocol, OnlyTheRanksThatAreNeededMustAnswer) {
   EXPECT_TRUE(outcome(pulled));
 
   EXPECT_TRUE(fails(outcome(pull(decode_, {offer(half).second})), invalid_argument, "head 1"));
-  const auto unreachable = pull(decode_, {offer(half).second, "kv1/gone:1/99/1/1/1/1/request/"});
+  const auto unreachable =
+      pull(decode_, {offer(half).second, "kv1/gone:1/99/1/1/1/1/request/8/0/0/0/"});
   EXPECT_TRUE(fails(outcome(unreachable), peer_lost, "gone:1"));
   EXPECT_TRUE(gather(half, decode_).empty());
 }
@@ -328,12 +329,12 @@ TEST_F(Protocol, ClosingCancelsEverythingOnBothSides) {
   EXPECT_TRUE(fails(outcome(offered), cancelled, "closed"));
   EXPECT_TRUE(fails(outcome(pulled), cancelled, "closed"));
   EXPECT_EQ(prefill_.node.next_deadline(), protocol::Time::max());
-  EXPECT_TRUE(fails(prefill_.node.offer(now(), 99, "r", {}), invalid_argument, "closed"));
+  EXPECT_TRUE(fails(prefill_.node.offer(now(), 99, {}), invalid_argument, "closed"));
 }
 
 TEST_F(Protocol, RequestsInFlightAreLimited) {
   for (std::size_t i = 0; i < protocol::kMaxRequests; ++i) offer(prefill_);
-  EXPECT_TRUE(fails(prefill_.node.offer(now(), 1 << 20, "r", {}), exhausted, "65536"));
+  EXPECT_TRUE(fails(prefill_.node.offer(now(), 1 << 20, {}), exhausted, "65536"));
   pass(kLease);
   EXPECT_TRUE(running(offer(prefill_).first));
 }

@@ -14,26 +14,35 @@ namespace {
 using namespace protocol;  // NOLINT(google-build-using-namespace)
 
 TEST(Messages, HaveTheDocumentedForm) {
-  const CacheDescription cache{
-      .model = "m", .block_size = 16, .layers = {{{.dtype = DType::float8_e5m2, .scale = 0.5F}}}};
+  const CacheDescription cache{.model = "m",
+                               .layers = {{{.dtype = DType::float8_e5m2, .block_size = 16}}}};
   const std::vector<std::pair<Message, std::string>> cases{
       {Hello{.incarnation = UINT64_MAX, .address = "h:1", .peer_timeout_ms = 9, .cache = cache},
-       R"({"address":"h:1","cache":{"block_size":16,"first_layer":0,"layers":[[{"dtype":)"
-       R"("float8_e5m2","head_size":1,"heads":1,"packing":"","pairing":"none","scale":0.5,)"
-       R"("total_heads":1}]],"model":"m","total_layers":1,"tp_rank":0,"tp_size":1},)"
+       R"({"address":"h:1","allow_lossy":true,"cache":{"first_layer":0,"layers":[[{"block_size":)"
+       R"(16,"dtype":"float8_e5m2","head_size":1,"heads":1,"packing":"","pairing":"none",)"
+       R"("total_heads":1,"whole_blocks":false,"window":1073741824}]],"model":"m",)"
+       R"("total_layers":1,"tp_rank":0,"tp_size":1},)"
        R"("incarnation":18446744073709551615,"locality":"","oldest_version":1,)"
        R"("peer_timeout_ms":9,"transport":"","type":"hello","version":1,"wanted_incarnation":0})"},
       {Heartbeat{}, R"({"type":"heartbeat"})"},
       {Goodbye{{ErrorKind::denied, "no"}},
        R"({"error":{"kind":"denied","message":"no"},"type":"goodbye"})"},
       {LinkAddress{std::string("\0\xFF", 2)}, R"({"address":"00ff","type":"link_address"})"},
-      {UsePlan{{4, {Part{.layer = 1, .heads = 2, .token_bytes = 8}}}},
-       R"({"parts":[{"first_head":0,"first_plane":0,"heads":2,"layer":1,"order":["plane","token",)"
-       R"("head","dim"],"planes":1,"token_bytes":8}],"tile_tokens":4,"type":"use_plan"})"},
-      {Claim{1, 2, {3, 4}}, R"({"claim":1,"key":[3,4],"offer":2,"type":"claim"})"},
+      {UsePlan{{{Part{.layer = 1, .heads = 2, .unit_bytes = 8, .tile_units = 4, .window = 9}}}},
+       R"({"parts":[{"dtype":"uint8","first_head":0,"first_plane":0,"heads":2,"layer":1,"order":)"
+       R"(["plane","token","head","dim"],"planes":1,"tile_units":4,"unit_bytes":8,)"
+       R"("unit_tokens":1,"window":9}],"type":"use_plan"})"},
+      {UseScales{{{{0.5F}, {1, 2}}}}, R"({"scales":[[[0.5],[1.0,2.0]]],"type":"use_scales"})"},
+      {Claim{1, 2, {3, 4}, true},
+       R"({"claim":1,"key":[3,4],"offer":2,"send_scales":true,"type":"claim"})"},
+      {ClaimById{1, "r", 2}, R"({"claim":1,"request_id":"r","timeout_ms":2,"type":"claim_by_id"})"},
+      {Offered{1, 2, {3, 4, 5, 6}, {{{0.5F}}}},
+       R"({"claim":1,"lease_ms":2,"scales":[[[0.5]]],"terms":{"num_tokens":3,"prompt":5,)"
+       R"("scales":6,"weights_version":4},"type":"offered"})"},
       {Renew{1}, R"({"claim":1,"type":"renew"})"},
-      {protocol::Pull{1, 2, 3, "v"},
-       R"({"claim":1,"end_token":3,"first_token":2,"type":"pull","weights_version":"v"})"},
+      {protocol::Pull{1, 2, 3, "v", 4, 5},
+       R"({"claim":1,"end_token":3,"first_token":2,"offered_scales":5,"prompt":4,"type":"pull",)"
+       R"("weights_version":"v"})"},
       {Release{1}, R"({"claim":1,"error":null,"type":"release"})"},
       {Release{1, Error{ErrorKind::cancelled, ""}},
        R"({"claim":1,"error":{"kind":"cancelled","message":""},"type":"release"})"},
@@ -48,8 +57,8 @@ TEST(Messages, HaveTheDocumentedForm) {
 
 TEST(Messages, ScalesSurviveExactly) {
   for (const float scale : {0.1F, 1.0F / 448, 1e-38F, 3.4028235e38F}) {
-    const Hello hello{.cache = {.layers = {{{.scale = scale}}}}};
-    EXPECT_EQ(std::get<Hello>(must(decode(encode(hello)))).cache, hello.cache);
+    const UseScales message{{{{scale}}}};
+    EXPECT_EQ(std::get<UseScales>(must(decode(encode(message)))).scales, message.scales);
   }
 }
 
@@ -78,8 +87,10 @@ TEST(Messages, MalformedOnesNameTheField) {
 }
 
 TEST(Tickets, HaveTheDocumentedForm) {
-  const Ticket ticket{"[::1]:7100", 0xABC, 17, {1, UINT64_MAX}, Duration(30000), "a/b \"\xC3\xA9"};
-  const std::string text = "kv1/[::1]:7100/abc/11/1/ffffffffffffffff/7530/a%2fb%20%22%c3%a9/";
+  const Ticket ticket{"[::1]:7100",     0xABC,        17, {1, UINT64_MAX}, Duration(30000),
+                      "a/b \"\xC3\xA9", {16, 1, 2, 3}};
+  const std::string text =
+      "kv1/[::1]:7100/abc/11/1/ffffffffffffffff/7530/a%2fb%20%22%c3%a9/10/1/2/3/";
   EXPECT_EQ(ticket.format(), text);
   EXPECT_EQ(must(Ticket::parse(text)), ticket);
   EXPECT_EQ(must(Ticket::parse(text + "later/")), ticket);
@@ -89,9 +100,19 @@ TEST(Tickets, HaveTheDocumentedForm) {
   }
 }
 
+TEST(Digests, AreXxh3OfLittleEndianIds) {
+  EXPECT_EQ(digest_of("a"), 0xE6C632B61E964E1F);
+  EXPECT_EQ(digest_of(Blocks{0x61}), digest_of(std::string_view("a\0\0\0\0\0\0\0", 8)));
+}
+
 TEST(Tickets, TheLongestFitsTheLimit) {
-  const Ticket ticket{std::string(253, '%') + ":65535", UINT64_MAX,   UINT64_MAX,
-                      {UINT64_MAX, UINT64_MAX},         kMaxDuration, std::string(1024, ' ')};
+  const Ticket ticket{std::string(253, '%') + ":65535",
+                      UINT64_MAX,
+                      UINT64_MAX,
+                      {UINT64_MAX, UINT64_MAX},
+                      kMaxDuration,
+                      std::string(1024, ' '),
+                      {kMaxTokens, UINT64_MAX, UINT64_MAX, UINT64_MAX}};
   EXPECT_EQ(must(Ticket::parse(ticket.format())), ticket);
 }
 
@@ -99,7 +120,8 @@ TEST(Tickets, MalformedOnesAreRefused) {
   for (const char* text : {"kv2/h:1/1/1/1/1/1/r/", "kv1/h:1/1/1/1/1/0/r/", "kv1/h:1/x/1/1/1/1/r/",
                            "kv1/h:1/1/1/1/1/ffffffffffffffff/r/", "kv1/h:1/1/1/1/1/1/%f/",
                            "kv1/h:1/1/1/1/1/1/%ff/", "kv1/h:1/1/1/1/1/1/a b/"}) {
-    EXPECT_TRUE(fails(Ticket::parse(text), ErrorKind::invalid_argument)) << text;
+    EXPECT_TRUE(fails(Ticket::parse(std::string(text) + "1/0/0/0/"), ErrorKind::invalid_argument))
+        << text;
   }
   EXPECT_TRUE(fails(Ticket::parse(std::string(4097, 'k')), ErrorKind::invalid_argument, "limit"));
 }
@@ -125,8 +147,7 @@ TEST(Coverages, AgreeWithABitmap) {
 
 TEST(ReaderCounts, AReaderIsEveryRankOfEveryStage) {
   const auto rank = [](std::int64_t tp_rank, std::int64_t tp_size, std::int64_t first, int layers) {
-    return CacheDescription{
-        "", 1, tp_rank, tp_size, first, 3, std::vector<std::vector<PlaneDescription>>(layers)};
+    return Reader{tp_rank, tp_size, first, first + layers, 3};
   };
   Readers readers;
   for (const auto& part :

@@ -198,7 +198,7 @@ def test_a_description_too_long_to_send_is_refused_at_the_start():
         ([K], {}, "layer 0 must be a tuple of planes"),
         ([(K, None)], {}, "layer 0, plane 1: can't share the memory of this NoneType"),
         ([(K[0],)], {}, "[block, token, head, dim]"),
-        ([(K, K[:3])], {}, "first plane has 4 blocks of 16"),
+        ([(K, K[:3])], {}, "its group has 4 blocks of 16"),
         ([(K[:, :0],)], {}, "block size is 0"),
         ([(kvlane.Plane(K, dtype="bfloat16"),)], {}, "can't be declared to hold bfloat16"),
         ([(K,)], {"kv_heads": 8, "tp_size": 2}, "gives a rank 4"),
@@ -208,7 +208,7 @@ def test_a_description_too_long_to_send_is_refused_at_the_start():
         ([(K,)], {"first_layer": 2, "total_layers": 2}, "total_layers is 2"),
         ([(K, K)], {"scales": [(1.0,)]}, "2 planes but 1 scales"),
         ([(K,)], {"scales": [(float("nan"),)]}, "scale is nan"),
-        ([(K,)], {"scales": [(np.ones(2),)]}, "must be one number"),
+        ([(K,)], {"scales": [(np.ones(3),)]}, "there are 3 scales"),
         ([(K,)], {"model": 3}, "model must be a str"),
     ],
 )

@@ -19,6 +19,8 @@ def test_bench_gives_each_figure_with_its_ceiling():
     assert rows == [
         ("hand-off", 18432, "memcpy"),
         ("hand-off", 18432, "one TC"),
+        *[("TP 1 to 4", 256, "TP 1 t"), ("to FP8", 16384, "to BF1"), ("streamed", 16384, "all at")]
+        * 2,
         ("insert", 9216, "memcpy"),
     ]
     assert report["results"][0]["bytes"] == 70 * 61 * 576 * 2

@@ -69,12 +69,15 @@ std::vector<Layer> TestCache::layers() {
 }
 
 CacheOptions TestCache::options() const {
+  Group all{.layers = Blocks(shape_.layers), .window = shape_.window};
+  std::iota(all.layers.begin(), all.layers.end(), 0);
   return {.model = shape_.model,
           .kv_heads = shape_.kv_heads,
           .tp_rank = shape_.tp_rank,
           .tp_size = shape_.tp_size,
           .first_layer = shape_.first_layer,
-          .total_layers = std::max(shape_.total_layers, shape_.first_layer + shape_.layers)};
+          .total_layers = std::max(shape_.total_layers, shape_.first_layer + shape_.layers),
+          .groups = {all}};
 }
 
 Cache TestCache::cache() { return must(Cache::create(layers(), options())); }
@@ -83,8 +86,8 @@ std::shared_ptr<const LocalCache> TestCache::local() {
   return std::make_shared<const LocalCache>(must(LocalCache::create(layers(), options())));
 }
 
-void TestCache::write(std::span<const std::int64_t> blocks, TokenRange tokens,
-                      std::uint64_t prompt) {
+void TestCache::write(std::span<const std::int64_t> blocks, TokenRange tokens, std::uint64_t prompt,
+                      const Change& change) {
   const std::int64_t bytes = element_bytes(shape_.dtype);
   const std::int64_t first_head = shape_.tp_rank * shape_.kv_heads / shape_.tp_size;
   for (std::int64_t i = 0; i < shape_.layers * shape_.planes; ++i) {
@@ -101,7 +104,8 @@ void TestCache::write(std::span<const std::int64_t> blocks, TokenRange tokens,
                                 blocks[token / shape_.block_size] * strides_[2] +
                                 token % shape_.block_size * strides_[3] + head * strides_[4];
         for (std::int64_t dim = 0; dim < shape_.head_size; ++dim) {
-          const std::uint64_t value = mix(row, dim);
+          std::uint64_t value = mix(row, dim);
+          if (change) value = change(value, shape_.first_layer + layer, plane, first_head + head);
           std::memcpy(&memory_[(at + dim * strides_[5]) * bytes], &value, bytes);
         }
       }

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <random>
 #include <span>
@@ -36,6 +37,7 @@ struct CacheShape {
   std::int64_t first_layer = 0;
   std::int64_t total_layers = 0;  // 0: this stage is the last.
   std::string model = "test";
+  std::int64_t window = kMaxTokens;
 
   void shuffle_layout(std::mt19937_64& random);
 };
@@ -52,7 +54,11 @@ class TestCache {
   [[nodiscard]] std::shared_ptr<const LocalCache> local();
 
   // Writes the values that the prompt `prompt` has, on whichever rank.
-  void write(std::span<const std::int64_t> blocks, TokenRange tokens, std::uint64_t prompt);
+  // Each passes through `change`, with its layer, plane and head in the whole model.
+  using Change =
+      std::function<std::uint64_t(std::uint64_t, std::int64_t, std::int64_t, std::int64_t)>;
+  void write(std::span<const std::int64_t> blocks, TokenRange tokens, std::uint64_t prompt,
+             const Change& change = {});
   void poison();
 
   // Whether it holds these values, and poison in every other byte.

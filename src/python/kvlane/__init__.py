@@ -3,7 +3,7 @@
 from . import _core
 from ._agent import Agent, AgentStats
 from ._blocks import insert_blocks_to_device, swap_out_blocks_to_host
-from ._cache import Cache, Plane
+from ._cache import Cache, Group, Plane
 from ._errors import Error
 from ._handles import Handle, Hold, Offer, Pull
 from ._loading import ModelInfo, create_shard, inspect_model, load_shard
@@ -17,6 +17,7 @@ __all__ = [
     "AgentStats",
     "Cache",
     "Error",
+    "Group",
     "Handle",
     "Hold",
     "ModelInfo",

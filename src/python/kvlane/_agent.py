@@ -1,13 +1,16 @@
 import weakref
 from collections.abc import Iterable
 from types import TracebackType
-from typing import NamedTuple, SupportsIndex
+from typing import NamedTuple, SupportsIndex, TypeAlias
 
 from . import _core
 from ._arguments import to_float, to_indices, to_int, to_list, to_text
 from ._cache import Cache
 from ._errors import invalid
 from ._handles import Hold, Offer, Pull
+
+Blocks: TypeAlias = Iterable[SupportsIndex] | Iterable[Iterable[SupportsIndex]]
+TokenIds: TypeAlias = Iterable[SupportsIndex] | None
 
 _HANDLE_TYPES = (Offer, Hold, Pull)  # In the order of kvlane::RequestKind.
 
@@ -18,9 +21,21 @@ class AgentStats(NamedTuple):
     staging_bytes: int  # Allocated now.
 
 
-def _to_tickets(tickets: str | Iterable[str]) -> list[str]:
-    items = [tickets] if isinstance(tickets, str) else to_list("tickets", tickets)
-    return [to_text("a ticket", ticket) for ticket in items]
+def _to_texts(name: str, values: str | Iterable[str]) -> list[str]:
+    items = [values] if isinstance(values, str) else to_list(f"{name}s", values)
+    return [to_text(f"a {name}", item) for item in items]
+
+
+def _to_tables(blocks: Blocks) -> list[list[int]]:
+    items = to_list("blocks", blocks)
+    # An element of an array can be iterable by its type, and still be one number.
+    if items and isinstance(items[0], Iterable) and getattr(items[0], "ndim", 1) != 0:
+        return [to_indices(f"blocks[{i}]", table) for i, table in enumerate(items)]
+    return [to_indices("blocks", items)]
+
+
+def _to_ids(token_ids: TokenIds) -> list[int]:
+    return [] if token_ids is None else to_indices("token_ids", token_ids)
 
 
 class Agent:
@@ -41,6 +56,8 @@ class Agent:
         lease_seconds: float = 30,
         peer_timeout_seconds: float = 10,
         staging_bytes: int = 64 << 20,
+        allow_lossy: bool = True,
+        peers: str | Iterable[str] = (),
     ) -> None:
         if not isinstance(cache, Cache):
             raise invalid(f"cache must be a kvlane.Cache, not {type(cache).__name__}")
@@ -53,6 +70,8 @@ class Agent:
             to_float("lease_seconds", lease_seconds),
             to_float("peer_timeout_seconds", peer_timeout_seconds),
             to_int("staging_bytes", staging_bytes),
+            bool(allow_lossy),
+            _to_texts("peer", peers),
         )
         # This runs at exit too, so that the last releases still reach the peers.
         weakref.finalize(self, self._core.close)
@@ -65,53 +84,114 @@ class Agent:
     def offer(
         self,
         request_id: str,
-        blocks: Iterable[SupportsIndex],
+        blocks: Blocks,
         num_tokens: int,
         *,
         readers: int = 1,
         weights_version: str = "",
+        token_ids: TokenIds = None,
+        ready: bool = True,
+        by_id: bool = False,
     ) -> Offer:
         """Prefill: lends out the first `num_tokens` tokens of `blocks`.
 
         They must not change until the offer is done. `readers` is how many pulls to expect from
-        each decode rank.
+        each decode rank. With `ready=False`, only what `Offer.mark_ready` names is sent.
         """
         handle = self._core.offer(
             to_text("request_id", request_id),
-            to_indices("blocks", blocks),
+            _to_tables(blocks),
             to_int("num_tokens", num_tokens),
             to_int("readers", readers),
             to_text("weights_version", weights_version),
+            _to_ids(token_ids),
+            bool(ready),
+            bool(by_id),
         )
         return Offer(handle, self)
 
     def hold(self, tickets: str | Iterable[str], *, timeout_seconds: float = 3600) -> Hold:
         """Decode: keeps offers alive while their request queues. One ticket a prefill rank."""
         timeout = to_float("timeout_seconds", timeout_seconds)
-        return Hold(self._core.hold(_to_tickets(tickets), timeout), self)
+        return Hold(self._core.hold(_to_texts("ticket", tickets), timeout), self)
 
     def pull(
         self,
         tickets: str | Iterable[str],
-        blocks: Iterable[SupportsIndex],
+        blocks: Blocks,
         num_tokens: int,
         *,
         skip_tokens: int = 0,
         weights_version: str = "",
         timeout_seconds: float = 30,
+        token_ids: TokenIds = None,
     ) -> Pull:
         """Decode: writes tokens `[skip_tokens, num_tokens)` into `blocks`.
 
-        The blocks count from token 0, and are the agent's until the pull is done. A pull of no
-        tokens only releases the offers.
+        The blocks count from token 0, in a list for each group if there are several, and are the
+        agent's until the pull is done. A pull of no tokens only releases the offers.
         """
+        sources = _to_texts("ticket", tickets)
+        return self._pull(
+            None,
+            sources,
+            blocks,
+            num_tokens,
+            skip_tokens,
+            weights_version,
+            timeout_seconds,
+            token_ids,
+        )
+
+    def pull_by_id(
+        self,
+        request_id: str,
+        peers: str | Iterable[str],
+        blocks: Blocks,
+        num_tokens: int,
+        *,
+        skip_tokens: int = 0,
+        weights_version: str = "",
+        timeout_seconds: float = 30,
+        token_ids: TokenIds = None,
+    ) -> Pull:
+        """Decode: `pull` without tickets, and perhaps before the offers exist.
+
+        `peers` has an address for each prefill rank, all among this agent's `peers`. The offers
+        must be made with `by_id=True`.
+        """
+        label, sources = to_text("request_id", request_id), _to_texts("peer", peers)
+        return self._pull(
+            label,
+            sources,
+            blocks,
+            num_tokens,
+            skip_tokens,
+            weights_version,
+            timeout_seconds,
+            token_ids,
+        )
+
+    def _pull(
+        self,
+        request_id: str | None,
+        sources: list[str],
+        blocks: Blocks,
+        num_tokens: int,
+        skip_tokens: int,
+        weights_version: str,
+        timeout_seconds: float,
+        token_ids: TokenIds,
+    ) -> Pull:
         handle = self._core.pull(
-            _to_tickets(tickets),
-            to_indices("blocks", blocks),
+            request_id,
+            sources,
+            _to_tables(blocks),
             to_int("num_tokens", num_tokens),
             to_int("skip_tokens", skip_tokens),
             to_text("weights_version", weights_version),
             to_float("timeout_seconds", timeout_seconds),
+            _to_ids(token_ids),
         )
         return Pull(handle, self)
 

@@ -24,6 +24,10 @@ def to_int(name: str, value: SupportsIndex, bits: int = 64) -> int:
     return number
 
 
+def to_optional_int(name: str, value: SupportsIndex | None) -> int | None:
+    return None if value is None else to_int(name, value)
+
+
 def to_float(name: str, value: SupportsFloat) -> float:
     if not isinstance(value, str | bytes):
         try:

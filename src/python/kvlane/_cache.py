@@ -1,11 +1,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import SupportsFloat
+from typing import Any, SupportsFloat, TypeAlias
 
 from . import _core
-from ._arguments import to_float, to_int, to_list, to_text
+from ._arguments import to_float, to_indices, to_int, to_list, to_optional_int, to_text
 from ._arrays import dtype_name, share
 from ._errors import invalid
+
+Scales: TypeAlias = Iterable[Iterable[SupportsFloat | Iterable[SupportsFloat]] | None] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,12 +16,57 @@ class Plane:
 
     `dtype` is the FP8 type that a uint8 array holds, by name or as a NumPy or PyTorch type.
     `packing` names a format inside each head that kvlane can't read; both sides must give the same.
+    With it, the array may be `[block, head, dim]` or `[block, dim]`, and is copied by whole blocks.
     """
 
     array: object
     _: KW_ONLY
     dtype: object = None
     packing: str | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that share a block table, by their indices in the cache's `layers`.
+
+    With a `window`, only a request's last so many tokens are offered and pulled. `block_size` is
+    for a group in which no plane has a token axis; without it, such a group holds a state, in one
+    block for each request. `kv_heads` overrides the cache's.
+    """
+
+    layers: Iterable[int]
+    _: KW_ONLY
+    window: int | None = None
+    block_size: int | None = None
+    kv_heads: int | None = None
+
+
+def _to_group(index: int, group: Group) -> tuple[list[int], int | None, int | None, int | None]:
+    if not isinstance(group, Group):
+        raise invalid(f"groups[{index}] must be a kvlane.Group, not {type(group).__name__}")
+    return (
+        to_indices(f"groups[{index}].layers", group.layers),
+        to_optional_int("window", group.window),
+        to_optional_int("block_size", group.block_size),
+        to_optional_int("kv_heads", group.kv_heads),
+    )
+
+
+def _to_scale(name: str, scale: Any) -> list[float]:
+    """A number, or any array of them, such as `[heads, 1, 1]`."""
+    value = scale.tolist() if hasattr(scale, "tolist") else scale
+    if isinstance(value, list | tuple):
+        return [number for item in value for number in _to_scale(name, item)]
+    return [to_float(name, value)]
+
+
+def _to_scales(scales: Scales) -> list[list[list[float]]]:
+    return [
+        []
+        if layer is None
+        else [_to_scale(f"a scale of layer {i}", x) for x in to_list(f"scales[{i}]", layer)]
+        for i, layer in enumerate([] if scales is None else to_list("scales", scales))
+    ]
 
 
 def _share_layer(index: int, layer: object) -> list[tuple[_core.Array, str | None, str]]:
@@ -42,7 +89,8 @@ class Cache:
     `layers` is `[(k, v), ...]` or `[(latent,), ...]`, of `[block, token, head, dim]` arrays with
     any strides, or of `Plane`s. `model` is any label that both sides agree on. `kv_heads` counts
     the whole model's; by default all are here. `first_layer` and `total_layers` place a pipeline
-    stage. `scales` is `[(k_scale, v_scale), ...]`, where real = stored * scale.
+    stage. `scales` is `[(k_scale, v_scale), ...]`, where real = stored * scale; each is a number
+    or has one for each of this rank's heads. `groups` is for hybrid models.
     """
 
     def __init__(
@@ -55,7 +103,8 @@ class Cache:
         tp_size: int = 1,
         first_layer: int = 0,
         total_layers: int | None = None,
-        scales: Iterable[Iterable[SupportsFloat]] | None = None,
+        scales: Scales = None,
+        groups: Iterable[Group] | None = None,
     ) -> None:
         # An array here would be a mistake, and far too large to turn into a list.
         if hasattr(layers, "tolist"):
@@ -63,16 +112,21 @@ class Cache:
         self._core = _core.Cache.create(
             [_share_layer(i, layer) for i, layer in enumerate(to_list("layers", layers))],
             to_text("model", model),
-            None if kv_heads is None else to_int("kv_heads", kv_heads),
+            to_optional_int("kv_heads", kv_heads),
             to_int("tp_rank", tp_rank),
             to_int("tp_size", tp_size),
             to_int("first_layer", first_layer),
-            None if total_layers is None else to_int("total_layers", total_layers),
+            to_optional_int("total_layers", total_layers),
+            _to_scales(scales),
             [
-                [to_float(f"a scale of layer {i}", x) for x in to_list(f"scales[{i}]", layer)]
-                for i, layer in enumerate([] if scales is None else to_list("scales", scales))
+                _to_group(*item)
+                for item in enumerate([] if groups is None else to_list("groups", groups))
             ],
         )
+
+    def set_scales(self, scales: Scales) -> None:
+        """For offers and pulls from now on; those in flight keep theirs."""
+        self._core.set_scales(_to_scales(scales))
 
     @property
     def num_blocks(self) -> int:
@@ -80,5 +134,5 @@ class Cache:
 
     @property
     def block_size(self) -> int:
-        """In tokens."""
+        """In tokens; 0 for a state. Like `num_blocks`, it is that of the first layer's group."""
         return self._core.block_size()

@@ -4,6 +4,7 @@ from typing import Any, TypeAlias, final
 from ._errors import Error
 
 _Arrays: TypeAlias = Array | Sequence[Array | None]
+_Scales: TypeAlias = Sequence[Sequence[Sequence[float]]]
 _Options: TypeAlias = dict[str, object]
 _Allocate: TypeAlias = Callable[[str, str, list[int]], Array]
 _Progress: TypeAlias = Callable[[str, int, int], object]
@@ -36,8 +37,10 @@ class Cache:
         tp_size: int,
         first_layer: int,
         total_layers: int | None,
-        scales: Sequence[Sequence[float]],
+        scales: _Scales,
+        groups: Sequence[tuple[Sequence[int], int | None, int | None, int | None]],
     ) -> Cache: ...
+    def set_scales(self, scales: _Scales, /) -> None: ...
     def num_blocks(self) -> int: ...
     def block_size(self) -> int: ...
 
@@ -48,7 +51,8 @@ class Handle:
     def request_id(self) -> str: ...
     def done(self) -> bool: ...
     def cancel(self, wait: bool, /) -> None: ...
-    def wait_for(self, seconds: float, /) -> None: ...
+    def wait_for(self, layer: int | None, seconds: float, /) -> bool: ...
+    def mark_ready(self, layer: int | None, num_tokens: int | None, /) -> None: ...
     def error(self) -> Error | None: ...
     def ticket(self) -> str: ...
     def bytes(self) -> int: ...
@@ -66,27 +70,34 @@ class Agent:
         lease_seconds: float,
         peer_timeout_seconds: float,
         staging_bytes: int,
+        allow_lossy: bool,
+        peers: Sequence[str],
         /,
     ) -> Agent: ...
     def address(self) -> str: ...
     def offer(
         self,
         request_id: str,
-        blocks: Sequence[int],
+        blocks: Sequence[Sequence[int]],
         num_tokens: int,
         readers: int,
         weights_version: str,
+        token_ids: Sequence[int],
+        ready: bool,
+        by_id: bool,
         /,
     ) -> Handle: ...
     def hold(self, tickets: Sequence[str], timeout_seconds: float, /) -> Handle: ...
     def pull(
         self,
-        tickets: Sequence[str],
-        blocks: Sequence[int],
+        request_id: str | None,
+        sources: Sequence[str],
+        blocks: Sequence[Sequence[int]],
         num_tokens: int,
         skip_tokens: int,
         weights_version: str,
         timeout_seconds: float,
+        token_ids: Sequence[int],
         /,
     ) -> Handle: ...
     def poll(self) -> list[Handle]: ...

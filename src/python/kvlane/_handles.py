@@ -2,8 +2,8 @@ import math
 import time
 
 from . import _core
-from ._arguments import to_float
-from ._errors import Error, invalid
+from ._arguments import to_float, to_int, to_optional_int
+from ._errors import Error
 
 # Python runs signal handlers only between calls, so a wait is made of short ones.
 _SLICE_SECONDS = 0.05
@@ -35,17 +35,16 @@ class Handle:
 
         After a `TimeoutError` or Ctrl-C the request goes on, and keeps its blocks.
         """
+        self._wait(None, timeout_seconds)
+
+    def _wait(self, layer: int | None, timeout_seconds: float | None) -> None:
         left = math.inf if timeout_seconds is None else to_float("timeout_seconds", timeout_seconds)
-        if math.isnan(left):
-            raise invalid("timeout_seconds is NaN")
         deadline = time.monotonic() + left
-        while not self.done():
+        while not self._core.wait_for(layer, min(left, _SLICE_SECONDS)):
             if left <= 0:
-                raise TimeoutError(f"{self!r} has not ended within {timeout_seconds} s")
-            self._core.wait_for(min(left, _SLICE_SECONDS))
+                what = "has not ended" if layer is None else f"has not brought layer {layer}"
+                raise TimeoutError(f"{self!r} {what} within {timeout_seconds} s")
             left = deadline - time.monotonic()
-        if (error := self.error) is not None:
-            raise error
 
     def cancel(self, wait: bool = True) -> None:
         """Ends it as cancelled, unless it has ended. With `wait`, returns once it is done."""
@@ -72,6 +71,16 @@ class Offer(Handle):
         """What decode needs in order to pull: printable ASCII that JSON doesn't escape."""
         return self._core.ticket()
 
+    def mark_ready(self, *, layer: int | None = None, num_tokens: int | None = None) -> None:
+        """For an offer made with `ready=False`: those tokens are written, and won't change.
+
+        `layer` indexes the cache's layers, and `num_tokens` counts from token 0. Each defaults to
+        all. News renews the lease. Once the offer has ended, it does nothing.
+        """
+        self._core.mark_ready(
+            to_optional_int("layer", layer), to_optional_int("num_tokens", num_tokens)
+        )
+
 
 class Hold(Handle):
     """Succeeds when a pull of the same tickets takes over. Cancelling only stops the renewals."""
@@ -79,6 +88,10 @@ class Hold(Handle):
 
 class Pull(Handle):
     """Succeeds when every requested token has been written and verified."""
+
+    def wait_layer(self, layer: int, timeout_seconds: float | None = None) -> None:
+        """Like `wait`, but returns as soon as that one of the cache's layers has arrived."""
+        self._wait(to_int("layer", layer), timeout_seconds)
 
     @property
     def bytes(self) -> int:

@@ -4,7 +4,7 @@ from types import MappingProxyType
 from typing import Literal, SupportsIndex, TypeAlias
 
 from . import _core
-from ._arguments import Path, to_callable, to_int, to_path, to_text
+from ._arguments import Path, to_callable, to_int, to_optional_int, to_path, to_text
 from ._arrays import share
 from ._errors import invalid
 from ._tensor import Tensor
@@ -121,7 +121,7 @@ def fp8_linear(
     name = to_text("module", module)
     # A tied head is the embedding. The C++ side names any other that is unknown.
     rows = shard.modules.get(name, shard.modules["model.embed_tokens"]).rows
-    number = None if expert is None else to_int("expert", expert)
+    number = to_optional_int("expert", expert)
     return Tensor(
         shard._shard.linear(name, share("x", x), rows, number, to_int("threads", threads, bits=32))
     )

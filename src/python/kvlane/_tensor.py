@@ -25,6 +25,10 @@ class Tensor:
     def data_ptr(self) -> int:
         return self._tensor.address()
 
+    def tolist(self) -> Any:
+        """For float32 and int32, such as the KV scales that a `Cache` takes."""
+        return memoryview(self._tensor.export(False)).tolist()
+
     def __dlpack__(self, **options: Any) -> object:
         return self._tensor.export(False).__dlpack__(**options)
 

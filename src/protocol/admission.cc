@@ -1,0 +1,37 @@
+#include "protocol/admission.h"
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace kvlane::protocol {
+
+Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpec& offer,
+                                   const Peer& peer, const Pull& pull) {
+  const TokenRange tokens{pull.first_token, pull.end_token};
+  if (*peer.plan == nullptr || tokens.begin < 0 || tokens.size() <= 0) {
+    return fail(ErrorKind::corrupt, "the pull has no plan or no tokens");
+  }
+  if (pull.offered_scales != offer.terms.scales) {
+    return fail(ErrorKind::corrupt,
+                "the pull expects other scales than the offer's; was its ticket altered?");
+  }
+  if (pull.weights_version != offer.weights_version) {
+    return fail(ErrorKind::mismatch,
+                "weights version is {} in the offer and {} in the pull; compute the prompt again",
+                quote(offer.weights_version), quote(pull.weights_version));
+  }
+  const Plan& plan = **peer.plan;
+  KVLANE_TRY(plan.check_offered(cache, offer.terms.num_tokens, tokens));
+  if (pull.prompt != 0 && !offer.token_ids.empty() &&
+      pull.prompt != digest_of(std::span(offer.token_ids).first(tokens.end))) {
+    return fail(ErrorKind::mismatch,
+                "the prompt differs: the first {} token ids are not the offer's; check that both "
+                "sides tokenize alike",
+                tokens.end);
+  }
+  return std::make_shared<const Selection>(
+      *peer.plan, offer.blocks, tokens,
+      convert_on_prefill(plan, {cache, *offer.scales}, peer.decode_scales));
+}
+
+}  // namespace kvlane::protocol

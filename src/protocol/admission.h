@@ -1,0 +1,29 @@
+// Whether an offer can serve a pull, and what it then sends.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "cache/selection.h"
+#include "protocol/peers.h"
+
+namespace kvlane::protocol {
+
+struct OfferSpec {
+  OfferKey key{};
+  SharedTables blocks{};
+  Terms terms{};
+  std::int64_t readers = 1;
+  std::string weights_version{};
+  std::vector<std::int64_t> token_ids{};
+  SharedScales scales{};
+  bool ready = true;
+  bool by_id = false;  // It may be claimed by its request id, without its key.
+  std::string request_id{};
+};
+
+Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpec& offer,
+                                   const Peer& peer, const Pull& pull);
+
+}  // namespace kvlane::protocol

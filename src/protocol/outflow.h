@@ -1,0 +1,40 @@
+// What prefill has sent of one pull's stream, and which range is next.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "cache/selection.h"
+
+namespace kvlane::protocol {
+
+// A layer's ready tokens once all of the offer's are, so that a last, partial block is too.
+inline constexpr std::int64_t kAllReady = 2 * kMaxTokens;
+
+class Outflow {
+ public:
+  struct Range {
+    std::int64_t offset = 0;
+    std::int64_t bytes = 0;
+  };
+
+  // `first_layer` is the cache's.
+  Outflow(SharedSelection selection, std::int64_t first_layer);
+
+  // The first bytes that are ready and not yet taken. `ready` has each layer's ready tokens, and is
+  // empty if all are.
+  std::optional<Range> take(std::span<const std::int64_t> ready, std::int64_t max_bytes);
+
+  [[nodiscard]] const SharedSelection& selection() const { return selection_; }
+
+ private:
+  SharedSelection selection_;
+  std::int64_t first_layer_;
+  std::vector<std::int64_t> taken_;  // For each part, up to where in the stream.
+  std::size_t first_open_ = 0;       // The parts before it are all taken.
+};
+
+}  // namespace kvlane::protocol

@@ -1,0 +1,92 @@
+#include "protocol/pull_request.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace kvlane::protocol {
+namespace {
+
+// False while a hello may yet fill a gap.
+Result<bool> find_needed_legs(std::vector<Leg>& legs, const Config& config, Peers& peers) {
+  std::vector<const Plan*> plans;
+  bool awaits_hello = false;
+  for (Leg& leg : legs) {
+    if (!leg.open) continue;
+    const Peer& peer = *peers.find(leg.peer);
+    if (!peer.plan) return peer.blame(peer.plan.error());
+    awaits_hello |= *peer.plan == nullptr;
+    leg.needed = *peer.plan != nullptr && !(*peer.plan)->parts.empty();
+    if (leg.needed) plans.push_back(peer.plan->get());
+  }
+  const auto covered = check_coverage(config.cache->description, plans);
+  if (covered || awaits_hello) return covered.has_value();
+  const auto failed = std::ranges::find_if(legs, [](const Leg& leg) { return !!leg.error; });
+  return failed == legs.end() ? covered.error() : *failed->error;
+}
+
+Result<SharedSelection> select(const PullSpec& spec, const Leg& leg, const Terms& terms,
+                               const Config& config, Peers& peers) {
+  Peer& peer = *peers.find(leg.peer);
+  const Plan& plan = **peer.plan;
+  const CacheDescription& prefill = peer.hello->cache;
+  KVLANE_TRY(plan.check_offered(prefill, terms.num_tokens, spec.tokens));
+  KVLANE_ASSIGN(
+      DecodeConversion decided,
+      convert_on_decode(plan, {prefill, *leg.scales}, {config.cache->description, *spec.scales}));
+  if (!decided.loss.empty()) {
+    if (!config.allow_lossy || !peer.hello->allow_lossy) {
+      return fail(ErrorKind::mismatch, "{} is lossy, and allow_lossy is off {}", decided.loss,
+                  config.allow_lossy ? "there" : "here");
+    }
+    peers.warn_of_loss(peer, decided.loss);
+  }
+  return std::make_shared<const Selection>(*peer.plan, spec.blocks, spec.tokens,
+                                           std::move(decided.conversion));
+}
+
+}  // namespace
+
+Result<bool> PullRequest::prepare(const Config& config, Peers& peers) {
+  KVLANE_ASSIGN(const bool covered, find_needed_legs(legs, config, peers));
+  const auto untold = [](const Leg& leg) { return leg.needed && leg.scales == nullptr; };
+  if (!covered || std::ranges::any_of(legs, untold)) return false;
+
+  const Terms& terms =
+      spec.tickets[std::ranges::find(legs, true, &Leg::needed) - legs.begin()].terms;
+  for (std::size_t i = 0; i < legs.size(); ++i) {
+    if (legs[i].needed || !spec.by_id) KVLANE_TRY(terms.check_same_request(spec.tickets[i].terms));
+  }
+  const CacheDescription& cache = config.cache->description;
+  missing_by_layer.assign(cache.layers.size(), 0);
+  for (Leg& leg : legs) {
+    if (!leg.needed) continue;
+    auto selected = select(spec, leg, terms, config, peers);
+    if (!selected) return peers.find(leg.peer)->blame(selected.error());
+    leg.selection = std::move(*selected);
+    const Selection& stream = *leg.selection;
+    leg.missing_bytes = stream.bytes();
+    for (std::size_t part = 0; part < stream.plan().parts.size(); ++part) {
+      missing_by_layer[stream.plan().parts[part].layer - cache.first_layer] +=
+          stream.start(part + 1) - stream.start(part);
+    }
+  }
+  return true;
+}
+
+std::vector<std::int64_t> PullRequest::count(Leg& leg, std::int64_t offset, std::int64_t length,
+                                             std::int64_t first_layer) {
+  bytes += length;
+  leg.missing_bytes -= length;
+  std::vector<std::int64_t> completed;
+  const Selection& stream = *leg.selection;
+  for (std::size_t part = stream.part_at(offset); stream.start(part) < offset + length; ++part) {
+    const std::int64_t layer = stream.plan().parts[part].layer - first_layer;
+    missing_by_layer[layer] -=
+        std::min(offset + length, stream.start(part + 1)) - std::max(offset, stream.start(part));
+    if (missing_by_layer[layer] == 0) completed.push_back(layer);
+  }
+  return completed;
+}
+
+}  // namespace kvlane::protocol

@@ -1,0 +1,61 @@
+// One hold or pull on decode. It has one leg, and so one claim, for each prefill rank.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cache/selection.h"
+#include "protocol/coverage.h"
+#include "protocol/peers.h"
+#include "protocol/ticket.h"
+
+namespace kvlane::protocol {
+
+struct PullSpec {
+  // By id, a ticket has only its address and request id until prefill has told the rest.
+  std::vector<Ticket> tickets{};
+  bool by_id = false;
+  Duration timeout{};
+  bool hold = false;  // It only renews; the rest is unused.
+  SharedTables blocks{};
+  TokenRange tokens{};
+  std::string weights_version{};
+  Digest prompt = 0;
+  SharedScales scales{};
+};
+
+struct Leg {
+  ClaimId claim = 0;
+  PeerId peer = 0;
+  bool open = false;             // Prefill may still have the claim.
+  bool needed = false;           // Its peer has said hello, and holds something for this rank.
+  std::optional<Error> error{};  // Why the leg can supply nothing.
+  SharedScales scales{};         // The offer's. Null until they and its terms are known.
+  SharedSelection selection{};   // Once the pull has started.
+  Coverage begun{};
+  std::int64_t missing_bytes = 0;  // Not yet both written and verified.
+};
+
+struct PullRequest {
+  // Gives each needed leg its selection, and returns true, once it is known that together they
+  // supply every byte exactly once and that no rank will refuse. Until then nothing is asked for.
+  Result<bool> prepare(const Config& config, Peers& peers);
+  // Counts a verified range of the leg's stream. Returns the layers that it completes.
+  std::vector<std::int64_t> count(Leg& leg, std::int64_t offset, std::int64_t length,
+                                  std::int64_t first_layer);
+
+  Serial serial = 0;
+  PullSpec spec;
+  std::vector<Leg> legs{};
+  bool started = false;
+  std::vector<std::int64_t> missing_by_layer{};
+  Time renew_at = Time::max();
+  std::optional<Result<>> outcome{};  // Once it has one, it only waits for its inserts.
+  int inserts = 0;
+  std::int64_t bytes = 0;
+  std::string route{};
+};
+
+}  // namespace kvlane::protocol

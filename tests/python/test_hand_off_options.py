@@ -1,0 +1,356 @@
+"""Conversion, prompts, groups, streaming and pulls by id, case by case."""
+
+import contextlib
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import kvlane
+from kvlane import Group, Plane
+from support import PATIENCE, refused
+
+BF16, FP8, FNUZ = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz
+E5M2 = ml_dtypes.float8_e5m2
+
+
+def plane(value=0, dtype=BF16, heads=2, size=8, block_size=4):
+    return np.full((8, block_size, heads, size), value, dtype)
+
+
+@pytest.fixture
+def start():
+    """Makes an agent, with its cache as `.cache`, and closes it after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def make(*layers, agent=None, **options):
+            cache = kvlane.Cache([x if isinstance(x, tuple) else (x,) for x in layers], **options)
+            made = stack.enter_context(kvlane.Agent(cache, **(agent or {})))
+            made.cache = cache
+            return made
+
+        yield make
+
+
+def hand_off(prefill, decode, blocks=(0,), tokens=4, **options):
+    pull = decode.pull(prefill.offer("r", blocks, tokens).ticket, blocks, tokens, **options)
+    pull.wait(PATIENCE)
+    return pull
+
+
+def still_running(wait, *arguments):
+    with pytest.raises(TimeoutError):
+        wait(*arguments, 0.05)
+
+
+@pytest.mark.parametrize(("source", "target"), [(BF16, FP8), (FP8, np.float32), (FP8, FNUZ)])
+def test_the_narrower_type_goes_on_the_wire(start, source, target):
+    into = plane(dtype=target)
+    pull = hand_off(start(plane(3, source), scales=[[2]]), start(into, scales=[[0.25]]))
+    assert (pull.bytes, set(into[0].flat)) == (4 * 2 * 8, {24})
+
+
+def test_conversion_divides_clamps_and_keeps_nan(start):
+    source, into = plane(dtype=np.float32), plane(dtype=FP8)
+    source[0, 0, 0, :4] = [0.80859375, np.inf, -1e9, np.nan]
+    hand_off(start(source), start(into, scales=[[np.float32(1.078125) / np.float32(448)]]))
+    assert np.array_equal(into[0, 0, 0, :4].astype(float), [320, 448, -448, np.nan], equal_nan=True)
+
+
+def test_a_lossy_conversion_is_logged_once_for_each_peer(start, capfd):
+    decode = start(plane(dtype=FP8))
+    for prefill in (start(plane()), start(plane()), start(plane(dtype=FP8))):
+        for _ in range(3):
+            hand_off(prefill, decode)
+    assert (
+        capfd.readouterr().err.count("bfloat16 with scale 1 to float8_e4m3fn with scale 1 is lossy")
+        == 2
+    )
+
+
+@pytest.mark.parametrize("strict", ["prefill", "decode"])
+@pytest.mark.parametrize(
+    ("source", "in_scale", "target", "out_scale", "lossy"),
+    [
+        (BF16, 1, FP8, 1, True),
+        (BF16, 1, np.float16, 1, True),
+        (np.float16, 1, BF16, 1, True),
+        (FP8, 0.02, FP8, 0.03, True),
+        (FP8, 1, FNUZ, 1, True),
+        (FP8, 1000, np.float16, 1, True),
+        (FP8, 0.02, FP8, 0.02, False),
+        (FP8, 0.02, FNUZ, 0.04, False),
+        (FP8, 0.02, BF16, 1, False),
+        (E5M2, 1, np.float16, 1, False),
+        (BF16, 1, np.float32, 1, False),
+    ],
+)
+def test_either_side_may_forbid_a_loss(start, strict, source, in_scale, target, out_scale, lossy):
+    into = plane(dtype=target)
+    prefill = start(
+        plane(1, source), scales=[[in_scale]], agent={"allow_lossy": strict != "prefill"}
+    )
+    decode = start(into, scales=[[out_scale]], agent={"allow_lossy": strict != "decode"})
+    with refused("mismatch", "allow_lossy is off") if lossy else contextlib.nullcontext():
+        hand_off(prefill, decode)
+    assert into.astype(float).any() != lossy
+
+
+def token_scaled(dtype, scale_heads=2):
+    return plane(1, dtype), plane(0.5, np.float32, scale_heads, size=1)
+
+
+def packed(array):
+    return Plane(array, packing="mine")
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "scales", "words"),
+    [
+        (token_scaled(FP8), plane(), None, "per-token scales need their planes on both"),
+        (token_scaled(FP8), token_scaled(FNUZ), None, "per-token scales can't be converted"),
+        (token_scaled(BF16), token_scaled(FP8), None, "per-token scales can't be converted"),
+        (plane(dtype=np.uint8), plane(dtype=FP8), None, "uint8 there and float8_e4m3fn here"),
+        (packed(plane()), packed(plane(dtype=FP8)), None, "can't be converted"),
+        (
+            packed(plane(dtype=FP8)),
+            packed(plane(dtype=FP8)),
+            [[0.5]],
+            "scale is 0.5 there and 1 here",
+        ),
+        (plane(dtype=np.uint8), plane(dtype=np.uint8), [[0.5]], "can't be rescaled"),
+        (packed(plane()), packed(plane()[:, 0]), None, "having a token axis is true there"),
+    ],
+)
+def test_a_pairing_that_cannot_be_converted_is_refused_by_name(
+    start, source, target, scales, words
+):
+    with refused("mismatch", words):
+        hand_off(start(source, scales=scales), start(target))
+
+
+def test_one_scale_for_all_of_a_ranks_heads_needs_the_same_split(start):
+    ranks = [start(token_scaled(FP8, 1), kv_heads=4, tp_rank=r, tp_size=2) for r in range(2)]
+    into = plane(dtype=FP8), plane(0, np.float32, 1, size=1)
+    tickets = [rank.offer("r", [0], 4).ticket for rank in ranks]
+    start(into, kv_heads=4, tp_rank=1, tp_size=2).pull(tickets, [0], 4).wait(PATIENCE)
+    assert (into[1][0] == 0.5).all()
+    whole = start((plane(dtype=FP8, heads=4), into[1]), kv_heads=4)
+    with refused("mismatch", "needs the same tp_size"):
+        whole.pull(tickets, [0], 4).wait(PATIENCE)
+
+
+@pytest.mark.parametrize(("source", "target"), [(BF16, FP8), (FP8, FP8), (FP8, BF16)])
+def test_work_in_flight_keeps_the_scales_that_it_began_with(start, source, target):
+    into = plane(dtype=target)
+    prefill, decode = start(plane(1, source)), start(into)
+    rounds = [(2, 1), (1, 1), (8, [2, 4]), (2, 0.5), (1, 1)]
+    offers, pulls = [], []
+    for in_scale, _ in rounds:
+        prefill.cache.set_scales([[in_scale]])
+        offers.append(prefill.offer("r", [0], 4, ready=False))
+    for block, (_, out_scale) in enumerate(rounds):
+        decode.cache.set_scales([[out_scale]])
+        pulls.append(decode.pull(offers[block].ticket, [block], 4))
+    for agent in (prefill, decode):
+        agent.cache.set_scales([[64]])
+    for offer, pull in zip(offers[::-1], pulls[::-1], strict=True):
+        offer.mark_ready()
+        pull.wait(PATIENCE)
+    assert into[:5, 0, :, 0].astype(float).tolist() == [[2, 2], [1, 1], [4, 2], [4, 4], [1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("scales", "words"),
+    [
+        ([[1], [1]], "scales for 2 layers"),
+        ([[1, 1]], "1 planes but 2 scales"),
+        ([[[1, 2, 3]]], "one for each of this rank's 2 heads"),
+        ([[np.float32([1, np.nan])]], "finite and above zero"),
+        ([["1"]], "must be one number"),
+    ],
+)
+def test_wrong_scales_leave_the_old_ones(start, scales, words):
+    into = plane()
+    prefill = start(plane(1), scales=[[3]])
+    with refused("invalid_argument", words):
+        prefill.cache.set_scales(scales)
+    hand_off(prefill, start(into))
+    assert (into[0] == 3).all()
+
+
+def test_a_ticket_with_another_id_for_its_scales_is_refused(start):
+    ticket = start(plane(1), scales=[[3]]).offer("r", [0], 4).ticket
+    with refused("corrupt", "was its ticket altered"):
+        start(plane()).pull(ticket.rsplit("/", 2)[0] + "/0/", [0], 4).wait(PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("offered", "pulled", "agree"),
+    [
+        (range(8), range(7), True),
+        (range(8), [*range(7), 99], True),
+        (None, range(1, 8), True),
+        (range(8), None, True),
+        (range(8), [9, *range(1, 7)], False),
+        (range(8), [0, 1, 2, 3, 4, 6, 5], False),
+    ],
+)
+def test_prompts_are_compared_up_to_the_pulls_end(start, offered, pulled, agree):
+    into = plane()
+    offer = start(plane(1)).offer("r", [0, 1], 8, token_ids=offered)
+    pull = start(into).pull(offer.ticket, [0, 1], 7, skip_tokens=3, token_ids=pulled)
+    for handle in (pull, offer):
+        with contextlib.nullcontext() if agree else refused("mismatch", "the prompt differs"):
+            handle.wait(PATIENCE)
+    assert into.astype(int).sum() == agree * 4 * 16
+
+
+@pytest.mark.parametrize(
+    ("cache", "offer", "kind", "words"),
+    [
+        ({"model": "other"}, {}, "mismatch", '"other" there'),
+        ({"tp_rank": 0}, {}, "invalid_argument", "two tickets supply head 0"),
+        ({}, {"weights_version": "new"}, "mismatch", "disagree on the weights version"),
+        ({}, {"num_tokens": 3}, "invalid_argument", "different requests"),
+        ({}, {"token_ids": [1, 2, 3, 5]}, "invalid_argument", "their token ids differ"),
+        ({"groups": [Group([0], window=2)]}, {}, "mismatch", "keeps the tokens from 2 on"),
+    ],
+)
+def test_ranks_that_disagree_fail_before_any_byte(start, cache, offer, kind, words):
+    into = plane(heads=4)
+    decode, place = start(into), {"kv_heads": 4, "tp_size": 2}
+    first, second = start(plane(1), **place), start(plane(1), **{"tp_rank": 1, **place, **cache})
+    usual = {"num_tokens": 4, "token_ids": [1, 2, 3, 4]}
+    offers = [first.offer("r", [0], **usual), second.offer("r", [0], **usual | offer)]
+    for handle in (decode.pull([offer.ticket for offer in offers], [0], 4), *offers):
+        with refused(kind, words):
+            handle.wait(PATIENCE)
+    assert not into.any()
+
+
+def hybrid(value, **options):
+    layers = plane(value), plane(value, block_size=2), packed(np.full((4, 10), value, np.uint8))
+    return layers, {"groups": [Group([0]), Group([1], window=3), Group([2])], **options}
+
+
+def test_one_groups_fault_fails_only_its_request(start):
+    (sources, options), (targets, _) = hybrid(1), hybrid(0)
+    prefill, decode = start(*sources, **options), start(*targets, **options)
+    blocks = [[0, 1], [-1, -1, 5, 6], [3]]
+    offers = [prefill.offer("r", blocks, 8) for _ in range(2)]
+    short = decode.pull(offers[0].ticket, [[2, 3], [-1, -1, 0, 1], [0]], 7, skip_tokens=5)
+    decode.pull(offers[1].ticket, blocks, 8).wait(PATIENCE)
+    with refused("mismatch", "layer 2: its state is that after 8 tokens"):
+        short.wait(PATIENCE)
+    assert [int(np.sum(x != 0)) for x in (*targets[:2], targets[2].array)] == [8 * 16, 3 * 16, 10]
+
+
+@pytest.mark.parametrize(
+    ("blocks", "words"),
+    [
+        ([0, 1], "each of the cache's 3 groups, but has 1"),
+        ([[0, 1], [0, 1, 2], [0]], "group 1: 8 tokens need 4 blocks of 2"),
+        ([[0, 1], [0, 1, -1, 3], [0]], "group 1: block -1 is out of range"),
+        ([[0, 1], [0, 1, 2, 3], [0, 1]], "group 2: a state takes one block"),
+    ],
+)
+def test_each_group_needs_its_blocks(start, blocks, words):
+    layers, options = hybrid(0)
+    with refused("invalid_argument", words):
+        start(*layers, **options).offer("r", blocks, 8)
+
+
+@pytest.mark.parametrize(
+    ("groups", "words"),
+    [
+        ([Group([0])], "layer 1 is in no group"),
+        ([Group([0, 1]), Group([1])], "layer 1 is in groups 0 and 1"),
+        ([Group([0, 1, 2])], "a layer of group 0 is 2"),
+        ([Group([0, 1], window=0)], "window is 0"),
+        ([Group([0, 1], block_size=2)], "its group has 8 blocks of 2 tokens"),
+        ([[0, 1]], "must be a kvlane.Group"),
+    ],
+)
+def test_wrong_groups_are_named(start, groups, words):
+    with refused("invalid_argument", words):
+        start(plane(), plane(), groups=groups)
+
+
+def test_groups_may_share_a_pool_but_not_a_block(start):
+    pool = plane()
+    prefill, decode = start(plane(1), plane(2)), start(pool, pool, groups=[Group([0]), Group([1])])
+    ticket = prefill.offer("r", [0], 4).ticket
+    with refused("invalid_argument", "block 3 is repeated"):
+        decode.pull(ticket, [[3], [3]], 4)
+    decode.pull(ticket, np.array([[3], [5]]), 4).wait(PATIENCE)
+    assert pool[:, 0, 0, 0].astype(int).tolist() == [0, 0, 0, 1, 0, 2, 0, 0]
+
+
+def test_opaque_blocks_need_equal_block_sizes_and_splits(start):
+    def pages(block_size, **place):
+        return start(
+            packed(np.zeros((8, 10), np.uint8)), groups=[Group([0], block_size=block_size)], **place
+        )
+
+    with refused("mismatch", "block size is 4 there and 8 here"):
+        hand_off(pages(4), pages(8))
+    with refused("mismatch", "needs the same tp_size"):
+        hand_off(pages(4), pages(4, tp_size=2))
+
+
+def test_decode_may_wait_for_a_single_layer(start, shared_memory):
+    sources, targets = [plane(), plane(), plane()], [plane(), plane(), plane()]
+    offer = start(*sources).offer("r", [0, 1], 7, ready=False)
+    pull = start(*targets, agent={"shared_memory": shared_memory}).pull(offer.ticket, [4, 2], 7)
+    still_running(pull.wait_layer, 1)
+    sources[1][:] = 5
+    offer.mark_ready(layer=1)
+    offer.mark_ready(num_tokens=6)
+    pull.wait_layer(1, PATIENCE)
+    assert targets[1].astype(int).sum() == 5 * 7 * 16
+    still_running(pull.wait_layer, 0)
+    offer.cancel()
+    for layer in (0, 1):
+        with refused("cancelled"):
+            pull.wait_layer(layer, PATIENCE)
+    offer.mark_ready()
+
+
+def test_an_offer_that_is_not_ready_holds_up_no_other(start):
+    prefill, decode = start(plane(1)), start(plane())
+    waiting = decode.pull(prefill.offer("late", [1], 4, ready=False).ticket, [1], 4)
+    assert (hand_off(prefill, decode).bytes, waiting.done()) == (128, False)
+
+
+def test_wrong_marks_are_named(start):
+    agent = start(plane())
+    offer = agent.offer("r", [0], 4, ready=False)
+    for call, words in [
+        (lambda: offer.mark_ready(layer=1), "layer is 1"),
+        (lambda: offer.mark_ready(num_tokens=5), "num_tokens is 5"),
+        (lambda: agent.offer("r", [0], 4).mark_ready(), "was made ready"),
+        (lambda: agent.offer("r", [0], 4, token_ids=[1]), "fewer than num_tokens"),
+        (lambda: agent.pull(offer.ticket, [1], 4).wait_layer(-1), "layer is -1"),
+    ]:
+        with refused("invalid_argument", words):
+            call()
+
+
+def test_a_pull_by_id_finds_only_offers_that_allow_it_on_configured_peers(start):
+    prefill, stranger, into = start(plane(1)), start(plane(2)), plane()
+    decode = start(into, agent={"peers": [prefill.address]})
+    with refused("denied", "not among this agent's peers"):
+        decode.pull_by_id("r", stranger.address, [0], 4)
+    assert stranger.stats().peers == 0
+    prefill.offer("hidden", [0], 4)
+    with refused("timed_out", "with by_id"):
+        decode.pull_by_id("hidden", prefill.address, [0], 4, timeout_seconds=0.1).wait(PATIENCE)
+    early = decode.pull_by_id("r", prefill.address, [1], 4)
+    still_running(early.wait)
+    offer = prefill.offer("r", [0], 4, by_id=True, readers=2)
+    with refused("invalid_argument", "must be unique"):
+        prefill.offer("r", [0], 4, by_id=True)
+    for handle in (early, decode.pull_by_id("r", prefill.address, [2], 4), offer):
+        handle.wait(PATIENCE)
+    assert into[:4, 0, 0, 0].astype(int).tolist() == [0, 1, 1, 0]
