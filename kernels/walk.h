@@ -50,6 +50,22 @@ class Cursor {
   [[nodiscard]] std::byte* data() const { return run_ + consumed_; }
   [[nodiscard]] std::int64_t contiguous() const { return run_bytes_ - consumed_; }
 
+  // How many stretches of `bytes`, which is at most contiguous(), follow at equal distances.
+  [[nodiscard]] Axis repeats(std::int64_t bytes) const {
+    if (contiguous() != bytes) return {contiguous() / bytes, bytes};
+    if (consumed_ != 0 || walk_->tile.depth == 0) return {};
+    const Axis& loop = walk_->tile.loops[0];
+    return {loop.count - counters_[0], loop.stride_bytes};
+  }
+
+  // Moves on past `count` of those.
+  void advance(std::int64_t bytes, std::int64_t count) {
+    if (contiguous() != bytes) return advance(bytes * count);
+    counters_[0] += count - 1;
+    run_ += (count - 1) * walk_->tile.loops[0].stride_bytes;
+    advance(bytes);
+  }
+
   // Moves on by at most contiguous() bytes.
   void advance(std::int64_t bytes) {
     consumed_ += bytes;

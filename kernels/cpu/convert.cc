@@ -169,11 +169,20 @@ void convert_vectors(const ConvertRun& run, const ConvertRun& ahead) {
   };
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (From::kBytes == 2 && To::kBytes == 1) {
+    if (count == 0) return;
+    const auto read_pairs = [&, last = count - 2 * lanes](std::int64_t i) HWY_ATTR {
+      const IntVector pairs = load(Ints(), src + 2 * std::min(i, last));
+      return std::array{scale(From::decode(hn::ShiftLeft<16>(pairs))), scale(From::decode(hn::And(pairs, all(~0xFFFF))))};
+    };
+    // Two steps ahead, because a division takes longer than the CPU looks ahead by itself.
+    auto now = read_pairs(0);
+    auto next = read_pairs(2 * lanes);
     for (std::int64_t i = 0; i < count; i += 2 * lanes) {
       prefetch(i);
-      const IntVector pairs = load(Ints(), src + 2 * i);
-      write_pairs<To>(scale(From::decode(hn::ShiftLeft<16>(pairs))),
-                      scale(From::decode(hn::And(pairs, all(~0xFFFF)))), dst + i);
+      const auto later = read_pairs(i + 4 * lanes);
+      write_pairs<To>(now[0], now[1], dst + i);
+      now = next;
+      next = later;
     }
     return;
   }

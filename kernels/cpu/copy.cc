@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "kernels/cpu/copy_runs.h"
 
@@ -12,6 +13,19 @@ namespace {
 // Prefetching doesn't reach into the next batch, so a batch is long; it still fits the L1 cache.
 constexpr std::size_t kBatchRuns = 256;
 
+// Short runs are taken together as rows, up to this many bytes; that is also how far they prefetch.
+constexpr std::int64_t kRowsBytes = 4096;
+
+// The rows of `length` that come next on both sides, or else a run of no bytes.
+cpu::Run find_rows(const Cursor& src, const Cursor& dst, std::int64_t at, std::int64_t length, std::int64_t left) {
+  if (length > kRowsBytes / 4 || length % cpu::kLineBytes != 0 || at % cpu::kWordBytes != 0) return {};
+  const Axis from = src.repeats(length);
+  const Axis to = dst.repeats(length);
+  if (from.count == 1 || to.count == 1) return {};
+  const std::int64_t rows = std::min({from.count, to.count, std::min(left, kRowsBytes) / length});
+  return {src.data(), dst.data(), at, at + rows * length, length, from.stride_bytes, to.stride_bytes};
+}
+
 void transfer(Cursor src, Cursor dst, std::int64_t bytes, Stores stores, cpu::RunningSum* sum) {
   std::array<cpu::Run, kBatchRuns> batch;
   std::size_t count = 0;
@@ -19,14 +33,19 @@ void transfer(Cursor src, Cursor dst, std::int64_t bytes, Stores stores, cpu::Ru
   const std::byte* dst_end = nullptr;
   for (std::int64_t at = 0; at < bytes;) {
     const std::int64_t length = std::min({src.contiguous(), dst.contiguous(), bytes - at});
+    if (count == batch.size()) cpu::copy_runs({batch.data(), std::exchange(count, 0)}, stores, sum);
+    if (const cpu::Run rows = find_rows(src, dst, at, length, bytes - at); rows.row_bytes != 0) {
+      batch[count++] = rows;
+      src.advance(length, (rows.end - at) / length);
+      dst.advance(length, (rows.end - at) / length);
+      src_end = nullptr;
+      at = rows.end;
+      continue;
+    }
     if (count != 0 && src.data() == src_end && dst.data() == dst_end) {
       batch[count - 1].end += length;
     } else {
-      if (count == batch.size()) {
-        cpu::copy_runs(batch, stores, sum);
-        count = 0;
-      }
-      batch[count++] = {src.data(), dst.data(), at, at + length};
+      batch[count++] = {src.data(), dst.data(), at, at + length, 0, 0, 0};
     }
     src_end = src.data() + length;
     dst_end = dst.data() + length;

@@ -21,8 +21,6 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-constexpr std::int64_t kLineBytes = 64;
-constexpr std::int64_t kWordBytes = 8;
 // The hardware's own prefetcher starts over at every run and page, so we look ahead across them.
 constexpr std::int64_t kPrefetchBytes = 2048;
 // Below this, a run's partial first and last lines cost more than streaming the others saves.
@@ -122,6 +120,28 @@ HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, const Piece& pi
   }
 }
 
+// Each row prefetches the same row of `next`.
+template <bool kSum>
+HWY_INLINE void copy_rows(const Run& run, const Run& next, Stores stores, RunningSum* sum, Vector& words, Vector& products) {
+  Vector keys = hn::Zero(Words());
+  if constexpr (kSum) {
+    if (sum->summed_bytes != run.begin) sum_up_to(*sum, run.begin);
+    keys = hn::Add(lane_keys(), hn::Set(Words(), key_at(*sum, run.begin)));
+    sum->summed_bytes = run.end;
+  }
+  const bool stream = stores == Stores::streaming && (reinterpret_cast<std::intptr_t>(run.dst) | run.dst_stride) % kLineBytes == 0;
+  const Run rows = run;  // A copy, which the stores can't be taken to change.
+  const Piece first{run.row_bytes, next.src, next.dst};
+  for (std::int64_t at = rows.begin, src = 0, dst = 0; at < rows.end; at += rows.row_bytes, src += rows.src_stride, dst += rows.dst_stride) {
+    const Piece piece{first.bytes, first.src_ahead + src, first.dst_ahead + dst};
+    if (stream) {
+      copy_lines<kSum, true>(rows.src + src, rows.dst + dst, piece, keys, words, products);
+    } else {
+      copy_lines<kSum, false>(rows.src + src, rows.dst + dst, piece, keys, words, products);
+    }
+  }
+}
+
 // A run is a head, a body of whole lines and a tail. The body is summed in registers. Heads and
 // tails, which may share a word with the next run, are summed from the chunk once they are there.
 template <bool kSum>
@@ -132,6 +152,10 @@ void copy_all(std::span<const Run> runs, Stores stores, RunningSum* sum) {
   const Run* ahead = runs.data();
 
   for (const Run& run : runs) {
+    if (run.row_bytes != 0) {
+      copy_rows<kSum>(run, *std::min(&run + 1, &runs.back()), stores, sum, words, products);
+      continue;
+    }
     const std::int64_t bytes = run.end - run.begin;
     const std::int64_t to_line = -reinterpret_cast<std::intptr_t>(run.dst) & (kLineBytes - 1);
     const std::int64_t to_word = kSum ? -run.begin & (kWordBytes - 1) : 0;

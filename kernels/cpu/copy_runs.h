@@ -10,12 +10,19 @@
 
 namespace kvlane::cpu {
 
-// Bytes that are contiguous on both sides: positions [begin, end) of a copy.
+inline constexpr std::int64_t kLineBytes = 64;
+inline constexpr std::int64_t kWordBytes = 8;
+
+// Positions [begin, end) of a copy, which are contiguous on both sides. Or else, with `row_bytes`,
+// rows of whole lines at equal distances, of which the first begins at a whole word of the copy.
 struct Run {
   const std::byte* src;
   std::byte* dst;
   std::int64_t begin;
   std::int64_t end;
+  std::int64_t row_bytes;
+  std::int64_t src_stride;
+  std::int64_t dst_stride;
 };
 
 // A checksum in the making. `chunk` is the copy's contiguous side, whichever that is.

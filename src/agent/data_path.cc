@@ -1,5 +1,6 @@
 #include "agent/data_path.h"
 
+#include <algorithm>
 #include <chrono>
 #include <optional>
 #include <utility>
@@ -40,16 +41,33 @@ void DataPath::run() {
     for (const Command& command : commands) std::visit([this](auto& c) { apply(c); }, command);
     commands.clear();
 
-    // One chunk for each peer in turn.
-    bool sent = false;
-    for (auto& entry : links_) {
-      if (!entry.second.has_work) continue;
-      sent |= entry.second.sender->try_send(
-          [&](const transport::Slot& slot) { return gather(entry.first, entry.second, slot); });
-    }
-    transport_->progress(/*may_sleep=*/!sent);
+    transport_->progress(/*may_sleep=*/!send_round());
   }
   links_.clear();
+}
+
+// One chunk for each peer in turn, except that those who have fallen behind catch up first. Ranks
+// that take different heads of the same tokens then stay in step, and read what the caches hold.
+bool DataPath::send_round() {
+  constexpr std::int64_t kMostLag = 64;  // Chunks. It bounds how long the others can be made to wait.
+  waiting_.clear();
+  for (auto& entry : links_) {
+    if (entry.second.has_work) waiting_.push_back(&entry);
+  }
+  if (waiting_.empty()) {
+    for (auto& [peer, link] : links_) link.chunks = 0;
+    return false;
+  }
+  std::ranges::stable_sort(waiting_, {}, [](const auto* entry) { return entry->second.chunks; });
+  const std::int64_t least = waiting_.back()->second.chunks - kMostLag;
+  std::optional<std::int64_t> turn;
+  for (auto* entry : waiting_) {
+    Link& link = entry->second;
+    link.chunks = std::max(link.chunks, least);
+    if (link.chunks > turn.value_or(link.chunks)) break;
+    if (link.sender->try_send([&](const transport::Slot& slot) { return gather(entry->first, link, slot); })) turn = link.chunks++;
+  }
+  return turn.has_value();
 }
 
 Result<DataPath::Link> DataPath::open(const protocol::OpenLink& command) {

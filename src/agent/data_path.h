@@ -40,10 +40,12 @@ class DataPath {
     std::unique_ptr<transport::Link> end;
     transport::Sender* sender = nullptr;  // `end`, if it is one.
     bool has_work = false;
+    std::int64_t chunks = 0;  // Sent since all links were last idle.
     StoreChooser stores{};
   };
 
   void run();
+  bool send_round();
   void apply(const protocol::OpenLink& command);
   void apply(const protocol::ConnectLink& command);
   void apply(const protocol::StartSending& command);
@@ -57,6 +59,7 @@ class DataPath {
   std::unique_ptr<transport::Transport> transport_;
   Step step_;
   std::map<protocol::PeerId, Link> links_;
+  std::vector<std::pair<const protocol::PeerId, Link>*> waiting_;  // Scratch for send_round.
   std::mutex mutex_;  // For commands_.
   std::vector<Command> commands_;
   std::atomic<bool> stopping_ = false;
