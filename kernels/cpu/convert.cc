@@ -113,21 +113,30 @@ struct Codec {
   }
 };
 
+// Asks for the memory of `ahead` at its i-th element.
+template <class From, class To>
+HWY_INLINE void prefetch(const ConvertRun& ahead, std::int64_t i) {
+  hwy::Prefetch(ahead.src + i * From::kBytes);
+  hwy::Prefetch(ahead.dst + i * To::kBytes);
+}
+
 #if HWY_TARGET != HWY_SCALAR
-// Codec::write for the case that counts most, 16 bits to 8. The elements at even and at odd places
-// come as two vectors, so that all but the rounding itself works on twice as many lanes.
+using Halves = hn::Repartition<std::uint16_t, Ints>;
+
+// Codec::write of finite values, for the case that counts most: 16 bits to 8. The elements at even
+// and at odd places come as two vectors, so that all but the rounding itself works on twice as many
+// lanes. Returns their exponents, less the target's least.
 template <class To>
-HWY_INLINE void write_pairs(FloatVector even, FloatVector odd, std::byte* to) {
-  const hn::Repartition<std::uint16_t, Ints> halves;
-  const hn::RebindToSigned<decltype(halves)> shorts;
-  const hn::Rebind<std::uint8_t, decltype(halves)> bytes;
+HWY_INLINE hn::Vec<Halves> write_pairs(FloatVector even, FloatVector odd, std::byte* to) {
+  const Halves halves;
+  const hn::Rebind<std::uint8_t, Halves> bytes;
   const auto each = [&](std::int64_t value)
                         HWY_ATTR { return hn::Set(halves, static_cast<std::uint16_t>(value)); };
   const auto interleave = [&](IntVector low, IntVector high) HWY_ATTR {
     return hn::OddEven(hn::BitCast(halves, high), hn::BitCast(halves, low));
   };
   const auto top = interleave(hn::ShiftRight<16>(bits_of(even)), bits_of(odd));
-  const auto sign = hn::And(top, each(0x8000));
+  auto sign = hn::And(top, each(0x8000));
   const auto exponent =
       hn::SaturatedSub(hn::And(top, each(kExponentMask >> 16)), each(To::kLeastNormal >> 16));
   const IntVector large = hn::BitCast(
@@ -136,60 +145,64 @@ HWY_INLINE void write_pairs(FloatVector even, FloatVector odd, std::byte* to) {
   const auto mantissa =
       interleave(bits_of(hn::Add(even, floats_of(hn::ShiftLeft<16>(large)))),
                  hn::ShiftLeft<16>(bits_of(hn::Add(odd, floats_of(hn::And(large, all(~0xFFFF)))))));
-  auto code = hn::Min(hn::SaturatedAdd(hn::ShiftRight<To::kShift - 16>(exponent), mantissa),
-                      each(To::kFormat.largest));
-  // Arithmetic has made each NaN quiet, which shows in its top half.
-  const auto nan = hn::Gt(hn::BitCast(shorts, hn::Xor(top, sign)),
-                          hn::BitCast(shorts, each(kExponentMask >> 16)));
-  auto code_sign = hn::ShiftRight<8>(sign);
-  if constexpr (To::kFormat.unsigned_zero())
-    code_sign = hn::IfThenZeroElse(hn::Eq(code, each(0)), code_sign);
-  code =
-      hn::Or(hn::IfThenElse(hn::RebindMask(halves, nan), each(To::kFormat.nan), code), code_sign);
-  store(hn::DemoteTo(bytes, hn::BitCast(shorts, code)), bytes, to);
+  const auto code = hn::Min(hn::SaturatedAdd(hn::ShiftRight<To::kShift - 16>(exponent), mantissa),
+                            each(To::kFormat.largest));
+  if constexpr (To::kFormat.unsigned_zero()) sign = hn::IfThenZeroElse(hn::Eq(code, each(0)), sign);
+  store(hn::DemoteTo(bytes, hn::BitCast(hn::RebindToSigned<Halves>(),
+                                        hn::Or(code, hn::ShiftRight<8>(sign)))),
+        bytes, to);
+  return exponent;
+}
+
+// Returns false, having written some of it wrong, if the run has a value that isn't finite.
+template <class From, class To, class Scale>
+HWY_INLINE bool convert_pairs(const ConvertRun run, const ConvertRun ahead, Scale scale) {
+  const auto step = static_cast<std::int64_t>(hn::Lanes(Halves()));
+  const auto read_pairs = [&](std::int64_t i) HWY_ATTR {
+    const IntVector pairs = load(Ints(), run.src + 2 * std::min(i, run.count - step));
+    return std::array{scale(From::decode(hn::ShiftLeft<16>(pairs))),
+                      scale(From::decode(hn::And(pairs, all(~0xFFFF))))};
+  };
+  // Two steps ahead, because a division takes longer than the CPU looks ahead by itself.
+  auto now = read_pairs(0);
+  auto next = read_pairs(step);
+  auto highest = hn::Zero(Halves());
+  for (std::int64_t i = 0; i < run.count; i += step) {
+    prefetch<From, To>(ahead, i);
+    const auto later = read_pairs(i + 2 * step);
+    highest = hn::Max(highest, write_pairs<To>(now[0], now[1], run.dst + i));
+    now = next;
+    next = later;
+  }
+  return hn::AllFalse(Halves(),
+                      hn::Eq(highest, hn::Set(Halves(), (kExponentMask - To::kLeastNormal) >> 16)));
 }
 #endif
 
 // The run's length is a multiple of two vectors. As much of `ahead` is prefetched.
 template <class From, class To>
-void convert_vectors(const ConvertRun& run, const ConvertRun& ahead) {
-  const std::byte* const src = run.src;
-  std::byte* const dst = run.dst;
-  const std::int64_t count = run.count;
-  const Scaling scaling = run.scaling;
-  const auto prefetch = [next_src = ahead.src, next_dst = ahead.dst](std::int64_t i) HWY_ATTR {
-    hwy::Prefetch(next_src + i * From::kBytes);
-    hwy::Prefetch(next_dst + i * To::kBytes);
-  };
-  const auto lanes = static_cast<std::int64_t>(hn::Lanes(Floats()));
-  const FloatVector multiplier = hn::Set(Floats(), scaling.multiplier);
-  const FloatVector divisor = hn::Set(Floats(), scaling.divisor);
-  const auto scale = [&, divide = scaling.divisor != 1](FloatVector x) HWY_ATTR {
-    return divide ? hn::Div(hn::Mul(x, multiplier), divisor) : hn::Mul(x, multiplier);
+void convert_vectors(const ConvertRun& given, const ConvertRun& given_ahead) {
+  // Copies, which the stores can't be taken to change.
+  const ConvertRun run = given;
+  const ConvertRun ahead = given_ahead;
+  const FloatVector multiplier = hn::Set(Floats(), run.scaling.multiplier);
+  const FloatVector divisor = hn::Set(Floats(), run.scaling.divisor);
+  const auto multiply = [&](FloatVector x) HWY_ATTR { return hn::Mul(x, multiplier); };
+  const auto divide = [&](FloatVector x) HWY_ATTR { return hn::Div(x, divisor); };
+  const auto scale = [&](FloatVector x) HWY_ATTR {
+    return run.scaling.divisor == 1 ? multiply(x) : divide(multiply(x));
   };
 #if HWY_TARGET != HWY_SCALAR
   if constexpr (From::kBytes == 2 && To::kBytes == 1) {
-    if (count == 0) return;
-    const auto read_pairs = [&, last = count - 2 * lanes](std::int64_t i) HWY_ATTR {
-      const IntVector pairs = load(Ints(), src + 2 * std::min(i, last));
-      return std::array{scale(From::decode(hn::ShiftLeft<16>(pairs))), scale(From::decode(hn::And(pairs, all(~0xFFFF))))};
-    };
-    // Two steps ahead, because a division takes longer than the CPU looks ahead by itself.
-    auto now = read_pairs(0);
-    auto next = read_pairs(2 * lanes);
-    for (std::int64_t i = 0; i < count; i += 2 * lanes) {
-      prefetch(i);
-      const auto later = read_pairs(i + 4 * lanes);
-      write_pairs<To>(now[0], now[1], dst + i);
-      now = next;
-      next = later;
-    }
-    return;
+    const bool only_divides = run.scaling.multiplier == 1 && run.scaling.divisor != 1;
+    if (run.count == 0 || (only_divides ? convert_pairs<From, To>(run, ahead, divide)
+                                        : convert_pairs<From, To>(run, ahead, scale)))
+      return;
   }
 #endif
-  for (std::int64_t i = 0; i < count; i += lanes) {
-    prefetch(i);
-    To::write(scale(From::read(src + i * From::kBytes)), dst + i * To::kBytes);
+  for (std::int64_t i = 0; i < run.count; i += static_cast<std::int64_t>(hn::Lanes(Floats()))) {
+    prefetch<From, To>(ahead, i);
+    To::write(scale(From::read(run.src + i * From::kBytes)), run.dst + i * To::kBytes);
   }
 }
 

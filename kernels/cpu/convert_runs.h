@@ -9,7 +9,7 @@
 namespace kvlane::cpu {
 
 // How far ahead memory is prefetched, in elements. No run is longer.
-inline constexpr std::int64_t kConvertAhead = 1024;
+inline constexpr std::int64_t kConvertAhead = 2048;
 
 struct ConvertRun {
   const std::byte* src;

@@ -17,13 +17,16 @@ constexpr std::size_t kBatchRuns = 256;
 constexpr std::int64_t kRowsBytes = 4096;
 
 // The rows of `length` that come next on both sides, or else a run of no bytes.
-cpu::Run find_rows(const Cursor& src, const Cursor& dst, std::int64_t at, std::int64_t length, std::int64_t left) {
-  if (length > kRowsBytes / 4 || length % cpu::kLineBytes != 0 || at % cpu::kWordBytes != 0) return {};
+cpu::Run find_rows(const Cursor& src, const Cursor& dst, std::int64_t at, std::int64_t length,
+                   std::int64_t left) {
+  if (length > kRowsBytes / 4 || length % cpu::kLineBytes != 0 || at % cpu::kWordBytes != 0)
+    return {};
   const Axis from = src.repeats(length);
   const Axis to = dst.repeats(length);
   if (from.count == 1 || to.count == 1) return {};
   const std::int64_t rows = std::min({from.count, to.count, std::min(left, kRowsBytes) / length});
-  return {src.data(), dst.data(), at, at + rows * length, length, from.stride_bytes, to.stride_bytes};
+  return {src.data(),        dst.data(),     at, at + rows * length, length,
+          from.stride_bytes, to.stride_bytes};
 }
 
 void transfer(Cursor src, Cursor dst, std::int64_t bytes, Stores stores, cpu::RunningSum* sum) {

@@ -122,17 +122,20 @@ HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, const Piece& pi
 
 // Each row prefetches the same row of `next`.
 template <bool kSum>
-HWY_INLINE void copy_rows(const Run& run, const Run& next, Stores stores, RunningSum* sum, Vector& words, Vector& products) {
+HWY_INLINE void copy_rows(const Run& run, const Run& next, Stores stores, RunningSum* sum,
+                          Vector& words, Vector& products) {
   Vector keys = hn::Zero(Words());
   if constexpr (kSum) {
     if (sum->summed_bytes != run.begin) sum_up_to(*sum, run.begin);
     keys = hn::Add(lane_keys(), hn::Set(Words(), key_at(*sum, run.begin)));
     sum->summed_bytes = run.end;
   }
-  const bool stream = stores == Stores::streaming && (reinterpret_cast<std::intptr_t>(run.dst) | run.dst_stride) % kLineBytes == 0;
+  const bool stream = stores == Stores::streaming &&
+                      (reinterpret_cast<std::intptr_t>(run.dst) | run.dst_stride) % kLineBytes == 0;
   const Run rows = run;  // A copy, which the stores can't be taken to change.
   const Piece first{run.row_bytes, next.src, next.dst};
-  for (std::int64_t at = rows.begin, src = 0, dst = 0; at < rows.end; at += rows.row_bytes, src += rows.src_stride, dst += rows.dst_stride) {
+  for (std::int64_t at = rows.begin, src = 0, dst = 0; at < rows.end;
+       at += rows.row_bytes, src += rows.src_stride, dst += rows.dst_stride) {
     const Piece piece{first.bytes, first.src_ahead + src, first.dst_ahead + dst};
     if (stream) {
       copy_lines<kSum, true>(rows.src + src, rows.dst + dst, piece, keys, words, products);

@@ -49,7 +49,8 @@ void DataPath::run() {
 // One chunk for each peer in turn, except that those who have fallen behind catch up first. Ranks
 // that take different heads of the same tokens then stay in step, and read what the caches hold.
 bool DataPath::send_round() {
-  constexpr std::int64_t kMostLag = 64;  // Chunks. It bounds how long the others can be made to wait.
+  constexpr std::int64_t kMostLag =
+      64;  // Chunks. It bounds how long the others can be made to wait.
   waiting_.clear();
   for (auto& entry : links_) {
     if (entry.second.has_work) waiting_.push_back(&entry);
@@ -65,7 +66,9 @@ bool DataPath::send_round() {
     Link& link = entry->second;
     link.chunks = std::max(link.chunks, least);
     if (link.chunks > turn.value_or(link.chunks)) break;
-    if (link.sender->try_send([&](const transport::Slot& slot) { return gather(entry->first, link, slot); })) turn = link.chunks++;
+    if (link.sender->try_send(
+            [&](const transport::Slot& slot) { return gather(entry->first, link, slot); }))
+      turn = link.chunks++;
   }
   return turn.has_value();
 }

@@ -60,7 +60,7 @@ class DataPath {
   Step step_;
   std::map<protocol::PeerId, Link> links_;
   std::vector<std::pair<const protocol::PeerId, Link>*> waiting_;  // Scratch for send_round.
-  std::mutex mutex_;  // For commands_.
+  std::mutex mutex_;                                               // For commands_.
   std::vector<Command> commands_;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;

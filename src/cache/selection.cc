@@ -5,6 +5,8 @@
 #include <ranges>
 #include <utility>
 
+#include "core/thread_pool.h"
+
 namespace kvlane {
 namespace {
 
@@ -117,7 +119,7 @@ Checksum Selection::gather(const LocalCache& cache, std::int64_t offset, std::sp
     return kvlane::gather(walks_over(cache, offset, std::ssize(chunk)),
                           offset - starts_[part_at(offset)], chunk, seed, stores);
   }
-  convert(Direction::gather, cache, offset, chunk);
+  convert_in_slices(Direction::gather, cache, offset, chunk);
   return checksum(chunk, seed);
 }
 
@@ -127,8 +129,22 @@ Checksum Selection::scatter(const LocalCache& cache, std::int64_t offset,
     return kvlane::scatter(chunk, walks_over(cache, offset, std::ssize(chunk)),
                            offset - starts_[part_at(offset)], seed, stores_for(bytes()));
   }
-  convert(Direction::scatter, cache, offset, {const_cast<std::byte*>(chunk.data()), chunk.size()});
+  convert_in_slices(Direction::scatter, cache, offset,
+                    {const_cast<std::byte*>(chunk.data()), chunk.size()});
   return checksum(chunk, seed);
+}
+
+// Conversion is bound by arithmetic and not by memory, so other cores help.
+void Selection::convert_in_slices(Direction direction, const LocalCache& cache, std::int64_t offset,
+                                  std::span<std::byte> chunk) const {
+  constexpr std::int64_t kSliceBytes = 32 << 10;
+  static const int threads = std::min(default_threads(), 4);
+  const std::int64_t end = offset + std::ssize(chunk);
+  parallel_for(divide_up(std::ssize(chunk), kSliceBytes), threads, [&](std::int64_t slice) {
+    const std::int64_t from = align(offset + slice * kSliceBytes);
+    const std::int64_t to = align(std::min(end, offset + (slice + 1) * kSliceBytes));
+    convert(direction, cache, from, chunk.subspan(from - offset, to - from));
+  });
 }
 
 void Selection::convert(Direction direction, const LocalCache& cache, std::int64_t offset,

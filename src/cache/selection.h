@@ -44,6 +44,8 @@ class Selection {
   // Those of the parts that a range touches.
   [[nodiscard]] std::vector<Walk> walks_over(const LocalCache& cache, std::int64_t offset,
                                              std::int64_t bytes) const;
+  void convert_in_slices(Direction direction, const LocalCache& cache, std::int64_t offset,
+                         std::span<std::byte> chunk) const;
   void convert(Direction direction, const LocalCache& cache, std::int64_t offset,
                std::span<std::byte> chunk) const;
 

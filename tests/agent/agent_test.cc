@@ -48,6 +48,39 @@ class Agents : public testing::TestWithParam<bool> {
   std::deque<Rank> ranks_;
 };
 
+// For ThreadSanitizer most of all: the layers are written while earlier ones are being read.
+TEST_P(Agents, LayersAreConvertedAsTheyBecomeReady) {
+  CacheShape narrow = wide(20);
+  narrow.dtype = DType::float8_e4m3fn;
+  TestCache target(narrow);
+  Cache cache = target.cache();
+  must(cache.set_scales({{0.5F, 0.5F}, {0.5F, 0.5F}}));
+  Rank& prefill = add(wide(20));
+  const std::vector peers{prefill.agent.address()};
+  Agent decode = must(Agent::create(cache, {.shared_memory = GetParam(), .peers = peers}));
+  const Blocks blocks = random_blocks(20, 20, random_);
+
+  const Pull pulled = must(decode.pull_by_id("request", peers, blocks, 320));
+  const Offer offer =
+      must(prefill.agent.offer("request", blocks, 320, {.ready = false, .by_id = true}));
+  must(cache.set_scales({}));
+  for (std::int64_t end = 80; end <= 320; end += 80) {
+    EXPECT_TRUE(fails(pulled.wait_layer(1, 0), still_running));
+    prefill.cache.write(blocks, {end - 80, end}, 1);
+    must(offer.mark_ready({.num_tokens = end}));
+  }
+  must(pulled.wait_layer(0, kPatience));
+  must(pulled.wait(kPatience));
+
+  TestCache expected(narrow);
+  expected.write(blocks, {0, 320}, 1, [](std::uint64_t value, auto...) {
+    std::uint64_t converted = 0;
+    convert(&value, DType::bfloat16, &converted, DType::float8_e4m3fn, 1, {1, 0.5F});
+    return converted;
+  });
+  EXPECT_TRUE(target.equals(expected));
+}
+
 TEST_P(Agents, HandOffWritesTheRequestedTokensAndNothingElse) {
   Rank& prefill = add(wide(100));
   Rank& decode = add(wide(100));

@@ -35,28 +35,31 @@ def load(name):
 
 
 class PagedModel:
-    def __init__(self, name, dtype, blocks, head_major=False):
+    def __init__(self, name, dtype, blocks, head_major=False, block_size=BLOCK_SIZE):
         self.name, self.model, self.blocks = name, load(name), torch.tensor(blocks)
         config = self.model.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        inner = (heads, BLOCK_SIZE) if head_major else (BLOCK_SIZE, heads)
+        inner = (heads, block_size) if head_major else (block_size, heads)
         shape = (config.num_hidden_layers, 2, POOL_BLOCKS, *inner, size * dtype.itemsize)
         # As bytes, because PyTorch can't index into FP8 on the CPU.
         self.bytes = torch.zeros(shape, dtype=torch.uint8)
         if head_major:
             self.bytes = self.bytes.transpose(3, 4)
-        self.dtype = dtype
+        self.dtype, self.heads, self.block_size = dtype, heads, block_size
+        self.written = lambda layer: None
         self.scales = (0.5, 0.25) if dtype.itemsize == 1 else (1.0, 1.0)
         self.length = 0
 
-    def cache(self):
-        layers = [tuple(layer) for layer in self.bytes.view(self.dtype)]
-        return kvlane.Cache(layers, model=self.name, scales=[self.scales] * len(layers))
+    def cache(self, rank=0, size=1):
+        """One rank's heads."""
+        layers = [tuple(layer) for layer in self.bytes.view(self.dtype).chunk(size, dim=4)[rank]]
+        place = {"kv_heads": self.heads, "tp_rank": rank, "tp_size": size}
+        return kvlane.Cache(layers, model=self.name, scales=[self.scales] * len(layers), **place)
 
     def slots(self, begin, end):
         tokens = torch.arange(begin, end)
-        return self.blocks[tokens // BLOCK_SIZE], tokens % BLOCK_SIZE
+        return self.blocks[tokens // self.block_size], tokens % self.block_size
 
     def stored(self):
         """The bytes of all tokens so far, in their order."""
@@ -74,6 +77,7 @@ class PagedModel:
             plane[self.slots(self.length, end)] = narrow.contiguous().view(torch.uint8)
             wide = plane[self.slots(0, end)].contiguous().view(self.dtype).float() * scale
             past.append(wide.transpose(0, 1)[None])
+        self.written(module.layer_idx)
         output = torch.nn.functional.scaled_dot_product_attention(
             query, *past, is_causal=self.length == 0, scale=scaling, enable_gqa=True
         )

@@ -30,7 +30,8 @@ int main(int argc, char** argv) {
       for (const DType to : {DType::float32, DType::float16, DType::bfloat16, DType::float8_e4m3fn,
                              DType::float8_e5m2, DType::float8_e4m3fnuz, DType::float8_e5m2fnuz}) {
         std::string table(codes.size() * element_bytes(to), '\0');
-        convert(codes.data(), from, table.data(), to, std::ssize(codes), scaling);
+        convert(codes.data(), from, table.data(), to, std::ssize(codes),
+                std::vector(codes.size() / 64, scaling), 64);
         std::ofstream(
             fmt::format("{}/{}-{}-{}", argv[1], kvlane::simd_target(), name(from), name(to)),
             std::ios::binary)

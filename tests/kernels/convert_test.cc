@@ -75,7 +75,8 @@ TEST_P(Kernels, EveryCodeConvertsToTheNearestValue) {
     const std::int64_t count = std::ssize(src) / element_bytes(from);
     std::vector<std::uint16_t> dst(count);
     for (const DType to : kNarrow) {
-      convert(src.data(), from, dst.data(), to, count);
+      // In segments, since one with a NaN takes another path.
+      convert(src.data(), from, dst.data(), to, count, std::vector<Scaling>(count / 64), 64);
       for (std::int64_t i = 0; i < count; ++i) {
         if (same(element(dst.data(), to, i), nearest(to, element(src.data(), from, i)))) continue;
         FAIL() << name(from) << " " << i << " to " << name(to);
@@ -92,7 +93,8 @@ TEST_P(Kernels, ScaledHalvesRoundOnceOnTheWayToFp8) {
     std::vector<std::uint8_t> dst(src.size() / 2);
     std::vector<Scaling> scalings(dst.size() / 100 + 1);
     for (const DType to : std::span(kNarrow).last(4)) {
-      for (Scaling& scaling : scalings) scaling = {spread(random), -spread(random)};
+      for (Scaling& scaling : scalings)
+        scaling = {random() % 2 == 0 ? 1 : spread(random), -spread(random)};
       convert(src.data(), from, dst.data(), to, std::ssize(dst), scalings, 100);
       for (std::int64_t i = 0; i < std::ssize(dst); ++i) {
         const auto [multiplier, divisor] = scalings[i / 100];

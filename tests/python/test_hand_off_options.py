@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kvlane
+from checkpoints import LAYER, make_config, make_weights, write_folder
 from kvlane import Group, Plane
 from support import PATIENCE, refused
 
@@ -177,6 +178,16 @@ def test_wrong_scales_leave_the_old_ones(start, scales, words):
         prefill.cache.set_scales(scales)
     hand_off(prefill, start(into))
     assert (into[0] == 3).all()
+
+
+def test_a_cache_takes_a_shards_kv_scales(start, tmp_path):
+    config = make_config(num_hidden_layers=1)
+    name, into = LAYER + "self_attn.k_scale", plane()
+    shard = kvlane.load_shard(
+        write_folder(tmp_path, config, make_weights(config) | {name: np.float32([2, 3])})
+    )
+    hand_off(start(plane(1, FP8), scales=[[shard.tensors[name]]]), start(into))
+    assert into[0, 0, :, 0].astype(int).tolist() == [2, 3]
 
 
 def test_a_ticket_with_another_id_for_its_scales_is_refused(start):
