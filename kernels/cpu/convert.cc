@@ -158,21 +158,29 @@ HWY_INLINE hn::Vec<Halves> write_pairs(FloatVector even, FloatVector odd, std::b
 template <class From, class To, class Scale>
 HWY_INLINE bool convert_pairs(const ConvertRun run, const ConvertRun ahead, Scale scale) {
   const auto step = static_cast<std::int64_t>(hn::Lanes(Halves()));
-  const auto read_pairs = [&](std::int64_t i) HWY_ATTR {
-    const IntVector pairs = load(Ints(), run.src + 2 * std::min(i, run.count - step));
-    return std::array{scale(From::decode(hn::ShiftLeft<16>(pairs))),
-                      scale(From::decode(hn::And(pairs, all(~0xFFFF))))};
+  const auto pairs_at = [&](std::int64_t i) HWY_ATTR {
+    return load(Ints(), run.src + 2 * std::min(i, run.count - step));
+  };
+  const auto even_at = [&](std::int64_t i)
+                           HWY_ATTR { return scale(From::decode(hn::ShiftLeft<16>(pairs_at(i)))); };
+  const auto odd_at = [&](std::int64_t i) HWY_ATTR {
+    return scale(From::decode(hn::And(pairs_at(i), all(~0xFFFF))));
   };
   // Two steps ahead, because a division takes longer than the CPU looks ahead by itself.
-  auto now = read_pairs(0);
-  auto next = read_pairs(step);
+  FloatVector even = even_at(0);
+  FloatVector odd = odd_at(0);
+  FloatVector next_even = even_at(step);
+  FloatVector next_odd = odd_at(step);
   auto highest = hn::Zero(Halves());
   for (std::int64_t i = 0; i < run.count; i += step) {
     prefetch<From, To>(ahead, i);
-    const auto later = read_pairs(i + 2 * step);
-    highest = hn::Max(highest, write_pairs<To>(now[0], now[1], run.dst + i));
-    now = next;
-    next = later;
+    const FloatVector later_even = even_at(i + 2 * step);
+    const FloatVector later_odd = odd_at(i + 2 * step);
+    highest = hn::Max(highest, write_pairs<To>(even, odd, run.dst + i));
+    even = next_even;
+    odd = next_odd;
+    next_even = later_even;
+    next_odd = later_odd;
   }
   return hn::AllFalse(Halves(),
                       hn::Eq(highest, hn::Set(Halves(), (kExponentMask - To::kLeastNormal) >> 16)));

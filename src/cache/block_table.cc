@@ -30,6 +30,22 @@ Result<std::span<const std::int64_t>> find_used(const LocalGroup& group,
   return used;
 }
 
+// By their bytes, since the two groups' blocks may differ in size.
+Result<> check_apart(const SharedMemory& shared,
+                     std::span<const std::span<const std::int64_t>> in_use) {
+  const auto [group, other] = shared.groups;
+  const auto [bytes, other_bytes] = shared.block_bytes;
+  std::vector<std::int64_t> sorted(in_use[other].begin(), in_use[other].end());
+  std::ranges::sort(sorted);
+  for (const std::int64_t block : in_use[group]) {
+    const auto next = std::ranges::lower_bound(sorted, block * bytes / other_bytes);
+    if (next == sorted.end() || *next * other_bytes >= (block + 1) * bytes) continue;
+    return invalid("block {} of group {} and block {} of group {} are the same memory", block,
+                   group, *next, other);
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<> check_in_range(std::string_view what, std::span<const std::int64_t> blocks,
@@ -63,18 +79,20 @@ Result<SharedTables> make_tables(const LocalCache& cache, const BlockTables& blo
     return invalid("blocks must have a list for each of the cache's {} groups, but has {}", groups,
                    blocks.groups.size());
   }
-  Tables written(groups);  // By pool.
+  std::vector<std::span<const std::int64_t>> in_use(groups);
   for (std::size_t g = 0; g < groups; ++g) {
     const LocalGroup& group = cache.groups[g];
     if (group.block_size == 0) continue;
     const auto used = find_used(group, blocks.groups[g], tokens);
     if (!used) return groups == 1 ? used.error() : used.error().within(fmt::format("group {}", g));
     tables[g].assign(blocks.groups[g].data(), used->data() + used->size());
-    if (access == Access::write)
-      written[group.pool].insert(written[group.pool].end(), used->begin(), used->end());
+    in_use[g] = *used;
   }
-  if (access == Access::write) KVLANE_TRY(Result<>(cache.writable));
-  for (const auto& pool : written) KVLANE_TRY(check_distinct("block", pool));
+  if (access == Access::write) {
+    KVLANE_TRY(Result<>(cache.writable));
+    for (const auto used : in_use) KVLANE_TRY(check_distinct("block", used));
+    for (const SharedMemory& shared : cache.shared) KVLANE_TRY(check_apart(shared, in_use));
+  }
   return std::make_shared<const Tables>(std::move(tables));
 }
 

@@ -4,7 +4,6 @@
 #include <cstdlib>
 #include <map>
 #include <numeric>
-#include <set>
 
 #include "core/error.h"
 #include "core/log.h"
@@ -122,19 +121,23 @@ Result<> add_plane(LocalCache& cache, const Plane& plane, const LocalGroup& grou
 
 // Groups may share memory, if a block belongs to one at a time. Within a group, as in
 // `[(k, v)] * layers`, each layer would overwrite the one before.
-Result<> find_pools(LocalCache& cache) {
-  std::map<const std::byte*, std::set<std::size_t>> users;
-  for (std::size_t g = 0; g < cache.groups.size(); ++g) cache.groups[g].pool = g;
+Result<> find_shared_memory(LocalCache& cache) {
+  std::map<const std::byte*, std::map<std::size_t, std::int64_t>> users;
   for (std::size_t i = 0; i < cache.views.size(); ++i) {
+    const std::size_t group = cache.group_of[i];
     for (const View& view : cache.views[i]) {
-      auto& groups = users[view.data];
-      if (!groups.insert(cache.group_of[i]).second) {
+      const std::int64_t bytes =
+          std::max<std::int64_t>(1, std::abs(view.axes[kBlockAxis].stride_bytes));
+      auto& others = users[view.data];
+      if (others.contains(group)) {
         return invalid(
             "a plane of layer {} is the same memory as an earlier one, so the cache can't be "
             "written",
             i);
       }
-      for (const std::size_t g : groups) cache.groups[g].pool = cache.groups[*groups.begin()].pool;
+      for (const auto& [other, other_bytes] : others)
+        cache.shared.insert(SharedMemory{{other, group}, {other_bytes, bytes}});
+      others[group] = bytes;
     }
   }
   return {};
@@ -193,7 +196,7 @@ Result<LocalCache> LocalCache::create(const std::vector<Layer>& layers,
   KVLANE_TRY(cache.description.check());
   KVLANE_ASSIGN(ScaleSet scales, ScaleSet::make(options.scales, cache.description));
   cache.scales->set(std::move(scales));
-  if (cache.writable) cache.writable = find_pools(cache);
+  if (cache.writable) cache.writable = find_shared_memory(cache);
   warn_of_unstated_heads(cache.description);
   return cache;
 }

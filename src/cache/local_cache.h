@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "cache/description.h"
@@ -23,7 +25,14 @@ struct LocalGroup {
   std::int64_t num_blocks = 0;
   std::int64_t block_size = 0;  // 0: it has no layer on this stage.
   std::int64_t window = kMaxTokens;
-  std::size_t pool = 0;  // The first group whose layers lie in the same memory.
+};
+
+// Two groups with planes that begin at the same address, and those planes' block strides.
+struct SharedMemory {
+  std::array<std::size_t, 2> groups;
+  std::array<std::int64_t, 2> block_bytes;
+
+  friend auto operator<=>(const SharedMemory&, const SharedMemory&) = default;
 };
 
 // This process's cache: its description, and the memory that no peer learns of.
@@ -38,6 +47,7 @@ struct LocalCache {
   CacheDescription description;
   std::vector<std::vector<View>> views;
   std::vector<LocalGroup> groups;
+  std::set<SharedMemory> shared;
   std::vector<std::size_t> group_of;  // Each layer.
   Result<> writable;                  // A cache that can't be written can still be offered.
   std::shared_ptr<CurrentScales> scales = std::make_shared<CurrentScales>();

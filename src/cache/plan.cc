@@ -28,6 +28,8 @@ Result<> check_planes_match(const PlaneDescription& there, const PlaneDescriptio
              "a packed or integer plane can't be converted; if uint8 holds FP8, declare it"));
   }
   KVLANE_TRY(same("having a token axis", !there.whole_blocks, !here.whole_blocks, kSameModel));
+  KVLANE_TRY(same("being a state", there.unit_tokens() == kMaxTokens,
+                  here.unit_tokens() == kMaxTokens, "give both groups a block_size, or neither"));
   KVLANE_TRY(same("block size", there.unit_tokens(), here.unit_tokens(),
                   "a plane without a token axis is copied by whole blocks"));
   KVLANE_TRY(same("the number of KV heads", there.total_heads, here.total_heads,

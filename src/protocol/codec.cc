@@ -56,7 +56,7 @@ void fields(auto& f, Part& m) {
 }
 void fields(auto& f, Terms& m) {
   f("num_tokens", m.num_tokens); f("weights_version", m.weights_version); f("prompt", m.prompt);
-  f("scales", m.scales);
+  f("model", m.model); f("layers", m.layers); f("tp_size", m.tp_size); f("scales", m.scales);
 }
 void fields(auto& f, Hello& m) {
   f("version", m.version); f("oldest_version", m.oldest_version);

@@ -5,6 +5,7 @@
 namespace kvlane::protocol {
 
 Result<> EarlyClaims::add(Entry entry, Time deadline) {
+  if (entries_.size() >= kMaxEarlyClaims && !released_.empty()) remove(*released_.begin());
   if (entries_.size() >= kMaxEarlyClaims) {
     return fail(ErrorKind::exhausted, "{} pulls may wait for their offers at once",
                 kMaxEarlyClaims);
@@ -17,14 +18,13 @@ Result<> EarlyClaims::add(Entry entry, Time deadline) {
   return {};
 }
 
-void EarlyClaims::release(PeerId peer, ClaimId claim, Reader reader, Result<> outcome,
-                          Time deadline) {
+void EarlyClaims::release(PeerId peer, ClaimId claim, Reader reader, Result<> outcome) {
   const auto waiting = waiting_.extract({peer, claim});
   if (!waiting) return;
   Entry& entry = entries_.at(waiting.mapped());
   entry.released = reader;
   entry.outcome = std::move(outcome);
-  deadlines_.set(waiting.mapped(), deadline);
+  released_.insert(waiting.mapped());
 }
 
 void EarlyClaims::drop(PeerId peer, ClaimId claim) {
@@ -54,6 +54,7 @@ EarlyClaims::Entry EarlyClaims::remove(Id id) {
   Entry entry = std::move(entries_.extract(id).mapped());
   by_request_.erase({entry.request_id, id});
   waiting_.erase({entry.peer, entry.claim});
+  released_.erase(id);
   deadlines_.clear(id);
   return entry;
 }

@@ -28,9 +28,10 @@ class EarlyClaims {
     Result<> outcome{};  // Of the release.
   };
 
+  // When full, it forgets the oldest release, whose offer will then lapse.
   Result<> add(Entry entry, Time deadline);
   // These do nothing unless the claim is waiting here.
-  void release(PeerId peer, ClaimId claim, Reader reader, Result<> outcome, Time deadline);
+  void release(PeerId peer, ClaimId claim, Reader reader, Result<> outcome);
   void drop(PeerId peer, ClaimId claim);
   // Its releases stay.
   void drop_peer(PeerId peer);
@@ -48,6 +49,7 @@ class EarlyClaims {
   std::map<Id, Entry> entries_;
   std::set<std::pair<std::string, Id>> by_request_;
   std::map<std::pair<PeerId, ClaimId>, Id> waiting_;
+  std::set<Id> released_;
   Deadlines deadlines_;
 };
 

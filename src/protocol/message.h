@@ -109,7 +109,7 @@ struct Offered {
   ClaimId claim = 0;
   std::int64_t lease_ms = 0;
   Terms terms{};
-  decltype(ScaleSet::values) scales{};
+  decltype(ScaleSet::values) scales{};  // Left out if they are the last ones that were sent.
 };
 
 // The claim will get no more bytes.

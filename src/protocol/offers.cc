@@ -104,9 +104,11 @@ void Offers::open_claim(Time now, PeerId peer, ClaimId claim, Serial serial, boo
   Offer& offer = offers_.at(serial);
   offer.claims.emplace(peer, claim);
   leases_.set(serial, now + config_.lease);
-  if (describe)
-    peers_.send(peer,
-                Offered{claim, config_.lease.count(), offer.spec.terms, offer.spec.scales->values});
+  if (!describe) return;
+  Offered offered{claim, config_.lease.count(), offer.spec.terms};
+  if (std::exchange(claims_[peer].sent_scales, offered.terms.scales) != offered.terms.scales)
+    offered.scales = offer.spec.scales->values;
+  peers_.send(peer, std::move(offered));
 }
 
 void Offers::give_turn(PeerId peer, ClaimId id) {
@@ -158,7 +160,7 @@ void Offers::on(Time now, const Peer& peer, const Pull& message) {
   give_turn(peer.id, message.claim);
 }
 
-void Offers::on(Time now, const Peer& peer, const Release& message) {
+void Offers::on(Time /*now*/, const Peer& peer, const Release& message) {
   Result<> outcome;
   if (message.error) {
     outcome = fail(message.error->kind, "its pull failed: {}",
@@ -166,7 +168,7 @@ void Offers::on(Time now, const Peer& peer, const Release& message) {
   }
   if (find_claim(peer.id, message.claim) != nullptr) return release(peer, message.claim, outcome);
   early_.release(peer.id, message.claim, Reader::of(peer.hello->cache),
-                 within("peer " + peer.address, outcome), now + config_.lease);
+                 within("peer " + peer.address, outcome));
 }
 
 void Offers::on(Time /*now*/, const Peer& peer, const Unclaim& message) {

@@ -70,6 +70,7 @@ class Offers {
   };
   struct Claims {
     ClaimId last = 0;
+    std::uint64_t sent_scales = 0;
     std::map<ClaimId, ClaimState> open;
     std::deque<ClaimId> turns;
   };

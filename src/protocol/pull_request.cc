@@ -25,6 +25,18 @@ Result<bool> find_needed_legs(std::vector<Leg>& legs, const Config& config, Peer
   return failed == legs.end() ? covered.error() : *failed->error;
 }
 
+// Also of ranks that hold nothing for this one: their offers wait for its waiver.
+Result<> check_no_rank_missing(const std::vector<Ticket>& tickets, std::int64_t total_layers) {
+  double layers = 0;
+  for (const Ticket& ticket : tickets) {
+    layers += static_cast<double>(ticket.terms.layers) / static_cast<double>(ticket.terms.tp_size);
+  }
+  if (layers > static_cast<double>(total_layers) - 0.5 / kMaxRanks) return {};
+  return invalid(
+      "a rank's ticket is missing; pass one for each prefill rank, also for those that hold "
+      "nothing for this one");
+}
+
 Result<SharedSelection> select(const PullSpec& spec, const Leg& leg, const Terms& terms,
                                const Config& config, Peers& peers) {
   Peer& peer = *peers.find(leg.peer);
@@ -58,6 +70,7 @@ Result<bool> PullRequest::prepare(const Config& config, Peers& peers) {
     if (legs[i].needed || !spec.by_id) KVLANE_TRY(terms.check_same_request(spec.tickets[i].terms));
   }
   const CacheDescription& cache = config.cache->description;
+  if (!spec.by_id) KVLANE_TRY(check_no_rank_missing(spec.tickets, cache.total_layers));
   missing_by_layer.assign(cache.layers.size(), 0);
   for (Leg& leg : legs) {
     if (!leg.needed) continue;

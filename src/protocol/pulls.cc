@@ -104,13 +104,18 @@ void Pulls::on_hello(const Peer& peer) {
 }
 
 Result<> Pulls::on_offered(Time now, Peer& peer, Offered message) {
+  const std::uint64_t id = message.terms.scales;
+  auto checked = check_range("lease_ms", message.lease_ms, 1, kMaxDuration.count());
+  if (checked && (peer.offered_scales == nullptr || peer.offered_scales->id != id)) {
+    if (id != 0 && message.scales.empty())
+      return fail(ErrorKind::corrupt, "an offer came without its scales");
+    peer.offered_scales = std::make_shared<const ScaleSet>(ScaleSet{id, std::move(message.scales)});
+    checked = peer.offered_scales->check(peer.hello->cache);
+  }
+  if (!checked) return fail(ErrorKind::corrupt, "bad offer: {}", checked.error().message);
   const auto [request, leg] = find_leg(peer.id, message.claim);
   if (request == nullptr || leg->scales != nullptr) return {};
-  ScaleSet scales{message.terms.scales, std::move(message.scales)};
-  auto checked = scales.check(peer.hello->cache);
-  if (checked) checked = check_range("lease_ms", message.lease_ms, 1, kMaxDuration.count());
-  if (!checked) return fail(ErrorKind::corrupt, "bad offer: {}", checked.error().message);
-  leg->scales = peer.offered_scales = std::make_shared<const ScaleSet>(std::move(scales));
+  leg->scales = peer.offered_scales;
   Ticket& ticket = request->spec.tickets[leg - request->legs.data()];
   ticket.terms = message.terms;
   ticket.lease = Duration(message.lease_ms);

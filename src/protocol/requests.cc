@@ -74,7 +74,9 @@ Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_i
   return OfferSpec{
       .key = key,
       .blocks = std::move(tables),
-      .terms = {num_tokens, digest_of(options.weights_version), digest_of(prompt), scales->id},
+      .terms = {num_tokens, digest_of(options.weights_version), digest_of(prompt),
+                digest_of(cache.description.model), std::ssize(cache.description.layers),
+                cache.description.tp_size, scales->id},
       .readers = options.readers,
       .weights_version = options.weights_version,
       .token_ids = {prompt.begin(), prompt.end()},

@@ -20,8 +20,12 @@ Result<> Terms::check_same_request(const Terms& other) const {
     return invalid("the tickets are of different requests, of {} and of {} tokens", num_tokens,
                    other.num_tokens);
   }
-  if (prompt != other.prompt)
-    return invalid("the tickets are of different requests: their token ids differ");
+  if (prompt != other.prompt) {
+    return invalid(
+        "the offers' token ids differ; they are of different requests, or some ranks gave none");
+  }
+  if (model != other.model)
+    return fail(ErrorKind::mismatch, "prefill's ranks disagree on the model");
   if (weights_version != other.weights_version) {
     return fail(ErrorKind::mismatch,
                 "prefill's ranks disagree on the weights version; compute the prompt again");

@@ -23,6 +23,9 @@ struct Terms {
   std::int64_t num_tokens = 0;
   Digest weights_version = 0;
   Digest prompt = 0;
+  Digest model = 0;
+  std::int64_t layers = 1;  // On this rank, which is one of `tp_size` that hold them.
+  std::int64_t tp_size = 1;
   std::uint64_t scales = 0;  // A ScaleSet's id, which means something only to the offer's agent.
 
   friend bool operator==(const Terms&, const Terms&) = default;

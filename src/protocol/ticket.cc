@@ -1,6 +1,6 @@
-// kv1/ADDRESS/INCARNATION/OFFER/KEY/KEY/LEASE_MS/REQUEST_ID/TOKENS/WEIGHTS/PROMPT/SCALES/, with
-// numbers in hexadecimal and text percent-encoded. Every field ends with a slash, so a ticket that
-// was cut short is refused. Later versions may append fields.
+// docs/protocol.md lists the fields. Numbers are hexadecimal, and text is percent-encoded. Every
+// field ends with a slash, so a ticket that was cut short is refused. Later versions may append
+// more.
 #include "protocol/ticket.h"
 
 #include <algorithm>
@@ -43,6 +43,12 @@ struct Fields {
     return value.value_or(0);
   }
 
+  std::int64_t count() {
+    const auto value = static_cast<std::int64_t>(number());
+    ok = ok && value >= 0;
+    return value;
+  }
+
   std::string text() {
     std::string out;
     for (std::string_view field = next(); ok && !field.empty();) {
@@ -79,10 +85,9 @@ Result<Ticket> Ticket::parse(std::string_view text) {
                 .key = {fields.number(), fields.number()},
                 .lease = Duration(fields.number()),
                 .request_id = fields.text(),
-                .terms = {static_cast<std::int64_t>(fields.number()), fields.number(),
-                          fields.number(), fields.number()}};
-  if (!tagged || !fields.ok || ticket.lease <= Duration::zero() || ticket.lease > kMaxDuration ||
-      ticket.terms.num_tokens < 0) {
+                .terms = {fields.count(), fields.number(), fields.number(), fields.number(),
+                          fields.count(), fields.count(), fields.number()}};
+  if (!tagged || !fields.ok || ticket.lease <= Duration::zero() || ticket.lease > kMaxDuration) {
     // Only its start, because the rest may be most of a key.
     return invalid(
         "the text that starts {} is not a whole ticket; pass an offer's ticket unchanged",
@@ -92,10 +97,10 @@ Result<Ticket> Ticket::parse(std::string_view text) {
 }
 
 std::string Ticket::format() const {
-  return fmt::format("{}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{}/{:x}/{:x}/{:x}/{:x}/", kTag,
+  return fmt::format("{}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{:x}/{:x}/", kTag,
                      escape(address), incarnation, offer, key[0], key[1], lease.count(),
                      escape(request_id), terms.num_tokens, terms.weights_version, terms.prompt,
-                     terms.scales);
+                     terms.model, terms.layers, terms.tp_size, terms.scales);
 }
 
 }  // namespace kvlane::protocol

@@ -176,7 +176,7 @@ TEST_F(Protocol, AnEmptyPullReleasesTheOfferAndNeedsNoPeer) {
   const auto [offered, ticket] = offer(prefill_);
   EXPECT_TRUE(outcome(pull(decode_, {ticket}, {.skip_tokens = 8})));
   EXPECT_TRUE(outcome(offered));
-  EXPECT_TRUE(outcome(pull(decode_, {"kv1/gone:1/1/1/1/1/1/r/8/0/0/0/"}, {}, 0)));
+  EXPECT_TRUE(outcome(pull(decode_, {"kv1/gone:1/1/1/1/1/1/r/8/0/0/0/2/1/0/"}, {}, 0)));
 }
 
 TEST_F(Protocol, MismatchesFailBothSidesByName) {
@@ -286,8 +286,13 @@ TEST_F(Protocol, OnlyTheRanksThatAreNeededMustAnswer) {
   EXPECT_TRUE(outcome(pulled));
 
   EXPECT_TRUE(fails(outcome(pull(decode_, {offer(half).second})), invalid_argument, "head 1"));
+  EXPECT_TRUE(fails(outcome(pull(to, {offer(half).second})), invalid_argument, "is missing"));
+  Host& other = add({.tp_rank = 1, .tp_size = 2, .model = "other"});
+  other.frozen = true;
+  EXPECT_TRUE(fails(outcome(pull(to, {offer(half).second, offer(other).second})), mismatch,
+                    "disagree on the model"));
   const auto unreachable =
-      pull(decode_, {offer(half).second, "kv1/gone:1/99/1/1/1/1/request/8/0/0/0/"});
+      pull(decode_, {offer(half).second, "kv1/gone:1/99/1/1/1/1/request/8/0/0/0/2/1/0/"});
   EXPECT_TRUE(fails(outcome(unreachable), peer_lost, "gone:1"));
   EXPECT_TRUE(gather(half, decode_).empty());
 }

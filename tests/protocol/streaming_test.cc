@@ -50,7 +50,7 @@ TEST_F(Streaming, APullOfFewerTokensDoesNotWaitForTheRest) {
   const auto [offer, ticket] = net_.offer(prefill_, {.ready = false});
   const auto pull = net_.pull(decode_, {ticket}, {.skip_tokens = 1}, 6);
   mark(offer, {}, 6);
-  EXPECT_EQ(transfer(), 2 * 5 * kTileBytes / 4);
+  EXPECT_EQ(transfer(), 2 * (5 * kTileBytes / 4));
   EXPECT_TRUE(net_.outcome(pull));
 }
 
@@ -96,7 +96,7 @@ TEST_F(Streaming, ReleasesThatComeBeforeTheOfferCount) {
 
 TEST_F(Streaming, WhatComesTooEarlyExpires) {
   net_.pull_by_id(decode_, {prefill_.address}, 0);
-  net_.pass(Network::kLease);
+  net_.pass(std::chrono::seconds(30) + Network::kLease);
   const auto offer = net_.offer(prefill_, {.by_id = true}).first;
   EXPECT_TRUE(net_.running(offer));
   prefill_.node.cancel(offer);
@@ -117,6 +117,10 @@ TEST_F(Streaming, WhatComesEarlyIsCapped) {
   ASSERT_EQ(actions.size(), 1U);
   EXPECT_EQ(std::get<protocol::Refuse>(std::get<protocol::Send>(actions[0]).message).error.kind,
             ErrorKind::exhausted);
+  // A release gives way to a pull that still waits.
+  prefill_.node.receive(net_.now(), peer, protocol::Release{2});
+  prefill_.node.receive(net_.now(), peer, protocol::ClaimById{1 << 20, "other", 1});
+  EXPECT_TRUE(prefill_.node.take_actions().empty());
   prefill_.node.tick(net_.now() + 2 * Network::kLease);
   EXPECT_EQ(prefill_.node.take_actions().size(), protocol::kMaxEarlyClaims - 1);
 }
@@ -131,6 +135,7 @@ TEST_F(Streaming, ByIdARankThatNobodyNeedsIsReleasedBeforeItOffers) {
   const auto needed = net_.offer(first, {.by_id = true}).first;
   net_.transfer(first, reader);
   EXPECT_TRUE(net_.outcome(pull) && net_.outcome(needed));
+  net_.pass(5 * Network::kLease);
   EXPECT_TRUE(net_.outcome(net_.offer(second, {.by_id = true}).first));
 }
 

@@ -36,9 +36,9 @@ TEST(Messages, HaveTheDocumentedForm) {
       {Claim{1, 2, {3, 4}, true},
        R"({"claim":1,"key":[3,4],"offer":2,"send_scales":true,"type":"claim"})"},
       {ClaimById{1, "r", 2}, R"({"claim":1,"request_id":"r","timeout_ms":2,"type":"claim_by_id"})"},
-      {Offered{1, 2, {3, 4, 5, 6}, {{{0.5F}}}},
-       R"({"claim":1,"lease_ms":2,"scales":[[[0.5]]],"terms":{"num_tokens":3,"prompt":5,)"
-       R"("scales":6,"weights_version":4},"type":"offered"})"},
+      {Offered{1, 2, {3, 4, 5, 6, 7, 8, 9}, {{{0.5F}}}},
+       R"({"claim":1,"lease_ms":2,"scales":[[[0.5]]],"terms":{"layers":7,"model":6,"num_tokens":3,)"
+       R"("prompt":5,"scales":9,"tp_size":8,"weights_version":4},"type":"offered"})"},
       {Renew{1}, R"({"claim":1,"type":"renew"})"},
       {protocol::Pull{1, 2, 3, "v", 4, 5},
        R"({"claim":1,"end_token":3,"first_token":2,"offered_scales":5,"prompt":4,"type":"pull",)"
@@ -87,10 +87,11 @@ TEST(Messages, MalformedOnesNameTheField) {
 }
 
 TEST(Tickets, HaveTheDocumentedForm) {
-  const Ticket ticket{"[::1]:7100",     0xABC,        17, {1, UINT64_MAX}, Duration(30000),
-                      "a/b \"\xC3\xA9", {16, 1, 2, 3}};
+  const Ticket ticket{"[::1]:7100",          0xABC,           17,
+                      {1, UINT64_MAX},       Duration(30000), "a/b \"\xC3\xA9",
+                      {16, 1, 2, 3, 4, 5, 6}};
   const std::string text =
-      "kv1/[::1]:7100/abc/11/1/ffffffffffffffff/7530/a%2fb%20%22%c3%a9/10/1/2/3/";
+      "kv1/[::1]:7100/abc/11/1/ffffffffffffffff/7530/a%2fb%20%22%c3%a9/10/1/2/3/4/5/6/";
   EXPECT_EQ(ticket.format(), text);
   EXPECT_EQ(must(Ticket::parse(text)), ticket);
   EXPECT_EQ(must(Ticket::parse(text + "later/")), ticket);
@@ -106,13 +107,14 @@ TEST(Digests, AreXxh3OfLittleEndianIds) {
 }
 
 TEST(Tickets, TheLongestFitsTheLimit) {
-  const Ticket ticket{std::string(253, '%') + ":65535",
-                      UINT64_MAX,
-                      UINT64_MAX,
-                      {UINT64_MAX, UINT64_MAX},
-                      kMaxDuration,
-                      std::string(1024, ' '),
-                      {kMaxTokens, UINT64_MAX, UINT64_MAX, UINT64_MAX}};
+  const Ticket ticket{
+      std::string(253, '%') + ":65535",
+      UINT64_MAX,
+      UINT64_MAX,
+      {UINT64_MAX, UINT64_MAX},
+      kMaxDuration,
+      std::string(1024, ' '),
+      {kMaxTokens, UINT64_MAX, UINT64_MAX, UINT64_MAX, kMaxLayers, kMaxRanks, UINT64_MAX}};
   EXPECT_EQ(must(Ticket::parse(ticket.format())), ticket);
 }
 
@@ -120,7 +122,8 @@ TEST(Tickets, MalformedOnesAreRefused) {
   for (const char* text : {"kv2/h:1/1/1/1/1/1/r/", "kv1/h:1/1/1/1/1/0/r/", "kv1/h:1/x/1/1/1/1/r/",
                            "kv1/h:1/1/1/1/1/ffffffffffffffff/r/", "kv1/h:1/1/1/1/1/1/%f/",
                            "kv1/h:1/1/1/1/1/1/%ff/", "kv1/h:1/1/1/1/1/1/a b/"}) {
-    EXPECT_TRUE(fails(Ticket::parse(std::string(text) + "1/0/0/0/"), ErrorKind::invalid_argument))
+    EXPECT_TRUE(
+        fails(Ticket::parse(std::string(text) + "1/0/0/0/1/1/0/"), ErrorKind::invalid_argument))
         << text;
   }
   EXPECT_TRUE(fails(Ticket::parse(std::string(4097, 'k')), ErrorKind::invalid_argument, "limit"));

@@ -224,7 +224,7 @@ def test_prompts_are_compared_up_to_the_pulls_end(start, offered, pulled, agree)
         ({"tp_rank": 0}, {}, "invalid_argument", "two tickets supply head 0"),
         ({}, {"weights_version": "new"}, "mismatch", "disagree on the weights version"),
         ({}, {"num_tokens": 3}, "invalid_argument", "different requests"),
-        ({}, {"token_ids": [1, 2, 3, 5]}, "invalid_argument", "their token ids differ"),
+        ({}, {"token_ids": [1, 2, 3, 5]}, "invalid_argument", "token ids differ"),
         ({"groups": [Group([0], window=2)]}, {}, "mismatch", "keeps the tokens from 2 on"),
     ],
 )
@@ -292,10 +292,24 @@ def test_groups_may_share_a_pool_but_not_a_block(start):
     pool = plane()
     prefill, decode = start(plane(1), plane(2)), start(pool, pool, groups=[Group([0]), Group([1])])
     ticket = prefill.offer("r", [0], 4).ticket
-    with refused("invalid_argument", "block 3 is repeated"):
+    with refused("invalid_argument", "block 3 of group 0 and block 3 of group 1"):
         decode.pull(ticket, [[3], [3]], 4)
     decode.pull(ticket, np.array([[3], [5]]), 4).wait(PATIENCE)
     assert pool[:, 0, 0, 0].astype(int).tolist() == [0, 0, 0, 1, 0, 2, 0, 0]
+
+
+def test_shared_memory_is_compared_by_its_bytes_for_every_pair_of_groups(start):
+    a, b = plane(), plane()
+    groups = [Group([2]), Group([0]), Group([1, 3])]
+    decode = start(
+        a, a.reshape(4, 8, 2, 8), b.reshape(4, 8, 2, 8), b.reshape(4, 8, 2, 8), groups=groups
+    )
+    ticket = start(*(plane(i + 1) for i in range(4))).offer("r", [0], 4).ticket
+    for blocks in ([[0], [2], [1]], [[0], [3], [1]], [[1], [0], [1]]):
+        with refused("invalid_argument", "are the same memory"):
+            decode.pull(ticket, blocks, 4)
+    decode.pull(ticket, [[0], [1], [1]], 4).wait(PATIENCE)
+    assert [x[:3, 0, 0, 0].astype(int).tolist() for x in (a, b)] == [[0, 1, 2], [3, 0, 4]]
 
 
 def test_opaque_blocks_need_equal_block_sizes_and_splits(start):

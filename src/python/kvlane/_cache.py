@@ -55,8 +55,8 @@ def _to_group(index: int, group: Group) -> tuple[list[int], int | None, int | No
 def _to_scale(name: str, scale: Any) -> list[float]:
     """A number, or any array of them, such as `[heads, 1, 1]`."""
     value = scale.tolist() if hasattr(scale, "tolist") else scale
-    if isinstance(value, list | tuple):
-        return [number for item in value for number in _to_scale(name, item)]
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return [number for item in to_list(name, value) for number in _to_scale(name, item)]
     return [to_float(name, value)]
 
 
