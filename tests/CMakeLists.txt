@@ -28,6 +28,12 @@ kvlane_test(protocol node_test.cc streaming_test.cc wire_test.cc)
 kvlane_test(agent agent_test.cc control_channel_test.cc fault_test.cc)
 kvlane_test(cli cli_test.cc)
 
+add_executable(simulate simulation/host.cc simulation/main.cc simulation/memory.cc
+                        simulation/network.cc simulation/world.cc)
+target_link_libraries(simulate PRIVATE kvlane_agent kvlane_flags)
+add_test(NAME simulation COMMAND simulate $<IF:$<BOOL:${KVLANE_SANITIZE}>,1000,10000>)
+set_tests_properties(simulation PROPERTIES LABELS simulation)
+
 foreach(command demo doctor)
   add_test(NAME command.${command} COMMAND kvlane_command ${command})
 endforeach()

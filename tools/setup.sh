@@ -5,9 +5,10 @@
 build_packages=(
   g++ cmake ninja-build pkg-config ccache
   "libboost1.81-dev|libboost-dev" libcli11-dev libexpected-dev libfmt-dev libhwy-dev
-  libpcre2-dev libspdlog-dev libtomlplusplus-dev libucx-dev libxxhash-dev nlohmann-json3-dev
+  libpcre2-dev libspdlog-dev libssl-dev libtomlplusplus-dev libucx-dev libxxhash-dev
+  nlohmann-json3-dev prometheus-cpp-dev
 )
-test_packages=(libgtest-dev libgmock-dev libbenchmark-dev python3-dev python3-venv)
+test_packages=(iproute2 libgtest-dev libgmock-dev libbenchmark-dev python3-dev python3-venv)
 clang_tidy_packages="clang-tidy-22|clang-tidy-19"
 
 say() { printf 'dev: %s\n' "$*" >&2; }
@@ -35,12 +36,13 @@ installed() {
     [libexpected-dev]=tl/expected.hpp [libhwy-dev]=hwy/highway.h [libspdlog-dev]=spdlog/spdlog.h
     [libtomlplusplus-dev]=toml++/toml.h [libucx-dev]=ucp/api/ucp.h [libgtest-dev]=gtest/gtest.h
     [nlohmann-json3-dev]=nlohmann/json.hpp [libgmock-dev]=gmock/gmock.h
-    [libbenchmark-dev]=benchmark/benchmark.h [libpcre2-dev]=pcre2posix.h
+    [libbenchmark-dev]=benchmark/benchmark.h [libpcre2-dev]=pcre2posix.h [libxxhash-dev]=xxhash.h
+    [libssl-dev]=openssl/hmac.h [prometheus-cpp-dev]=prometheus/registry.h
   )
   case $1 in
     g++) command -v "${CXX:-c++}" ;;
     ninja-build) command -v ninja ;;
-    ccache) true ;;  # It only saves time.
+    ccache | iproute2) true ;;  # One only saves time, and a test that lacks the other says so.
     python3-*) python3 -c 'import venv, ensurepip' ;;
     *-dev) "${CXX:-c++}" -std=c++20 -E -x c++ - <<<"#include <${headers[$1]:-}>" ;;
     *) command -v "$1" ;;

@@ -82,7 +82,8 @@ class Transport {
   // Makes the current call of progress return, or else the next.
   virtual void wake() = 0;
 
-  // Allocated now; never more than Options::staging_bytes. May be read from any thread.
+  // Allocated now; never more than Options::staging_bytes. May be read from any thread. Beyond it,
+  // a link may have one slot of its own.
   [[nodiscard]] virtual std::size_t staging_bytes() const = 0;
 };
 

@@ -23,8 +23,14 @@ struct AgentOptions {
   double lease_seconds = 30;         // How long an offer outlasts its last renewal.
   double peer_timeout_seconds = 10;  // A peer silent for this long is lost.
   std::int64_t staging_bytes = std::int64_t{64} << 20;  // For all peers together; 8 MiB or more.
-  bool allow_lossy = true;           // False refuses a pull that would lose precision or range.
-  std::vector<std::string> peers{};  // HOST:PORT of the agents that pull_by_id may ask.
+  bool allow_lossy = true;  // False refuses a pull that would lose precision or range.
+  // HOST:PORT of the agents that pull_by_id may ask. Without a secret, also the only ones that a
+  // ticket may name.
+  std::vector<std::string> peers{};
+  // Holds the secret that peers must share. Empty: KVLANE_SECRET_FILE names it, or KVLANE_SECRET is
+  // the secret, or there is none.
+  std::string secret_file{};
+  bool allow_unauthenticated = false;  // Lets it listen beyond loopback without a secret.
 };
 
 struct OfferOptions {
@@ -50,6 +56,7 @@ struct AgentStats {
   std::int64_t requests = 0;       // Offers, holds and pulls that have not ended.
   std::int64_t peers = 0;          // Control connections.
   std::int64_t staging_bytes = 0;  // Allocated now.
+  std::int64_t pinned_blocks = 0;  // Of running offers and pulls, each counting its own.
 };
 
 class Engine;
@@ -90,6 +97,8 @@ class Agent {
   [[nodiscard]] std::vector<Handle> poll();
 
   [[nodiscard]] AgentStats stats() const;
+  // In Prometheus's text format.
+  [[nodiscard]] std::string metrics() const;
 
   // Cancels all requests, tells the peers, and returns once the cache is no longer touched.
   // The destructor calls it.

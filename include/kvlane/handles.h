@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "kvlane/result.h"
@@ -11,6 +12,9 @@
 namespace kvlane {
 
 enum class RequestKind : std::uint8_t { offer, hold, pull };
+
+// The enumerator's own spelling.
+std::string_view name(RequestKind kind);
 
 struct RequestState;
 

@@ -17,7 +17,7 @@ enum class ErrorKind : std::uint8_t {
   timed_out,         // The request's own deadline passed.
   peer_lost,         // The peer is unreachable, dead or frozen.
   corrupt,           // A checksum failed, a peer broke the protocol, or a file is damaged.
-  denied,            // Not allowed: a wrong ticket key, or an address this agent may not dial.
+  denied,            // Not allowed: a wrong secret, an altered ticket, or a forbidden address.
   exhausted,         // A stated limit was reached.
   unsupported,       // Well formed, but not something that this build can do.
   io,                // The operating system or the transport library failed.
@@ -26,6 +26,16 @@ enum class ErrorKind : std::uint8_t {
 
 // The enumerator's own spelling, such as "peer_lost".
 std::string_view name(ErrorKind kind);
+
+// What to do about a hand-off that failed.
+enum class Recovery : std::uint8_t {
+  retry,      // The fault may pass. Try again; a pull that has run needs a new offer.
+  recompute,  // That KV is gone, or isn't what was asked for. Compute it again.
+  fix,        // The call or the set-up is wrong, and will fail again.
+};
+
+Recovery recovery(ErrorKind kind);
+std::string_view name(Recovery recovery);
 
 struct Error {
   ErrorKind kind = ErrorKind::io;

@@ -1,7 +1,7 @@
 kvlane_part(agent
   SOURCES address.cc agent.cc chunk.cc control_channel.cc data_path.cc engine.cc handles.cc
-          system.cc
+          metrics.cc system.cc trust.cc
   USES protocol cache transport
-  LIBRARIES Boost::headers)
+  LIBRARIES Boost::headers prometheus-cpp::core)
 set_source_files_properties(system.cc PROPERTIES
   COMPILE_DEFINITIONS KVLANE_VERSION="${PROJECT_VERSION}")

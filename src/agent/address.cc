@@ -1,5 +1,7 @@
 #include "agent/address.h"
 
+#include <arpa/inet.h>
+
 #include <algorithm>
 
 #include "core/error.h"
@@ -29,6 +31,14 @@ Result<Address> Address::parse(std::string_view text, std::optional<std::uint16_
     return invalid("{} is not an address such as 127.0.0.1:7100 or [::1]:7100", quote(text));
   }
   return Address{std::string(host), *port};
+}
+
+bool Address::is_loopback() const {
+  in_addr v4{};
+  in6_addr v6{};
+  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+  if (inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
+  return host == "localhost";
 }
 
 std::string Address::format() const {

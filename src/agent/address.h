@@ -15,6 +15,8 @@ struct Address {
   static Result<Address> parse(std::string_view text,
                                std::optional<std::uint16_t> default_port = {});
   [[nodiscard]] std::string format() const;
+  // By its text alone: looking a name up would already tell its owner of us.
+  [[nodiscard]] bool is_loopback() const;
 
   std::string host;
   std::uint16_t port = 0;

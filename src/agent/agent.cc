@@ -8,6 +8,19 @@
 #include "protocol/requests.h"
 
 namespace kvlane {
+namespace {
+
+// A call that starts nothing counts as a failed request too.
+template <class Request, class Spec>
+Result<Request> start(Engine& engine, RequestKind kind, Result<Handle> (Engine::*submit)(Spec),
+                      Result<Spec> spec) {
+  const Result<Handle> handle = spec ? (engine.*submit)(std::move(*spec)) : spec.error();
+  if (handle) return Request(*handle);
+  engine.metrics().refused(kind, handle.error().kind);
+  return handle.error();
+}
+
+}  // namespace
 
 Result<Agent> Agent::create(const Cache& cache, const AgentOptions& options) {
   KVLANE_ASSIGN(auto engine, Engine::create(cache.local_, options, [&](const auto& settings) {
@@ -34,39 +47,42 @@ const std::string& Agent::address() const { return engine_->address(); }
 
 Result<Offer> Agent::offer(std::string_view request_id, const BlockTables& blocks,
                            std::int64_t num_tokens, const OfferOptions& options) {
-  KVLANE_ASSIGN(auto spec, protocol::make_offer(engine_->cache(), request_id, blocks, num_tokens,
-                                                options, {secure_random(), secure_random()}));
-  KVLANE_ASSIGN(const Handle handle, engine_->offer(std::move(spec)));
-  return Offer(handle);
+  return start<Offer>(*engine_, RequestKind::offer, &Engine::offer,
+                      protocol::make_offer(engine_->cache(), request_id, blocks, num_tokens,
+                                           options, {secure_random(), secure_random()}));
 }
 
 Result<Hold> Agent::hold(std::span<const std::string> tickets, const HoldOptions& options) {
-  KVLANE_ASSIGN(auto spec, protocol::make_hold(tickets, options));
-  KVLANE_ASSIGN(const Handle handle, engine_->pull(std::move(spec)));
-  return Hold(handle);
+  return start<Hold>(*engine_, RequestKind::hold, &Engine::pull,
+                     protocol::make_hold(tickets, options, engine_->trust().secret()));
 }
 
 Result<Pull> Agent::pull(std::span<const std::string> tickets, const BlockTables& blocks,
                          std::int64_t num_tokens, const PullOptions& options) {
-  KVLANE_ASSIGN(auto spec,
-                protocol::make_pull(engine_->cache(), tickets, blocks, num_tokens, options));
-  KVLANE_ASSIGN(const Handle handle, engine_->pull(std::move(spec)));
-  return Pull(handle);
+  return start<Pull>(*engine_, RequestKind::pull, &Engine::pull,
+                     protocol::make_pull(engine_->cache(), tickets, blocks, num_tokens, options,
+                                         engine_->trust().secret()));
 }
 
 Result<Pull> Agent::pull_by_id(std::string_view request_id, std::span<const std::string> peers,
                                const BlockTables& blocks, std::int64_t num_tokens,
                                const PullOptions& options) {
-  KVLANE_ASSIGN(const auto addresses, engine_->find_peers(peers));
-  KVLANE_ASSIGN(auto spec, protocol::make_pull_by_id(engine_->cache(), request_id, addresses,
-                                                     blocks, num_tokens, options));
-  KVLANE_ASSIGN(const Handle handle, engine_->pull(std::move(spec)));
-  return Pull(handle);
+  const auto make_spec = [&]() -> Result<protocol::PullSpec> {
+    std::vector<std::string> addresses;
+    for (const std::string& peer : peers) {
+      KVLANE_ASSIGN(addresses.emplace_back(), engine_->trust().find_peer(peer));
+    }
+    return protocol::make_pull_by_id(engine_->cache(), request_id, addresses, blocks, num_tokens,
+                                     options);
+  };
+  return start<Pull>(*engine_, RequestKind::pull, &Engine::pull, make_spec());
 }
 
 std::vector<Handle> Agent::poll() { return engine_->poll(); }
 
 AgentStats Agent::stats() const { return engine_->stats(); }
+
+std::string Agent::metrics() const { return engine_->metrics().render(stats()); }
 
 void Agent::close() {
   if (engine_) engine_->close();

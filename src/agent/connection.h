@@ -1,4 +1,4 @@
-// One control connection: each message is a 32-bit little-endian length and that much JSON.
+// The socket of one control connection.
 // Only control_channel.cc includes this, because Asio is slow to compile.
 #pragma once
 
@@ -6,10 +6,9 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
-#include <cstring>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -19,6 +18,7 @@
 
 #include "agent/control_channel.h"
 #include "core/error.h"
+#include "protocol/framer.h"
 
 namespace kvlane {
 
@@ -29,23 +29,42 @@ using AsioError = boost::system::error_code;
 // A program that the host starts must not keep our sockets open after we have died.
 inline void close_on_exec(int descriptor) { fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
 
+// Of `kind`, unless a limit was reached.
+inline Error socket_error(ErrorKind kind, std::string_view what, AsioError error) {
+  const bool at_limit = error == asio::error::no_descriptors ||
+                        error == boost::system::errc::too_many_files_open_in_system;
+  return fail(at_limit ? ErrorKind::exhausted : kind, "{}: {}", what, error.message());
+}
+
 // Its pending operations keep it alive.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(asio::io_context& io, protocol::PeerId peer, const ControlChannel::Events& events)
-      : peer_(peer), events_(events), socket_(io), resolver_(io), linger_(io) {}
+  // Called once, when a caller has proved the secret or failed to. It may still be refused.
+  using Gate = std::function<Result<protocol::PeerId>(const Result<>& proven)>;
 
-  void adopt(Tcp::socket socket) {
+  Connection(asio::io_context& io, const ControlChannel::Events& events,
+             std::optional<protocol::Handshake> handshake)
+      : events_(events), framer_(std::move(handshake)), socket_(io), resolver_(io), timer_(io) {}
+
+  // If `room` is an error, the caller is only told that.
+  void adopt(Tcp::socket socket, Gate gate, protocol::Duration patience, const Result<>& room) {
     socket_ = std::move(socket);
+    gate_ = std::move(gate);
     begin();
+    if (!room) return report(room.error());
+    if (framer_.trusted()) return pass_gate({});
+    timer_.expires_after(patience);
+    timer_.async_wait([self = shared_from_this(), patience](AsioError /*cancelled*/) {
+      if (!self->gate_) return;
+      self->report(
+          fail(ErrorKind::peer_lost, "no proof of the secret came in {} ms", patience.count()));
+    });
   }
 
-  void dial(const std::string& text, bool loopback_only) {
+  void dial(protocol::PeerId peer, const std::string& text, bool loopback_only) {
+    peer_ = peer;
     const auto address = Address::parse(text);
-    if (!address) {
-      report(address.error());
-      return close();
-    }
+    if (!address) return abandon(address.error());
     AsioError is_name;
     const auto ip = asio::ip::make_address(address->host, is_name);
     // A number needs no look-up, and so doesn't queue behind another peer's slow one.
@@ -60,21 +79,32 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void send(const protocol::Message& message) {
     if (closed_) return;
-    const std::string text = protocol::encode(message);
-    const auto length = static_cast<std::uint32_t>(text.size());
-    queued_.append(reinterpret_cast<const char*>(&length), sizeof length).append(text);
+    framer_.send(message);
+    if (framer_.waiting_bytes() > kMaxUnsentBytes) {
+      return abandon(fail(ErrorKind::exhausted, "it has left more than {} bytes of messages unread",
+                          kMaxUnsentBytes));
+    }
     write();
   }
 
   // Closing with unread input would reset the connection, and the peer could lose our last
-  // messages. So we shut our half, and read on until the peer has closed.
+  // messages. So we shut our half, and read on until the peer has closed. A handshake still goes
+  // on, since those messages wait for it.
   void hang_up() {
     reporting_ = false;
     hanging_up_ = true;
     if (closed_) return;
-    linger_.expires_after(std::chrono::seconds(1));
-    linger_.async_wait([self = shared_from_this()](AsioError /*error*/) { self->close(); });
+    timer_.expires_after(std::chrono::seconds(1));
+    timer_.async_wait([self = shared_from_this()](AsioError cancelled) {
+      if (!cancelled) self->close();
+    });
     write();
+  }
+
+  // Reports the failure, and closes at once.
+  void abandon(const Error& error) {
+    report(error);
+    close();
   }
 
  private:
@@ -83,9 +113,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (closed_) return;
     if (loopback_only) std::erase_if(endpoints, [](auto& e) { return !e.address().is_loopback(); });
     if (endpoints.empty()) {
-      report(fail(ErrorKind::denied,
-                  "this agent listens on loopback, and so dials no other host; set `listen`"));
-      return close();
+      return abandon(
+          fail(ErrorKind::denied,
+               "this agent listens on loopback, and so dials no other host; set `listen`"));
     }
     AsioError ignored;
     socket_.close(ignored);
@@ -113,58 +143,73 @@ class Connection : public std::enable_shared_from_this<Connection> {
     socket_.async_read_some(asio::buffer(buffer_),
                             [self = shared_from_this()](AsioError error, std::size_t bytes) {
                               if (error) return self->report_lost("the connection was lost", error);
-                              if (self->reporting_) self->deliver({self->buffer_.data(), bytes});
+                              self->deliver({self->buffer_.data(), bytes});
                               self->read();
                             });
   }
 
-  void deliver(std::string_view bytes) {
-    received_ += bytes;
-    std::string_view rest = received_;
-    for (std::uint32_t length = 0; rest.size() >= sizeof length;) {
-      std::memcpy(&length, rest.data(), sizeof length);
-      if (length > kMaxMessageBytes) {
-        return report(fail(ErrorKind::corrupt,
-                           "a message of {} bytes is over the limit of {}; is this a kvlane agent?",
-                           length, kMaxMessageBytes));
-      }
-      if (rest.size() < sizeof length + length) break;
-      auto message = protocol::decode(rest.substr(sizeof length, length));
-      if (!message) return report(message.error());
-      events_.on_message(peer_, std::move(*message));
-      rest.remove_prefix(sizeof length + length);
+  // A stranger can only be given up; a peer's hang-up is the node's to ask for.
+  void pass_gate(const Result<>& proven) {
+    const auto peer = std::exchange(gate_, {})(proven);
+    if (peer) {
+      peer_ = *peer;
+      timer_.cancel();
+      return;
     }
-    received_.erase(0, received_.size() - rest.size());
+    broken_ = true;
+    framer_.turn_away(peer.error());
+    hang_up();
+  }
+
+  [[nodiscard]] bool shaking_hands() const { return !framer_.trusted() && !broken_; }
+
+  void deliver(std::string_view bytes) {
+    if (reporting_ || shaking_hands()) framer_.receive(bytes);
+    while (reporting_ || shaking_hands()) {
+      auto message = framer_.next();
+      if (!message) {
+        report(message.error());
+        break;
+      }
+      if (gate_ && framer_.trusted()) pass_gate({});
+      if (!*message || !reporting_) break;
+      events_.on_message(peer_, std::move(**message));
+    }
+    write();
   }
 
   // Messages that queue up during one write go out together in the next.
   void write() {
     if (!writable_) return;
-    if (writing_.empty()) std::swap(writing_, queued_);
+    if (written_ == writing_.size()) {
+      writing_ = framer_.take_output();
+      written_ = 0;
+    }
     if (writing_.empty()) {
       AsioError ignored;
-      if (hanging_up_) socket_.shutdown(Tcp::socket::shutdown_send, ignored);
+      if (hanging_up_ && !shaking_hands()) socket_.shutdown(Tcp::socket::shutdown_send, ignored);
       return;
     }
     writable_ = false;
-    socket_.async_write_some(asio::buffer(writing_),
+    socket_.async_write_some(asio::buffer(writing_) + written_,
                              [self = shared_from_this()](AsioError error, std::size_t bytes) {
                                // The read will fail too, but only after it has delivered what the
                                // peer sent.
                                if (error) return;
-                               self->writing_.erase(0, bytes);
+                               self->written_ += bytes;
                                self->writable_ = !self->closed_;
                                self->write();
                              });
   }
 
   void report(const Error& error) {
+    broken_ = true;
+    if (gate_) return pass_gate(error);
     if (std::exchange(reporting_, false)) events_.on_failure(peer_, error);
   }
 
   void report_lost(std::string_view what, AsioError error) {
-    report(fail(ErrorKind::peer_lost, "{}: {}", what, error.message()));
-    close();
+    abandon(socket_error(ErrorKind::peer_lost, what, error));
   }
 
   void close() {
@@ -173,22 +218,24 @@ class Connection : public std::enable_shared_from_this<Connection> {
     AsioError ignored;
     socket_.close(ignored);
     resolver_.cancel();
-    linger_.cancel();
+    timer_.cancel();
   }
 
-  protocol::PeerId peer_;
   const ControlChannel::Events& events_;
+  protocol::Framer framer_;
+  Gate gate_;  // Until the caller has passed it.
+  protocol::PeerId peer_ = 0;
   Tcp::socket socket_;
   Tcp::resolver resolver_;
-  asio::steady_timer linger_;
+  asio::steady_timer timer_;  // For the proof, and then for the hang-up.
   bool reporting_ = true;
+  bool broken_ = false;
   bool writable_ = false;  // Connected, and no write is pending.
   bool hanging_up_ = false;
   bool closed_ = false;
   std::array<char, 16384> buffer_{};
-  std::string received_;
   std::string writing_;
-  std::string queued_;
+  std::size_t written_ = 0;
 };
 
 }  // namespace kvlane

@@ -1,5 +1,8 @@
 #include "agent/control_channel.h"
 
+#include <sys/eventfd.h>
+
+#include <map>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
@@ -10,29 +13,39 @@
 #include <boost/version.hpp>
 
 #include "agent/connection.h"
+#include "core/descriptor.h"
 #include "core/log.h"
+#include "core/random.h"
 #include "core/thread.h"
 
 namespace kvlane {
 namespace {
 
+using protocol::Handshake;
 using protocol::PeerId;
 
 Address address_of(const Tcp::endpoint& endpoint) {
   return {endpoint.address().to_string(), endpoint.port()};
 }
 
+Error cannot_listen(const Address& address, AsioError error) {
+  return socket_error(ErrorKind::io, "can't listen on " + address.format(), error);
+}
+
 class AsioChannel final : public ControlChannel {
  public:
   // Throws boost::system::system_error.
-  explicit AsioChannel(const Address& address) {
+  AsioChannel(const Address& address, Identity identity) : identity_(std::move(identity)) {
     const auto found = Tcp::resolver(io_).resolve(address.host, std::to_string(address.port),
                                                   Tcp::resolver::numeric_service);
     // Of a name's addresses, IPv4 is the likelier to be reachable.
     const auto v4 = std::ranges::find_if(
         found, [](const auto& entry) { return entry.endpoint().address().is_v4(); });
-    acceptor_ = Tcp::acceptor(io_, (v4 == found.end() ? found.begin() : v4)->endpoint());
+    const Tcp::endpoint wanted = (v4 == found.end() ? found.begin() : v4)->endpoint();
+    acceptor_.open(wanted.protocol());
     close_on_exec(acceptor_.native_handle());
+    acceptor_.set_option(Tcp::acceptor::reuse_address(true));
+    acceptor_.bind(wanted);
     const Tcp::endpoint local = acceptor_.local_endpoint();
     bound_ = {address_of(local), local.address().is_loopback(), local.address().is_unspecified()};
   }
@@ -41,13 +54,19 @@ class AsioChannel final : public ControlChannel {
 
   Result<> start(Events events) override {
     events_ = std::move(events);
+    AsioError error;
+    acceptor_.listen(Tcp::acceptor::max_listen_connections, error);
+    if (error) return cannot_listen(bound_.address, error);
     accept();
     KVLANE_ASSIGN(thread_, start_thread("kvlane-control", [this] { io_.run(); }));
     return {};
   }
 
-  void dial(PeerId peer, std::string address) override {
-    post([this, peer, address = std::move(address)] { add(peer).dial(address, bound_.loopback); });
+  void dial(PeerId peer, std::string address, protocol::Incarnation wanted) override {
+    post([this, peer, address = std::move(address), wanted] {
+      connections_[peer] = make_connection(Handshake::Side::decode, wanted);
+      connections_[peer]->dial(peer, address, bound_.loopback);
+    });
   }
 
   void send(PeerId peer, protocol::Message message) override {
@@ -79,6 +98,7 @@ class AsioChannel final : public ControlChannel {
       acceptor_.close(ignored);
       timer_.cancel();
       accept_pause_.cancel();
+      while (!strangers_.empty()) drop_stranger({ErrorKind::peer_lost, "the agent was closed"});
     });
     if (thread_.joinable()) thread_.join();
   }
@@ -97,8 +117,12 @@ class AsioChannel final : public ControlChannel {
     });
   }
 
-  Connection& add(PeerId peer) {
-    return *(connections_[peer] = std::make_shared<Connection>(io_, peer, events_));
+  std::shared_ptr<Connection> make_connection(Handshake::Side side, protocol::Incarnation prefill) {
+    std::optional<Handshake> handshake;
+    if (identity_.secret)
+      handshake.emplace(side, identity_.secret, protocol::Nonce{secure_random(), secure_random()},
+                        prefill);
+    return std::make_shared<Connection>(io_, events_, std::move(handshake));
   }
 
   void accept() {
@@ -106,26 +130,47 @@ class AsioChannel final : public ControlChannel {
     acceptor_.async_accept(caller_, [this](AsioError error, Tcp::socket socket) {
       if (!acceptor_.is_open()) return;
       if (error) return pause_accepting(error);
-      const std::string address = address_of(caller_).format();
-      if (const auto peer = events_.on_accept(address)) {
-        add(*peer).adopt(std::move(socket));
-      } else {
-        const auto refused = std::make_shared<Connection>(io_, 0, events_);
-        refused->adopt(std::move(socket));
-        refused->send(protocol::Goodbye{peer.error()});
-        refused->hang_up();
-      }
+      warned_of_pause_ = false;
+      if (!spare_) spare_ = Descriptor(eventfd(0, EFD_CLOEXEC));
+      greet(std::move(socket),
+            spare_ ? Result<>() : errno_error("it has no descriptor left; raise `ulimit -n`"));
       accept();
     });
   }
 
+  void greet(Tcp::socket socket, const Result<>& room) {
+    if (strangers_.size() == kMaxStrangers) {
+      drop_stranger(fail(ErrorKind::exhausted, "{} callers may be proving the secret at once",
+                         kMaxStrangers));
+    }
+    const std::uint64_t id = ++last_stranger_;
+    const auto connection = make_connection(Handshake::Side::prefill, identity_.incarnation);
+    strangers_[id] = connection;
+    const auto gate = [this, id, address = address_of(caller_).format()](const Result<>& proven) {
+      auto admitted = std::move(strangers_.extract(id).mapped());
+      Result<PeerId> peer = proven ? events_.on_accept(address) : proven.error();
+      if (peer) connections_[*peer] = std::move(admitted);
+      if (!peer) events_.on_turned_away(peer.error().within("caller " + address));
+      return peer;
+    };
+    connection->adopt(std::move(socket), gate, identity_.patience, room);
+  }
+
+  void drop_stranger(const Error& why) {
+    const auto oldest = strangers_.begin()->second;
+    oldest->abandon(why);
+  }
+
   // With no descriptor left, accepting fails at once and would spin.
   void pause_accepting(AsioError error) {
-    log(LogLevel::warning, "can't accept a peer: {}", error.message());
-    accept_pause_.expires_after(std::chrono::milliseconds(250));
+    if (std::exchange(spare_, Descriptor())) return accept();
+    if (!std::exchange(warned_of_pause_, true))
+      log(LogLevel::warning, "can't accept a peer: {}", error.message());
+    accept_pause_.expires_after(std::chrono::milliseconds(50));
     accept_pause_.async_wait([this](AsioError /*cancelled*/) { accept(); });
   }
 
+  Identity identity_;
   Events events_;
   std::mutex mutex_;  // For posted_.
   std::vector<std::function<void()>> posted_;
@@ -135,17 +180,23 @@ class AsioChannel final : public ControlChannel {
   asio::steady_timer timer_{io_};
   asio::steady_timer accept_pause_{io_};
   std::unordered_map<PeerId, std::shared_ptr<Connection>> connections_;
+  std::map<std::uint64_t, std::shared_ptr<Connection>> strangers_;  // Oldest first.
+  std::uint64_t last_stranger_ = 0;
+  // Given up when there is no other, so that a caller can be told why it is refused.
+  Descriptor spare_{eventfd(0, EFD_CLOEXEC)};
+  bool warned_of_pause_ = false;
   Bound bound_;
   std::thread thread_;
 };
 
 }  // namespace
 
-Result<std::unique_ptr<ControlChannel>> ControlChannel::listen(const Address& address) {
+Result<std::unique_ptr<ControlChannel>> ControlChannel::bind(const Address& address,
+                                                             Identity identity) {
   try {
-    return std::make_unique<AsioChannel>(address);
+    return std::make_unique<AsioChannel>(address, std::move(identity));
   } catch (const boost::system::system_error& error) {
-    return fail(ErrorKind::io, "can't listen on {}: {}", address.format(), error.code().message());
+    return cannot_listen(address, error.code());
   }
 }
 

@@ -10,10 +10,14 @@
 #include "kvlane/result.h"
 #include "protocol/ids.h"
 #include "protocol/message.h"
+#include "protocol/secret.h"
 
 namespace kvlane {
 
-inline constexpr std::size_t kMaxMessageBytes = std::size_t{4} << 20;
+// For one peer. The messages of kMaxRequests requests fit.
+inline constexpr std::size_t kMaxUnsentBytes = std::size_t{128} << 20;
+// Callers that have yet to prove the secret. One more pushes out the oldest.
+inline constexpr std::size_t kMaxStrangers = 512;
 
 // Its methods may be called from any thread, take effect in the order of the calls, and, but for
 // stop, return at once. A peer that is unknown or gone is ignored.
@@ -21,7 +25,9 @@ class ControlChannel {
  public:
   // Called on the channel's thread.
   struct Events {
+    // For a caller that has proved the secret, if there is one.
     std::function<Result<protocol::PeerId>(std::string address)> on_accept;
+    std::function<void(const Error&)> on_turned_away;
     std::function<void(protocol::PeerId, protocol::Message)> on_message;
     // Nothing more will be read; the connection stays until hang_up.
     std::function<void(protocol::PeerId, const Error&)> on_failure;
@@ -34,14 +40,21 @@ class ControlChannel {
     bool wildcard = false;
   };
 
-  static Result<std::unique_ptr<ControlChannel>> listen(const Address& address);
+  struct Identity {
+    protocol::Secret secret{};
+    protocol::Incarnation incarnation = 0;
+    protocol::Duration patience{};  // For a caller's proof.
+  };
+
+  // Takes the port. Nobody can connect to it before start.
+  static Result<std::unique_ptr<ControlChannel>> bind(const Address& address, Identity identity);
   virtual ~ControlChannel() = default;
 
   [[nodiscard]] virtual const Bound& bound() const = 0;
   virtual Result<> start(Events events) = 0;
 
   // A channel that listens on loopback dials only loopback.
-  virtual void dial(protocol::PeerId peer, std::string address) = 0;
+  virtual void dial(protocol::PeerId peer, std::string address, protocol::Incarnation wanted) = 0;
   virtual void send(protocol::PeerId peer, protocol::Message message) = 0;
   // Gives what was sent a second to arrive, then closes.
   virtual void hang_up(protocol::PeerId peer) = 0;

@@ -49,8 +49,8 @@ void DataPath::run() {
 // One chunk for each peer in turn, except that those who have fallen behind catch up first. Ranks
 // that take different heads of the same tokens then stay in step, and read what the caches hold.
 bool DataPath::send_round() {
-  constexpr std::int64_t kMostLag =
-      64;  // Chunks. It bounds how long the others can be made to wait.
+  // In chunks. It bounds how long the others can be made to wait.
+  constexpr std::int64_t kMostLag = 64;
   waiting_.clear();
   for (auto& entry : links_) {
     if (entry.second.has_work) waiting_.push_back(&entry);
@@ -115,6 +115,11 @@ void DataPath::report_failure(PeerId peer, const Error& error) {
   step_([&](Node& node, Time) { node.link_failed(peer, error); });
 }
 
+void DataPath::count(Link& link, std::int64_t bytes) {
+  if (!link.meter) link.meter = metrics_.meter_link(link.end->route(), link.sender != nullptr);
+  link.meter(bytes);
+}
+
 std::size_t DataPath::gather(PeerId peer, Link& link, const transport::Slot& slot) {
   const auto room = static_cast<std::int64_t>(slot.bytes.size() - sizeof(ChunkHeader));
   std::optional<protocol::Chunk> chunk;
@@ -123,6 +128,7 @@ std::size_t DataPath::gather(PeerId peer, Link& link, const transport::Slot& slo
     link.has_work = false;
     return 0;
   }
+  count(link, chunk->range.bytes);
   const Stores stores = slot.shared ? link.stores.next() : Stores::cached;
   const auto start = std::chrono::steady_clock::now();
   const std::size_t bytes = pack(cache_, *chunk, slot.bytes, stores);
@@ -138,11 +144,13 @@ void DataPath::insert(PeerId peer, std::span<const std::byte> bytes) {
   // A damaged header doesn't say whose chunk was lost, so all of the peer's pulls must fail.
   const auto header = ChunkHeader::read(bytes);
   if (!header) return report_failure(peer, header.error());
+  Link& link = links_.at(peer);
+  count(link, header->range.bytes);
   std::optional<protocol::Chunk> chunk;
   step_([&](Node& node, Time) { chunk = node.begin_insert(peer, header->range); });
   if (!chunk) return;
   const bool intact = unpack(cache_, *chunk, *header, bytes);
-  step_([&](Node& node, Time) { node.end_insert(*chunk, intact, links_.at(peer).end->route()); });
+  step_([&](Node& node, Time) { node.end_insert(*chunk, intact, link.end->route()); });
 }
 
 }  // namespace kvlane

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "agent/chunk.h"
+#include "agent/metrics.h"
 #include "agent/store_chooser.h"
 #include "protocol/node.h"
 #include "transport/transport.h"
@@ -25,8 +26,12 @@ class DataPath {
   // Runs an event on the node under its lock, and carries out the actions.
   using Step = std::function<void(const std::function<void(protocol::Node&, protocol::Time)>&)>;
 
-  DataPath(const LocalCache& cache, std::unique_ptr<transport::Transport> transport, Step step)
-      : cache_(cache), transport_(std::move(transport)), step_(std::move(step)) {}
+  DataPath(const LocalCache& cache, std::unique_ptr<transport::Transport> transport,
+           Metrics& metrics, Step step)
+      : cache_(cache),
+        transport_(std::move(transport)),
+        metrics_(metrics),
+        step_(std::move(step)) {}
 
   // These are for any thread.
   Result<> start();
@@ -42,6 +47,7 @@ class DataPath {
     bool has_work = false;
     std::int64_t chunks = 0;  // Sent since all links were last idle.
     StoreChooser stores{};
+    Metrics::LinkMeter meter{};  // From its first chunk on, which shows the route.
   };
 
   void run();
@@ -52,11 +58,13 @@ class DataPath {
   void apply(const protocol::HangUp& command);
   Result<Link> open(const protocol::OpenLink& command);
   void report_failure(protocol::PeerId peer, const Error& error);
+  void count(Link& link, std::int64_t bytes);
   std::size_t gather(protocol::PeerId peer, Link& link, const transport::Slot& slot);
   void insert(protocol::PeerId peer, std::span<const std::byte> bytes);
 
   const LocalCache& cache_;
   std::unique_ptr<transport::Transport> transport_;
+  Metrics& metrics_;
   Step step_;
   std::map<protocol::PeerId, Link> links_;
   std::vector<std::pair<const protocol::PeerId, Link>*> waiting_;  // Scratch for send_round.

@@ -1,6 +1,5 @@
 #include "agent/engine.h"
 
-#include <array>
 #include <atomic>
 #include <type_traits>
 #include <utility>
@@ -9,6 +8,7 @@
 #include "core/log.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "protocol/framer.h"
 #include "protocol/requests.h"
 
 namespace kvlane {
@@ -38,19 +38,24 @@ Result<std::string> advertised_address(const ControlChannel::Bound& bound,
   return address.format();
 }
 
-std::string describe_end(const RequestState& request, const Result<>& outcome) {
-  constexpr std::array kKinds{"offer", "hold", "pull"};
-  return fmt::format("{} of request {} {}", kKinds.at(static_cast<std::size_t>(request.kind)),
-                     quote(request.request_id),
-                     outcome ? "succeeded"
-                             : fmt::format("failed ({}): {}", name(outcome.error().kind),
-                                           outcome.error().message));
+std::string describe(const RequestState& request) {
+  return fmt::format("{} of request {}", name(request.kind), quote(request.request_id));
+}
+
+std::string describe_end(const RequestState& request, const Result<>& outcome, double seconds) {
+  if (outcome) return fmt::format("{} succeeded in {:.1f} ms", describe(request), seconds * 1e3);
+  return fmt::format("{} failed ({}): {}", describe(request), name(outcome.error().kind),
+                     outcome.error().message);
 }
 
 }  // namespace
 
-Engine::Engine(protocol::Config config)
-    : cache_(config.cache), address_(config.address), node_(std::move(config)) {}
+Engine::Engine(protocol::Config config, Trust trust)
+    : cache_(config.cache),
+      address_(config.address),
+      trust_(std::move(trust)),
+      metrics_(config.transport),
+      node_(std::move(config)) {}
 
 Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache> cache,
                                                const AgentOptions& options,
@@ -64,19 +69,23 @@ Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache>
   KVLANE_TRY(check_range("staging_bytes", options.staging_bytes, transport::kMinStagingBytes,
                          std::int64_t{1} << 36));
   const protocol::Hello hello{.cache = config.cache->description};
-  if (protocol::encode(hello).size() > kMaxMessageBytes / 2) {
+  if (protocol::encode(hello).size() > protocol::kMaxMessageBytes / 2) {
     return invalid(
         "the cache's description is over the limit of {} bytes; shorten its packing tags",
-        kMaxMessageBytes / 2);
+        protocol::kMaxMessageBytes / 2);
   }
   KVLANE_ASSIGN(const Address listen, within("listen", Address::parse(options.listen)));
-  std::set<std::string> peers;
-  for (const std::string& peer : options.peers) {
-    KVLANE_ASSIGN(const Address address, within("peers", Address::parse(peer)));
-    peers.insert(address.format());
-  }
+  KVLANE_ASSIGN(Trust trust, Trust::create(options));
+  config.secret = trust.secret();
 
-  KVLANE_ASSIGN(auto control, ControlChannel::listen(listen));
+  KVLANE_ASSIGN(auto control, ControlChannel::bind(listen, {config.secret, config.incarnation,
+                                                            config.peer_timeout}));
+  if (!control->bound().loopback && !config.secret && !options.allow_unauthenticated) {
+    return fail(ErrorKind::denied,
+                "listen: {} is beyond loopback, and there is no secret; set KVLANE_SECRET_FILE, or "
+                "allow_unauthenticated on a network that you trust",
+                listen.format());
+  }
   KVLANE_ASSIGN(config.address, advertised_address(control->bound(), options.advertise));
   KVLANE_ASSIGN(auto transport,
                 make_transport({.loopback_only = control->bound().loopback,
@@ -85,20 +94,20 @@ Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache>
   config.transport = transport->name();
   config.locality = transport->locality();
 
-  std::shared_ptr<Engine> engine(new Engine(std::move(config)));
-  engine->peers_ = std::move(peers);
+  std::shared_ptr<Engine> engine(new Engine(std::move(config), std::move(trust)));
   if (auto started = engine->start(std::move(control), std::move(transport)); !started) {
     engine->close();
     return started.error();
   }
-  log(LogLevel::info, "agent listens on {}", engine->address());
+  log(LogLevel::info, "agent listens on {}, {} a secret", engine->address(),
+      engine->trust_.secret() ? "with" : "without");
   return engine;
 }
 
 Result<> Engine::start(std::unique_ptr<ControlChannel> control,
                        std::unique_ptr<transport::Transport> transport) {
   control_ = std::move(control);
-  data_ = std::make_unique<DataPath>(*cache_, std::move(transport),
+  data_ = std::make_unique<DataPath>(*cache_, std::move(transport), metrics_,
                                      [this](const auto& event) { step(event); });
   KVLANE_TRY(data_->start());
 
@@ -107,6 +116,9 @@ Result<> Engine::start(std::unique_ptr<ControlChannel> control,
     Result<PeerId> peer;
     step([&](Node& node, Time now) { peer = node.accept(now, std::move(address)); });
     return peer;
+  };
+  events.on_turned_away = [this](const Error& error) {
+    step([&](Node&, Time) { note_disconnect(error); });
   };
   events.on_message = [this](PeerId peer, protocol::Message message) {
     step([&](Node& node, Time now) { node.receive(now, peer, std::move(message)); });
@@ -147,21 +159,25 @@ void Engine::carry_out(protocol::Action action) {
     } else if constexpr (std::is_same_v<A, protocol::Warn>) {
       log_lines_.emplace_back(LogLevel::warning, std::move(a.text));
     } else if constexpr (std::is_same_v<A, protocol::Dial>) {
-      control_->dial(a.peer, std::move(a.address));
+      control_->dial(a.peer, std::move(a.address), a.incarnation);
     } else if constexpr (std::is_same_v<A, protocol::Send>) {
       control_->send(a.peer, std::move(a.message));
     } else {
       if constexpr (std::is_same_v<A, protocol::HangUp>) {
-        // Peers come and go, and any request that this fails says so itself.
-        log_lines_.emplace_back(
-            a.reason.kind == ErrorKind::peer_lost ? LogLevel::info : LogLevel::warning,
-            a.reason.message);
+        note_disconnect(a.reason);
         control_->hang_up(a.peer);
       }
       data_->post(std::move(a));
     }
   };
   std::visit(handle, action);
+}
+
+void Engine::note_disconnect(const Error& reason) {
+  metrics_.disconnected(reason.kind);
+  // Peers come and go, and any request that this fails says so itself.
+  log_lines_.emplace_back(reason.kind == ErrorKind::peer_lost ? LogLevel::info : LogLevel::warning,
+                          reason.message);
 }
 
 void Engine::arrive(const protocol::Arrived& arrived) {
@@ -175,9 +191,13 @@ void Engine::arrive(const protocol::Arrived& arrived) {
 
 void Engine::end(protocol::End end) {
   const auto request = std::move(running_.extract(end.request).mapped());
+  const std::chrono::duration<double> taken =
+      std::chrono::steady_clock::now() - request->started_at;
+  pinned_blocks_ -= request->blocks;
+  metrics_.ended(request->kind, end, taken.count());
   const bool routine = end.outcome || end.outcome.error().kind == ErrorKind::cancelled;
   if (const LogLevel level = routine ? LogLevel::debug : LogLevel::warning; log_enabled(level)) {
-    log_lines_.emplace_back(level, describe_end(*request, end.outcome));
+    log_lines_.emplace_back(level, describe_end(*request, end.outcome, taken.count()));
   }
   if (ended_.size() == kMaxEnded) ended_.pop_front();
   ended_.emplace_back(request);
@@ -189,7 +209,7 @@ void Engine::end(protocol::End end) {
   request->progressed.notify_all();
 }
 
-Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id,
+Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id, TokenRange tokens,
                               const std::function<Result<>(RequestState&, Time)>& begin) {
   KVLANE_TRY(check_process());
   static std::atomic<protocol::Serial> last_serial = 0;
@@ -200,18 +220,25 @@ Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id,
   request->engine = weak_from_this();
   request->layers = kind == RequestKind::pull ? std::ssize(cache_->description.layers) : 0;
   request->arrived.resize(request->layers);
+  request->blocks = count_blocks(*cache_, tokens);
 
   Result<> begun;
   step([&](Node&, Time now) {
     begun = begin(*request, now);
-    if (begun) running_.emplace(request->serial, request);
+    if (!begun) return;
+    request->started_at = now;
+    running_.emplace(request->serial, request);
+    pinned_blocks_ += request->blocks;
+    metrics_.started(kind);
+    if (log_enabled(LogLevel::debug))
+      log_lines_.emplace_back(LogLevel::debug, describe(*request) + " began");
   });
   if (!begun) return begun.error();
   return Handle(std::move(request));
 }
 
 Result<Handle> Engine::offer(protocol::OfferSpec spec) {
-  return submit(RequestKind::offer, spec.request_id,
+  return submit(RequestKind::offer, spec.request_id, {0, spec.terms.num_tokens},
                 [&](RequestState& request, Time now) -> Result<> {
                   KVLANE_ASSIGN(request.ticket, node_.offer(now, request.serial, std::move(spec)));
                   return {};
@@ -227,22 +254,11 @@ Result<> Engine::mark_ready(protocol::Serial serial, const Readiness& ready) {
   return marked;
 }
 
-Result<std::vector<std::string>> Engine::find_peers(std::span<const std::string> addresses) const {
-  std::vector<std::string> found;
-  for (const std::string& text : addresses) {
-    KVLANE_ASSIGN(const Address address, within("peers", Address::parse(text)));
-    if (!peers_.contains(found.emplace_back(address.format()))) {
-      return fail(ErrorKind::denied,
-                  "{} is not among this agent's peers; only those may be pulled from by id",
-                  quote(text));
-    }
-  }
-  return found;
-}
-
 Result<Handle> Engine::pull(protocol::PullSpec spec) {
+  for (const protocol::Ticket& ticket : spec.tickets)
+    KVLANE_TRY(trust_.check_ticket_address(ticket.address));
   return submit(spec.hold ? RequestKind::hold : RequestKind::pull, spec.tickets.front().request_id,
-                [&](const RequestState& request, Time now) {
+                spec.tokens, [&](const RequestState& request, Time now) {
                   return node_.pull(now, request.serial, std::move(spec));
                 });
 }
@@ -263,7 +279,8 @@ AgentStats Engine::stats() {
   const std::scoped_lock lock(mutex_);
   return {.requests = static_cast<std::int64_t>(node_.requests()),
           .peers = static_cast<std::int64_t>(node_.peers()),
-          .staging_bytes = data_ ? static_cast<std::int64_t>(data_->staging_bytes()) : 0};
+          .staging_bytes = data_ ? static_cast<std::int64_t>(data_->staging_bytes()) : 0,
+          .pinned_blocks = pinned_blocks_};
 }
 
 Result<> Engine::check_process() const {

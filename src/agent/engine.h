@@ -8,16 +8,15 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <optional>
-#include <set>
-#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
 #include "agent/control_channel.h"
 #include "agent/data_path.h"
+#include "agent/metrics.h"
 #include "agent/request_state.h"
+#include "agent/trust.h"
 #include "core/log.h"
 #include "kvlane/agent.h"
 #include "protocol/node.h"
@@ -36,11 +35,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] const LocalCache& cache() const { return *cache_; }
+  [[nodiscard]] const Trust& trust() const { return trust_; }
+  [[nodiscard]] Metrics& metrics() { return metrics_; }
 
   Result<Handle> offer(protocol::OfferSpec spec);
   Result<> mark_ready(protocol::Serial serial, const Readiness& ready);
-  // The addresses as this agent dials them. Fails unless each is among its configured peers.
-  Result<std::vector<std::string>> find_peers(std::span<const std::string> addresses) const;
   Result<Handle> pull(protocol::PullSpec spec);
   void cancel(protocol::Serial serial);
   std::vector<Handle> poll();
@@ -50,21 +49,23 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Result<> check_process() const;
 
  private:
-  explicit Engine(protocol::Config config);
+  Engine(protocol::Config config, Trust trust);
 
   Result<> start(std::unique_ptr<ControlChannel> control,
                  std::unique_ptr<transport::Transport> transport);
   void step(const std::function<void(protocol::Node&, protocol::Time)>& event);
   // Starts a request, whose state `begin` may still fill in.
-  Result<Handle> submit(RequestKind kind, std::string_view request_id,
+  Result<Handle> submit(RequestKind kind, std::string_view request_id, TokenRange tokens,
                         const std::function<Result<>(RequestState&, protocol::Time)>& begin);
   void carry_out(protocol::Action action);
+  void note_disconnect(const Error& reason);
   void arrive(const protocol::Arrived& arrived);
   void end(protocol::End end);
 
   std::shared_ptr<const LocalCache> cache_;
   std::string address_;
-  std::set<std::string> peers_;
+  Trust trust_;
+  Metrics metrics_;
   std::once_flag closed_;
   pid_t process_ = getpid();
   std::shared_ptr<Engine> leaked_;
@@ -75,6 +76,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::unique_ptr<DataPath> data_;
   protocol::Time timer_at_ = protocol::Time::max();
   std::unordered_map<protocol::Serial, std::shared_ptr<RequestState>> running_;
+  std::int64_t pinned_blocks_ = 0;
   std::deque<Handle> ended_;
   std::vector<std::pair<LogLevel, std::string>> log_lines_;
 };

@@ -1,6 +1,7 @@
 #include "kvlane/handles.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 
@@ -33,6 +34,10 @@ Result<> wait_until(const RequestState& state, std::condition_variable& signal,
 }
 
 }  // namespace
+
+std::string_view name(RequestKind kind) {
+  return std::array{"offer", "hold", "pull"}.at(static_cast<std::size_t>(kind));
+}
 
 RequestKind Handle::kind() const { return state_->kind; }
 

@@ -22,6 +22,8 @@ struct RequestState {
   std::string request_id;
   std::string ticket;
   std::int64_t layers = 0;
+  std::int64_t blocks = 0;  // That it pins.
+  protocol::Time started_at;
   std::weak_ptr<Engine> engine;
 
   mutable std::mutex mutex;

@@ -7,6 +7,7 @@
 #include "core/thread.h"
 #include "kernels/copy.h"
 #include "protocol/message.h"
+#include "protocol/secret.h"
 #include "transport/transport.h"
 
 namespace kvlane {
@@ -19,6 +20,7 @@ SystemReport inspect_system() {
       {"kvlane", fmt::format("{}, wire version {}", version(), protocol::kWireVersion)},
       {"highway", highway_version()},
       {"boost", boost_version()},
+      {"openssl", protocol::openssl_version()},
       {"spdlog", spdlog_version()},
       {"nlohmann-json", protocol::json_version()}};
   transport::describe(report);

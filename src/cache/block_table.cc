@@ -96,4 +96,14 @@ Result<SharedTables> make_tables(const LocalCache& cache, const BlockTables& blo
   return std::make_shared<const Tables>(std::move(tables));
 }
 
+std::int64_t count_blocks(const LocalCache& cache, TokenRange tokens) {
+  std::int64_t blocks = 0;
+  for (const LocalGroup& group : cache.groups) {
+    if (group.block_size == 0 || tokens.size() == 0) continue;
+    blocks += divide_up(tokens.end, group.block_size) -
+              tokens.last(group.window).begin / group.block_size;
+  }
+  return blocks;
+}
+
 }  // namespace kvlane

@@ -30,4 +30,7 @@ using SharedTables = std::shared_ptr<const Tables>;
 Result<SharedTables> make_tables(const LocalCache& cache, const BlockTables& blocks,
                                  TokenRange tokens, Access access);
 
+// How many entries of its tables hold a request's tokens.
+std::int64_t count_blocks(const LocalCache& cache, TokenRange tokens);
+
 }  // namespace kvlane

@@ -18,6 +18,29 @@ static_assert(kKindNames.size() == static_cast<std::size_t>(ErrorKind::still_run
 
 std::string_view name(ErrorKind kind) { return kKindNames.at(static_cast<std::size_t>(kind)); }
 
+Recovery recovery(ErrorKind kind) {
+  using enum ErrorKind;
+  switch (kind) {
+    case invalid_argument:
+    case denied:
+    case unsupported: return Recovery::fix;
+    case mismatch:
+    case expired:
+    case cancelled: return Recovery::recompute;
+    case timed_out:
+    case peer_lost:
+    case corrupt:
+    case exhausted:
+    case io:
+    case still_running: break;
+  }
+  return Recovery::retry;
+}
+
+std::string_view name(Recovery recovery) {
+  return std::array{"retry", "recompute", "fix"}.at(static_cast<std::size_t>(recovery));
+}
+
 std::optional<ErrorKind> parse_error_kind(std::string_view text) {
   for (int i = 0; i < static_cast<int>(ErrorKind::still_running); ++i) {
     if (kKindNames[i] == text) return static_cast<ErrorKind>(i);

@@ -58,6 +58,34 @@ std::string quote(std::string_view text) {
                      text.size() > kMaxLabelBytes ? "..." : "");
 }
 
+std::string to_utf8(std::string bytes) {
+  if (bytes.starts_with("\xEF\xBB\xBF")) return bytes.substr(3);
+  if (!bytes.starts_with("\xFF\xFE") && !bytes.starts_with("\xFE\xFF")) return bytes;
+  const std::size_t low = bytes.starts_with("\xFF") ? 0 : 1;
+  const auto unit = [&](std::size_t at) -> char32_t {
+    if (at + 1 >= bytes.size()) return 0;
+    return static_cast<std::uint8_t>(bytes[at + low]) |
+           static_cast<std::uint8_t>(bytes[at + 1 - low]) << 8;
+  };
+  std::string text;
+  for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
+    char32_t code = unit(at);
+    if (code >> 10 == 0x36 && unit(at + 2) >> 10 == 0x37) {  // A surrogate pair.
+      at += 2;
+      code = 0x10000 + ((code & 0x3FF) << 10 | (unit(at) & 0x3FF));
+    }
+    append_utf8(text, code);
+  }
+  return text;
+}
+
+void append_utf8(std::string& text, char32_t code) {
+  const int trailing = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
+  const unsigned lead = trailing == 0 ? 0 : 0xFF80U >> trailing;
+  text += static_cast<char>(lead | code >> (6 * trailing));
+  for (int i = trailing; i-- > 0;) text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
+}
+
 std::string format_bytes(std::int64_t bytes) {
   auto amount = static_cast<double>(bytes);
   for (const char* unit : {"B", "KiB", "MiB", "GiB"}) {

@@ -23,6 +23,10 @@ std::string printable(std::string_view text);
 // Printable, in double quotes, and shortened if it is longer than any label.
 std::string quote(std::string_view text);
 
+// A text file's bytes without their byte-order mark, and converted if that says UTF-16.
+std::string to_utf8(std::string bytes);
+void append_utf8(std::string& text, char32_t code);
+
 // As "32 KiB".
 std::string format_bytes(std::int64_t bytes);
 

@@ -17,6 +17,7 @@ namespace kvlane::protocol {
 struct Dial {
   PeerId peer;
   std::string address;
+  Incarnation incarnation;  // 0: whichever agent is there.
 };
 
 struct Send {
@@ -63,6 +64,7 @@ struct End {
   Result<> outcome;
   std::int64_t bytes = 0;
   std::string route{};
+  bool lapsed = false;  // It is an offer whose own lease ran out.
 };
 
 using Action =

@@ -11,9 +11,8 @@ Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpe
   if (*peer.plan == nullptr || tokens.begin < 0 || tokens.size() <= 0) {
     return fail(ErrorKind::corrupt, "the pull has no plan or no tokens");
   }
-  if (pull.offered_scales != offer.terms.scales) {
-    return fail(ErrorKind::corrupt,
-                "the pull expects other scales than the offer's; was its ticket altered?");
+  if (pull.offered_scales != offer.terms.scales || pull.wire_scales != peer.wire_scales.id) {
+    return fail(ErrorKind::corrupt, "the pull expects other scales than prefill would use");
   }
   if (pull.weights_version != offer.weights_version) {
     return fail(ErrorKind::mismatch,
@@ -31,7 +30,7 @@ Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpe
   }
   return std::make_shared<const Selection>(
       *peer.plan, offer.blocks, tokens,
-      convert_on_prefill(plan, {cache, *offer.scales}, peer.decode_scales));
+      convert_on_prefill(plan, {cache, *offer.scales}, peer.wire_scales.scales));
 }
 
 }  // namespace kvlane::protocol

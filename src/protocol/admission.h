@@ -11,7 +11,7 @@
 namespace kvlane::protocol {
 
 struct OfferSpec {
-  OfferKey key{};
+  Nonce nonce{};
   SharedTables blocks{};
   Terms terms{};
   std::int64_t readers = 1;
@@ -19,7 +19,7 @@ struct OfferSpec {
   std::vector<std::int64_t> token_ids{};
   SharedScales scales{};
   bool ready = true;
-  bool by_id = false;  // It may be claimed by its request id, without its key.
+  bool by_id = false;  // It may be claimed by its request id, without its ticket.
   std::string request_id{};
 };
 

@@ -20,7 +20,7 @@ using Json = nlohmann::json;
 // In the order of Message's alternatives.
 constexpr auto kTypeNames = std::to_array<std::string_view>(
     {"", "hello", "heartbeat", "goodbye", "link_address", "use_plan", "claim", "renew", "pull",
-     "release", "unclaim", "refuse", "use_scales", "claim_by_id", "offered"});
+     "release", "unclaim", "refuse", "use_scales", "claim_by_id", "offered", "challenge", "proof"});
 static_assert(kTypeNames.size() == std::variant_size_v<Message>);
 
 constexpr auto names_of(Pairing /*tag*/) {
@@ -67,11 +67,15 @@ void fields(auto& f, Hello& m) {
   f("allow_lossy", m.allow_lossy);
 }
 void fields(auto& /*f*/, Unknown& /*m*/) {}
-void fields(auto& /*f*/, Heartbeat& /*m*/) {}
+void fields(auto& f, Challenge& m) { f("nonce", m.nonce); }
+void fields(auto& f, Proof& m) {
+  f("wanted_incarnation", m.wanted_incarnation); f("signature", m.signature);
+}
+void fields(auto& f, Heartbeat& m) { f("chunks", m.chunks); }
 void fields(auto& f, Goodbye& m) { f("error", m.error); }
 void fields(auto& f, LinkAddress& m) { Hex hex{m.address}; f("address", hex); }
 void fields(auto& f, UsePlan& m) { f("parts", m.plan.parts); }
-void fields(auto& f, UseScales& m) { f("scales", m.scales); }
+void fields(auto& f, UseScales& m) { f("scales", m.scales); f("id", m.id); }
 void fields(auto& f, Claim& m) {
   f("claim", m.claim); f("offer", m.offer); f("key", m.key); f("send_scales", m.send_scales);
 }
@@ -85,7 +89,7 @@ void fields(auto& f, Renew& m) { f("claim", m.claim); }
 void fields(auto& f, Pull& m) {
   f("claim", m.claim); f("first_token", m.first_token); f("end_token", m.end_token);
   f("weights_version", m.weights_version); f("prompt", m.prompt);
-  f("offered_scales", m.offered_scales);
+  f("offered_scales", m.offered_scales); f("wire_scales", m.wire_scales);
 }
 void fields(auto& f, Release& m) { f("claim", m.claim); f("error", m.error); }
 void fields(auto& f, Unclaim& m) { f("claim", m.claim); }

@@ -18,7 +18,9 @@ using ClaimId = std::uint64_t;  // One hold's or pull's interest in one offer.
 
 // Random, so that it tells an agent from an earlier one at the same address.
 using Incarnation = std::uint64_t;
-// Random, so that only the ticket gives access to an offer.
+// Random, and used once.
+using Nonce = std::array<std::uint64_t, 2>;
+// The digest of an offer's ticket. That has a nonce, so only the whole ticket gives access.
 using OfferKey = std::array<std::uint64_t, 2>;
 
 }  // namespace kvlane::protocol

@@ -23,6 +23,16 @@ inline constexpr std::int64_t kOldestWireVersion = 1;
 
 // Both ways.
 
+// With a secret, these two come first.
+struct Challenge {
+  Nonce nonce{};
+};
+
+struct Proof {
+  Incarnation wanted_incarnation = 0;
+  std::string signature{};
+};
+
 struct Hello {
   std::int64_t version = kWireVersion;
   std::int64_t oldest_version = kOldestWireVersion;
@@ -40,7 +50,10 @@ struct Hello {
   }
 };
 
-struct Heartbeat {};
+struct Heartbeat {
+  // From prefill: those that it has sent on the link, and one more if it has more to send.
+  std::int64_t chunks = 0;
+};
 
 // Why the sender gives up the connection.
 struct Goodbye {
@@ -61,6 +74,7 @@ struct UsePlan {
 // Decode's scales for the pulls that follow, where prefill converts. Until then they are all 1.
 struct UseScales {
   PlanScales scales{};
+  std::uint64_t id = 0;
 };
 
 // Renews the offer, and asks to be told if it ends. Claim ids rise along a connection.
@@ -89,6 +103,7 @@ struct Pull {
   std::string weights_version{};
   Digest prompt = 0;                 // Of the token ids before end_token.
   std::uint64_t offered_scales = 0;  // The id that decode takes the offer's scales to have.
+  std::uint64_t wire_scales = 0;     // The id in the UseScales that it relies on.
 };
 
 // Ends a pull's claim. It counts as one reader of this rank: a waiver, if nothing was pulled.
@@ -121,8 +136,9 @@ struct Refuse {
 // A later version's message, which is ignored.
 struct Unknown {};
 
-using Message = std::variant<Unknown, Hello, Heartbeat, Goodbye, LinkAddress, UsePlan, Claim, Renew,
-                             Pull, Release, Unclaim, Refuse, UseScales, ClaimById, Offered>;
+using Message =
+    std::variant<Unknown, Hello, Heartbeat, Goodbye, LinkAddress, UsePlan, Claim, Renew, Pull,
+                 Release, Unclaim, Refuse, UseScales, ClaimById, Offered, Challenge, Proof>;
 
 std::string encode(const Message& message);
 // Checks the form only; whether the values make sense is for the state machines to say.

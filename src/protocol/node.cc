@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "protocol/handshake.h"
 
 namespace kvlane::protocol {
 
@@ -26,13 +27,14 @@ Result<std::string> Node::offer(Time now, Serial serial, OfferSpec spec) {
   const Ticket ticket{.address = config_.address,
                       .incarnation = config_.incarnation,
                       .offer = serial,
-                      .key = spec.key,
+                      .nonce = spec.nonce,
                       .lease = config_.lease,
                       .request_id = spec.request_id,
                       .terms = spec.terms};
+  std::string text = ticket.format(config_.secret);
   offers_.tick(now);
-  KVLANE_TRY(offers_.add(now, serial, std::move(spec)));
-  return ticket.format();
+  KVLANE_TRY(offers_.add(now, serial, std::move(spec), strong_digest(text)));
+  return text;
 }
 
 Result<> Node::mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
@@ -82,7 +84,11 @@ Result<> Node::dispatch(Time now, Peer& peer, Message& message) {
       if (peer.dialed) pulls_.on_hello(peer);
     } else if constexpr (std::is_same_v<M, Goodbye>) {
       return Error{m.error.kind, printable(m.error.message)};
-    } else if constexpr (std::is_same_v<M, Heartbeat> || std::is_same_v<M, Unknown>) {
+    } else if constexpr (std::is_same_v<M, Challenge> || std::is_same_v<M, Proof>) {
+      return only_one_has_a_secret();
+    } else if constexpr (std::is_same_v<M, Heartbeat>) {
+      return peers_.on_heartbeat(now, peer, m);
+    } else if constexpr (std::is_same_v<M, Unknown>) {
       // Being heard was all.
     } else if (!peer.hello) {
       return fail(ErrorKind::corrupt, "a message came before the hello");
@@ -95,7 +101,7 @@ Result<> Node::dispatch(Time now, Peer& peer, Message& message) {
     } else if constexpr (std::is_same_v<M, Offered>) {
       return pulls_.on_offered(now, peer, std::move(m));
     } else if constexpr (std::is_same_v<M, UseScales>) {
-      return Peers::on_scales(peer, std::move(m.scales));
+      return Peers::on_scales(peer, std::move(m));
     } else if constexpr (std::is_same_v<M, UsePlan>) {
       return peers_.on_plan(peer, std::move(m.plan));
     } else {
@@ -135,12 +141,20 @@ void Node::link_failed(PeerId id, const Error& error) {
 
 std::optional<Chunk> Node::begin_gather(Time now, PeerId id, std::int64_t max_bytes) {
   offers_.tick(now);
-  return offers_.begin_gather(id, max_bytes);
+  Peer* peer = peers_.find(id);
+  if (peer == nullptr) return std::nullopt;
+  auto chunk = offers_.begin_gather(id, max_bytes);
+  peer->backlog = chunk.has_value();
+  if (chunk) ++peer->chunks;
+  return chunk;
 }
 
 std::optional<Chunk> Node::begin_insert(PeerId id, const ChunkRange& range) {
-  const Peer* peer = peers_.find(id);
-  return peer == nullptr ? std::nullopt : pulls_.begin_insert(*peer, range);
+  Peer* peer = peers_.find(id);
+  if (peer == nullptr) return std::nullopt;
+  ++peer->chunks;
+  peer->owes_since.reset();
+  return pulls_.begin_insert(*peer, range);
 }
 
 void Node::tick(Time now) {

@@ -14,14 +14,14 @@ constexpr std::size_t kRememberedCancels = 4096;
 
 }  // namespace
 
-Result<> Offers::add(Time now, Serial serial, OfferSpec spec) {
+Result<> Offers::add(Time now, Serial serial, OfferSpec spec, OfferKey key) {
   if (spec.by_id && !by_id_.emplace(spec.request_id, serial).second) {
     return invalid("an offer with by_id is still running for request {}; such ids must be unique",
                    quote(spec.request_id));
   }
   const auto early = spec.by_id ? early_.take(spec.request_id) : std::vector<EarlyClaims::Entry>();
   std::vector<std::int64_t> ready(spec.ready ? 0 : config_.cache->description.layers.size());
-  offers_.emplace(serial, Offer{std::move(spec), std::move(ready)});
+  offers_.emplace(serial, Offer{std::move(spec), key, std::move(ready)});
   leases_.set(serial, now + config_.lease);
   for (const auto& entry : early) {
     if (!entry.released) open_claim(now, entry.peer, entry.claim, serial, /*describe=*/true);
@@ -67,6 +67,7 @@ void Offers::cancel(Serial serial, const Error& reason) {
 
 void Offers::cancel_all(const Error& reason) {
   for (auto next = offers_.begin(); next != offers_.end();) cancel((next++)->first, reason);
+  early_ = {};
 }
 
 Offers::ClaimState* Offers::find_claim(PeerId peer, ClaimId claim) {
@@ -85,10 +86,10 @@ Result<> Offers::admit(const Claim& message) const {
                 "the offer has ended: its lease of {} ms lapsed, or all its readers have come",
                 config_.lease.count());
   }
-  const OfferKey& key = found->second.spec.key;
+  const OfferKey& key = found->second.key;
   // Without a branch, so that the time taken says nothing about the key.
   if (((key[0] ^ message.key[0]) | (key[1] ^ message.key[1])) != 0) {
-    return fail(ErrorKind::denied, "the ticket's key is wrong");
+    return fail(ErrorKind::denied, "the ticket was altered, or is not of this offer");
   }
   return {};
 }
@@ -115,15 +116,20 @@ void Offers::give_turn(PeerId peer, ClaimId id) {
   ClaimState& claim = *find_claim(peer, id);
   if (!claim.outflow || std::exchange(claim.has_turn, true)) return;
   claims_[peer].turns.push_back(id);
+  peers_.find(peer)->backlog = true;
   actions_.emplace_back(StartSending{peer});
 }
 
 void Offers::on(Time now, const Peer& peer, const Claim& message) {
   if (message.claim <= claims_[peer.id].last) return;
   claims_[peer.id].last = message.claim;
-  if (const auto admitted = admit(message); !admitted)
-    return peers_.send(peer.id, Refuse{message.claim, admitted.error()});
-  open_claim(now, peer.id, message.claim, message.offer, message.send_scales);
+  const auto admitted = admit(message);
+  if (admitted) return open_claim(now, peer.id, message.claim, message.offer, message.send_scales);
+  peers_.send(peer.id, Refuse{message.claim, admitted.error()});
+  if (admitted.error().kind != ErrorKind::denied) return;
+  actions_.emplace_back(Warn{fmt::format("peer {} was denied request {}: {}", peer.address,
+                                         quote(offers_.at(message.offer).spec.request_id),
+                                         admitted.error().message)});
 }
 
 void Offers::on(Time now, const Peer& peer, const ClaimById& message) {
@@ -241,6 +247,7 @@ void Offers::tick(Time now) {
                 Refuse{entry->claim, fail(ErrorKind::timed_out, "the offer didn't come")});
   }
   while (const auto serial = leases_.pop_due(now)) {
+    offers_.at(*serial).lapsed = true;
     finish(*serial, fail(ErrorKind::expired,
                          "the offer's lease of {} ms lapsed; hold it while its request queues, or "
                          "raise lease_seconds",
@@ -268,7 +275,7 @@ void Offers::finish(Serial serial, const Result<>& outcome) {
 void Offers::end_if_idle(Serial serial) {
   const Offer& offer = offers_.at(serial);
   if (!offer.over || offer.gathers != 0) return;
-  actions_.emplace_back(End{serial, offer.verdict});
+  actions_.emplace_back(End{.request = serial, .outcome = offer.verdict, .lapsed = offer.lapsed});
   offers_.erase(serial);
 }
 

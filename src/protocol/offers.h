@@ -27,7 +27,7 @@ class Offers {
   Offers(const Config& config, Peers& peers, Actions& actions)
       : config_(config), peers_(peers), actions_(actions) {}
 
-  Result<> add(Time now, Serial serial, OfferSpec spec);
+  Result<> add(Time now, Serial serial, OfferSpec spec, OfferKey key);
   Result<> mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
                       std::optional<std::int64_t> tokens);
   void cancel(Serial serial, const Error& reason);
@@ -55,11 +55,13 @@ class Offers {
  private:
   struct Offer {
     OfferSpec spec;
+    OfferKey key;
     std::vector<std::int64_t> ready{};  // Each layer's tokens. Empty if it began ready.
     std::set<std::pair<PeerId, ClaimId>> claims{};
     Readers readers{};
     Result<> verdict{};  // The first failure so far.
     bool over = false;   // It only waits for its gathers.
+    bool lapsed = false;
     int gathers = 0;
   };
   struct ClaimState {

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "protocol/handshake.h"
 
 namespace kvlane::protocol {
 namespace {
@@ -48,7 +49,7 @@ Result<PeerId> Peers::dial(Time now, const std::string& address, Incarnation inc
   peer->dialed = true;
   peer->wanted_incarnation = incarnation;
   dialed_[{address, incarnation}] = peer->id;
-  actions_.emplace_back(Dial{peer->id, address});
+  actions_.emplace_back(Dial{peer->id, address, incarnation});
   send_hello(*peer);
   return peer->id;
 }
@@ -94,7 +95,7 @@ Result<> Peers::on_hello(Time now, Peer& peer, Hello hello) {
   }
   const Incarnation wanted = peer.dialed ? peer.wanted_incarnation : hello.wanted_incarnation;
   if (wanted != 0 && wanted != (peer.dialed ? hello.incarnation : config_.incarnation)) {
-    return fail(ErrorKind::expired, "the agent that made the ticket is gone; another has its port");
+    return another_agent_has_the_port();
   }
   auto checked = check_range("peer_timeout_ms", hello.peer_timeout_ms, 1, kMaxDuration.count());
   if (checked) checked = check_label("address", hello.address);
@@ -114,16 +115,18 @@ Result<> Peers::on_hello(Time now, Peer& peer, Hello hello) {
   return {};
 }
 
-void Peers::prepare_to_pull(Peer& peer, const ScaleSet& scales) {
+std::uint64_t Peers::prepare_to_pull(Peer& peer, const ScaleSet& scales) {
   const Plan& plan = **peer.plan;
   if (peer.link == LinkState::none) {
     peer.link = LinkState::opening;
     send(peer.id, UsePlan{plan});
     actions_.emplace_back(OpenLink{peer.id, false, peer.hello->locality});
   }
-  if (std::exchange(peer.sent_scales, scales.id) != scales.id && plan.narrows(peer.hello->cache)) {
-    send(peer.id, UseScales{scales_of(plan, {config_.cache->description, scales})});
+  if (peer.sent_scales != scales.id && plan.narrows(peer.hello->cache)) {
+    peer.sent_scales = scales.id;
+    send(peer.id, UseScales{scales_of(plan, {config_.cache->description, scales}), scales.id});
   }
+  return peer.sent_scales;
 }
 
 void Peers::warn_of_loss(Peer& peer, std::string_view loss) {
@@ -132,12 +135,27 @@ void Peers::warn_of_loss(Peer& peer, std::string_view loss) {
       "peer {}: {} is lossy; to refuse that, turn allow_lossy off", peer.address, loss)});
 }
 
-Result<> Peers::on_scales(Peer& peer, PlanScales scales) {
+Result<> Peers::on_scales(Peer& peer, UseScales scales) {
   if (*peer.plan == nullptr) return out_of_turn("a set of scales");
-  if (const auto checked = check_plan_scales(**peer.plan, scales); !checked) {
+  if (const auto checked = check_plan_scales(**peer.plan, scales.scales); !checked) {
     return fail(ErrorKind::corrupt, "bad scales: {}", checked.error().message);
   }
-  peer.decode_scales = std::move(scales);
+  peer.wire_scales = std::move(scales);
+  return {};
+}
+
+// A transport needn't notice that its link is broken. Giving up the connection gets a new one.
+Result<> Peers::on_heartbeat(Time now, Peer& peer, const Heartbeat& heartbeat) const {
+  if (!peer.dialed || heartbeat.chunks <= peer.chunks) {
+    peer.owes_since.reset();
+  } else if (!peer.owes_since) {
+    peer.owes_since = now;
+  } else if (now - *peer.owes_since >= config_.peer_timeout) {
+    return fail(ErrorKind::peer_lost,
+                "the data link delivered nothing for {} ms, though the control connection works; "
+                "check that the transport's own ports can be reached",
+                config_.peer_timeout.count());
+  }
   return {};
 }
 
@@ -173,7 +191,7 @@ std::vector<PeerId> Peers::tick(Time now) {
       continue;
     }
     if (now >= peer.heartbeat_at) {
-      send(peer.id, Heartbeat());
+      send(peer.id, Heartbeat{peer.dialed ? 0 : peer.chunks + (peer.backlog ? 1 : 0)});
       peer.heartbeat_at = now + heartbeat_interval(*peer.hello);
     }
     set_timer(peer);

@@ -13,6 +13,7 @@
 #include "cache/local_cache.h"
 #include "protocol/actions.h"
 #include "protocol/deadlines.h"
+#include "protocol/secret.h"
 
 namespace kvlane::protocol {
 
@@ -27,6 +28,7 @@ struct Config {
   Duration lease{};
   Duration peer_timeout{};
   bool allow_lossy = true;
+  Secret secret{};
 };
 
 enum class LinkState : std::uint8_t { none, opening, connected, failed };
@@ -45,8 +47,11 @@ struct Peer {
   SharedScales offered_scales{};
   std::uint64_t sent_scales = 0;
   bool warned_of_loss = false;
-  PlanScales decode_scales{};  // Otherwise: those that it last sent.
+  UseScales wire_scales{};  // Otherwise: those that it last sent.
   LinkState link = LinkState::none;
+  std::int64_t chunks = 0;           // That have passed this end of the link.
+  bool backlog = false;              // There may be chunks for it that wait for the link.
+  std::optional<Time> owes_since{};  // Since when it has told of chunks, and none has come.
   Time heard_at{};
   Time heartbeat_at = Time::max();
 };
@@ -66,13 +71,15 @@ class Peers {
 
   void send(PeerId id, Message message);
   // Before a Pull: sends the plan and opens the link, once, and sends the pull's scales if needed.
-  void prepare_to_pull(Peer& peer, const ScaleSet& scales);
+  // Returns the id of those that prefill then has.
+  std::uint64_t prepare_to_pull(Peer& peer, const ScaleSet& scales);
   void warn_of_loss(Peer& peer, std::string_view loss);
 
   // An error from these means that the connection must be given up.
   Result<> on_hello(Time now, Peer& peer, Hello hello);
   Result<> on_plan(Peer& peer, Plan plan);
-  static Result<> on_scales(Peer& peer, PlanScales scales);
+  static Result<> on_scales(Peer& peer, UseScales scales);
+  Result<> on_heartbeat(Time now, Peer& peer, const Heartbeat& heartbeat) const;
   Result<> on_link_address(Peer& peer, std::string address);
 
   // Sends heartbeats, and returns the peers that have been silent for too long.

@@ -8,8 +8,7 @@
 namespace kvlane::protocol {
 
 Pulls::HoldKey Pulls::hold_key(const PullSpec& spec, Serial hold) {
-  const auto key = [&](const Ticket& t) { return HoldKey(t.incarnation, t.offer, hold); };
-  return key(*std::ranges::min_element(spec.tickets, {}, key));
+  return {std::ranges::min_element(spec.tickets, {}, &Ticket::key)->key, hold};
 }
 
 void Pulls::add(Time now, Serial serial, PullSpec spec) {
@@ -60,8 +59,8 @@ void Pulls::close_leg(const Request& request, Leg& leg, const Result<>& outcome)
 
 void Pulls::take_over_hold(const PullSpec& pull) {
   const auto oldest = holds_.lower_bound(hold_key(pull, 0));
-  if (oldest != holds_.end() && *oldest == hold_key(pull, std::get<2>(*oldest))) {
-    finish(requests_.at(std::get<2>(*oldest)), {});
+  if (oldest != holds_.end() && *oldest == hold_key(pull, oldest->second)) {
+    finish(requests_.at(oldest->second), {});
   }
 }
 
@@ -163,9 +162,9 @@ void Pulls::start(Request& request) {
       close_leg(request, leg, {});
       continue;
     }
-    peers_.prepare_to_pull(*peers_.find(leg.peer), *spec.scales);
+    const std::uint64_t wire_scales = peers_.prepare_to_pull(*peers_.find(leg.peer), *spec.scales);
     peers_.send(leg.peer, Pull{leg.claim, spec.tokens.begin, spec.tokens.end, spec.weights_version,
-                               spec.prompt, leg.scales->id});
+                               spec.prompt, leg.scales->id, wire_scales});
   }
 }
 

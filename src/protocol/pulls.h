@@ -6,7 +6,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <tuple>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -44,7 +43,7 @@ class Pulls {
  private:
   using Request = PullRequest;
   // Names a set of tickets by the least of them.
-  using HoldKey = std::tuple<Incarnation, Serial, Serial>;
+  using HoldKey = std::pair<OfferKey, Serial>;
   static HoldKey hold_key(const PullSpec& spec, Serial hold);
 
   void open_leg(Time now, Request& request, const Ticket& ticket);

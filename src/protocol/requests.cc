@@ -12,13 +12,14 @@ namespace {
 
 constexpr std::int64_t kMaxReaders = 65536;
 
-Result<PullSpec> make_claims(std::span<const std::string> texts, double timeout_seconds) {
+Result<PullSpec> make_claims(std::span<const std::string> texts, double timeout_seconds,
+                             const Secret& secret) {
   KVLANE_TRY(check_range("the number of tickets", std::ssize(texts), 1, kMaxRanks));
   PullSpec spec;
   KVLANE_ASSIGN(spec.timeout, to_duration("timeout_seconds", timeout_seconds));
   std::set<Incarnation> agents;
   for (const std::string& text : texts) {
-    KVLANE_ASSIGN(Ticket ticket, Ticket::parse(text));
+    KVLANE_ASSIGN(Ticket ticket, Ticket::parse(text, secret));
     if (!spec.tickets.empty() && ticket.request_id != spec.tickets[0].request_id) {
       return invalid("the tickets are of different requests, {} and {}",
                      quote(spec.tickets[0].request_id), quote(ticket.request_id));
@@ -64,7 +65,7 @@ Result<Duration> to_duration(std::string_view what, double seconds) {
 
 Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_id,
                              const BlockTables& blocks, std::int64_t num_tokens,
-                             const OfferOptions& options, OfferKey key) {
+                             const OfferOptions& options, Nonce nonce) {
   KVLANE_TRY(check_label("request_id", request_id));
   KVLANE_TRY(check_range("readers", options.readers, 1, kMaxReaders));
   KVLANE_TRY(check_label("weights_version", options.weights_version));
@@ -72,7 +73,7 @@ Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_i
   KVLANE_ASSIGN(const auto prompt, prompt_of(options.token_ids, num_tokens));
   const SharedScales scales = cache.scales->get();
   return OfferSpec{
-      .key = key,
+      .nonce = nonce,
       .blocks = std::move(tables),
       .terms = {num_tokens, digest_of(options.weights_version), digest_of(prompt),
                 digest_of(cache.description.model), std::ssize(cache.description.layers),
@@ -86,16 +87,17 @@ Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_i
       .request_id = std::string(request_id)};
 }
 
-Result<PullSpec> make_hold(std::span<const std::string> tickets, const HoldOptions& options) {
-  KVLANE_ASSIGN(PullSpec spec, make_claims(tickets, options.timeout_seconds));
+Result<PullSpec> make_hold(std::span<const std::string> tickets, const HoldOptions& options,
+                           const Secret& secret) {
+  KVLANE_ASSIGN(PullSpec spec, make_claims(tickets, options.timeout_seconds, secret));
   spec.hold = true;
   return spec;
 }
 
 Result<PullSpec> make_pull(const LocalCache& cache, std::span<const std::string> tickets,
                            const BlockTables& blocks, std::int64_t num_tokens,
-                           const PullOptions& options) {
-  KVLANE_ASSIGN(PullSpec spec, make_claims(tickets, options.timeout_seconds));
+                           const PullOptions& options, const Secret& secret) {
+  KVLANE_ASSIGN(PullSpec spec, make_claims(tickets, options.timeout_seconds, secret));
   return add_target(std::move(spec), cache, blocks, num_tokens, options);
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,11 +17,12 @@ Result<Duration> to_duration(std::string_view what, double seconds);
 
 Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_id,
                              const BlockTables& blocks, std::int64_t num_tokens,
-                             const OfferOptions& options, OfferKey key);
-Result<PullSpec> make_hold(std::span<const std::string> tickets, const HoldOptions& options);
+                             const OfferOptions& options, Nonce nonce);
+Result<PullSpec> make_hold(std::span<const std::string> tickets, const HoldOptions& options,
+                           const Secret& secret = {});
 Result<PullSpec> make_pull(const LocalCache& cache, std::span<const std::string> tickets,
                            const BlockTables& blocks, std::int64_t num_tokens,
-                           const PullOptions& options);
+                           const PullOptions& options, const Secret& secret = {});
 // The caller has checked that the addresses may be dialed.
 Result<PullSpec> make_pull_by_id(const LocalCache& cache, std::string_view request_id,
                                  std::span<const std::string> addresses, const BlockTables& blocks,

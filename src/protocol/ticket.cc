@@ -1,6 +1,6 @@
 // docs/protocol.md lists the fields. Numbers are hexadecimal, and text is percent-encoded. Every
-// field ends with a slash, so a ticket that was cut short is refused. Later versions may append
-// more.
+// field ends with a slash, so a ticket that was cut short is refused. Later versions may put
+// more before the signature.
 #include "protocol/ticket.h"
 
 #include <algorithm>
@@ -9,11 +9,13 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "protocol/handshake.h"
 
 namespace kvlane::protocol {
 namespace {
 
 constexpr std::string_view kTag = "kv1";
+constexpr std::string_view kUnsigned = "0";
 
 bool is_plain(char c) {
   return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
@@ -72,7 +74,7 @@ struct Fields {
 
 }  // namespace
 
-Result<Ticket> Ticket::parse(std::string_view text) {
+Result<Ticket> Ticket::parse(std::string_view text, const Secret& secret) {
   if (text.size() > kMaxTicketBytes) {
     return invalid("the ticket has {} bytes; the limit is {}", text.size(), kMaxTicketBytes);
   }
@@ -82,25 +84,37 @@ Result<Ticket> Ticket::parse(std::string_view text) {
   Ticket ticket{.address = fields.text(),
                 .incarnation = fields.number(),
                 .offer = fields.number(),
-                .key = {fields.number(), fields.number()},
+                .nonce = {fields.number(), fields.number()},
                 .lease = Duration(fields.number()),
                 .request_id = fields.text(),
                 .terms = {fields.count(), fields.number(), fields.number(), fields.number(),
                           fields.count(), fields.count(), fields.number()}};
-  if (!tagged || !fields.ok || ticket.lease <= Duration::zero() || ticket.lease > kMaxDuration) {
-    // Only its start, because the rest may be most of a key.
+  std::string_view signature = fields.next();
+  while (fields.ok && !fields.rest.empty()) signature = fields.next();
+  const bool signed_or_not = signature == kUnsigned || signature.size() == Secret::kSignatureBytes;
+  if (!tagged || !fields.ok || !signed_or_not || ticket.lease <= Duration::zero() ||
+      ticket.lease > kMaxDuration) {
+    // Only its start, because the rest may be most of a nonce.
     return invalid(
         "the text that starts {} is not a whole ticket; pass an offer's ticket unchanged",
         quote(text.substr(0, 24)));
   }
+  if (static_cast<bool>(secret) == (signature == kUnsigned)) return only_one_has_a_secret();
+  if (secret && !secret.has_signed(text.substr(0, text.size() - signature.size() - 1), signature)) {
+    return fail(ErrorKind::denied,
+                "the ticket's signature is wrong: it was altered, or prefill has another secret");
+  }
+  ticket.key = strong_digest(text);
   return ticket;
 }
 
-std::string Ticket::format() const {
-  return fmt::format("{}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{:x}/{:x}/", kTag,
-                     escape(address), incarnation, offer, key[0], key[1], lease.count(),
-                     escape(request_id), terms.num_tokens, terms.weights_version, terms.prompt,
-                     terms.model, terms.layers, terms.tp_size, terms.scales);
+std::string Ticket::format(const Secret& secret) const {
+  const std::string body =
+      fmt::format("{}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{:x}/{:x}/", kTag,
+                  escape(address), incarnation, offer, nonce[0], nonce[1], lease.count(),
+                  escape(request_id), terms.num_tokens, terms.weights_version, terms.prompt,
+                  terms.model, terms.layers, terms.tp_size, terms.scales);
+  return fmt::format("{}{}/", body, secret ? secret.sign(body) : kUnsigned);
 }
 
 }  // namespace kvlane::protocol

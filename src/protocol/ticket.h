@@ -6,6 +6,7 @@
 
 #include "kvlane/result.h"
 #include "protocol/ids.h"
+#include "protocol/secret.h"
 #include "protocol/terms.h"
 
 namespace kvlane::protocol {
@@ -14,18 +15,18 @@ inline constexpr std::size_t kMaxTicketBytes = 4096;
 
 // All that decode needs to find one offer and keep it alive.
 struct Ticket {
-  static Result<Ticket> parse(std::string_view text);
-  [[nodiscard]] std::string format() const;
+  // With a secret, the ticket must be signed with it; without one, it must not be signed.
+  static Result<Ticket> parse(std::string_view text, const Secret& secret = {});
+  [[nodiscard]] std::string format(const Secret& secret = {}) const;
 
   std::string address{};
   Incarnation incarnation = 0;
   Serial offer = 0;
-  OfferKey key{};
+  Nonce nonce{};
   Duration lease{};
   std::string request_id{};
   Terms terms{};
-
-  friend bool operator==(const Ticket&, const Ticket&) = default;
+  OfferKey key{};  // Of the text that it was parsed from.
 };
 
 }  // namespace kvlane::protocol

@@ -83,7 +83,8 @@ Cache make_cache(const std::vector<std::vector<PlaneArguments>>& arguments, std:
 Agent make_agent(const Cache& cache, std::string listen, std::string advertise,
                  std::string transport, bool shared_memory, double lease_seconds,
                  double peer_timeout_seconds, std::int64_t staging_bytes, bool allow_lossy,
-                 std::vector<std::string> peers) {
+                 std::vector<std::string> peers, const nb::bytes& secret_file,
+                 bool allow_unauthenticated) {
   const AgentOptions options{.listen = std::move(listen),
                              .advertise = std::move(advertise),
                              .transport = std::move(transport),
@@ -92,7 +93,9 @@ Agent make_agent(const Cache& cache, std::string listen, std::string advertise,
                              .peer_timeout_seconds = peer_timeout_seconds,
                              .staging_bytes = staging_bytes,
                              .allow_lossy = allow_lossy,
-                             .peers = std::move(peers)};
+                             .peers = std::move(peers),
+                             .secret_file = {secret_file.c_str(), secret_file.size()},
+                             .allow_unauthenticated = allow_unauthenticated};
   return unwrap(unlocked([&] { return Agent::create(cache, options); }));
 }
 
@@ -162,8 +165,10 @@ void bind_agent(nb::module_& module) {
       .def("stats",
            [](const Agent& self) {
              const AgentStats stats = self.stats();
-             return std::tuple(stats.requests, stats.peers, stats.staging_bytes);
+             return std::tuple(stats.requests, stats.peers, stats.staging_bytes,
+                               stats.pinned_blocks);
            })
+      .def("metrics", &Agent::metrics)
       .def("close", [](Agent& self) { unlocked([&] { self.close(); }); });
 }
 
@@ -171,6 +176,13 @@ void bind(nb::module_& module) {
   // At exit, objects that a daemon thread still holds would be reported as leaks.
   nb::set_leak_warnings(false);
   module.def("version", version);
+  module.def("recoveries", [] {
+    std::vector<std::tuple<std::string_view, std::string_view>> table;
+    for (ErrorKind kind{}; kind != ErrorKind::still_running;
+         kind = ErrorKind(static_cast<int>(kind) + 1))
+      table.emplace_back(name(kind), name(recovery(kind)));
+    return table;
+  });
   nb::class_<Array>(module, "Array")
       .def(nb::init<nb::handle, const std::optional<std::string>&>(), nb::arg("source").none(),
            nb::arg("dtype").none());

@@ -67,18 +67,6 @@ Result<Json> parse(std::string_view text, bool unique_keys) {
   return fail(ErrorKind::corrupt, "it holds {}, not a JSON object", describe(json));
 }
 
-// Beyond ASCII it writes escapes, which is right inside strings, the only place for such text.
-std::string from_utf16(std::string_view bytes) {
-  const std::size_t low = bytes.starts_with("\xFF") ? 0 : 1;
-  std::string text;
-  for (std::size_t i = 2; i + 1 < bytes.size(); i += 2) {
-    const unsigned unit = static_cast<std::uint8_t>(bytes[i + low]) |
-                          static_cast<std::uint8_t>(bytes[i + 1 - low]) << 8;
-    text += unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
-  }
-  return text;
-}
-
 // The length of the string or comment that `text` starts with, or else 1.
 std::size_t token_length(std::string_view text) {
   if (text.starts_with("//")) return std::min(text.find('\n'), text.size());
@@ -125,7 +113,7 @@ Result<Json> read_object(const Path& path) {
                 file.size(), kMaxJsonBytes);
   }
   KVLANE_ASSIGN(std::string text, file.read_text(0, file.size()));
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) text = from_utf16(text);
+  text = to_utf8(std::move(text));
   make_standard(text);
   return within(file.label(), parse(text, /*unique_keys=*/false));
 }

@@ -268,15 +268,6 @@ TEST(AgentOptionsTest, AnAdvertisedNameIsResolved) {
   EXPECT_TRUE(must(both.agent.pull(tickets, Blocks{1}, 4)).wait(kPatience));
 }
 
-TEST(AgentOptionsTest, AnAgentOnLoopbackDialsNothingElse) {
-  // Not a loopback address, though a dial would still stay on this host, at a port of our own.
-  Rank decode({}, {});
-  const std::string port = decode.agent.address().substr(decode.agent.address().find(':'));
-  const std::array tickets{"kv1/0.0.0.0" + port + "/1/1/1/1/1/r/8/0/0/0/2/1/0/"};
-  EXPECT_TRUE(
-      fails(must(decode.agent.pull(tickets, Blocks{1}, 4)).wait(kPatience), denied, "listen"));
-}
-
 TEST(Addresses, ParseAndFormat) {
   for (const char* text : {"127.0.0.1:7100", "[::1]:0", "pod-3.svc:65535"}) {
     EXPECT_EQ(must(Address::parse(text)).format(), text);

@@ -4,11 +4,13 @@
 #include <thread>
 #include <vector>
 
+#include "protocol/framer.h"
 #include "tests/support/results.h"
 
 namespace kvlane::test {
 namespace {
 
+using protocol::kMaxMessageBytes;
 using protocol::Message;
 using protocol::PeerId;
 
@@ -18,6 +20,7 @@ class Loop : public testing::Test {
   void start() {
     must(channel_->start(
         {.on_accept = [](const std::string& /*address*/) { return PeerId{2}; },
+         .on_turned_away = {},
          .on_message = [this](PeerId, Message m) { received_.push_back(std::move(m)); },
          .on_failure =
              [this](PeerId peer, const Error& error) {
@@ -25,7 +28,7 @@ class Loop : public testing::Test {
                ended_.set_value(error);
              },
          .on_timer = [this] { on_timer_(); }}));
-    channel_->dial(1, channel_->bound().address.format());
+    channel_->dial(1, channel_->bound().address.format(), 0);
   }
 
   // Why the accepting end stopped reading.
@@ -35,7 +38,7 @@ class Loop : public testing::Test {
     return error;
   }
 
-  std::unique_ptr<ControlChannel> channel_ = must(ControlChannel::listen({"127.0.0.1", 0}));
+  std::unique_ptr<ControlChannel> channel_ = must(ControlChannel::bind({"127.0.0.1", 0}, {}));
   std::function<void()> on_timer_;
   std::vector<Message> received_;
   std::promise<Error> ended_;
@@ -57,7 +60,7 @@ TEST_F(Loop, CallsKeepTheirOrderAcrossThreads) {
 
 TEST_F(Loop, LongMessagesArriveWholeUpToTheLimit) {
   start();
-  const protocol::Pull longest{.weights_version = std::string(kMaxMessageBytes - 150, 'v')};
+  const protocol::Pull longest{.weights_version = std::string(kMaxMessageBytes - 170, 'v')};
   channel_->send(1, longest);
   channel_->send(1, protocol::Pull{.weights_version = std::string(kMaxMessageBytes, 'v')});
   channel_->hang_up(1);

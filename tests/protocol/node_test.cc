@@ -176,7 +176,7 @@ TEST_F(Protocol, AnEmptyPullReleasesTheOfferAndNeedsNoPeer) {
   const auto [offered, ticket] = offer(prefill_);
   EXPECT_TRUE(outcome(pull(decode_, {ticket}, {.skip_tokens = 8})));
   EXPECT_TRUE(outcome(offered));
-  EXPECT_TRUE(outcome(pull(decode_, {"kv1/gone:1/1/1/1/1/1/r/8/0/0/0/2/1/0/"}, {}, 0)));
+  EXPECT_TRUE(outcome(pull(decode_, {"kv1/gone:1/1/1/1/1/1/r/8/0/0/0/2/1/0/0/"}, {}, 0)));
 }
 
 TEST_F(Protocol, MismatchesFailBothSidesByName) {
@@ -192,10 +192,10 @@ TEST_F(Protocol, MismatchesFailBothSidesByName) {
   check(add({.layers = 3}), {}, 8, "layers is 2 there and 3 here");
 }
 
-TEST_F(Protocol, AWrongKeyIsDeniedAndLeavesTheOfferAlone) {
+TEST_F(Protocol, AnAlteredTicketIsDeniedAndLeavesTheOfferAlone) {
   const auto [offered, text] = offer(prefill_);
   protocol::Ticket ticket = must(protocol::Ticket::parse(text));
-  ++ticket.key[1];
+  ++ticket.nonce[1];
   EXPECT_TRUE(fails(outcome(pull(decode_, {ticket.format()})), denied));
   pull(decode_, {ticket.format()}, {.skip_tokens = 8});
   EXPECT_TRUE(running(offered));
@@ -234,6 +234,34 @@ TEST_F(Protocol, AFrozenPeerIsLostAtTheTimeoutAndAQuietOneIsNot) {
   EXPECT_TRUE(running(pulled));
   pass(kPeerTimeout / 2);
   EXPECT_TRUE(fails(outcome(pulled), peer_lost, "nothing was heard"));
+}
+
+TEST_F(Protocol, ALinkThatDeliversNothingIsGivenUpButASlowOrIdleOneIsNot) {
+  const auto slow = pull(decode_, {offer(prefill_).second}, {.timeout_seconds = 600});
+  for (const ChunkRange& range : gather(prefill_, decode_)) {
+    pass(kPeerTimeout * 9 / 10);
+    insert(prefill_, decode_, range);
+  }
+  EXPECT_TRUE(outcome(slow));
+  pass(10 * kPeerTimeout);
+  EXPECT_EQ(decode_.node.peers(), 1U);
+
+  for (const bool sent : {true, false}) {
+    const auto stuck = pull(decode_, {offer(prefill_).second}, {.timeout_seconds = 600});
+    if (sent) gather(prefill_, decode_);
+    pass(kPeerTimeout * 3 / 2);
+    EXPECT_TRUE(fails(outcome(stuck), peer_lost, "the data link delivered nothing"));
+  }
+}
+
+TEST_F(Protocol, PeersAreLimited) {
+  const auto pulled = pull(decode_, {offer(prefill_).second});
+  settle();
+  for (std::size_t i = 1; i < protocol::kMaxPeers; ++i) must(prefill_.node.accept(now(), "caller"));
+  EXPECT_TRUE(fails(prefill_.node.accept(now(), "caller"), exhausted, "limit of 4096 peers"));
+  EXPECT_TRUE(fails(outcome(pull(prefill_, {offer(decode_).second})), exhausted, "4096 peers"));
+  transfer(prefill_, decode_);
+  EXPECT_TRUE(outcome(pulled));
 }
 
 TEST_F(Protocol, AReleaseStillCountsAfterTheLinkHasFailed) {
@@ -292,7 +320,7 @@ TEST_F(Protocol, OnlyTheRanksThatAreNeededMustAnswer) {
   EXPECT_TRUE(fails(outcome(pull(to, {offer(half).second, offer(other).second})), mismatch,
                     "disagree on the model"));
   const auto unreachable =
-      pull(decode_, {offer(half).second, "kv1/gone:1/99/1/1/1/1/request/8/0/0/0/2/1/0/"});
+      pull(decode_, {offer(half).second, "kv1/gone:1/99/1/1/1/1/request/8/0/0/0/2/1/0/0/"});
   EXPECT_TRUE(fails(outcome(unreachable), peer_lost, "gone:1"));
   EXPECT_TRUE(gather(half, decode_).empty());
 }
@@ -305,6 +333,7 @@ TEST_F(Protocol, APeerThatBreaksTheProtocolLosesOnlyItsConnection) {
   no_layers.cache.layers.clear();
   const std::vector<std::vector<protocol::Message>> scripts{
       {protocol::Renew{}},
+      {protocol::Challenge{}},
       {hello, hello},
       {no_layers},
       {protocol::Hello{.version = 3, .oldest_version = 2}},

@@ -24,7 +24,9 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"("total_layers":1,"tp_rank":0,"tp_size":1},)"
        R"("incarnation":18446744073709551615,"locality":"","oldest_version":1,)"
        R"("peer_timeout_ms":9,"transport":"","type":"hello","version":1,"wanted_incarnation":0})"},
-      {Heartbeat{}, R"({"type":"heartbeat"})"},
+      {Challenge{{1, 2}}, R"({"nonce":[1,2],"type":"challenge"})"},
+      {Proof{1, "ab"}, R"({"signature":"ab","type":"proof","wanted_incarnation":1})"},
+      {Heartbeat{3}, R"({"chunks":3,"type":"heartbeat"})"},
       {Goodbye{{ErrorKind::denied, "no"}},
        R"({"error":{"kind":"denied","message":"no"},"type":"goodbye"})"},
       {LinkAddress{std::string("\0\xFF", 2)}, R"({"address":"00ff","type":"link_address"})"},
@@ -32,7 +34,8 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"({"parts":[{"dtype":"uint8","first_head":0,"first_plane":0,"heads":2,"layer":1,"order":)"
        R"(["plane","token","head","dim"],"planes":1,"tile_units":4,"unit_bytes":8,)"
        R"("unit_tokens":1,"window":9}],"type":"use_plan"})"},
-      {UseScales{{{{0.5F}, {1, 2}}}}, R"({"scales":[[[0.5],[1.0,2.0]]],"type":"use_scales"})"},
+      {UseScales{{{{0.5F}, {1, 2}}}, 3},
+       R"({"id":3,"scales":[[[0.5],[1.0,2.0]]],"type":"use_scales"})"},
       {Claim{1, 2, {3, 4}, true},
        R"({"claim":1,"key":[3,4],"offer":2,"send_scales":true,"type":"claim"})"},
       {ClaimById{1, "r", 2}, R"({"claim":1,"request_id":"r","timeout_ms":2,"type":"claim_by_id"})"},
@@ -40,9 +43,9 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"({"claim":1,"lease_ms":2,"scales":[[[0.5]]],"terms":{"layers":7,"model":6,"num_tokens":3,)"
        R"("prompt":5,"scales":9,"tp_size":8,"weights_version":4},"type":"offered"})"},
       {Renew{1}, R"({"claim":1,"type":"renew"})"},
-      {protocol::Pull{1, 2, 3, "v", 4, 5},
+      {protocol::Pull{1, 2, 3, "v", 4, 5, 6},
        R"({"claim":1,"end_token":3,"first_token":2,"offered_scales":5,"prompt":4,"type":"pull",)"
-       R"("weights_version":"v"})"},
+       R"("weights_version":"v","wire_scales":6})"},
       {Release{1}, R"({"claim":1,"error":null,"type":"release"})"},
       {Release{1, Error{ErrorKind::cancelled, ""}},
        R"({"claim":1,"error":{"kind":"cancelled","message":""},"type":"release"})"},
@@ -91,14 +94,20 @@ TEST(Tickets, HaveTheDocumentedForm) {
                       {1, UINT64_MAX},       Duration(30000), "a/b \"\xC3\xA9",
                       {16, 1, 2, 3, 4, 5, 6}};
   const std::string text =
-      "kv1/[::1]:7100/abc/11/1/ffffffffffffffff/7530/a%2fb%20%22%c3%a9/10/1/2/3/4/5/6/";
+      "kv1/[::1]:7100/abc/11/1/ffffffffffffffff/7530/a%2fb%20%22%c3%a9/10/1/2/3/4/5/6/0/";
   EXPECT_EQ(ticket.format(), text);
-  EXPECT_EQ(must(Ticket::parse(text)), ticket);
-  EXPECT_EQ(must(Ticket::parse(text + "later/")), ticket);
+  EXPECT_EQ(must(Ticket::parse(text)).format(), text);
+  EXPECT_EQ(must(Ticket::parse(text + "later/0/")).format(), text);
   for (std::size_t length = 0; length < text.size(); ++length) {
     EXPECT_TRUE(fails(Ticket::parse(text.substr(0, length)), ErrorKind::invalid_argument))
         << length;
   }
+}
+
+TEST(Secrets, SignWithHmacSha256) {
+  // As Python's hmac and hashlib have them.
+  EXPECT_EQ(Secret("a secret of some length").sign("text"), "bf0463ba2f25d82f1b7fd74c85ee3ef6");
+  EXPECT_EQ(strong_digest("text"), (OfferKey{0x59f596b93e9e2d98, 0x76f3de94d1f433e6}));
 }
 
 TEST(Digests, AreXxh3OfLittleEndianIds) {
@@ -115,7 +124,8 @@ TEST(Tickets, TheLongestFitsTheLimit) {
       kMaxDuration,
       std::string(1024, ' '),
       {kMaxTokens, UINT64_MAX, UINT64_MAX, UINT64_MAX, kMaxLayers, kMaxRanks, UINT64_MAX}};
-  EXPECT_EQ(must(Ticket::parse(ticket.format())), ticket);
+  const Secret secret("secret");
+  EXPECT_EQ(must(Ticket::parse(ticket.format(secret), secret)).format(), ticket.format());
 }
 
 TEST(Tickets, MalformedOnesAreRefused) {
@@ -123,7 +133,7 @@ TEST(Tickets, MalformedOnesAreRefused) {
                            "kv1/h:1/1/1/1/1/ffffffffffffffff/r/", "kv1/h:1/1/1/1/1/1/%f/",
                            "kv1/h:1/1/1/1/1/1/%ff/", "kv1/h:1/1/1/1/1/1/a b/"}) {
     EXPECT_TRUE(
-        fails(Ticket::parse(std::string(text) + "1/0/0/0/1/1/0/"), ErrorKind::invalid_argument))
+        fails(Ticket::parse(std::string(text) + "1/0/0/0/1/1/0/0/"), ErrorKind::invalid_argument))
         << text;
   }
   EXPECT_TRUE(fails(Ticket::parse(std::string(4097, 'k')), ErrorKind::invalid_argument, "limit"));

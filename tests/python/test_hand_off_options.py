@@ -190,12 +190,6 @@ def test_a_cache_takes_a_shards_kv_scales(start, tmp_path):
     assert into[0, 0, :, 0].astype(int).tolist() == [2, 3]
 
 
-def test_a_ticket_with_another_id_for_its_scales_is_refused(start):
-    ticket = start(plane(1), scales=[[3]]).offer("r", [0], 4).ticket
-    with refused("corrupt", "was its ticket altered"):
-        start(plane()).pull(ticket.rsplit("/", 2)[0] + "/0/", [0], 4).wait(PATIENCE)
-
-
 @pytest.mark.parametrize(
     ("offered", "pulled", "agree"),
     [

@@ -191,6 +191,42 @@ TEST_P(Conformance, AStalledReceiverStopsItsSenderAndNoOther) {
   }));
 }
 
+TEST_P(Conformance, StalledReceiversThatHoldEverySlotStopNoOther) {
+  const auto c = make_transport();
+  std::vector<std::unique_ptr<Pair>> stalled;
+  for (int i = 0; i < 8; ++i) {  // There are 4 slots, and 2 rings.
+    Pair& pair = *stalled.emplace_back(std::make_unique<Pair>(*a_, *c, path()));
+    pair.connect();
+    ASSERT_TRUE(run_until([&] {
+      c->progress(false);
+      if (pair.lengths.empty()) pair.try_send(16);
+      return !pair.received.empty();
+    }));
+  }
+  for (const auto& pair : stalled) fill_window(*pair);
+
+  Pair healthy(*a_, *b_, path());
+  healthy.connect();
+  EXPECT_TRUE(deliver(healthy, 30));
+}
+
+TEST_P(Conformance, ConnectingToAnEndThatHasGoneHarmsNothing) {
+  for (int round = 0; round < 8; ++round) {
+    Pair pair(*a_, *b_, path());
+    const bool sender_goes = round % 2 == 0;
+    const std::string address = sender_goes ? pair.sender->address() : pair.receiver->address();
+    sender_goes ? pair.sender.reset() : pair.receiver.reset();
+    // Half of the time, its transport has not yet cleared up after it.
+    if (round % 4 >= 2) std::ignore = run_until([] { return false; }, 5ms);
+    std::ignore = sender_goes ? pair.receiver->connect(address) : pair.sender->connect(address);
+    EXPECT_FALSE(run_until([&] { return !pair.received.empty(); }, 5ms));
+
+    Pair next(*a_, *b_, path());
+    next.connect();
+    ASSERT_TRUE(deliver(next, 2));
+  }
+}
+
 TEST_P(Conformance, MoreLinksThanSlotsShareTheStaging) {
   std::vector<std::unique_ptr<Pair>> pairs;
   for (int i = 0; i < 12; ++i) {

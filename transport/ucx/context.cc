@@ -1,9 +1,13 @@
 #include "transport/ucx/context.h"
 
+#include <sys/eventfd.h>
+
+#include <array>
 #include <cstdlib>
 #include <iterator>
 #include <sstream>
 
+#include "core/descriptor.h"
 #include "core/error.h"
 
 namespace kvlane::transport::ucx {
@@ -11,6 +15,15 @@ namespace kvlane::transport::ucx {
 Result<> check(ucs_status_t status, std::string_view what, ErrorKind kind) {
   if (status == UCS_OK) return {};
   return fail(kind, "UCX: {}: {}", what, ucs_status_string(status));
+}
+
+Result<> check_spare_descriptors() {
+  std::array<Descriptor, 64> spare;
+  for (Descriptor& descriptor : spare) {
+    descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
+    if (!descriptor) return errno_error("UCX needs 64 spare descriptors; raise `ulimit -n`");
+  }
+  return {};
 }
 
 std::vector<std::vector<std::string>> printed_words(const std::function<void(FILE*)>& print) {
@@ -32,6 +45,7 @@ std::vector<std::vector<std::string>> printed_words(const std::function<void(FIL
 }
 
 Result<std::unique_ptr<Context>> Context::create(const Options& options) {
+  KVLANE_TRY(check_spare_descriptors());
   ucp_config_t* config = nullptr;
   KVLANE_TRY(check(ucp_config_read(nullptr, nullptr, &config), "can't read its UCX_ variables"));
   const std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> owner(config,
@@ -64,27 +78,24 @@ std::vector<std::string> Context::devices() const {
   return devices;
 }
 
-Result<Registration> Context::map(void* address, std::size_t bytes) {
+Result<Staging> Context::allocate(std::size_t bytes) {
+  KVLANE_ASSIGN(HostBuffer memory, HostBuffer::allocate(bytes));
   ucp_mem_map_params_t params{};
-  params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
-                      UCP_MEM_MAP_PARAM_FIELD_FLAGS;
-  params.address = address;
+  params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
+  params.address = memory.bytes().data();
   params.length = bytes;
-  params.flags = address == nullptr ? UCP_MEM_MAP_ALLOCATE : 0;
-  ucp_mem_h memory = nullptr;
-  KVLANE_TRY(check(ucp_mem_map(context_, &params, &memory),
+  ucp_mem_h registration = nullptr;
+  KVLANE_TRY(check(ucp_mem_map(context_, &params, &registration),
                    "can't register staging memory; check `ulimit -l`"));
-  return Registration(memory, Unmap{context_});
+  SlotPool slots(memory.bytes());
+  return Staging{std::move(memory), Registration(registration, Unmap{context_}), std::move(slots)};
 }
 
 Result<Staging*> Context::staging(Direction direction) {
   std::optional<Staging>& staging = direction == Direction::send ? send_ : receive_;
   if (!staging) {
     const std::size_t bytes = budget_bytes_ / 4 / kSlotBytes * kSlotBytes;
-    KVLANE_ASSIGN(HostBuffer memory, HostBuffer::allocate(bytes));
-    KVLANE_ASSIGN(Registration registration, map(memory.bytes().data(), bytes));
-    SlotPool slots(memory.bytes());
-    staging = Staging{std::move(memory), std::move(registration), std::move(slots)};
+    KVLANE_ASSIGN(staging, allocate(bytes));
     pool_bytes_ += bytes;
   }
   return &*staging;

@@ -24,6 +24,9 @@ namespace kvlane::transport::ucx {
 
 Result<> check(ucs_status_t status, std::string_view what, ErrorKind kind = ErrorKind::io);
 
+// UCX aborts if it runs out of descriptors at some points of setting up.
+Result<> check_spare_descriptors();
+
 // The words of each line that `print` writes. UCX 1.13 tells what it chose in no other way.
 std::vector<std::vector<std::string>> printed_words(const std::function<void(FILE*)>& print);
 
@@ -56,9 +59,9 @@ class Context {
   // As "tcp/lo" or "rc_mlx5/mlx5_0:1".
   [[nodiscard]] std::vector<std::string> devices() const;
 
-  // With a null `address`, UCX allocates the memory itself.
-  Result<Registration> map(void* address, std::size_t bytes);
   Result<Staging*> staging(Direction direction);
+  // Outside the budget.
+  Result<Staging> allocate(std::size_t bytes);
 
   [[nodiscard]] bool reserve_ring(std::size_t bytes);
   void release_ring(std::size_t bytes) { ring_bytes_ -= bytes; }

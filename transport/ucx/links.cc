@@ -104,8 +104,8 @@ class UcxReceiver final : public End<Link> {
   Result<> connect(std::string_view peer_address) override {
     KVLANE_ASSIGN(const LinkAddress address, LinkAddress::decode(peer_address));
     KVLANE_TRY(worker_.connect(address));
-    if (!address.ring.key.empty()) {
-      if (auto ring = MappedRing::map(worker_.endpoint(), address.ring)) {
+    if (address.ring.segment >= 0) {
+      if (auto ring = map_ring(address.ring)) {
         ring_ = std::move(*ring);
       } else {
         log_no_ring(ring.error());
@@ -133,7 +133,9 @@ class UcxReceiver final : public End<Link> {
       return;
     }
     if (route_.empty()) route_ = ring_ ? kRingRoute : worker_.route();
-    on_chunk_(ring_ ? std::span(ring_->slot(signal.slot), signal.value) : data);
+    on_chunk_(
+        ring_ ? std::span<const std::byte>(ring_->data() + signal.slot * kSlotBytes, signal.value)
+              : data);
 
     // Over a network a credit costs a system call on each side, so they go back in batches. The
     // sender always has the other half of the window.
@@ -144,7 +146,7 @@ class UcxReceiver final : public End<Link> {
   }
 
   std::function<void(std::span<const std::byte>)> on_chunk_;
-  std::optional<MappedRing> ring_;
+  std::optional<SharedBuffer> ring_;
   std::uint32_t owed_slots_ = 0;
 };
 

@@ -1,11 +1,14 @@
-// A window of slots in memory that UCX allocates and one receiver on the same host maps.
+// A window of slots in shared memory, which one receiver on the same host maps.
 //
 // The sender owns it and the receiver only reads, so a dead or frozen receiver can spoil nothing.
+// It isn't UCX's memory, because UCX 1.13 crashes on a key whose memory has gone or can't be
+// mapped.
 #pragma once
 
 #include <cstddef>
 #include <memory>
 
+#include "memory/shared_buffer.h"
 #include "transport/ucx/context.h"
 #include "transport/ucx/wire.h"
 
@@ -22,32 +25,20 @@ class Ring {
   Ring& operator=(const Ring&) = delete;
   ~Ring() { context_.release_ring(kRingBytes); }
 
-  [[nodiscard]] const RingAddress& address() const { return address_; }
-  [[nodiscard]] std::byte* slot(std::size_t index) const { return data_ + index * kSlotBytes; }
+  [[nodiscard]] RingAddress address() const { return {memory_.id(), token_}; }
+  [[nodiscard]] std::byte* slot(std::size_t index) const {
+    return memory_.data() + index * kSlotBytes;
+  }
 
  private:
   explicit Ring(Context& context) : context_(context) {}
 
   Context& context_;
-  Registration memory_{nullptr, Unmap{}};
-  std::byte* data_ = nullptr;
-  RingAddress address_;
+  SharedBuffer memory_;
+  std::uint64_t token_ = 0;
 };
 
 // The receiver's mapping. It stays valid after the sender has gone.
-class MappedRing {
- public:
-  static Result<MappedRing> map(ucp_ep_h endpoint, const RingAddress& address);
-
-  [[nodiscard]] const std::byte* slot(std::size_t index) const {
-    return data_ + index * kSlotBytes;
-  }
-
- private:
-  explicit MappedRing(ucp_rkey_h key) : key_(key, ucp_rkey_destroy) {}
-
-  std::unique_ptr<ucp_rkey, decltype(&ucp_rkey_destroy)> key_;
-  const std::byte* data_ = nullptr;
-};
+Result<SharedBuffer> map_ring(const RingAddress& address);
 
 }  // namespace kvlane::transport::ucx

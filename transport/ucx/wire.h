@@ -28,9 +28,8 @@ static_assert(sizeof(Signal) == 12);
 
 // How a receiver on the same host finds the sender's ring.
 struct RingAddress {
-  std::uint64_t address = 0;
-  std::uint64_t token = 0;  // The ring's first word, until it is attached.
-  std::string key{};        // Empty if there is no ring.
+  std::int32_t segment = -1;  // Negative if there is no ring.
+  std::uint64_t token = 0;    // The ring's first word, until it is attached.
 };
 
 struct LinkAddress {

@@ -1,12 +1,8 @@
 #include "transport/ucx/worker.h"
 
-#include <sys/eventfd.h>
-
 #include <algorithm>
-#include <array>
 #include <cstring>
 
-#include "core/descriptor.h"
 #include "core/error.h"
 
 namespace kvlane::transport::ucx {
@@ -17,16 +13,8 @@ constexpr unsigned kMessageId = 0;
 constexpr auto kSpinTime = std::chrono::microseconds(300);
 // How long a closed worker's operations get to complete before it is destroyed under them.
 constexpr auto kCloseTime = std::chrono::seconds(1);
-
-// UCX aborts if it runs out of descriptors at some points of setting up.
-Result<> check_spare_descriptors() {
-  std::array<Descriptor, 64> spare;
-  for (Descriptor& descriptor : spare) {
-    descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
-    if (!descriptor) return errno_error("a link needs 64 spare descriptors; raise `ulimit -n`");
-  }
-  return {};
-}
+// How long a link without any slot waits for the pool, before it gets a slot of its own.
+constexpr auto kStarvingTime = std::chrono::milliseconds(20);
 
 }  // namespace
 
@@ -131,17 +119,28 @@ bool Worker::send(const Signal& signal, bool eager,
   return true;
 }
 
-Worker::Operation* Worker::lend_slot(Direction direction, const Signal& signal) {
-  const auto staging = context_.staging(direction);
-  if (!staging) {
-    fail(staging.error());
-    return nullptr;
+Result<Worker::Operation> Worker::find_slot(Direction direction) {
+  KVLANE_ASSIGN(Staging * staging, context_.staging(direction));
+  const auto held = std::ranges::count(operations_, staging, &Operation::staging);
+  std::byte* slot = staging->slots.take(held);
+  if (slot == nullptr && held == 0) {
+    starving_since_ = starving_since_.value_or(Clock::now());
+    if (!own_slot_ && Clock::now() - *starving_since_ > kStarvingTime) {
+      KVLANE_ASSIGN(own_slot_, context_.allocate(kSlotBytes));
+    }
+    if (own_slot_) slot = (staging = &*own_slot_)->slots.take(0);
   }
-  std::byte* slot =
-      (*staging)->slots.take(std::ranges::count(operations_, *staging, &Operation::staging));
-  if (slot == nullptr) return nullptr;
-  return &operations_.emplace_back(
-      Operation{this, signal, *staging, {slot, kSlotBytes}, direction == Direction::receive});
+  if (slot == nullptr) return Operation{this};
+  starving_since_.reset();
+  return Operation{this, {}, staging, {slot, kSlotBytes}, direction == Direction::receive};
+}
+
+Worker::Operation* Worker::lend_slot(Direction direction, const Signal& signal) {
+  auto operation = find_slot(direction);
+  if (!operation) fail(operation.error());
+  if (!operation || operation->staging == nullptr) return nullptr;
+  operation->signal = signal;
+  return &operations_.emplace_back(*operation);
 }
 
 ucp_request_param_t Worker::params_for(Operation& operation) {

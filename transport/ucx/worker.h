@@ -41,7 +41,6 @@ class Worker {
   void listen(Handlers handlers) { handlers_ = std::move(handlers); }
   [[nodiscard]] LinkAddress address() const { return {context_.settings(), address_}; }
   Result<> connect(const LinkAddress& peer);
-  [[nodiscard]] ucp_ep_h endpoint() const { return endpoint_; }
   [[nodiscard]] bool usable() const { return endpoint_ != nullptr && !silenced_; }
   // The lanes that carry chunks, as "ucx tcp/lo".
   [[nodiscard]] std::string route() const;
@@ -88,6 +87,8 @@ class Worker {
 
   explicit Worker(Context& context) : context_(context) {}
 
+  // An operation, which has no staging if no slot is free.
+  Result<Operation> find_slot(Direction direction);
   // An operation with a staging slot, or null.
   Operation* lend_slot(Direction direction, const Signal& signal);
   static ucp_request_param_t params_for(Operation& operation);
@@ -106,6 +107,9 @@ class Worker {
   int descriptor_ = -1;
   Handlers handlers_;
   bool silenced_ = false;
+  // For when stalled peers sit on the whole pool.
+  std::optional<Staging> own_slot_;
+  std::optional<Clock::time_point> starving_since_;
   std::list<Operation> operations_;
   std::deque<Announced> announced_;
   bool parked_ = false;

@@ -4,7 +4,7 @@ from types import TracebackType
 from typing import NamedTuple, SupportsIndex, TypeAlias
 
 from . import _core
-from ._arguments import to_float, to_indices, to_int, to_list, to_text
+from ._arguments import Path, to_flag, to_float, to_indices, to_int, to_list, to_path, to_text
 from ._cache import Cache
 from ._errors import invalid
 from ._handles import Hold, Offer, Pull
@@ -19,6 +19,7 @@ class AgentStats(NamedTuple):
     requests: int  # Offers, holds and pulls that have not ended.
     peers: int  # Control connections.
     staging_bytes: int  # Allocated now.
+    pinned_blocks: int  # Of running offers and pulls, each counting its own.
 
 
 def _to_texts(name: str, values: str | Iterable[str]) -> list[str]:
@@ -58,6 +59,8 @@ class Agent:
         staging_bytes: int = 64 << 20,
         allow_lossy: bool = True,
         peers: str | Iterable[str] = (),
+        secret_file: Path | None = None,
+        allow_unauthenticated: bool = False,
     ) -> None:
         if not isinstance(cache, Cache):
             raise invalid(f"cache must be a kvlane.Cache, not {type(cache).__name__}")
@@ -66,12 +69,14 @@ class Agent:
             to_text("listen", listen),
             "" if advertise is None else to_text("advertise", advertise),
             to_text("transport", transport),
-            bool(shared_memory),
+            to_flag("shared_memory", shared_memory),
             to_float("lease_seconds", lease_seconds),
             to_float("peer_timeout_seconds", peer_timeout_seconds),
             to_int("staging_bytes", staging_bytes),
-            bool(allow_lossy),
+            to_flag("allow_lossy", allow_lossy),
             _to_texts("peer", peers),
+            b"" if secret_file is None else to_path("secret_file", secret_file),
+            to_flag("allow_unauthenticated", allow_unauthenticated),
         )
         # This runs at exit too, so that the last releases still reach the peers.
         weakref.finalize(self, self._core.close)
@@ -105,8 +110,8 @@ class Agent:
             to_int("readers", readers),
             to_text("weights_version", weights_version),
             _to_ids(token_ids),
-            bool(ready),
-            bool(by_id),
+            to_flag("ready", ready),
+            to_flag("by_id", by_id),
         )
         return Offer(handle, self)
 
@@ -201,6 +206,10 @@ class Agent:
 
     def stats(self) -> AgentStats:
         return AgentStats(*self._core.stats())
+
+    def metrics(self) -> str:
+        """In Prometheus's text format."""
+        return self._core.metrics()
 
     def close(self) -> None:
         """Cancels all requests, tells the peers, and returns once the cache is left alone."""

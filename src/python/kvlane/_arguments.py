@@ -37,6 +37,13 @@ def to_float(name: str, value: SupportsFloat) -> float:
     raise invalid(f"{name} must be one number, not {type(value).__name__}")
 
 
+def to_flag(name: str, value: object) -> bool:
+    # The text "false", as from an environment variable, would be true.
+    if isinstance(value, str | bytes):
+        raise invalid(f"{name} must be True or False, not {value!r:.64}")
+    return bool(value)
+
+
 def to_text(name: str, value: str) -> str:
     if not isinstance(value, str):
         raise invalid(f"{name} must be a str, not {type(value).__name__}")

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
-from ._errors import Error
+from ._errors import Error, Recovery
 
 _Arrays: TypeAlias = Array | Sequence[Array | None]
 _Scales: TypeAlias = Sequence[Sequence[Sequence[float]]]
@@ -10,6 +10,7 @@ _Allocate: TypeAlias = Callable[[str, str, list[int]], Array]
 _Progress: TypeAlias = Callable[[str, int, int], object]
 
 def version() -> str: ...
+def recoveries() -> list[tuple[str, Recovery]]: ...
 
 @final
 class Array:
@@ -72,6 +73,8 @@ class Agent:
         staging_bytes: int,
         allow_lossy: bool,
         peers: Sequence[str],
+        secret_file: bytes,
+        allow_unauthenticated: bool,
         /,
     ) -> Agent: ...
     def address(self) -> str: ...
@@ -101,7 +104,8 @@ class Agent:
         /,
     ) -> Handle: ...
     def poll(self) -> list[Handle]: ...
-    def stats(self) -> tuple[int, int, int]: ...
+    def stats(self) -> tuple[int, int, int, int]: ...
+    def metrics(self) -> str: ...
     def close(self) -> None: ...
 
 @final

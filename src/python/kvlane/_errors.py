@@ -1,5 +1,7 @@
 from typing import Literal, TypeAlias
 
+from . import _core
+
 Kind: TypeAlias = Literal[
     "invalid_argument",
     "mismatch",
@@ -13,6 +15,7 @@ Kind: TypeAlias = Literal[
     "unsupported",
     "io",
 ]
+Recovery: TypeAlias = Literal["retry", "recompute", "fix"]
 
 
 class Error(Exception):
@@ -22,6 +25,11 @@ class Error(Exception):
         super().__init__(kind, message)  # Both, so that it can be pickled.
         self.kind: Kind = kind
         self.message = message
+
+    @property
+    def recovery(self) -> Recovery:
+        """What to do about a hand-off that failed so; docs/api.md explains each."""
+        return dict(_core.recoveries())[self.kind]
 
     def __str__(self) -> str:
         return self.message

@@ -1,0 +1,91 @@
+#include "agent/trust.h"
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+
+#include "agent/address.h"
+#include "core/error.h"
+#include "core/text.h"
+
+namespace kvlane {
+namespace {
+
+// Any ticket lets its holder test guesses at leisure, so a short secret is none.
+constexpr std::size_t kMinSecretBytes = 16;
+constexpr std::size_t kMaxSecretBytes = 16384;
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// The error leaves out the path, which may be the secret itself, put in the wrong variable.
+Result<std::string> read_file(const std::string& path) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
+  if (!file) return errno_error("can't open the file that it names");
+  std::string bytes(kMaxSecretBytes + 1, '\0');
+  bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file.get()));
+  if (std::ferror(file.get()) != 0) return errno_error("can't read the file that it names");
+  return bytes;
+}
+
+// The same however an editor or a shell saved it.
+Result<protocol::Secret> to_secret(std::string text) {
+  if (text.size() > kMaxSecretBytes)
+    return invalid("the secret is over the limit of {} bytes", kMaxSecretBytes);
+  text = to_utf8(std::move(text));
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.erase(text.find_last_not_of(kSpace) + 1);
+  text.erase(0, text.find_first_not_of(kSpace));
+  if (text.size() >= kMinSecretBytes) return protocol::Secret(std::move(text));
+  return invalid("the secret has fewer than {} bytes; make one with `openssl rand -hex 32`",
+                 kMinSecretBytes);
+}
+
+Result<protocol::Secret> read_secret(const AgentOptions& options) {
+  const std::array<std::pair<const char*, std::string>, 2> files{
+      {{"secret_file", options.secret_file},
+       {"KVLANE_SECRET_FILE", environment("KVLANE_SECRET_FILE")}}};
+  for (const auto& [source, path] : files) {
+    if (path.empty()) continue;
+    KVLANE_ASSIGN(std::string text, within(source, read_file(path)));
+    return within(source, to_secret(std::move(text)));
+  }
+  const std::string text = environment("KVLANE_SECRET");
+  return text.empty() ? protocol::Secret() : within("KVLANE_SECRET", to_secret(text));
+}
+
+}  // namespace
+
+Result<Trust> Trust::create(const AgentOptions& options) {
+  KVLANE_TRY(protocol::check_openssl());
+  Trust trust;
+  KVLANE_ASSIGN(trust.secret_, read_secret(options));
+  for (const std::string& peer : options.peers) {
+    KVLANE_ASSIGN(const Address address, within("peers", Address::parse(peer)));
+    trust.peers_.insert(address.format());
+  }
+  return trust;
+}
+
+Result<> Trust::check_ticket_address(std::string_view text) const {
+  KVLANE_ASSIGN(const Address address, within("ticket", Address::parse(text)));
+  if (secret_ || (peers_.empty() ? address.is_loopback() : peers_.contains(address.format())))
+    return {};
+  return fail(
+      ErrorKind::denied,
+      "the ticket names {}, which is not {}; give both sides a secret, or list it in `peers`",
+      quote(text), peers_.empty() ? "on loopback" : "among this agent's peers");
+}
+
+Result<std::string> Trust::find_peer(std::string_view text) const {
+  KVLANE_ASSIGN(const Address address, within("peers", Address::parse(text)));
+  if (peers_.contains(address.format())) return address.format();
+  return fail(ErrorKind::denied,
+              "{} is not among this agent's peers; only those may be pulled from by id",
+              quote(text));
+}
+
+}  // namespace kvlane
