@@ -11,7 +11,8 @@ target_link_libraries(kvlane_test_support PUBLIC kvlane_cache kvlane_flags GTest
 function(kvlane_test part)
   list(TRANSFORM ARGN PREPEND ${part}/ OUTPUT_VARIABLE sources)
   add_executable(${part}_test ${sources})
-  target_link_libraries(${part}_test PRIVATE kvlane_${part} kvlane_test_support)
+  target_link_libraries(${part}_test PRIVATE
+    $<IF:$<TARGET_EXISTS:kvlane_${part}>,kvlane_${part},kvlane_agent> kvlane_test_support)
   gtest_discover_tests(${part}_test NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
     PROPERTIES LABELS ${part} ENVIRONMENT UCX_NET_DEVICES=lo)
 endfunction()
@@ -25,8 +26,21 @@ kvlane_test(weights weights_test.cc)
 kvlane_test(cache blocks_test.cc plan_test.cc)
 kvlane_test(transport conformance_test.cc)
 kvlane_test(protocol node_test.cc streaming_test.cc wire_test.cc)
-kvlane_test(agent agent_test.cc control_channel_test.cc fault_test.cc)
+kvlane_test(agent agent_test.cc control_channel_test.cc scenarios_test.cc)
+kvlane_test(faults link_test.cc peer.cc process_test.cc)
+add_executable(fault_peer faults/peer_main.cc)
+target_link_libraries(fault_peer PRIVATE kvlane_agent kvlane_flags)
+add_dependencies(faults_test fault_peer)
 kvlane_test(cli cli_test.cc)
+
+kvlane_test(fuzz seeds_test.cc)
+add_library(fuzz_targets STATIC fuzz/files.cc fuzz/main.cc fuzz/messages.cc fuzz/wire.cc)
+target_link_libraries(fuzz_targets PUBLIC kvlane_agent kvlane_weights kvlane_flags)
+target_link_libraries(fuzz_test PRIVATE fuzz_targets)
+if(KVLANE_SANITIZE MATCHES fuzzer)
+  add_executable(fuzzer fuzz/main.cc)
+  target_link_libraries(fuzzer PRIVATE fuzz_targets -fsanitize=fuzzer)
+endif()
 
 add_executable(simulate simulation/host.cc simulation/main.cc simulation/memory.cc
                         simulation/network.cc simulation/world.cc)

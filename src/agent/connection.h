@@ -46,12 +46,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
              std::optional<protocol::Handshake> handshake)
       : events_(events), framer_(std::move(handshake)), socket_(io), resolver_(io), timer_(io) {}
 
-  // If `room` is an error, the caller is only told that.
-  void adopt(Tcp::socket socket, Gate gate, protocol::Duration patience, const Result<>& room) {
+  void adopt(Tcp::socket socket, Gate gate, protocol::Duration patience) {
     socket_ = std::move(socket);
     gate_ = std::move(gate);
     begin();
-    if (!room) return report(room.error());
     if (framer_.trusted()) return pass_gate({});
     timer_.expires_after(patience);
     timer_.async_wait([self = shared_from_this(), patience](AsioError /*cancelled*/) {

@@ -45,6 +45,7 @@ class AsioChannel final : public ControlChannel {
     acceptor_.open(wanted.protocol());
     close_on_exec(acceptor_.native_handle());
     acceptor_.set_option(Tcp::acceptor::reuse_address(true));
+    acceptor_.non_blocking(true);
     acceptor_.bind(wanted);
     const Tcp::endpoint local = acceptor_.local_endpoint();
     bound_ = {address_of(local), local.address().is_loopback(), local.address().is_unspecified()};
@@ -125,20 +126,43 @@ class AsioChannel final : public ControlChannel {
     return std::make_shared<Connection>(io_, events_, std::move(handshake));
   }
 
+  // It waits first, because without a descriptor accept fails even if nobody is calling.
   void accept() {
     if (!acceptor_.is_open()) return;
-    acceptor_.async_accept(caller_, [this](AsioError error, Tcp::socket socket) {
+    acceptor_.async_wait(Tcp::acceptor::wait_read, [this](AsioError error) {
       if (!acceptor_.is_open()) return;
-      if (error) return pause_accepting(error);
+      Tcp::socket socket(io_);
+      acceptor_.accept(socket, caller_, error);
+      if (!error) {
+        greet(std::move(socket));
+      } else if (error != asio::error::would_block && !refuse_with_spare(error)) {
+        return pause_accepting(error);
+      }
       warned_of_pause_ = false;
-      if (!spare_) spare_ = Descriptor(eventfd(0, EFD_CLOEXEC));
-      greet(std::move(socket),
-            spare_ ? Result<>() : errno_error("it has no descriptor left; raise `ulimit -n`"));
       accept();
     });
   }
 
-  void greet(Tcp::socket socket, const Result<>& room) {
+  // Borrows the spare descriptor for just long enough to tell the caller why it is refused.
+  bool refuse_with_spare(AsioError cause) {
+    spare_ = Descriptor();
+    Tcp::socket socket(io_);
+    AsioError error;
+    acceptor_.accept(socket, caller_, error);
+    const bool accepted = !error;
+    if (accepted) {
+      const Error why = socket_error(ErrorKind::io, "it can't take a connection", cause);
+      protocol::Framer framer(std::nullopt);
+      framer.turn_away(why);
+      socket.send(asio::buffer(framer.take_output()), 0, error);
+      socket.close(error);
+      events_.on_turned_away(why.within("caller " + address_of(caller_).format()));
+    }
+    spare_ = Descriptor(eventfd(0, EFD_CLOEXEC));
+    return accepted;
+  }
+
+  void greet(Tcp::socket socket) {
     if (strangers_.size() == kMaxStrangers) {
       drop_stranger(fail(ErrorKind::exhausted, "{} callers may be proving the secret at once",
                          kMaxStrangers));
@@ -153,7 +177,7 @@ class AsioChannel final : public ControlChannel {
       if (!peer) events_.on_turned_away(peer.error().within("caller " + address));
       return peer;
     };
-    connection->adopt(std::move(socket), gate, identity_.patience, room);
+    connection->adopt(std::move(socket), gate, identity_.patience);
   }
 
   void drop_stranger(const Error& why) {
@@ -161,9 +185,8 @@ class AsioChannel final : public ControlChannel {
     oldest->abandon(why);
   }
 
-  // With no descriptor left, accepting fails at once and would spin.
+  // Accepting would fail again at once, and spin.
   void pause_accepting(AsioError error) {
-    if (std::exchange(spare_, Descriptor())) return accept();
     if (!std::exchange(warned_of_pause_, true))
       log(LogLevel::warning, "can't accept a peer: {}", error.message());
     accept_pause_.expires_after(std::chrono::milliseconds(50));
@@ -182,7 +205,6 @@ class AsioChannel final : public ControlChannel {
   std::unordered_map<PeerId, std::shared_ptr<Connection>> connections_;
   std::map<std::uint64_t, std::shared_ptr<Connection>> strangers_;  // Oldest first.
   std::uint64_t last_stranger_ = 0;
-  // Given up when there is no other, so that a caller can be told why it is refused.
   Descriptor spare_{eventfd(0, EFD_CLOEXEC)};
   bool warned_of_pause_ = false;
   Bound bound_;

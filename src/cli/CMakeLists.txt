@@ -15,7 +15,7 @@ file(CONFIGURE OUTPUT builtin_models.inc CONTENT "@entries@" @ONLY)
 # It moves KV through the public API alone; core and memory only lend it their helpers.
 kvlane_part(cli
   SOURCES bench.cc bench_report.cc demo.cc doctor.cc geometry.cc pool.cc process_pair.cc
-          sockets.cc weights.cc
+          soak.cc soak_report.cc soak_worker.cc sockets.cc weights.cc
   USES core memory
   LIBRARIES kvlane::kvlane nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 target_include_directories(kvlane_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -18,6 +18,8 @@ struct BenchOptions {
   int rounds = 15;
   int threads = 0;  // For insert. 0: the library's default.
   bool json = false;
+  bool soak = false;
+  std::int64_t requests = 100'000;  // Of the soak.
 };
 
 struct WeightsOptions {
@@ -30,6 +32,7 @@ struct WeightsOptions {
 };
 
 Result<> bench(const BenchOptions& options);
+Result<> soak(const BenchOptions& options);
 Result<> demo();
 Result<> doctor();
 Result<> inspect_weights(const WeightsOptions& options);

@@ -34,6 +34,15 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
   command.add_option("--threads", options.threads, "Threads for insert [one a core, up to 8]")
       ->check(CLI::Range(1, kMaxThreads));
   command.add_flag("--json", options.json, "Print JSON in place of the table");
+  auto* soak = command.add_flag("--soak", options.soak,
+                                "In place of timing: requests among cancellations and kills");
+  for (const char* timing :
+       {"--model", "--dtype", "--block-size", "--mib", "--tokens", "--rounds", "--threads"})
+    soak->excludes(timing);
+  command.add_option("--requests", options.requests, "Of the soak")
+      ->check(CLI::Range(2000, 1'000'000'000))
+      ->capture_default_str()
+      ->needs(soak);
 }
 
 // What `weights inspect` and `weights shard` have in common.
@@ -84,7 +93,7 @@ int run(int argc, char** argv) {
   });
   add_bench_options(
       *app.add_subcommand("bench", "Measure speed against this machine's ceilings")->callback([&] {
-        result = bench(bench_options);
+        result = bench_options.soak ? soak(bench_options) : bench(bench_options);
       }),
       bench_options);
   app.add_subcommand("doctor", "List libraries, transports and devices, and try them")

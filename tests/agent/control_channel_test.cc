@@ -25,13 +25,13 @@ class Loop : public testing::Test {
          .on_failure =
              [this](PeerId peer, const Error& error) {
                channel_->hang_up(peer);
-               ended_.set_value(error);
+               if (!std::exchange(failed_, true)) ended_.set_value(error);
              },
          .on_timer = [this] { on_timer_(); }}));
     channel_->dial(1, channel_->bound().address.format(), 0);
   }
 
-  // Why the accepting end stopped reading.
+  // Why the first end to fail did.
   Error finish() {
     Error error = ended_.get_future().get();
     channel_->stop();
@@ -41,6 +41,7 @@ class Loop : public testing::Test {
   std::unique_ptr<ControlChannel> channel_ = must(ControlChannel::bind({"127.0.0.1", 0}, {}));
   std::function<void()> on_timer_;
   std::vector<Message> received_;
+  bool failed_ = false;
   std::promise<Error> ended_;
 };
 
@@ -67,6 +68,18 @@ TEST_F(Loop, LongMessagesArriveWholeUpToTheLimit) {
   EXPECT_TRUE(fails(Result<>(finish()), ErrorKind::corrupt, "over the limit of 4194304"));
   ASSERT_EQ(received_.size(), 1U);
   EXPECT_EQ(std::get<protocol::Pull>(received_[0]).weights_version, longest.weights_version);
+}
+
+TEST_F(Loop, APeerThatReadsNothingIsGivenUpAtTheLimit) {
+  // All are queued before the channel's thread can read or write any.
+  on_timer_ = [this] {
+    for (int i = 0; i < 200; ++i)
+      channel_->send(1, protocol::Pull{.weights_version = std::string(1 << 20, 'v')});
+  };
+  start();
+  channel_->set_timer({});
+  EXPECT_TRUE(
+      fails(Result<>(finish()), ErrorKind::exhausted, "134217728 bytes of messages unread"));
 }
 
 }  // namespace

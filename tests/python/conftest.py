@@ -7,6 +7,8 @@ import pytest
 from support import Remote
 
 os.environ["UCX_NET_DEVICES"] = "lo"
+for name in ("KVLANE_SECRET", "KVLANE_SECRET_FILE"):
+    os.environ.pop(name, None)
 
 
 @pytest.fixture(params=[True, False], ids=["shared_memory", "tcp"])

@@ -1,6 +1,5 @@
-"""Agents in separate processes, which are sometimes killed or frozen."""
+"""An agent and its process: environment, ports, signals and exit. For faults, see tests/faults."""
 
-import resource
 import signal
 import socket
 import struct
@@ -13,11 +12,7 @@ import numpy as np
 import pytest
 
 import kvlane
-from support import BLOCK_SIZE, PATIENCE, make_arrays, make_cache, refused
-
-BLOCKS = 1024  # 64 MiB, which takes long enough to be interrupted.
-TOKENS = BLOCKS * BLOCK_SIZE
-OFFER_ALL = f"agent.offer('r', range({BLOCKS}), {TOKENS}).ticket"
+from support import PATIENCE, make_arrays, make_cache
 
 
 def pull_and_check(agent, arrays, peer, seed):
@@ -28,97 +23,12 @@ def pull_and_check(agent, arrays, peer, seed):
     return pull
 
 
-def stop_in_mid_stream(peer, agent, arrays):
-    """Returns a pull that had begun to arrive, and was not done, when its sender was frozen."""
-    for _ in range(20):
-        arrays[...] = 0
-        pull = agent.pull(peer(OFFER_ALL), range(BLOCKS), TOKENS)
-        while not arrays[0, 0, 0].any() and not pull.done():
-            pass
-        peer.process.send_signal(signal.SIGSTOP)
-        try:
-            pull.wait(0.2)
-        except TimeoutError:
-            return pull
-        peer.process.send_signal(signal.SIGCONT)
-    pytest.fail("every pull finished before its sender could be stopped")
-
-
-def test_a_killed_sender_fails_its_own_pulls_and_no_others(remote, shared_memory):
-    victim, survivor = remote(blocks=BLOCKS, seed=1), remote(seed=2)
-    arrays = make_arrays(BLOCKS + 2)
-    # So long that only the closed connection can explain the failure.
-    options = {"shared_memory": shared_memory, "peer_timeout_seconds": 3600}
-    with kvlane.Agent(make_cache(arrays), **options) as agent:
-        pull = stop_in_mid_stream(victim, agent, arrays)
-        ticket = survivor("agent.offer('r', [0], 16).ticket")
-        agent.pull(ticket, [BLOCKS], 16).wait(PATIENCE)
-        victim.process.kill()
-        with refused("peer_lost"):
-            pull.wait(10)
-        pull_and_check(agent, arrays, survivor, seed=2)
-
-
-def test_a_frozen_sender_is_noticed(remote, shared_memory):
-    peer, arrays = remote(blocks=BLOCKS, seed=1), make_arrays(BLOCKS)
-    options = {"shared_memory": shared_memory, "peer_timeout_seconds": 2}
-    with kvlane.Agent(make_cache(arrays), **options) as agent:
-        pull = stop_in_mid_stream(peer, agent, arrays)
-        with refused("peer_lost", "nothing was heard for 2000 ms"):
-            pull.wait(PATIENCE)
-        peer.process.send_signal(signal.SIGCONT)
-        agent.pull(peer(OFFER_ALL), range(BLOCKS), TOKENS).wait(PATIENCE)
-        assert np.array_equal(arrays, make_arrays(BLOCKS, seed=1))
-
-
-def test_a_sender_that_resumes_after_a_cancel_writes_nothing(remote, shared_memory):
-    peer, arrays = remote(blocks=BLOCKS, seed=1), make_arrays(BLOCKS + 1)
-    with kvlane.Agent(make_cache(arrays), shared_memory=shared_memory) as agent:
-        stop_in_mid_stream(peer, agent, arrays).cancel()
-        arrays[...] = 0
-        peer.process.send_signal(signal.SIGCONT)
-        agent.pull(peer("agent.offer('r', [0], 16).ticket"), [BLOCKS], 16).wait(PATIENCE)
-        assert not arrays[:, :, :BLOCKS].any()
-
-
-def test_a_killed_reader_does_not_pin_the_offer(remote, shared_memory):
-    arrays = make_arrays(BLOCKS, seed=1)
-    with kvlane.Agent(make_cache(arrays), shared_memory=shared_memory, lease_seconds=3600) as agent:
-        reader = remote(blocks=BLOCKS)
-        offer = agent.offer("r", range(BLOCKS), TOKENS)
-        reader.send(
-            f"agent.pull({offer.ticket!r}, range({BLOCKS}), {TOKENS}),"
-            f"any(arrays[0, 0, 0].any() for _ in iter(int, 1)),"
-            f"__import__('os').kill({reader.process.pid}, {signal.SIGKILL:d})"
-        )
-        reader.process.wait(PATIENCE)
-        try:
-            offer.wait(10)  # The reader may have been quick enough to finish.
-        except kvlane.Error:
-            assert offer.error.kind == "peer_lost"
-        assert agent.stats().requests == 0
-
-
 def test_a_reader_that_just_exits_still_releases_the_offer(remote):
     with kvlane.Agent(make_cache(make_arrays(4, seed=1))) as agent:
         offer, reader = agent.offer("r", [0], 16), remote()
         reader.send(f"agent.pull({offer.ticket!r}, [], 0), exit()")
         assert reader.process.wait(PATIENCE) == 0
         offer.wait(10)
-
-
-def test_after_a_restart_on_the_same_port_only_new_tickets_work(remote):
-    first, arrays = remote(seed=1), make_arrays(2)
-    with kvlane.Agent(make_cache(arrays)) as agent:
-        pull_and_check(agent, arrays, first, seed=1)
-        address, stale = first("agent.address, agent.offer('r', [0], 16).ticket")
-        first.process.kill()
-        first.process.wait()
-        with refused("peer_lost", address):
-            agent.pull(stale, [0], 16).wait(PATIENCE)
-        pull_and_check(agent, arrays, remote(seed=2, listen=address), seed=2)
-        with refused("expired"):
-            agent.pull(stale, [0], 16).wait(PATIENCE)
 
 
 @pytest.mark.parametrize(
@@ -155,18 +65,6 @@ def test_tcp_segments_too_large_for_the_reader_are_refused_by_name(remote):
     with kvlane.Agent(make_cache(make_arrays(2))) as agent:
         kind, message = failure_of_pull(reader, agent.offer("r", [0, 1], 32))
     assert (kind, "UCX_TCP_RX_SEG_SIZE only 65536" in message) == ("mismatch", True)
-
-
-def test_running_out_of_descriptors_fails_the_pull_and_not_the_process(remote, shared_memory):
-    reader = remote(shared_memory=shared_memory)
-    used = reader("len(__import__('os').listdir('/proc/self/fd'))")
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with kvlane.Agent(make_cache(make_arrays(2))) as agent:
-        for spare in range(3, 25):
-            resource.prlimit(reader.process.pid, resource.RLIMIT_NOFILE, (used + spare, hard))
-            assert failure_of_pull(reader, agent.offer("r", [0, 1], 32))[0] == "exhausted"
-        resource.prlimit(reader.process.pid, resource.RLIMIT_NOFILE, (used + 100, hard))
-        reader(f"agent.pull({agent.offer('r', [0], 16).ticket!r}, [0], 16).wait()")
 
 
 def test_a_daemon_thread_inside_a_copy_does_not_spoil_the_exit():

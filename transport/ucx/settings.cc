@@ -109,6 +109,8 @@ Result<Settings> configure(ucp_config_t* config, const Options& options) {
   KVLANE_TRY(set_default(config, "MM_SEG_SIZE", "1K"));
   // A peer that doesn't answer must not block the thread that serves the others.
   KVLANE_TRY(set_default(config, "TCP_CONN_NB", "y"));
+  // Heartbeats do that job. UCX's check needs a descriptor, and without one fails a healthy link.
+  KVLANE_TRY(set_default(config, "KEEPALIVE_INTERVAL", "inf"));
   // Only our own operations then write to our slots, so destroying a worker stops all writes.
   KVLANE_TRY(set_default(config, "RNDV_SCHEME", "get_zcopy"));
   return set_tcp_segments(config);

@@ -1,0 +1,230 @@
+// Routes requests between two prefill and two decode processes, cancels some, and keeps killing one
+// process of each kind. The other two live throughout, so that what they leak adds up.
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <map>
+#include <random>
+#include <thread>
+
+#include "cli/commands.h"
+#include "cli/process_pair.h"
+#include "cli/soak_report.h"
+#include "cli/soak_worker.h"
+#include "cli/sockets.h"
+#include "core/error.h"
+#include "core/random.h"
+
+namespace kvlane::cli {
+namespace {
+
+constexpr std::size_t kInFlight = 32;
+constexpr std::int64_t kRequestsPerKill = 500;
+constexpr std::int64_t kRequestsPerSample = 20'000;
+constexpr int kHangSeconds = 60;
+
+class Process {
+ public:
+  Process() = default;
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+  ~Process() { kill(); }
+
+  // Forks, so this process must have no other thread.
+  Result<> start(bool shared_memory) {
+    std::array<int, 2> ends{};
+    if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0) return errno_error("no socket");
+    socket_ = Descriptor(ends[0]);
+    const Descriptor far(ends[1]);
+    pid_ = fork();
+    if (pid_ != 0) return pid_ > 0 ? Result<>() : errno_error("can't start a process");
+    // Another worker's socket, kept open here, would hide the router's end from it.
+    constexpr int kOwn = STDERR_FILENO + 1;
+    dup2(far.get(), kOwn);
+    closefrom(kOwn + 1);
+    run_soak_worker(Descriptor(kOwn), shared_memory);
+    _exit(0);
+  }
+
+  void kill() {
+    if (pid_ <= 0) return;
+    ::kill(pid_, SIGKILL);
+    waitpid(std::exchange(pid_, 0), nullptr, 0);
+  }
+
+  [[nodiscard]] pid_t pid() const { return pid_; }
+  [[nodiscard]] int descriptor() const { return socket_.get(); }
+  // If it has died, receive says so.
+  void send(const Note& note) const {
+    std::ignore = send_all(socket_, std::as_bytes(std::span(&note, 1)));
+  }
+
+  Result<Note> receive() const {
+    Note note;
+    if (!receive_all(socket_, std::as_writable_bytes(std::span(&note, 1))))
+      return fail(ErrorKind::peer_lost, "process {} died by itself", pid_);
+    if (note.type == Note::Type::broken) return fail(ErrorKind::corrupt, "{}", note.text.data());
+    return note;
+  }
+
+ private:
+  pid_t pid_ = 0;
+  Descriptor socket_;
+};
+
+class Router {
+ public:
+  Result<SoakReport> run(std::int64_t total) {
+    const Stopwatch stopwatch;
+    for (std::size_t worker = 0; worker < workers_.size(); ++worker) KVLANE_TRY(start(worker));
+    // The first sample comes once the staging has been touched.
+    for (std::int64_t until = std::min(total / 2, kRequestsPerSample); report_.requests < total;
+         until = std::min(total, until + kRequestsPerSample)) {
+      KVLANE_TRY(route(until));
+      KVLANE_TRY(sample());
+    }
+    for (Process& worker : workers_) worker.kill();
+    report_.count_segments_left(pids_);
+    report_.seconds = stopwatch.seconds();
+    return report_;
+  }
+
+ private:
+  // Indices into workers_. The one after each is its twin, which gets killed.
+  static constexpr std::size_t kPrefill = 0;
+  static constexpr std::size_t kDecode = 2;
+
+  struct Request {
+    std::size_t prefill;
+    std::size_t decode;
+    Note pull;
+    bool disturbed;  // It may fail.
+    bool offering = true;
+    bool pulling = false;
+    Stopwatch age{};
+  };
+
+  std::int64_t below(std::int64_t end) { return static_cast<std::int64_t>(random_() % end); }
+
+  Result<> start(std::size_t worker) {
+    KVLANE_TRY(workers_[worker].start(/*shared_memory=*/worker % 2 == 0 || below(2) == 0));
+    pids_.insert(workers_[worker].pid());
+    return {};
+  }
+
+  void issue() {
+    const auto id = static_cast<std::uint64_t>(++report_.requests);
+    const std::int64_t tokens = 1 + below((below(10) == 0 ? 40 : 4) * kSoakBlockSize);
+    Note offer{Note::Type::offer, id, tokens};
+    Note pull{Note::Type::pull, id, tokens, below(5) == 0 ? below(tokens + 1) : 0};
+    const bool cancelled = below(10) == 0;
+    if (cancelled) (below(2) == 0 ? offer : pull).cancel_after_us = below(1000);
+    report_.cancellations += cancelled ? 1 : 0;
+    const Request request{kPrefill + below(2), kDecode + below(2), pull, cancelled};
+    requests_.emplace(id, request);
+    workers_[request.prefill].send(offer);
+  }
+
+  Result<> kill_and_restart(std::size_t victim) {
+    workers_[victim].kill();
+    ++report_.kills;
+    for (auto& [id, request] : requests_) {
+      if (request.prefill == victim) {
+        request.offering = false;
+        request.disturbed = true;
+      } else if (request.decode == victim && request.pull.text[0] != 0) {
+        // Even if its pull has ended, the release may not have left.
+        request.pulling = false;
+        request.disturbed = true;
+        // A few are left to their lease.
+        if (below(200) != 0) workers_[request.prefill].send({Note::Type::cancel, id});
+      }
+    }
+    std::erase_if(requests_,
+                  [](auto& entry) { return !entry.second.offering && !entry.second.pulling; });
+    return start(victim);
+  }
+
+  Result<> hear(std::size_t worker) {
+    KVLANE_ASSIGN(const Note note, workers_[worker].receive());
+    Request& request = requests_.at(note.request);
+    if (note.type == Note::Type::offered) {
+      request.pull.text = note.text;
+      request.pulling = true;
+      workers_[request.decode].send(request.pull);
+      return {};
+    }
+    if (note.failure && !request.disturbed) {
+      return fail(ErrorKind::corrupt, "request {} failed, though nothing was done to it: {}",
+                  note.request, note.text.data());
+    }
+    const bool pulled = worker == request.decode;
+    ++(pulled ? report_.pulls
+              : report_.offers)[std::string(note.failure ? name(*note.failure) : "ok")];
+    report_.bytes += note.bytes;
+    (pulled ? request.pulling : request.offering) = false;
+    if (!request.offering && !request.pulling) requests_.erase(note.request);
+    return {};
+  }
+
+  // Until that many requests have been made, and have ended.
+  Result<> route(std::int64_t until) {
+    while (report_.requests < until || !requests_.empty()) {
+      while (report_.requests < until && requests_.size() < kInFlight) {
+        issue();
+        if (report_.requests % kRequestsPerKill == 0)
+          KVLANE_TRY(kill_and_restart((below(2) == 0 ? kPrefill : kDecode) + 1));
+      }
+      if (!requests_.empty() && requests_.begin()->second.age.seconds() > kHangSeconds) {
+        return fail(ErrorKind::timed_out, "request {} has hung for {} s", requests_.begin()->first,
+                    kHangSeconds);
+      }
+      std::array<pollfd, 4> sockets{};
+      for (std::size_t i = 0; i < sockets.size(); ++i)
+        sockets[i] = {workers_[i].descriptor(), POLLIN, 0};
+      poll(sockets.data(), sockets.size(), 1000);
+      for (std::size_t i = 0; i < sockets.size(); ++i) {
+        if (sockets[i].revents != 0) KVLANE_TRY(hear(i));
+      }
+    }
+    return {};
+  }
+
+  // With nothing in flight, and no peer but each other, so that the samples compare.
+  Result<> sample() {
+    SoakReport::Sample& sample = report_.samples.emplace_back(report_.requests);
+    for (const Process& worker : workers_) {
+      worker.send({Note::Type::report});
+      KVLANE_ASSIGN(const Note note, worker.receive());
+      sample.pinned_blocks += note.stats.pinned_blocks;
+    }
+    for (const std::size_t kind : {kPrefill, kDecode}) KVLANE_TRY(kill_and_restart(kind + 1));
+    std::this_thread::sleep_for(std::chrono::milliseconds(1500));  // A link may take 1 s to close.
+    sample.prefill = Footprint::of(workers_[kPrefill].pid());
+    sample.decode = Footprint::of(workers_[kDecode].pid());
+    return {};
+  }
+
+  std::mt19937_64 random_{1};
+  std::array<Process, 4> workers_;
+  std::set<pid_t> pids_;
+  std::map<std::uint64_t, Request> requests_;
+  SoakReport report_;
+};
+
+}  // namespace
+
+Result<> soak(const BenchOptions& options) {
+  // Its own faults are nothing to warn of.
+  setenv("KVLANE_LOG", "off", /*replace=*/0);
+  setenv("KVLANE_SECRET", fmt::format("{:016x}{:016x}", secure_random(), secure_random()).c_str(),
+         1);
+  KVLANE_ASSIGN(const SoakReport report, within("soak", Router().run(options.requests)));
+  fmt::print("{}", options.json ? report.json() : report.table());
+  return within("soak", report.verdict());
+}
+
+}  // namespace kvlane::cli

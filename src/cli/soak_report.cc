@@ -1,0 +1,105 @@
+#include "cli/soak_report.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace kvlane::cli {
+namespace {
+
+// An allocator's own drift. Over a whole soak it comes to 50 bytes a request.
+constexpr std::int64_t kMostGrowthBytes = 4 << 20;
+
+double mib(std::int64_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
+
+std::string list(const std::map<std::string, std::int64_t>& outcomes) {
+  std::string text;
+  for (const auto& [outcome, count] : outcomes)
+    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", count, outcome);
+  return text;
+}
+
+Result<> check_flat(const Footprint& first, const Footprint& last) {
+  if (last.descriptors > first.descriptors) {
+    return fail(ErrorKind::exhausted, "descriptors rose from {} to {}", first.descriptors,
+                last.descriptors);
+  }
+  if (last.resident_bytes <= first.resident_bytes + kMostGrowthBytes) return {};
+  return fail(ErrorKind::exhausted, "memory rose from {} to {}", format_bytes(first.resident_bytes),
+              format_bytes(last.resident_bytes));
+}
+
+}  // namespace
+
+Footprint Footprint::of(pid_t process) {
+  const std::filesystem::path folder = fmt::format("/proc/{}", process);
+  std::int64_t mapped_pages = 0;
+  std::int64_t resident_pages = 0;
+  std::ifstream(folder / "statm") >> mapped_pages >> resident_pages;
+  return {resident_pages * sysconf(_SC_PAGESIZE),
+          std::distance(std::filesystem::directory_iterator(folder / "fd"), {})};
+}
+
+void SoakReport::count_segments_left(const std::set<pid_t>& processes) {
+  std::ifstream segments("/proc/sysvipc/shm");
+  for (std::string line; std::getline(segments, line);) {
+    std::string skipped;
+    pid_t creator = 0;
+    std::istringstream(line) >> skipped >> skipped >> skipped >> skipped >> creator;
+    segments_left += processes.contains(creator) ? 1 : 0;
+  }
+}
+
+Result<> SoakReport::verdict() const {
+  for (const Sample& sample : samples) {
+    if (sample.pinned_blocks != 0)
+      return fail(ErrorKind::exhausted, "{} blocks stayed pinned", sample.pinned_blocks);
+  }
+  if (segments_left != 0)
+    return fail(ErrorKind::exhausted, "{} segments of shared memory were left", segments_left);
+  KVLANE_TRY(within("prefill", check_flat(samples.front().prefill, samples.back().prefill)));
+  return within("decode", check_flat(samples.front().decode, samples.back().decode));
+}
+
+std::string SoakReport::table() const {
+  std::string text = fmt::format(
+      "{} requests in {:.0f} s, with {} cancellations and {} kills\n"
+      "offers: {}\npulls: {}\n{} pulled and verified; {} segments of shared memory left\n\n"
+      "requests  pinned blocks  prefill MiB  descriptors  decode MiB  descriptors\n",
+      requests, seconds, cancellations, kills, list(offers), list(pulls), format_bytes(bytes),
+      segments_left);
+  for (const auto& [after, pinned_blocks, prefill, decode] : samples) {
+    text += fmt::format("{:8}  {:13}  {:11.1f}  {:11}  {:10.1f}  {:11}\n", after, pinned_blocks,
+                        mib(prefill.resident_bytes), prefill.descriptors,
+                        mib(decode.resident_bytes), decode.descriptors);
+  }
+  return text;
+}
+
+std::string SoakReport::json() const {
+  using Json = nlohmann::ordered_json;
+  const auto of = [](const Footprint& footprint) {
+    return Json{{"resident_bytes", footprint.resident_bytes},
+                {"descriptors", footprint.descriptors}};
+  };
+  Json json{{"requests", requests}, {"cancellations", cancellations},
+            {"kills", kills},       {"bytes", bytes},
+            {"seconds", seconds},   {"offers", offers},
+            {"pulls", pulls},       {"segments_left", segments_left}};
+  for (const auto& [after, pinned_blocks, prefill, decode] : samples) {
+    json["samples"].push_back({{"requests", after},
+                               {"pinned_blocks", pinned_blocks},
+                               {"prefill", of(prefill)},
+                               {"decode", of(decode)}});
+  }
+  return json.dump(2) + "\n";
+}
+
+}  // namespace kvlane::cli

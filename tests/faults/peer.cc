@@ -1,0 +1,153 @@
+#include "tests/faults/peer.h"
+
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <sstream>
+#include <stdexcept>
+
+#include <fmt/core.h>
+
+#include "transport/transport.h"
+
+namespace kvlane::test {
+namespace {
+
+std::set<std::string> list_shared_files() {
+  std::set<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator("/dev/shm")) {
+    if (entry.path().filename().native().starts_with("ucx")) names.insert(entry.path());
+  }
+  return names;
+}
+
+}  // namespace
+
+Peer::Peer() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    throw std::runtime_error("no socket");
+  socket_ = Descriptor(ends[0]);
+  const Descriptor far(ends[1]);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO})
+    posix_spawn_file_actions_adddup2(&actions, far.get(), stream);
+  std::string program =
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename("fault_peer");
+  const std::array<char*, 2> arguments{program.data(), nullptr};
+  const int error =
+      posix_spawn(&pid_, program.c_str(), &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) throw std::runtime_error("can't start " + program);
+}
+
+Peer::~Peer() {
+  if (reaped_) return;
+  kill(pid_, SIGKILL);
+  waitpid(pid_, nullptr, 0);
+}
+
+void Peer::tell(const std::string& line) {
+  send(socket_.get(), (line + "\n").data(), line.size() + 1, MSG_NOSIGNAL);
+}
+
+std::string Peer::ask(const std::string& line) {
+  tell(line);
+  std::string answer;
+  for (char next = 0; read(socket_.get(), &next, 1) == 1; answer += next) {
+    if (next == '\n') return answer;
+  }
+  throw std::runtime_error("the peer died at: " + line);
+}
+
+std::string Peer::start(const AgentOptions& options) {
+  return ask(fmt::format("start {} {:d} {} {} {}", options.transport, options.shared_memory,
+                         options.listen, options.lease_seconds, options.peer_timeout_seconds));
+}
+
+Offered Peer::offer(int slot) {
+  static std::uint64_t last_prompt = 0;
+  const std::uint64_t prompt = ++last_prompt;
+  return {prompt, ask(fmt::format("offer {} {}", slot, prompt))};
+}
+
+void Peer::pull(const Offered& offered, int slot, double timeout_seconds) {
+  tell(fmt::format("pull {} {} {} {}", slot, offered.prompt, timeout_seconds, offered.ticket));
+}
+
+std::string Peer::wait(int slot, double seconds) {
+  return ask(fmt::format("wait {} {}", slot, seconds));
+}
+
+void Peer::fault(std::int64_t chunk, std::string_view kind, std::int64_t argument) {
+  ask(fmt::format("fault {} {} {}", chunk, kind, argument));
+}
+
+void Peer::signal(int number) {
+  if (reaped_) return;
+  kill(pid_, number);
+  if (number != SIGCONT) await_signal();
+}
+
+void Peer::await_signal() {
+  waitpid(pid_, &status_, WUNTRACED);
+  reaped_ = !WIFSTOPPED(status_);
+}
+
+bool Peer::exit() {
+  shutdown(socket_.get(), SHUT_WR);
+  await_signal();
+  return WIFEXITED(status_) && WEXITSTATUS(status_) == 0;
+}
+
+AgentOptions Faults::for_path(AgentOptions options) {
+  std::tie(options.transport, options.shared_memory) = GetParam();
+  return options;
+}
+
+Peer& Faults::spawn() { return peers_.emplace_back(); }
+
+Peer& Faults::add(const AgentOptions& options) {
+  Peer& peer = spawn();
+  EXPECT_THAT(peer.start(for_path(options)), testing::StartsWith("127.0.0.1:"));
+  return peer;
+}
+
+testing::AssertionResult Faults::hands_off(Peer& prefill, Peer& decode, int slot) {
+  decode.pull(prefill.offer(slot), slot);
+  const std::string pulled = decode.wait(slot);
+  if (pulled != "ok") return testing::AssertionFailure() << "the pull: " << pulled;
+  const std::string offered = prefill.wait(slot);
+  return testing::AssertionResult(offered == "ok") << "the offer: " << offered;
+}
+
+void Faults::SetUp() { shared_files_ = list_shared_files(); }
+
+void Faults::TearDown() {
+  std::set<pid_t> pids;
+  for (const Peer& peer : peers_) pids.insert(peer.pid());
+  peers_.clear();
+  std::ifstream segments("/proc/sysvipc/shm");
+  for (std::string line; std::getline(segments, line);) {
+    std::array<pid_t, 5> fields{};  // The last is its creator.
+    std::istringstream in(line);
+    for (pid_t& field : fields) in >> field;
+    EXPECT_FALSE(pids.contains(fields.back())) << "a segment was left: " << line;
+  }
+  EXPECT_THAT(list_shared_files(), testing::IsSubsetOf(shared_files_));
+}
+
+INSTANTIATE_TEST_SUITE_P(Paths, Faults,
+                         testing::Combine(testing::ValuesIn(transport::names()), testing::Bool()),
+                         [](const auto& path) {
+                           return fmt::format("{}_{}", std::get<0>(path.param),
+                                              std::get<1>(path.param) ? "shared_memory" : "tcp");
+                         });
+
+}  // namespace kvlane::test

@@ -1,0 +1,85 @@
+// A test's handle on an agent in another process, and the fixture that starts them.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <deque>
+#include <set>
+#include <string>
+#include <string_view>
+#include <tuple>
+
+#include <gmock/gmock.h>
+
+#include "core/descriptor.h"
+#include "kvlane/agent.h"
+
+namespace kvlane::test {
+
+inline constexpr double kPatience = 60;
+inline constexpr std::int64_t kLastChunk = 17;  // Of every request.
+
+struct Offered {
+  std::uint64_t prompt = 0;
+  std::string ticket;
+};
+
+// It has room for three requests at once, in the slots 0 to 2. Answers are "ok" or "kind: message".
+class Peer {
+ public:
+  Peer();
+  Peer(const Peer&) = delete;
+  Peer& operator=(const Peer&) = delete;
+  ~Peer();
+
+  // Returns the address.
+  std::string start(const AgentOptions& options);
+  Offered offer(int slot = 0);
+  void pull(const Offered& offered, int slot = 0, double timeout_seconds = 3600);
+  // If the request has ended, it checks the bytes and frees the blocks.
+  std::string wait(int slot = 0, double seconds = kPatience);
+  // That nothing is pinned, and that nothing has written to a free block.
+  std::string idle() { return ask("idle"); }
+  // See faulty_transport.h.
+  void fault(std::int64_t chunk, std::string_view kind, std::int64_t argument = 0);
+  // The others: "cancel SLOT", "close", "chunks", "descriptors SPARE", "isolate DEVICE" (into a
+  // network namespace of its own) and "run COMMAND".
+  std::string ask(const std::string& line);
+
+  [[nodiscard]] pid_t pid() const { return pid_; }
+  void signal(int number);
+  // Until it has stopped or died.
+  void await_signal();
+  // As a program that just returns. Whether it did so cleanly.
+  bool exit();
+
+ private:
+  void tell(const std::string& line);
+
+  Descriptor socket_;
+  pid_t pid_ = 0;
+  bool reaped_ = false;
+  int status_ = 0;
+};
+
+// On every transport, with and without shared memory. No test may leave any of that behind.
+class Faults : public testing::TestWithParam<std::tuple<std::string_view, bool>> {
+ protected:
+  // So long that they can't be why a request ends.
+  static AgentOptions patient() { return {.lease_seconds = 3600, .peer_timeout_seconds = 3600}; }
+  static AgentOptions for_path(AgentOptions options);
+
+  Peer& spawn();
+  Peer& add(const AgentOptions& options = patient());
+  static testing::AssertionResult hands_off(Peer& prefill, Peer& decode, int slot = 0);
+
+  void SetUp() override;
+  void TearDown() override;
+
+ private:
+  std::deque<Peer> peers_;
+  std::set<std::string> shared_files_;
+};
+
+}  // namespace kvlane::test

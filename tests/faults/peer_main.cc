@@ -1,0 +1,185 @@
+// An agent on a faulty transport, in a process of its own, which obeys lines on standard input.
+// peer.h says what they mean. It checks every byte, and reuses a request's blocks once it has
+// ended.
+#include <sched.h>
+#include <sys/eventfd.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <array>
+#include <iostream>
+#include <numeric>
+#include <sstream>
+
+#include "agent/engine.h"
+#include "core/descriptor.h"
+#include "core/error.h"
+#include "protocol/requests.h"
+#include "tests/faults/faulty_transport.h"
+
+namespace kvlane::test {
+namespace {
+
+// A request fills one of the pool's slots, which makes 17 chunks: more than twice a window.
+constexpr std::int64_t kSlots = 3;
+constexpr std::int64_t kBlocks = 256;
+constexpr std::int64_t kTokens = kBlocks * 16;
+constexpr std::int64_t kSlotWords = kTokens * 256;
+
+std::uint64_t word_of(std::uint64_t prompt, std::int64_t index) {
+  return prompt == 0 ? 0 : ((prompt << 32) + index) * 0x9E3779B97F4A7C15;
+}
+
+class Server {
+ public:
+  Server() = default;
+  Server(const Server&) = delete;
+  Server& operator=(const Server&) = delete;
+  ~Server() {
+    if (engine_) engine_->close();
+  }
+
+  Result<std::string> obey(const std::string& verb, std::istream& in) {
+    if (verb == "start") return start(in);
+    if (verb == "offer" || verb == "pull") return request(verb == "offer", in);
+    if (verb == "wait") return wait(in);
+    if (verb == "chunks") return std::to_string(fault_.chunks());
+    if (verb == "idle") return idle();
+    if (verb == "descriptors") {
+      leave_descriptors(read<int>(in));
+    } else if (verb == "fault") {
+      const auto chunk = read<std::int64_t>(in);
+      fault_.arm(chunk, {read<std::string>(in), read<std::int64_t>(in)});
+    } else if (verb == "cancel") {
+      requests_.at(read<int>(in)).handle->cancel();
+    } else if (verb == "close") {
+      engine_->close();
+    } else if (verb == "isolate") {
+      // UCX finds devices in /sys, which must be that of the new namespace.
+      if (unshare(CLONE_NEWNET | CLONE_NEWNS) != 0 ||
+          mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
+          mount("sysfs", "/sys", "sysfs", 0, nullptr) != 0)
+        return errno_error("can't make a network namespace");
+      setenv("UCX_NET_DEVICES", read<std::string>(in).c_str(), 1);
+    } else if (std::string rest;
+               verb != "run" || !getline(in, rest) ||
+               std::system(rest.c_str()) != 0) {  // NOLINT(bugprone-command-processor)
+      return invalid("{}{} failed", verb, rest);
+    }
+    return "ok";
+  }
+
+ private:
+  struct Request {
+    std::uint64_t prompt = 0;
+    Result<Handle> handle = Error();
+  };
+
+  template <class T>
+  static T read(std::istream& in) {
+    T value{};
+    in >> value;
+    return value;
+  }
+
+  Result<std::string> start(std::istream& in) {
+    AgentOptions options;
+    in >> options.transport >> options.shared_memory >> options.listen >> options.lease_seconds >>
+        options.peer_timeout_seconds;
+    const TensorView array{words_.data(), DType::bfloat16, {}, {kSlots * kBlocks, 16, 8, 128}};
+    KVLANE_ASSIGN(LocalCache cache, LocalCache::create({{{array}}}, {}));
+    const auto make_transport =
+        [&](const transport::Options& settings) -> Result<std::unique_ptr<transport::Transport>> {
+      KVLANE_ASSIGN(auto real, transport::create(options.transport, settings));
+      return std::make_unique<FaultyTransport>(std::move(real), fault_);
+    };
+    KVLANE_ASSIGN(engine_, Engine::create(std::make_shared<const LocalCache>(std::move(cache)),
+                                          options, make_transport));
+    return engine_->address();
+  }
+
+  void fill(std::int64_t slot, std::uint64_t prompt) {
+    for (std::int64_t i = 0; i < kSlotWords; ++i)
+      words_[slot * kSlotWords + i] = word_of(prompt, i);
+  }
+
+  [[nodiscard]] bool holds(std::int64_t slot, std::uint64_t prompt) const {
+    for (std::int64_t i = 0; i < kSlotWords; ++i) {
+      if (words_[slot * kSlotWords + i] != word_of(prompt, i)) return false;
+    }
+    return true;
+  }
+
+  Result<std::string> request(bool offer, std::istream& in) {
+    const auto slot = read<std::int64_t>(in);
+    Request& request = requests_.at(slot);
+    request.prompt = read<std::uint64_t>(in);
+    std::vector<std::int64_t> blocks(kBlocks);
+    std::iota(blocks.rbegin(), blocks.rend(), slot * kBlocks);
+    const LocalCache& cache = engine_->cache();
+    if (offer) {
+      fill(slot, request.prompt);
+      request.handle = engine_->offer(
+          protocol::make_offer(cache, "r", blocks, kTokens, {}, {1, request.prompt}).value());
+      return Offer(request.handle.value()).ticket();
+    }
+    const PullOptions options{.timeout_seconds = read<double>(in)};
+    auto spec = protocol::make_pull(cache, std::array{read<std::string>(in)}, blocks, kTokens,
+                                    options, engine_->trust().secret());
+    request.handle = spec ? engine_->pull(std::move(*spec)) : spec.error();
+    return "";  // A fault may stop the process before it could answer.
+  }
+
+  Result<std::string> wait(std::istream& in) {
+    const auto slot = read<std::int64_t>(in);
+    const auto& [prompt, handle] = requests_.at(slot);
+    const Result<> outcome = handle ? handle->wait(read<double>(in)) : handle.error();
+    if (!outcome && outcome.error().kind == ErrorKind::still_running) return outcome.error();
+    const bool wrong = outcome && !holds(slot, prompt);
+    fill(slot, 0);
+    KVLANE_TRY(Result<>(outcome));
+    return wrong ? "wrong bytes" : "ok";
+  }
+
+  Result<std::string> idle() {
+    if (!std::ranges::all_of(words_, [](std::uint64_t word) { return word == 0; }))
+      return "a free block was written";
+    const AgentStats stats = engine_->stats();
+    return stats.requests == 0 && stats.pinned_blocks == 0 ? "ok" : "blocks are pinned";
+  }
+
+  // Negative: gives them all back.
+  void leave_descriptors(int spare) {
+    hoard_.clear();
+    if (spare < 0) return;
+    const rlimit limit{512, 512};
+    setrlimit(RLIMIT_NOFILE, &limit);
+    while (hoard_.emplace_back(eventfd(0, 0))) continue;
+    hoard_.resize(hoard_.size() - 1 - spare);
+  }
+
+  std::vector<std::uint64_t> words_ = std::vector<std::uint64_t>(kSlots * kSlotWords);
+  std::array<Request, kSlots> requests_;
+  std::vector<Descriptor> hoard_;
+  Fault fault_;
+  std::shared_ptr<Engine> engine_;
+};
+
+}  // namespace
+}  // namespace kvlane::test
+
+int main() {  // NOLINT(bugprone-exception-escape)
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  setenv("KVLANE_SECRET", "a secret for the fault tests", 1);
+  kvlane::test::Server server;
+  for (std::string line, verb; std::getline(std::cin, line);) {
+    std::istringstream in(line);
+    in >> verb;
+    const auto reply = server.obey(verb, in);
+    if (!reply) std::cout << name(reply.error().kind) << ": " << reply.error().message << '\n';
+    if (reply && !reply->empty()) std::cout << *reply << '\n';
+    std::cout.flush();
+  }
+}

@@ -1,0 +1,207 @@
+// Processes that are killed, frozen, restarted, closed or out of descriptors.
+#include <csignal>
+
+#include "tests/faults/peer.h"
+
+namespace kvlane::test {
+namespace {
+
+using testing::AllOf;
+using testing::AnyOf;
+using testing::HasSubstr;
+using testing::StartsWith;
+
+constexpr double kPeerTimeout = 1;
+
+// A killed peer must be noticed within a second, and a frozen one by the heartbeat deadline.
+AgentOptions options_for(int signal) {
+  return {.lease_seconds = 3600, .peer_timeout_seconds = signal == SIGKILL ? 3600 : kPeerTimeout};
+}
+double deadline_for(int signal) { return signal == SIGKILL ? 1 : kPeerTimeout + 0.5; }
+
+// Chunk 0 is before the transfer.
+void strike(Peer& victim, int signal, std::int64_t chunk) {
+  chunk == 0 ? victim.signal(signal) : victim.fault(chunk, "signal", signal);
+}
+
+TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
+  for (const int signal : {SIGKILL, SIGSTOP}) {
+    Peer& decode = add(options_for(signal));
+    Peer& bystander = add();
+    for (const auto& [connected, chunk] :
+         {std::pair{false, 0L}, {true, 0L}, {false, 1L}, {true, 9L}, {true, kLastChunk}}) {
+      SCOPED_TRACE(testing::Message() << "signal " << signal << " at chunk " << chunk);
+      Peer& prefill = add();
+      ASSERT_TRUE(!connected || hands_off(prefill, decode));
+      const Offered offered = prefill.offer();
+      strike(prefill, signal, chunk);
+      decode.pull(offered);
+      decode.pull(bystander.offer(), 1);
+      if (chunk != 0) prefill.await_signal();
+      // All of its bytes may be on their way by then.
+      EXPECT_THAT(decode.wait(0, deadline_for(signal)),
+                  AnyOf(StartsWith("peer_lost"), chunk == kLastChunk ? "ok" : ""));
+      EXPECT_EQ(decode.wait(1), "ok");
+      EXPECT_EQ(bystander.wait(), "ok");
+      prefill.signal(SIGCONT);
+      EXPECT_TRUE(hands_off(signal == SIGSTOP ? prefill : bystander, decode, 2));
+      EXPECT_EQ(decode.idle(), "ok");
+    }
+  }
+}
+
+TEST_P(Faults, DecodeIsKilledOrFrozenDuringATransferOrBeforeItsRelease) {
+  for (const int signal : {SIGKILL, SIGSTOP}) {
+    Peer& prefill = add(options_for(signal));
+    Peer& bystander = add();
+    for (const std::int64_t chunk : {1L, kLastChunk}) {
+      SCOPED_TRACE(testing::Message() << "signal " << signal << " at chunk " << chunk);
+      Peer& decode = add();
+      strike(decode, signal, chunk);
+      decode.pull(prefill.offer());
+      decode.await_signal();
+      EXPECT_THAT(prefill.wait(0, deadline_for(signal)), StartsWith("peer_lost"));
+      EXPECT_TRUE(hands_off(prefill, bystander));
+      EXPECT_EQ(prefill.idle(), "ok");
+      if (signal == SIGKILL) continue;
+      // The blocks have been reused, so it may succeed only on what was read before.
+      decode.signal(SIGCONT);
+      EXPECT_THAT(decode.wait(), AnyOf(StartsWith("peer_lost"), chunk == kLastChunk ? "ok" : ""));
+      EXPECT_TRUE(hands_off(prefill, decode));
+    }
+  }
+}
+
+TEST_P(Faults, DecodeIsKilledOrFrozenBeforeItPullsAndTheLeaseFreesTheBlocks) {
+  Peer& prefill = add({.lease_seconds = 1});
+  for (const int signal : {SIGKILL, SIGSTOP}) {
+    Peer& decode = add();
+    ASSERT_TRUE(hands_off(prefill, decode));
+    decode.signal(signal);
+    decode.pull(prefill.offer());
+    EXPECT_THAT(prefill.wait(0, 1.5), StartsWith("expired"));
+    EXPECT_EQ(prefill.idle(), "ok");
+    decode.signal(SIGCONT);
+    EXPECT_THAT(signal == SIGSTOP ? decode.wait() : "expired", StartsWith("expired"));
+  }
+}
+
+TEST_P(Faults, AHandOffStandsWhenEitherSideIsKilledOrFrozenAfterIt) {
+  for (const int signal : {SIGKILL, SIGSTOP}) {
+    for (const bool prefill_goes : {true, false}) {
+      Peer& prefill = add();
+      Peer& decode = add();
+      decode.pull(prefill.offer());
+      ASSERT_EQ(prefill.wait(), "ok");
+      (prefill_goes ? prefill : decode).signal(signal);
+      EXPECT_EQ(prefill_goes ? decode.wait() : prefill.idle(), "ok");
+      EXPECT_TRUE((prefill_goes ? decode : prefill).exit());
+    }
+  }
+}
+
+TEST_P(Faults, AfterARestartOnTheSamePortOldTicketsFailAndNewOnesWork) {
+  Peer& decode = add();
+  Peer& first = spawn();
+  const std::string address = first.start(for_path({}));
+  ASSERT_TRUE(hands_off(first, decode));
+  const Offered stale = first.offer();
+  first.signal(SIGKILL);
+  decode.pull(stale);
+  EXPECT_THAT(decode.wait(0, 1), AllOf(StartsWith("peer_lost"), HasSubstr(address)));
+
+  Peer& second = add({.listen = address});
+  EXPECT_TRUE(hands_off(second, decode));
+  decode.pull(stale);
+  EXPECT_THAT(decode.wait(), StartsWith("expired"));
+  EXPECT_TRUE(hands_off(second, decode));
+}
+
+TEST_P(Faults, ALeaseThatLapsesBeforeOrInTheMiddleOfAReadFailsThePull) {
+  Peer& decode = add();
+  Peer& hasty = add({.lease_seconds = 0.05});
+  const Offered lapsed = hasty.offer();
+  EXPECT_THAT(hasty.wait(), StartsWith("expired"));
+  hasty.offer();
+  decode.pull(lapsed);
+  EXPECT_THAT(decode.wait(), StartsWith("expired"));
+
+  Peer& prefill = add({.lease_seconds = 1, .peer_timeout_seconds = 3600});
+  decode.fault(2, "signal", SIGSTOP);
+  decode.pull(prefill.offer());
+  decode.await_signal();
+  EXPECT_THAT(prefill.wait(), StartsWith("expired"));
+  prefill.offer();
+  decode.signal(SIGCONT);
+  EXPECT_THAT(decode.wait(), StartsWith("expired"));
+}
+
+TEST_P(Faults, AStalledTransferIsCancelledAndItsBlocksGoToAnotherRequest) {
+  Peer& decode = add();
+  Peer& other = add();
+  for (const int then : {SIGCONT, SIGKILL}) {
+    Peer& stalled = add();
+    stalled.fault(3, "signal", SIGSTOP);
+    decode.pull(stalled.offer());
+    stalled.await_signal();
+    decode.ask("cancel 0");
+    EXPECT_THAT(decode.wait(0, 0), StartsWith("cancelled"));
+    decode.pull(other.offer());
+    ASSERT_EQ(other.wait(), "ok");
+    stalled.signal(then);
+    // This one's chunks come behind the stale ones.
+    EXPECT_TRUE(hands_off(then == SIGCONT ? stalled : other, decode, 1));
+    EXPECT_EQ(decode.wait(), "ok");
+    EXPECT_EQ(decode.idle(), "ok");
+  }
+}
+
+TEST_P(Faults, EitherSideShutsDownWithWorkInFlight) {
+  for (const bool prefill_goes : {true, false}) {
+    Peer& prefill = add();
+    Peer& decode = add();
+    decode.fault(1, "slow", 100);
+    for (const int slot : {0, 1, 2}) decode.pull(prefill.offer(slot), slot);
+    while (decode.ask("chunks") == "0") continue;
+    Peer& leaver = prefill_goes ? prefill : decode;
+    Peer& stayer = prefill_goes ? decode : prefill;
+    leaver.ask("close");
+    for (const int slot : {0, 1, 2}) {
+      EXPECT_THAT(leaver.wait(slot, 0), StartsWith("cancelled"));
+      EXPECT_THAT(stayer.wait(slot), AnyOf(StartsWith("cancelled"), StartsWith("peer_lost")));
+    }
+    EXPECT_EQ(leaver.idle(), "ok");
+    EXPECT_TRUE(leaver.exit());
+    EXPECT_EQ(stayer.idle(), "ok");
+  }
+}
+
+TEST_P(Faults, WithoutDescriptorsNewPeersAreRefusedAndOldOnesGoOn) {
+  for (const bool prefill_lacks : {true, false}) {
+    Peer& short_of = spawn();
+    short_of.ask("descriptors 0");
+    EXPECT_THAT(short_of.start(for_path(patient())), StartsWith("exhausted"));
+    short_of.ask("descriptors -1");
+    ASSERT_THAT(short_of.start(for_path(patient())), StartsWith("127.0.0.1"));
+    Peer& known = add();
+    Peer& fresh = add();
+    const auto with = [&](Peer& other) {
+      return prefill_lacks ? std::tie(short_of, other) : std::tie(other, short_of);
+    };
+    ASSERT_TRUE(hands_off(get<0>(with(known)), get<1>(with(known))));
+
+    const auto [prefill, decode] = with(fresh);
+    for (const int spare : {0, 0, 1, 2, 5, 12, 30}) {
+      short_of.ask("descriptors " + std::to_string(spare));
+      decode.pull(prefill.offer());
+      EXPECT_THAT(decode.wait(), StartsWith("exhausted")) << spare;
+      prefill.ask("cancel 0");
+      EXPECT_TRUE(hands_off(get<0>(with(known)), get<1>(with(known)), 1));
+    }
+    short_of.ask("descriptors -1");
+    EXPECT_TRUE(hands_off(prefill, decode));
+  }
+}
+
+}  // namespace
+}  // namespace kvlane::test

@@ -1,0 +1,200 @@
+// An input's first byte says who gets the rest: 'p' prefill or 'd' decode, a message on each line,
+// or 'h' a handshake, as raw bytes. For decode, the line "#OFFSET BYTES" is a chunk.
+#include <algorithm>
+#include <sstream>
+
+#include "agent/chunk.h"
+#include "core/error.h"
+#include "protocol/framer.h"
+#include "protocol/node.h"
+#include "protocol/requests.h"
+#include "tests/fuzz/targets.h"
+
+namespace kvlane::fuzz {
+namespace {
+
+using namespace protocol;  // NOLINT(google-build-using-namespace)
+
+constexpr std::byte kForeign{0x45};
+constexpr std::int64_t kTokens = 7;
+
+// One layer of full attention and one with a window. The request's tokens are zeros, and all else
+// is foreign: no peer may read or write that.
+class Side {
+ public:
+  Side(DType dtype, std::int64_t block_size) {
+    const std::int64_t row = 2 * 4 * element_bytes(dtype);
+    bytes_.assign(4 * 4 * block_size * row, kForeign);
+    std::vector<Layer> layers(2);
+    for (std::int64_t plane = 0; plane < 4; ++plane) {
+      std::byte* first = &bytes_[plane * 4 * block_size * row];
+      layers[plane / 2].push_back({{first, dtype, {}, {4, block_size, 2, 4}}});
+      for (std::int64_t token = plane < 2 ? 0 : kTokens - 3; token < kTokens; ++token)
+        std::fill_n(
+            first + (tables_[0][token / block_size] * block_size + token % block_size) * row, row,
+            std::byte{});
+    }
+    pristine_ = bytes_;
+    const CacheOptions options{.scales = {{2, 3}, {}}, .groups = {{{0}}, {{1}, 3}}};
+    cache_ = std::make_shared<const LocalCache>(LocalCache::create(layers, options).value());
+  }
+
+  [[nodiscard]] Config config(Incarnation incarnation) const {
+    return {cache_, incarnation, "h:1", "fuzz", "", Duration(100), Duration(100)};
+  }
+  [[nodiscard]] const LocalCache& cache() const { return *cache_; }
+  [[nodiscard]] BlockTables tables() const { return tables_; }
+  [[nodiscard]] bool pristine() const { return bytes_ == pristine_; }
+
+ private:
+  Tables tables_{{3, 0, 2}, {3, 0, 2}};
+  std::vector<std::byte> bytes_;
+  std::vector<std::byte> pristine_;
+  std::shared_ptr<const LocalCache> cache_;
+};
+
+const Side& prefill() {
+  static const Side side(DType::bfloat16, 4);
+  return side;
+}
+
+const Side& decode_side() {
+  static const Side side(DType::float8_e4m3fn, 3);
+  return side;
+}
+
+std::string offer_on(Node& node) {
+  auto spec = make_offer(prefill().cache(), "r", prefill().tables(), kTokens,
+                         {.token_ids = std::vector<std::int64_t>(kTokens), .by_id = true}, {});
+  return node.offer({}, 1, std::move(spec.value())).value();
+}
+
+const std::string& ticket() {
+  static const std::string text = [] {
+    Node node(prefill().config(1));
+    return offer_on(node);
+  }();
+  return text;
+}
+
+// Returns whether the request succeeded.
+bool feed(Node& node, PeerId peer, std::string_view input, const auto& on_chunk_line) {
+  std::istringstream lines{std::string(input)};
+  Time now;
+  for (std::string line; std::getline(lines, line); node.tick(now += Duration(7))) {
+    if (line.starts_with('#')) {
+      on_chunk_line(line.substr(1));
+    } else if (auto message = decode(line)) {
+      KVLANE_ASSERT(encode(decode(encode(*message)).value()) == encode(*message));
+      node.receive(now, peer, std::move(*message));
+    }
+    while (const auto chunk = node.begin_gather(now, peer, 100)) {
+      std::vector<std::byte> slot(sizeof(ChunkHeader) + chunk->range.bytes);
+      pack(prefill().cache(), *chunk, slot, Stores::cached);
+      KVLANE_ASSERT(std::all_of(slot.begin() + sizeof(ChunkHeader), slot.end(),
+                                [](std::byte byte) { return byte == std::byte{}; }));
+      node.end_gather(*chunk);
+    }
+  }
+  node.close();
+  std::vector<End> ends;
+  for (Action& action : node.take_actions()) {
+    if (const auto* send = std::get_if<Send>(&action)) encode(send->message);
+    if (auto* end = std::get_if<End>(&action)) ends.push_back(std::move(*end));
+  }
+  KVLANE_ASSERT(ends.size() == 1 && node.requests() == 0);
+  return ends[0].outcome.has_value();
+}
+
+bool run_prefill(std::string_view input) {
+  Node node(prefill().config(1));
+  offer_on(node);
+  return feed(node, node.accept({}, "caller").value(), input, [](const std::string&) {});
+}
+
+bool run_decode(std::string_view input) {
+  const Side& side = decode_side();
+  Node node(side.config(2));
+  auto spec = make_pull(side.cache(), std::array{ticket()}, side.tables(), kTokens, {});
+  KVLANE_ASSERT(node.pull({}, 1, std::move(spec.value())));
+  return feed(node, 1, input, [&](const std::string& line) {
+    ChunkHeader header{{2, 1}};
+    std::istringstream(line) >> header.range.offset >> header.range.bytes;
+    const auto chunk = node.begin_insert(1, header.range);
+    if (!chunk) return;
+    unpack(side.cache(), *chunk, header,
+           std::vector<std::byte>(sizeof header + header.range.bytes));
+    KVLANE_ASSERT(side.pristine());
+    node.end_insert(*chunk, true, "");
+  });
+}
+
+Framer framer_for(Handshake::Side side) {
+  return Framer(Handshake(side, Secret("secret"), {1, static_cast<std::uint64_t>(side)}, 1));
+}
+
+bool run_handshake(std::string_view input) {
+  Framer framer = framer_for(Handshake::Side::prefill);
+  framer.send(Hello{});
+  std::string output;
+  for (; !input.empty(); input.remove_prefix(std::min<std::size_t>(7, input.size()))) {
+    framer.receive(input.substr(0, 7));
+    for (auto message = framer.next(); !message || *message; message = framer.next()) {
+      if (!message) return false;
+      KVLANE_ASSERT(framer.trusted());
+    }
+    output += framer.take_output();
+    KVLANE_ASSERT(framer.trusted() == (output.find("hello") != std::string::npos));
+  }
+  return framer.trusted();
+}
+
+bool run(std::string_view input) {
+  if (input.empty()) return false;
+  return (input[0] == 'p'   ? run_prefill
+          : input[0] == 'd' ? run_decode
+                            : run_handshake)(input.substr(1));
+}
+
+std::string script(char role, const std::vector<Message>& messages) {
+  std::string text(1, role);
+  for (const Message& message : messages) text += encode(message) + "\n";
+  return text;
+}
+
+std::vector<std::string> seeds() {
+  const auto hello = [](const Side& side, Incarnation incarnation) {
+    return Hello{.incarnation = incarnation,
+                 .peer_timeout_ms = 40,
+                 .transport = "fuzz",
+                 .cache = side.cache().description};
+  };
+  const Ticket parsed = Ticket::parse(ticket()).value();
+  const Plan plan = Plan::make(prefill().cache().description, decode_side().cache()).value();
+  const PlanScales scales =
+      scales_of(plan, {decode_side().cache().description, *decode_side().cache().scales->get()});
+  const protocol::Pull pull{1, 1, kTokens, "", parsed.terms.prompt, parsed.terms.scales, 5};
+
+  Framer caller = framer_for(Handshake::Side::decode);
+  caller.send(Heartbeat{});
+  caller.receive(framer_for(Handshake::Side::prefill).take_output());
+  std::ignore = caller.next();
+
+  return {script('p',
+                 {hello(decode_side(), 2), Claim{1, 1, parsed.key, true}, UsePlan{plan},
+                  UseScales{scales, 5}, LinkAddress{"a"}, pull, Renew{1}, Heartbeat{}, Release{1}}),
+          script('p',
+                 {hello(decode_side(), 2), ClaimById{1, "r", 9}, ClaimById{2, "later", 9},
+                  Release{2, Error{ErrorKind::cancelled, "x"}}, Unclaim{3}, Release{1}, Goodbye{}}),
+          script('d', {hello(prefill(), 1),
+                       Offered{1, 100, parsed.terms, prefill().cache().scales->get()->values},
+                       LinkAddress{"a"}, Heartbeat{2}, Refuse{2}}) +
+              "#100 60\n#0 100\n",
+          "h" + caller.take_output()};
+}
+
+}  // namespace
+
+Target messages() { return {"messages", run, seeds}; }
+
+}  // namespace kvlane::fuzz
