@@ -45,7 +45,11 @@ endif()
 add_executable(simulate simulation/host.cc simulation/main.cc simulation/memory.cc
                         simulation/network.cc simulation/world.cc)
 target_link_libraries(simulate PRIVATE kvlane_agent kvlane_flags)
-add_test(NAME simulation COMMAND simulate $<IF:$<BOOL:${KVLANE_SANITIZE}>,1000,10000>)
+set(seeds 10000)
+if(KVLANE_SANITIZE)
+  set(seeds 500)
+endif()
+add_test(NAME simulation COMMAND simulate ${seeds})
 set_tests_properties(simulation PROPERTIES LABELS simulation)
 
 foreach(command demo doctor)

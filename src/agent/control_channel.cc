@@ -163,6 +163,7 @@ class AsioChannel final : public ControlChannel {
   }
 
   void greet(Tcp::socket socket) {
+    std::erase_if(strangers_, [](const auto& entry) { return entry.second.expired(); });
     if (strangers_.size() == kMaxStrangers) {
       drop_stranger(fail(ErrorKind::exhausted, "{} callers may be proving the secret at once",
                          kMaxStrangers));
@@ -171,9 +172,8 @@ class AsioChannel final : public ControlChannel {
     const auto connection = make_connection(Handshake::Side::prefill, identity_.incarnation);
     strangers_[id] = connection;
     const auto gate = [this, id, address = address_of(caller_).format()](const Result<>& proven) {
-      auto admitted = std::move(strangers_.extract(id).mapped());
       Result<PeerId> peer = proven ? events_.on_accept(address) : proven.error();
-      if (peer) connections_[*peer] = std::move(admitted);
+      if (peer) connections_[*peer] = strangers_.extract(id).mapped().lock();
       if (!peer) events_.on_turned_away(peer.error().within("caller " + address));
       return peer;
     };
@@ -181,8 +181,8 @@ class AsioChannel final : public ControlChannel {
   }
 
   void drop_stranger(const Error& why) {
-    const auto oldest = strangers_.begin()->second;
-    oldest->abandon(why);
+    if (const auto oldest = strangers_.extract(strangers_.begin()).mapped().lock())
+      oldest->abandon(why);
   }
 
   // Accepting would fail again at once, and spin.
@@ -203,7 +203,8 @@ class AsioChannel final : public ControlChannel {
   asio::steady_timer timer_{io_};
   asio::steady_timer accept_pause_{io_};
   std::unordered_map<PeerId, std::shared_ptr<Connection>> connections_;
-  std::map<std::uint64_t, std::shared_ptr<Connection>> strangers_;  // Oldest first.
+  // Oldest first, and with those that have been refused but not yet closed.
+  std::map<std::uint64_t, std::weak_ptr<Connection>> strangers_;
   std::uint64_t last_stranger_ = 0;
   Descriptor spare_{eventfd(0, EFD_CLOEXEC)};
   bool warned_of_pause_ = false;

@@ -157,7 +157,7 @@ void Engine::carry_out(protocol::Action action) {
     } else if constexpr (std::is_same_v<A, protocol::Arrived>) {
       arrive(a);
     } else if constexpr (std::is_same_v<A, protocol::Warn>) {
-      log_lines_.emplace_back(LogLevel::warning, std::move(a.text));
+      log_about_peer(LogLevel::warning, std::move(a.text));
     } else if constexpr (std::is_same_v<A, protocol::Dial>) {
       control_->dial(a.peer, std::move(a.address), a.incarnation);
     } else if constexpr (std::is_same_v<A, protocol::Send>) {
@@ -176,8 +176,22 @@ void Engine::carry_out(protocol::Action action) {
 void Engine::note_disconnect(const Error& reason) {
   metrics_.disconnected(reason.kind);
   // Peers come and go, and any request that this fails says so itself.
-  log_lines_.emplace_back(reason.kind == ErrorKind::peer_lost ? LogLevel::info : LogLevel::warning,
-                          reason.message);
+  log_about_peer(reason.kind == ErrorKind::peer_lost ? LogLevel::info : LogLevel::warning,
+                 reason.message);
+}
+
+// Anyone who reaches the port can cause these, so they are rationed. The metrics count them all.
+void Engine::log_about_peer(LogLevel level, std::string text) {
+  constexpr int kLinesInTenSeconds = 100;
+  if (!log_enabled(level)) return;
+  const Time now = std::chrono::steady_clock::now();
+  if (now - peer_lines_since_ > std::chrono::seconds(10)) {
+    peer_lines_since_ = now;
+    peer_lines_ = 0;
+  }
+  if (peer_lines_ == kLinesInTenSeconds) return;
+  if (++peer_lines_ == kLinesInTenSeconds) text += " (more such lines are left out for up to 10 s)";
+  log_lines_.emplace_back(level, std::move(text));
 }
 
 void Engine::arrive(const protocol::Arrived& arrived) {

@@ -59,6 +59,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
                         const std::function<Result<>(RequestState&, protocol::Time)>& begin);
   void carry_out(protocol::Action action);
   void note_disconnect(const Error& reason);
+  void log_about_peer(LogLevel level, std::string text);
   void arrive(const protocol::Arrived& arrived);
   void end(protocol::End end);
 
@@ -79,6 +80,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::int64_t pinned_blocks_ = 0;
   std::deque<Handle> ended_;
   std::vector<std::pair<LogLevel, std::string>> log_lines_;
+  protocol::Time peer_lines_since_;
+  int peer_lines_ = 0;
 };
 
 }  // namespace kvlane

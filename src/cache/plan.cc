@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
+#include <set>
 #include <string>
 
 #include "core/error.h"
@@ -166,9 +167,15 @@ Result<Plan> Plan::make(const CacheDescription& prefill, const LocalCache& decod
 Result<> Plan::check(const CacheDescription& cache) const {
   KVLANE_TRY(check_range("the number of parts", std::ssize(parts), 1, kMaxLayers * kMaxPlanes));
   std::int64_t bytes = 0;
+  std::set<std::pair<std::int64_t, std::int64_t>> planes;
   for (const Part& part : parts) {
     KVLANE_TRY(check_part(part, cache));
     bytes += part.unit_bytes;
+    // So a pull costs no more memory than the cache's own shape needs.
+    for (std::int64_t plane = part.first_plane; plane < part.first_plane + part.planes; ++plane) {
+      if (!planes.emplace(part.layer, plane).second)
+        return invalid("plane {} of layer {} is in two parts", plane, part.layer);
+    }
   }
   return check_range("the bytes of a token", bytes, 1, kMaxTokenBytes);
 }

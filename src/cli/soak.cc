@@ -24,7 +24,7 @@ namespace {
 constexpr std::size_t kInFlight = 32;
 constexpr std::int64_t kRequestsPerKill = 500;
 constexpr std::int64_t kRequestsPerSample = 20'000;
-constexpr int kHangSeconds = 60;
+constexpr int kHangSeconds = 20;  // Less than a pull's timeout.
 
 class Process {
  public:
@@ -63,6 +63,9 @@ class Process {
   }
 
   Result<Note> receive() const {
+    pollfd readable{socket_.get(), POLLIN, 0};
+    if (poll(&readable, 1, kHangSeconds * 1000) == 0)
+      return fail(ErrorKind::timed_out, "process {} has hung for {} s", pid_, kHangSeconds);
     Note note;
     if (!receive_all(socket_, std::as_writable_bytes(std::span(&note, 1))))
       return fail(ErrorKind::peer_lost, "process {} died by itself", pid_);
@@ -157,9 +160,13 @@ class Router {
       workers_[request.decode].send(request.pull);
       return {};
     }
-    if (note.failure && !request.disturbed) {
-      return fail(ErrorKind::corrupt, "request {} failed, though nothing was done to it: {}",
-                  note.request, note.text.data());
+    const bool explained = request.disturbed && (note.failure == ErrorKind::cancelled ||
+                                                 note.failure == ErrorKind::peer_lost ||
+                                                 note.failure == ErrorKind::expired);
+    if (note.failure && !explained) {
+      return fail(ErrorKind::corrupt,
+                  "request {} failed, and no cancellation or kill explains it: {}", note.request,
+                  note.text.data());
     }
     const bool pulled = worker == request.decode;
     ++(pulled ? report_.pulls
@@ -199,6 +206,8 @@ class Router {
     for (const Process& worker : workers_) {
       worker.send({Note::Type::report});
       KVLANE_ASSIGN(const Note note, worker.receive());
+      if (note.stats.requests != 0)
+        return fail(ErrorKind::exhausted, "{} requests were left running", note.stats.requests);
       sample.pinned_blocks += note.stats.pinned_blocks;
     }
     for (const std::size_t kind : {kPrefill, kDecode}) KVLANE_TRY(kill_and_restart(kind + 1));

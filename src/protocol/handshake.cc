@@ -28,8 +28,11 @@ Proof Handshake::prove(Incarnation wanted) const {
 }
 
 Result<std::optional<Proof>> Handshake::receive(const Message& message) {
-  if (const auto* goodbye = std::get_if<Goodbye>(&message))
+  if (const auto* goodbye = std::get_if<Goodbye>(&message)) {
+    if (side_ == Side::prefill)
+      return only_one_has_a_secret();  // A stranger's words aren't logged.
     return Error{goodbye->error.kind, printable(goodbye->error.message)};
+  }
   if (!peer_nonce_) {
     const auto* challenge = std::get_if<Challenge>(&message);
     if (challenge == nullptr) return only_one_has_a_secret();

@@ -9,17 +9,13 @@
 
 namespace kvlane::protocol {
 
-Result<> Node::check_open() const {
-  if (closed_) return invalid("the agent is closed");
-  return {};
-}
-
 Result<> Node::admit_request() const {
   if (requests() >= kMaxRequests) {
     return fail(ErrorKind::exhausted, "the agent has reached its limit of {} requests in flight",
                 kMaxRequests);
   }
-  return check_open();
+  if (closed_) return invalid("the agent is closed");
+  return {};
 }
 
 Result<std::string> Node::offer(Time now, Serial serial, OfferSpec spec) {
@@ -65,7 +61,7 @@ void Node::close() {
 }
 
 Result<PeerId> Node::accept(Time now, std::string address) {
-  KVLANE_TRY(check_open());
+  if (closed_) return fail(ErrorKind::peer_lost, "the agent was closed");
   return peers_.accept(now, std::move(address));
 }
 

@@ -63,7 +63,6 @@ class Node {
   [[nodiscard]] std::size_t peers() const { return peers_.size(); }
 
  private:
-  Result<> check_open() const;
   Result<> admit_request() const;
   Result<> dispatch(Time now, Peer& peer, Message& message);
 

@@ -12,6 +12,10 @@ namespace {
 constexpr std::size_t kMaxClaimsPerPeer = std::size_t{1} << 18;
 constexpr std::size_t kRememberedCancels = 4096;
 
+Error all_readers_came(const OfferSpec& offer) {
+  return fail(ErrorKind::expired, "all {} readers of the offer have already come", offer.readers);
+}
+
 }  // namespace
 
 Result<> Offers::add(Time now, Serial serial, OfferSpec spec, OfferKey key) {
@@ -154,9 +158,13 @@ void Offers::on(Time now, const Peer& peer, const Renew& message) {
 void Offers::on(Time now, const Peer& peer, const Pull& message) {
   ClaimState* claim = find_claim(peer.id, message.claim);
   if (claim == nullptr || claim->pulled) return;
+  Offer& offer = offers_.at(claim->offer);
+  if (++offer.pulls[peer.id] > offer.spec.readers) {
+    unclaim(peer.id, message.claim);
+    return peers_.send(peer.id, Refuse{message.claim, all_readers_came(offer.spec)});
+  }
   claim->pulled = true;
-  auto admitted =
-      admit_pull(config_.cache->description, offers_.at(claim->offer).spec, peer, message);
+  auto admitted = admit_pull(config_.cache->description, offer.spec, peer, message);
   if (!admitted) {
     peers_.send(peer.id, Refuse{message.claim, admitted.error()});
     return release(peer, message.claim, admitted.error());
@@ -261,13 +269,11 @@ void Offers::finish(Serial serial, const Result<>& outcome) {
   offer.verdict = outcome;
   leases_.clear(serial);
   if (offer.spec.by_id) by_id_.erase(offer.spec.request_id);
-  const Error taken =
-      fail(ErrorKind::expired, "all {} readers of the offer have already come", offer.spec.readers);
   const bool by_readers = offer.readers.complete() >= offer.spec.readers;
   while (!offer.claims.empty()) {
     const auto [peer, claim] = *offer.claims.begin();
     unclaim(peer, claim);
-    peers_.send(peer, Refuse{claim, by_readers ? taken : outcome.error()});
+    peers_.send(peer, Refuse{claim, by_readers ? all_readers_came(offer.spec) : outcome.error()});
   }
   end_if_idle(serial);
 }

@@ -58,6 +58,7 @@ class Offers {
     OfferKey key;
     std::vector<std::int64_t> ready{};  // Each layer's tokens. Empty if it began ready.
     std::set<std::pair<PeerId, ClaimId>> claims{};
+    std::map<PeerId, std::int64_t> pulls{};
     Readers readers{};
     Result<> verdict{};  // The first failure so far.
     bool over = false;   // It only waits for its gathers.

@@ -104,9 +104,9 @@ TEST_P(Agents, HandOffWritesTheRequestedTokensAndNothingElse) {
 TEST_P(Agents, ManyRequestsEachLargerThanTheStaging) {
   const AgentOptions small{.staging_bytes = 8 << 20};
   Rank& prefill = add(wide(70), small);
-  Rank& decode = add(wide(8L * 70), small);
+  Rank& decode = add(wide(20L * 70), small);
   const Blocks src = random_blocks(70, 70, random_);
-  const Blocks all = random_blocks(8L * 70, 8L * 70, random_);
+  const Blocks all = random_blocks(20L * 70, 20L * 70, random_);
   prefill.cache.write(src, {0, 1120}, 1);
   TestCache expected(decode.cache.shape());
   std::vector<Pull> pulls;

@@ -40,6 +40,11 @@ TEST(Scenarios, RequestsThatQueueForFiveLeasesAllComplete) {
   Rank prefill({.blocks = 128}, {.lease_seconds = 0.6});
   Rank decode({.blocks = 128});
   prefill.cache.write(first_blocks(128), {0, 512}, 1);
+  // First contact needn't fit into a lease.
+  std::ignore =
+      must(decode.agent.pull(std::array{must(prefill.agent.offer("r", Blocks{0}, 4)).ticket()},
+                             Blocks{0}, 4))
+          .wait();
   std::vector<Offer> offers;
   for (const std::int64_t block : first_blocks(128)) {
     offers.push_back(must(prefill.agent.offer("r", Blocks{block}, 4)));
@@ -61,6 +66,10 @@ TEST(Scenarios, OneBlockIsOfferedAndSixtyFourAreExpected) {
   const Pull pull = must(decode.agent.pull(std::array{offer.ticket()}, first_blocks(64), 256));
   EXPECT_TRUE(fails(pull.wait(kPatience), mismatch, "256 tokens, but only 4 were offered"));
   EXPECT_TRUE(decode.cache.untouched());
+  EXPECT_EQ(recovery(pull.wait().error().kind), Recovery::recompute);
+  EXPECT_NE(
+      decode.agent.metrics().find(R"(kvlane_failures_total{kind="pull",reason="mismatch"} 1)"),
+      std::string::npos);
 }
 
 TEST(Scenarios, AThousandCancelledOffersFailTheirPullsWithinASecond) {

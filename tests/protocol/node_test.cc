@@ -254,6 +254,14 @@ TEST_F(Protocol, ALinkThatDeliversNothingIsGivenUpButASlowOrIdleOneIsNot) {
   }
 }
 
+TEST_F(Protocol, ARankCanStartOnlyAsManyPullsAsTheOfferHasReaders) {
+  const auto [offered, ticket] = offer(prefill_);
+  const auto first = pull(decode_, {ticket});
+  EXPECT_TRUE(fails(outcome(pull(decode_, {ticket})), expired, "all 1 readers"));
+  transfer(prefill_, decode_);
+  EXPECT_TRUE(outcome(first) && outcome(offered));
+}
+
 TEST_F(Protocol, PeersAreLimited) {
   const auto pulled = pull(decode_, {offer(prefill_).second});
   settle();
@@ -340,6 +348,7 @@ TEST_F(Protocol, APeerThatBreaksTheProtocolLosesOnlyItsConnection) {
       {hello, protocol::Refuse{}},
       {hello, protocol::UsePlan{}},
       {hello, plan, plan},
+      {hello, protocol::UsePlan{{{plan.plan.parts[0], plan.plan.parts[0]}}}},
       {hello, protocol::LinkAddress{}}};
   const auto pulled = pull(decode_, {offer(prefill_).second});
   for (const auto& script : scripts) {
@@ -364,6 +373,7 @@ TEST_F(Protocol, ClosingCancelsEverythingOnBothSides) {
   EXPECT_TRUE(fails(outcome(pulled), cancelled, "closed"));
   EXPECT_EQ(prefill_.node.next_deadline(), protocol::Time::max());
   EXPECT_TRUE(fails(prefill_.node.offer(now(), 99, {}), invalid_argument, "closed"));
+  EXPECT_TRUE(fails(prefill_.node.accept(now(), "late"), peer_lost, "closed"));
 }
 
 TEST_F(Protocol, RequestsInFlightAreLimited) {

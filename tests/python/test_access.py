@@ -135,7 +135,8 @@ def test_the_secret_is_in_no_log_ticket_or_metric(remote, capfd):
     prefill, decode = remote(env=env), remote(env=env)
     ticket = prefill("agent.offer('request-7', [0], 16).ticket")
     said = decode(f"agent.pull({ticket!r}, [0], 16).wait(), agent.metrics()")[1]
-    prefill("agent.close()")
+    for side in (prefill, decode):
+        side("agent.close()")
     log = capfd.readouterr().err
     assert "horse" not in ticket + said + log
     assert ticket.split("/")[4] not in log
@@ -220,6 +221,18 @@ def test_silent_strangers_are_limited_and_keep_no_peer_out(start):
     assert strangers[0].refusal() == ("exhausted", "512 callers may be proving the secret at once")
     assert hand_off(prefill, start(SECRET))
     assert prefill.stats().peers == 1
+
+
+def test_refusals_are_all_counted_but_not_all_logged(start, capfd):
+    agent = start(SECRET)
+    for _ in range(150):
+        wire = Wire.to(agent)
+        wire.send("goodbye", error={"kind": "io", "message": "a stranger's words"})
+        assert wire.refusal()[0] == "denied"
+    agent.close()
+    log = capfd.readouterr().err
+    assert (log.count("the other has none"), "stranger" in log) == (100, False)
+    assert 'kvlane_disconnects_total{reason="denied"} 150' in agent.metrics()
 
 
 def test_a_release_waits_for_the_handshake_even_if_decode_closes_at_once(start):

@@ -61,10 +61,12 @@ Worker::~Worker() {
 Result<> Worker::connect(const LinkAddress& peer) {
   KVLANE_ASSERT(endpoint_ == nullptr);
   KVLANE_TRY(check_spare_descriptors());
+  // UCX takes no length, and would read past an address that was cut short.
+  const std::string padded = peer.worker + std::string(1 << 16, '\0');
   ucp_ep_params_t params{};
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
-  params.address = reinterpret_cast<const ucp_address_t*>(peer.worker.data());
+  params.address = reinterpret_cast<const ucp_address_t*>(padded.data());
   // In any other mode a dead peer leaves requests pending for good, or aborts this process.
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   params.err_handler.arg = this;
