@@ -6,6 +6,8 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <optional>
+#include <span>
 
 #include "core/float_format.h"
 #include "kernels/convert.h"
@@ -28,6 +30,11 @@ inline Scaling scaling_for(Granularity granularity, float scale) {
   if (granularity == Granularity::channel) return {.divisor = scale};
   return {.multiplier = 1 / scale};
 }
+
+// Rounds one token's activations to e4m3fn, in place, and returns their scale: NaN if one of them
+// is.
+float quantize_token(std::span<float> values, std::optional<float> static_scale,
+                     std::optional<float> amax_limit);
 
 inline float round_up_to_power_of_two(float scale) {
   int exponent = 0;

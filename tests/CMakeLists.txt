@@ -18,7 +18,7 @@ function(kvlane_test part)
 endfunction()
 
 kvlane_test(core core_test.cc)
-kvlane_test(kernels convert_test.cc copy_test.cc marlin_test.cc targets.cc)
+kvlane_test(kernels convert_test.cc copy_test.cc marlin_test.cc product_test.cc targets.cc)
 target_link_libraries(kernels_test PRIVATE PkgConfig::libhwy)
 add_executable(convert_tables kernels/convert_tables.cc)
 target_link_libraries(convert_tables PRIVATE kvlane_kernels kvlane_flags PkgConfig::libhwy)

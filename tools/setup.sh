@@ -5,6 +5,7 @@
 build_packages=(
   g++ cmake ninja-build pkg-config ccache
   "libboost1.81-dev|libboost-dev" libcli11-dev libexpected-dev libfmt-dev libhwy-dev
+  libopenblas-dev libutf8proc-dev
   libpcre2-dev libspdlog-dev libssl-dev libtomlplusplus-dev libucx-dev libxxhash-dev
   nlohmann-json3-dev prometheus-cpp-dev
 )
@@ -37,6 +38,7 @@ installed() {
     [libtomlplusplus-dev]=toml++/toml.h [libucx-dev]=ucp/api/ucp.h [libgtest-dev]=gtest/gtest.h
     [nlohmann-json3-dev]=nlohmann/json.hpp [libgmock-dev]=gmock/gmock.h
     [libbenchmark-dev]=benchmark/benchmark.h [libpcre2-dev]=pcre2posix.h [libxxhash-dev]=xxhash.h
+    [libopenblas-dev]=cblas.h [libutf8proc-dev]=utf8proc.h
     [libssl-dev]=openssl/hmac.h [prometheus-cpp-dev]=prometheus/registry.h
   )
   case $1 in

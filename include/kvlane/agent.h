@@ -99,6 +99,8 @@ class Agent {
   [[nodiscard]] AgentStats stats() const;
   // In Prometheus's text format.
   [[nodiscard]] std::string metrics() const;
+  // Those of several agents as one text, with each one's index as the label `rank`.
+  [[nodiscard]] static std::string metrics_of(std::span<const Agent> ranks);
 
   // Cancels all requests, tells the peers, and returns once the cache is no longer touched.
   // The destructor calls it.

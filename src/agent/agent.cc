@@ -1,5 +1,6 @@
 #include "kvlane/agent.h"
 
+#include <array>
 #include <utility>
 
 #include "agent/engine.h"
@@ -82,7 +83,19 @@ std::vector<Handle> Agent::poll() { return engine_->poll(); }
 
 AgentStats Agent::stats() const { return engine_->stats(); }
 
-std::string Agent::metrics() const { return engine_->metrics().render(stats()); }
+std::string Agent::metrics() const {
+  engine_->metrics().set(stats());
+  return Metrics::render(std::array<const Metrics*, 1>{&engine_->metrics()}, /*with_ranks=*/false);
+}
+
+std::string Agent::metrics_of(std::span<const Agent> ranks) {
+  std::vector<const Metrics*> all;
+  for (const Agent& agent : ranks) {
+    agent.engine_->metrics().set(agent.stats());
+    all.push_back(&agent.engine_->metrics());
+  }
+  return Metrics::render(all, /*with_ranks=*/true);
+}
 
 void Agent::close() {
   if (engine_) engine_->close();

@@ -1,5 +1,6 @@
 #include "agent/metrics.h"
 
+#include <algorithm>
 #include <array>
 
 #include <prometheus/counter.h>
@@ -114,12 +115,27 @@ Metrics::LinkMeter Metrics::meter_link(const std::string& route, bool sender) {
   };
 }
 
-std::string Metrics::render(const AgentStats& stats) {
+void Metrics::set(const AgentStats& stats) {
   families_->running.Set(static_cast<double>(stats.requests));
   families_->pinned.Set(static_cast<double>(stats.pinned_blocks));
   families_->peers.Set(static_cast<double>(stats.peers));
   families_->staging.Set(static_cast<double>(stats.staging_bytes));
-  return prometheus::TextSerializer().Serialize(families_->registry.Collect());
+}
+
+std::string Metrics::render(std::span<const Metrics* const> all, bool with_ranks) {
+  std::vector<prometheus::MetricFamily> merged;
+  for (std::size_t rank = 0; rank < all.size(); ++rank) {
+    for (prometheus::MetricFamily& family : all[rank]->families_->registry.Collect()) {
+      auto same = std::ranges::find(merged, family.name, &prometheus::MetricFamily::name);
+      if (same == merged.end())
+        same = merged.insert(same, {family.name, family.help, family.type, {}});
+      for (prometheus::ClientMetric& series : family.metric) {
+        if (with_ranks) series.label.push_back({"rank", std::to_string(rank)});
+        same->metric.push_back(std::move(series));
+      }
+    }
+  }
+  return prometheus::TextSerializer().Serialize(merged);
 }
 
 }  // namespace kvlane

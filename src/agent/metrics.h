@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "kvlane/agent.h"
@@ -26,8 +27,10 @@ class Metrics {
   void disconnected(ErrorKind reason);
   [[nodiscard]] LinkMeter meter_link(const std::string& route, bool sender);
 
+  void set(const AgentStats& stats);
+
   // In the text format.
-  [[nodiscard]] std::string render(const AgentStats& stats);
+  static std::string render(std::span<const Metrics* const> all, bool with_ranks);
 
  private:
   struct Families;

@@ -16,7 +16,7 @@ file(CONFIGURE OUTPUT builtin_models.inc CONTENT "@entries@" @ONLY)
 kvlane_part(cli
   SOURCES bench.cc bench_report.cc demo.cc doctor.cc geometry.cc pool.cc process_pair.cc
           soak.cc soak_report.cc soak_worker.cc sockets.cc weights.cc
-  USES core memory
+  USES core memory server
   LIBRARIES kvlane::kvlane nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 target_include_directories(kvlane_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 

@@ -1,13 +1,17 @@
+#include <algorithm>
 #include <cstdio>
 #include <exception>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <CLI/CLI.hpp>
 
 #include "cli/commands.h"
 #include "cli/geometry.h"
+#include "core/error.h"
 #include "core/thread_pool.h"
 #include "kvlane/system.h"
+#include "server/serve.h"
 
 namespace kvlane::cli {
 namespace {
@@ -80,6 +84,44 @@ void add_weights_commands(CLI::App& weights, WeightsOptions& options, Result<>& 
   shard.add_flag("--quiet", options.quiet, "Print nothing but errors");
 }
 
+std::string flag_of(std::string_view key) {
+  std::string flag = fmt::format("--{}", key);
+  std::ranges::replace(flag, '_', '-');
+  return flag;
+}
+
+// The file first, so that flags override it.
+Result<> serve(const CLI::App& command) {
+  server::Options options;
+  for (const std::string& file : command.get_option("--config")->results())
+    KVLANE_TRY(options.read(file));
+  for (const server::Setting& setting : server::settings_of(options)) {
+    const auto& values = command.get_option(flag_of(setting.key))->results();
+    if (!values.empty()) KVLANE_TRY(within(flag_of(setting.key), options.set(setting.key, values)));
+  }
+  return server::serve(std::move(options));
+}
+
+void add_serve_options(CLI::App& command, Result<>& result) {
+  command.callback([&] { result = serve(command); });
+  command.add_option("--config", "A TOML file, whose keys are these flags' names with _ for -")
+      ->type_name("FILE");
+  server::Options defaults;
+  for (const server::Setting& setting : server::settings_of(defaults)) {
+    CLI::Option& flag =
+        *command.add_option(flag_of(setting.key))->description(std::string(setting.help));
+    flag.take_all()->type_name(
+        setting.choices.empty() ? "VALUE" : fmt::format("{}", fmt::join(setting.choices, "|")));
+    if (std::holds_alternative<bool*>(setting.value)) flag.type_name("true|false");
+    std::visit(
+        [&]<class T>(const T* value) {
+          if constexpr (!std::is_same_v<T, std::vector<std::string>>)
+            flag.default_str(fmt::format("{}", *value));
+        },
+        setting.value);
+  }
+}
+
 int run(int argc, char** argv) {
   CLI::App app("Moves paged KV caches and loads FP8 weights for disaggregated LLM serving.",
                "kvlane");
@@ -98,6 +140,8 @@ int run(int argc, char** argv) {
       bench_options);
   app.add_subcommand("doctor", "List libraries, transports and devices, and try them")
       ->callback([&] { result = doctor(); });
+  add_serve_options(
+      *app.add_subcommand("serve", "Serve a model over HTTP, as prefill, decode or both"), result);
   WeightsOptions weights_options;
   add_weights_commands(*app.add_subcommand("weights", "Inspect a model, or shard its weights"),
                        weights_options, result);

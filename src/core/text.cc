@@ -25,15 +25,20 @@ std::size_t sequence_length(std::string_view text) {
 
 }  // namespace
 
+bool is_utf8(std::string_view text) {
+  while (!text.empty()) {
+    const std::size_t length = sequence_length(text);
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
+
 Result<> check_label(std::string_view what, std::string_view label) {
   if (label.size() > kMaxLabelBytes) {
     return invalid("{} has {} bytes; the limit is {}", what, label.size(), kMaxLabelBytes);
   }
-  for (std::string_view rest = label; !rest.empty();) {
-    const std::size_t length = sequence_length(rest);
-    if (length == 0) return invalid("{} {} is not UTF-8", what, quote(label));
-    rest.remove_prefix(length);
-  }
+  if (!is_utf8(label)) return invalid("{} {} is not UTF-8", what, quote(label));
   return {};
 }
 

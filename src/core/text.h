@@ -14,6 +14,8 @@ namespace kvlane {
 
 inline constexpr std::size_t kMaxLabelBytes = 1024;
 
+bool is_utf8(std::string_view text);
+
 // Labels (request ids, model names, versions) are UTF-8 of at most kMaxLabelBytes.
 Result<> check_label(std::string_view what, std::string_view label);
 

@@ -148,6 +148,14 @@ Result<std::int64_t> get_integer(const Json& object, std::string_view key, std::
   return to_integer(value, key, least, most);
 }
 
+Result<double> get_positive(const Json& object, std::string_view key,
+                            std::optional<double> fallback) {
+  const Json& value = field(object, key);
+  if (value.is_null() && fallback) return *fallback;
+  if (!value.is_number() || value <= 0) return wrong_type(key, value, "a number above zero");
+  return value.get<double>();
+}
+
 Result<bool> get_flag(const Json& object, std::string_view key, bool fallback) {
   const Json& value = field(object, key);
   if (value.is_null()) return fallback;

@@ -36,6 +36,8 @@ Result<std::int64_t> to_integer(const Json& value, std::string_view what, std::i
                                 std::int64_t most);
 Result<std::int64_t> get_integer(const Json& object, std::string_view key, std::int64_t least,
                                  std::int64_t most, std::optional<std::int64_t> fallback = {});
+Result<double> get_positive(const Json& object, std::string_view key,
+                            std::optional<double> fallback = {});
 Result<bool> get_flag(const Json& object, std::string_view key, bool fallback);
 Result<std::string> get_text(const Json& object, std::string_view key,
                              std::optional<std::string_view> fallback = {});

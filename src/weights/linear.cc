@@ -8,7 +8,6 @@
 #include "core/numbers.h"
 #include "core/text.h"
 #include "core/thread_pool.h"
-#include "kernels/product.h"
 #include "weights/shard_state.h"
 #include "weights/stored_part.h"
 
@@ -58,54 +57,58 @@ Result<Inputs> prepare_inputs(const ShardState& shard, const ShardModule& module
   const Target& target = shard.blueprint.target;
   const Activations activations = target.activations_of(module.format);
   std::vector<std::byte> raw(columns * element_bytes(x.dtype));
-  std::vector<std::byte> codes(columns);
   for (std::int64_t token = 0; token < x.shape[0]; ++token) {
     KVLANE_TRY(source.select(token).read(raw.data()));
     float* values = &inputs.values[token * columns];
-    if (activations == Activations::wide) {
-      convert(raw.data(), x.dtype, values, DType::float32, columns);
-      continue;
-    }
-    float& scale = inputs.scales[token];
-    const bool fixed = activations == Activations::fixed;
-    if (fixed) {
-      scale = shard.storage.floats(*module.input_scale)[expert - module.held_experts.first] /
+    convert(raw.data(), x.dtype, values, DType::float32, columns);
+    if (activations == Activations::wide) continue;
+    std::optional<float> fixed;
+    if (activations == Activations::fixed)
+      fixed = shard.storage.floats(*module.input_scale)[expert - module.held_experts.first] /
               target.scale_factor();
-    } else {
-      const float largest = amax(raw.data(), x.dtype, columns);
-      scale =
-          scale_for(Granularity::channel,
-                    std::min(largest, module.format.scheme->activation_scale_ub.value_or(largest)));
-    }
-    convert(raw.data(), x.dtype, codes.data(), DType::float8_e4m3fn, columns,
-            scaling_for(fixed ? Granularity::tensor : Granularity::channel, scale));
-    convert(codes.data(), DType::float8_e4m3fn, values, DType::float32, columns);
+    inputs.scales[token] = quantize_token({values, values + columns}, fixed,
+                                          module.format.scheme->activation_scale_ub);
   }
   return inputs;
 }
 
-void multiply(const StoredPart& stored, const Inputs& inputs, bool add_bias, const View& out,
-              std::int64_t first_output, int threads) {
-  const ShardModule& module = stored.module();
-  const std::int64_t columns = module.held_columns.count;
-  const std::int64_t segment = module.scale ? module.layout.block.columns : columns;
-  const std::int64_t groups = divide_up(columns, segment);
-  const std::int64_t rows = stored.part().local_rows;
-  std::vector<float> scratch(threads * (columns + groups), 1);
-  std::vector<std::byte> codes(threads * columns);
-  parallel_for(threads, threads, [&](std::int64_t worker) {
-    float* weights = &scratch[worker * (columns + groups)];
-    const std::span scales(weights + columns, groups);
-    for (std::int64_t row = rows * worker / threads; row < rows * (worker + 1) / threads; ++row) {
-      stored.get_row(row, weights, scales, &codes[worker * columns]);
-      const float bias = add_bias ? stored.get_bias(row) : 0;
-      for (std::int64_t token = 0; token < std::ssize(inputs.scales); ++token) {
-        const float sum =
-            scaled_dot(&inputs.values[token * columns], weights, columns, scales, segment);
-        const float result = sum * inputs.scales[token] + bias;
-        std::memcpy(out.data + token * out.axes[0].stride_bytes +
-                        (first_output + row) * out.axes[1].stride_bytes,
-                    &result, sizeof result);
+// In bands that stay in a core's cache while the tokens pass over them.
+void multiply(const ShardState& shard, const ShardModule& module, std::int64_t expert,
+              const Inputs& inputs, const View& out, int threads) {
+  const std::int64_t band_rows = divide_up(1 << 15, module.held_columns.count);
+  struct Band {
+    StoredPart part;
+    Range rows;
+    std::int64_t first_output;
+  };
+  std::vector<Band> bands;
+  for (std::int64_t part = 0, output = 0; part < std::ssize(module.parts); ++part) {
+    const StoredPart stored(shard.storage, module, expert, part);
+    const std::int64_t rows = module.parts[part].local_rows;
+    for (std::int64_t row = 0; row < rows; row += band_rows)
+      bands.push_back({stored, {row, std::min(band_rows, rows - row)}, output + row});
+    output += rows;
+  }
+  // The ranks' results are summed where columns are split, so only one adds the bias.
+  const bool add_bias =
+      module.has_bias && (module.split != Split::columns || shard.blueprint.ranks.tp_rank == 0);
+  const std::int64_t tokens = std::ssize(inputs.scales);
+  // A thread takes bands that follow each other, so that memory streams.
+  const std::int64_t shares = std::min<std::int64_t>(std::ssize(bands), 4L * threads);
+  parallel_for(shares, threads, [&](std::int64_t share) {
+    std::vector<float> sums(tokens * band_rows);
+    for (std::int64_t b = std::ssize(bands) * share / shares;
+         b < std::ssize(bands) * (share + 1) / shares; ++b) {
+      const auto& [part, rows, first_output] = bands[b];
+      part.multiply(rows, inputs.values.data(), tokens, sums.data());
+      for (std::int64_t i = 0; i < rows.count; ++i) {
+        const float bias = add_bias ? part.get_bias(rows.first + i) : 0;
+        for (std::int64_t token = 0; token < tokens; ++token) {
+          const float result = sums[token * rows.count + i] * inputs.scales[token] + bias;
+          std::memcpy(out.data + token * out.axes[0].stride_bytes +
+                          (first_output + i) * out.axes[1].stride_bytes,
+                      &result, sizeof result);
+        }
       }
     }
   });
@@ -122,15 +125,7 @@ Result<> linear(const ShardState& shard, std::string_view name, const TensorView
   KVLANE_TRY(within("out", outputs.check_writable()));
   const std::int64_t expert = options.expert.value_or(0);
   KVLANE_ASSIGN(const Inputs inputs, prepare_inputs(shard, *module, expert, x));
-  // The ranks' results are summed where columns are split, so only one adds the bias.
-  const bool add_bias =
-      module->has_bias && (module->split != Split::columns || shard.blueprint.ranks.tp_rank == 0);
-  std::int64_t first_output = 0;
-  for (std::int64_t part = 0; part < std::ssize(module->parts); ++part) {
-    multiply(StoredPart(shard.storage, *module, expert, part), inputs, add_bias, outputs,
-             first_output, threads);
-    first_output += module->parts[part].local_rows;
-  }
+  multiply(shard, *module, expert, inputs, outputs, threads);
   return {};
 }
 

@@ -8,6 +8,7 @@
 #include "core/numbers.h"
 #include "kernels/convert.h"
 #include "kernels/marlin.h"
+#include "kernels/product.h"
 
 namespace kvlane::weights {
 
@@ -94,23 +95,33 @@ void StoredPart::put_vector(const std::byte* from) const {
   }
 }
 
-void StoredPart::get_row(std::int64_t row, float* values, std::span<float> scales,
-                         std::byte* codes) const {
+void StoredPart::multiply(Range rows, const float* x, std::int64_t tokens, float* out) const {
   const Layout& layout = module_->layout;
-  const std::int64_t columns = module_->held_columns.count;
-  row += first_row_;
-  if (layout.marlin) marlin::unpack(weight_, {row, 1, columns, layout.rows}, codes);
-  const std::byte* from =
-      layout.marlin ? codes : weight_ + row * columns * element_bytes(layout.dtype);
-  // The factor that e4m3fnuz halves values by comes off the scales too.
-  const float widen = layout.marlin ? 1 : layout.scale_factor;
-  convert(from, layout.dtype, values, DType::float32, columns, {.multiplier = widen});
-  if (scale_ == nullptr) return;
-  for (std::int64_t j = 0; j < std::ssize(scales); ++j) {
-    const std::int64_t index = layout.scale_index(row / layout.block.rows, j);
-    convert(scale_ + index * element_bytes(layout.scale_dtype), layout.scale_dtype, &scales[j],
-            DType::float32, 1, {.divisor = layout.scale_factor});
+  const std::int64_t first = first_row_ + rows.first;
+  Matrix matrix{weight_, layout.dtype, layout.rows, module_->held_columns.count};
+  if (scale_ != nullptr) {
+    matrix.scales = reinterpret_cast<const float*>(scale_);
+    matrix.block_rows = layout.block.rows;
+    matrix.block_columns = layout.block.columns;
   }
+  if (!layout.marlin) return multiply_rows(matrix, first, rows.count, x, tokens, out);
+
+  std::vector<std::byte> codes(rows.count * matrix.columns);
+  std::vector<float> scales;
+  for (std::int64_t row = first; row < first + rows.count; ++row) {
+    marlin::unpack(weight_, {row, 1, matrix.columns, layout.rows},
+                   &codes[(row - first) * matrix.columns]);
+    for (std::int64_t block = 0; block < divide_up(matrix.columns, layout.block.columns); ++block) {
+      convert(scale_ + layout.scale_index(row / layout.block.rows, block) *
+                           element_bytes(layout.scale_dtype),
+              layout.scale_dtype, &scales.emplace_back(), DType::float32, 1,
+              {.divisor = layout.scale_factor});
+    }
+  }
+  matrix.data = codes.data();
+  matrix.scales = scales.data();
+  matrix.block_rows = 1;
+  multiply_rows(matrix, 0, rows.count, x, tokens, out);
 }
 
 float StoredPart::get_bias(std::int64_t row) const {

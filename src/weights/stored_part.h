@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "weights/scales.h"
 #include "weights/storage.h"
@@ -33,8 +32,8 @@ class StoredPart {
   void put_scales(const Scales& scales) const;
   void put_vector(const std::byte* from) const;
 
-  // Gives one scale for each column of the layout's grid. `codes` is scratch for one row.
-  void get_row(std::int64_t row, float* values, std::span<float> scales, std::byte* codes) const;
+  // As multiply_rows, for those of the part's rows.
+  void multiply(Range rows, const float* x, std::int64_t tokens, float* out) const;
   [[nodiscard]] float get_bias(std::int64_t row) const;
 
  private:

@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "core/float_format.h"
-#include "kernels/product.h"
 #include "kernels/quantize.h"
 #include "tests/kernels/targets.h"
 
@@ -169,21 +168,6 @@ TEST_P(Kernels, FnuzCodesAreWorthHalf) {
   for (int i = 0; i < 256; ++i) {
     const float half = element(src.data(), DType::float8_e4m3fn, i) / 2;
     EXPECT_TRUE(same(element(dst.data(), DType::float8_e4m3fnuz, i), half == 0 ? 0 : half)) << i;
-  }
-}
-
-TEST_P(Kernels, ScaledDotEqualsTheSumInDouble) {
-  std::mt19937 random(2);
-  std::normal_distribution<float> normal;
-  for (const std::int64_t segment : {1, 7, 32, 128, 1000}) {
-    std::vector<float> a(333);
-    std::vector<float> b(a.size());
-    std::vector<float> scales(a.size());
-    double sum = 0;
-    for (auto* values : {&a, &b, &scales})
-      std::ranges::generate(*values, [&] { return normal(random); });
-    for (std::size_t i = 0; i < a.size(); ++i) sum += double{a[i]} * b[i] * scales[i / segment];
-    EXPECT_NEAR(scaled_dot(a.data(), b.data(), std::ssize(a), scales, segment), sum, 1e-4);
   }
 }
 

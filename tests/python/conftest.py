@@ -4,10 +4,12 @@ import signal
 
 import pytest
 
+from seeded_model import write_model
+from servers import Server
 from support import Remote
 
 os.environ["UCX_NET_DEVICES"] = "lo"
-for name in ("KVLANE_SECRET", "KVLANE_SECRET_FILE"):
+for name in ("KVLANE_SECRET", "KVLANE_SECRET_FILE", "KVLANE_API_KEY"):
     os.environ.pop(name, None)
 
 
@@ -30,3 +32,15 @@ def remote():
         with contextlib.suppress(ProcessLookupError):
             peer.process.send_signal(signal.SIGKILL)
         peer.process.communicate()
+
+
+@pytest.fixture(scope="session")
+def seeded(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("seeded"))
+
+
+@pytest.fixture
+def serve(seeded):
+    """Starts servers, by default on the seeded model, and ends them after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(Server(**{"model": seeded, **options}))

@@ -1,0 +1,256 @@
+#include "server/request.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/random.h"
+#include "core/text.h"
+#include "weights/json.h"
+
+namespace kvlane::server {
+namespace {
+
+using weights::field;
+using weights::get_flag;
+using weights::get_integer;
+using weights::Json;
+
+constexpr std::int64_t kMaxChoices = 256;
+constexpr std::int64_t kMaxLogprobs = 20;
+constexpr std::int64_t kMaxStops = 64;
+constexpr std::int64_t kMaxMessages = 4096;
+constexpr std::int64_t kMaxCount = std::int64_t{1} << 40;
+
+// Ignoring one of these would give an answer that the client didn't ask for.
+Result<> refuse_unsupported(const Json& body) {
+  static const Json neutral{{"presence_penalty", 0},
+                            {"frequency_penalty", 0},
+                            {"repetition_penalty", 1},
+                            {"min_p", 0},
+                            {"best_of", 1},
+                            {"use_beam_search", false},
+                            {"suffix", ""},
+                            {"logit_bias", nullptr},
+                            {"tools", nullptr},
+                            {"functions", nullptr},
+                            {"structured_outputs", nullptr},
+                            {"continue_final_message", false},
+                            {"add_generation_prompt", true},
+                            {"include_stop_str_in_output", false},
+                            {"response_format", {{"type", "text"}}}};
+  for (const auto& [key, value] : neutral.items()) {
+    if (!field(body, key).empty() && field(body, key) != value)
+      return fail(ErrorKind::unsupported, "{} is not supported", key);
+  }
+  return {};
+}
+
+Result<double> get_real(const Json& body, std::string_view key, double most, double fallback) {
+  const Json& value = field(body, key);
+  if (value.is_null()) return fallback;
+  if (value.is_number() && value >= 0 && value <= most) return value.get<double>();
+  return invalid("{} must be a number from 0 to {}, not {}", key, most, weights::describe(value));
+}
+
+Result<Sampling> read_sampling(const Json& body) {
+  Sampling sampling;
+  KVLANE_ASSIGN(sampling.temperature, get_real(body, "temperature", 100, 1));
+  KVLANE_ASSIGN(sampling.top_p, get_real(body, "top_p", 1, 1));
+  KVLANE_ASSIGN(sampling.top_k, get_integer(body, "top_k", -1, kMaxCount, 0));
+  const Json& seed = field(body, "seed");
+  if (!seed.is_null() && !seed.is_number_integer())
+    return invalid("seed must be a whole number, not {}", weights::describe(seed));
+  sampling.seed = seed.is_null() ? secure_random() : seed.get<std::uint64_t>();
+  return sampling;
+}
+
+Result<Tokens> encode(std::string_view text, bool framed, const Served& served) {
+  if (!served.tokenizer)
+    return fail(ErrorKind::unsupported, "{}; send token ids", served.tokenizer.error().message);
+  // So that no time goes into one that can't fit. Normalizing may shorten a text, but not by more.
+  if (text.size() > 4 * served.context * served.tokenizer->longest_token_bytes())
+    return invalid("the prompt of {} bytes is longer than the context of {} tokens", text.size(),
+                   served.context);
+  return served.tokenizer->encode(text, framed);
+}
+
+Result<Tokens> read_prompt(const Json& prompt, bool framed, const Served& served) {
+  if (prompt.is_string()) return encode(prompt.get_ref<const std::string&>(), framed, served);
+  if (!prompt.is_array()) return invalid("prompt must be text, token ids, or a list of either");
+  Tokens tokens;
+  for (const Json& id : prompt) {
+    KVLANE_ASSIGN(tokens.emplace_back(),
+                  weights::to_integer(id, "a token id", 0, served.vocabulary - 1));
+  }
+  return tokens;
+}
+
+Result<std::string> read_content(const Json& content) {
+  if (content.is_string()) return content.get<std::string>();
+  if (!content.is_array()) return invalid("content must be text, or a list of text parts");
+  std::string text;
+  for (const Json& part : content) {
+    if (field(part, "type") != "text")
+      return fail(ErrorKind::unsupported, "content of the type {} is not supported",
+                  weights::describe(field(part, "type")));
+    KVLANE_ASSIGN(const std::string more, weights::get_text(part, "text"));
+    text += (&part == &content[0] ? "" : "\n") + more;
+  }
+  return text;
+}
+
+Result<Tokens> read_chat(const Json& body, const Served& served) {
+  if (!served.chat)
+    return fail(ErrorKind::unsupported, "{}; use /v1/completions", served.chat.error().message);
+  const Json& given = field(body, "messages");
+  if (!given.is_array() || given.empty() || std::ssize(given) > kMaxMessages)
+    return invalid("messages must be a list of 1 to {}", kMaxMessages);
+  std::vector<model::ChatMessage> messages;
+  for (const Json& message : given) {
+    KVLANE_ASSIGN(std::string role, weights::get_text(message, "role"));
+    if (role == "developer") role = "system";
+    if ((role != "system" && role != "user" && role != "assistant") ||
+        !field(message, "tool_calls").empty())
+      return fail(
+          ErrorKind::unsupported,
+          "a message's role must be system, user or assistant, without tool calls; one is {}",
+          quote(role));
+    KVLANE_ASSIGN(std::string content, read_content(field(message, "content")));
+    messages.push_back({std::move(role), std::move(content)});
+  }
+  const Json& thinking = field(field(body, "chat_template_kwargs"), "enable_thinking");
+  KVLANE_ASSIGN(const std::string text,
+                served.chat->render(
+                    messages, thinking.is_null() ? std::nullopt : std::optional(thinking == true)));
+  return encode(text, /*framed=*/false, served);
+}
+
+Result<std::vector<Tokens>> read_prompts(const Json& body, bool chat, const Served& served) {
+  std::vector<Tokens> prompts;
+  const Json& given = field(body, "prompt");
+  KVLANE_ASSIGN(const bool framed, get_flag(body, "add_special_tokens", true));
+  if (chat || !given.is_array() || given.empty() || given[0].is_number()) {
+    KVLANE_ASSIGN(prompts.emplace_back(),
+                  chat ? read_chat(body, served) : read_prompt(given, framed, served));
+    return prompts;
+  }
+  KVLANE_TRY(check_range("the number of prompts", std::ssize(given), 1, kMaxChoices));
+  for (const Json& prompt : given) {
+    KVLANE_ASSIGN(prompts.emplace_back(), read_prompt(prompt, framed, served));
+  }
+  return prompts;
+}
+
+Result<Format> read_format(const Json& body, bool chat, const Served& served) {
+  Format format{.chat = chat};
+  KVLANE_ASSIGN(format.stream, get_flag(body, "stream", false));
+  KVLANE_ASSIGN(format.stream_usage,
+                get_flag(field(body, "stream_options"), "include_usage", false));
+  KVLANE_ASSIGN(format.echo, chat ? false : get_flag(body, "echo", false));
+  KVLANE_ASSIGN(format.logprobs,
+                chat ? get_flag(body, "logprobs", false) : !field(body, "logprobs").is_null());
+  KVLANE_ASSIGN(format.token_ids, get_flag(body, "return_token_ids", false));
+  KVLANE_ASSIGN(format.ids_as_tokens, get_flag(body, "return_tokens_as_token_ids", false));
+  KVLANE_ASSIGN(const bool skips, get_flag(body, "skip_special_tokens", true));
+  format.special_tokens = !skips;
+  format.token_ids |= !served.tokenizer;
+  format.ids_as_tokens |= !served.tokenizer;
+  KVLANE_ASSIGN(format.stops, weights::get_texts(body, "stop"));
+  std::erase(format.stops, "");
+  KVLANE_TRY(check_range("the number of stop strings", std::ssize(format.stops), 0, kMaxStops));
+  for (const std::string& stop : format.stops) KVLANE_TRY(check_label("a stop string", stop));
+  if (!format.stops.empty() && !served.tokenizer)
+    return fail(ErrorKind::unsupported, "{}, so stop strings can't be found",
+                served.tokenizer.error().message);
+  return format;
+}
+
+// What all of a request's tasks have in common.
+Result<Task> read_task(const Json& body, const Format& format, const Served& served) {
+  Task task;
+  KVLANE_ASSIGN(task.sampling, read_sampling(body));
+  KVLANE_ASSIGN(task.min_tokens, get_integer(body, "min_tokens", 0, kMaxCount, 0));
+  KVLANE_ASSIGN(task.top_logprobs,
+                get_integer(body, format.chat ? "top_logprobs" : "logprobs", 0, kMaxLogprobs, 0));
+  task.scores_prompt = format.echo && format.logprobs;
+  KVLANE_ASSIGN(task.stop_tokens,
+                weights::get_integers(body, "stop_token_ids", 0, served.vocabulary - 1));
+  KVLANE_TRY(
+      check_range("the number of stop_token_ids", std::ssize(task.stop_tokens), 0, kMaxStops));
+  KVLANE_ASSIGN(const bool endless, get_flag(body, "ignore_eos", false));
+  if (!endless)
+    task.stop_tokens.insert(task.stop_tokens.end(), served.end_tokens.begin(),
+                            served.end_tokens.end());
+
+  const Json& transfer = field(body, "kv_transfer_params");
+  KVLANE_ASSIGN(task.offers, get_flag(transfer, "do_remote_decode", false));
+  KVLANE_ASSIGN(const bool pulls, get_flag(transfer, "do_remote_prefill", false));
+  if (pulls) task.tickets.emplace();
+  if (served.role == (task.offers ? "decode" : "") || served.role == (pulls ? "prefill" : "")) {
+    return invalid("this server's role is {}, so kv_transfer_params can't ask it to do_remote_{}",
+                   served.role, served.role);
+  }
+  return task;
+}
+
+Result<std::int64_t> read_max_tokens(const Json& body, bool chat, const Tokens& prompt,
+                                     const Served& served) {
+  if (prompt.empty()) return invalid("the prompt has no tokens");
+  if (std::ranges::max(prompt) >= served.vocabulary)
+    return invalid("the prompt has a token that the model lacks");
+  const std::int64_t room = served.context - std::ssize(prompt);
+  const std::int64_t fallback = std::clamp<std::int64_t>(room, 1, chat ? 1024 : 16);
+  KVLANE_ASSIGN(const std::int64_t older, get_integer(body, "max_tokens", 0, kMaxCount, fallback));
+  KVLANE_ASSIGN(const std::int64_t wanted,
+                get_integer(body, "max_completion_tokens", 0, kMaxCount, older));
+  if (wanted <= room) return wanted;
+  return invalid(
+      "the maximum context length is {} tokens, but the prompt has {} and max_tokens is {}",
+      served.context, prompt.size(), wanted);
+}
+
+// Tickets that aren't there make a hand-off that fails, not a request that is wrong.
+Tickets read_tickets(const Json& body, std::size_t index) {
+  const Json& all = field(field(body, "kv_transfer_params"), "kvlane_tickets");
+  Tickets tickets;
+  if (!all.is_array() || index >= all.size()) return tickets;
+  for (const Json& ticket : all[index])
+    tickets.push_back(ticket.is_string() ? ticket.get<std::string>() : "");
+  return tickets;
+}
+
+}  // namespace
+
+Result<Request> Request::parse(std::string_view text, bool chat, const Served& served) {
+  KVLANE_ASSIGN(const Json body, within("the body", weights::parse_object(text)));
+  KVLANE_ASSIGN(const std::string name, weights::get_text(body, "model", served.name));
+  if (!served.any_name && name != served.name)
+    return fail(ErrorKind::mismatch, "the model {} does not exist; this server has {}", quote(name),
+                quote(served.name));
+  KVLANE_TRY(refuse_unsupported(body));
+
+  Request request;
+  KVLANE_ASSIGN(request.format, read_format(body, chat, served));
+  KVLANE_ASSIGN(const Task common, read_task(body, request.format, served));
+  KVLANE_ASSIGN(const auto prompts, read_prompts(body, chat, served));
+  KVLANE_ASSIGN(const std::int64_t samples,
+                get_integer(body, "n", 1, kMaxChoices / std::ssize(prompts), 1));
+  for (const Tokens& prompt : prompts) {
+    KVLANE_ASSIGN(const std::int64_t max_tokens, read_max_tokens(body, chat, prompt, served));
+    request.prompt_tokens += std::ssize(prompt);
+    for (std::int64_t sample = 0; sample < samples; ++sample) {
+      Task& task = request.tasks.emplace_back(common);
+      task.index = request.tasks.size() - 1;
+      task.prompt = prompt;
+      task.max_tokens = max_tokens;
+      task.sampling.seed += sample * 0x9E3779B97F4A7C15;
+      // A lone token has no KV before it.
+      if (task.tickets)
+        task.tickets =
+            prompt.size() > 1 ? std::optional(read_tickets(body, task.index)) : std::nullopt;
+    }
+  }
+  return request;
+}
+
+}  // namespace kvlane::server

@@ -1,0 +1,51 @@
+// The body of a completion or chat request, checked and tokenized.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "model/chat.h"
+#include "model/tokenizer.h"
+#include "server/task.h"
+
+namespace kvlane::server {
+
+// What requests are checked against.
+struct Served {
+  std::string name{};
+  bool any_name = true;
+  std::string role = "both";
+  std::int64_t vocabulary = 0;
+  std::int64_t context = 0;  // The model's, or the pool's if that is less.
+  Tokens end_tokens{};
+  // Without them, token ids still work.
+  Result<model::Tokenizer> tokenizer = Error();
+  Result<model::ChatTemplate> chat = Error();
+};
+
+// How the answer is to look.
+struct Format {
+  bool chat = false;
+  bool stream = false;
+  bool stream_usage = false;
+  bool echo = false;
+  bool logprobs = false;
+  bool token_ids = false;
+  bool ids_as_tokens = false;  // In logprobs.
+  bool special_tokens = false;
+  std::vector<std::string> stops{};
+};
+
+struct Request {
+  // A `mismatch` means that it is for another model.
+  static Result<Request> parse(std::string_view body, bool chat, const Served& served);
+
+  Format format;
+  std::vector<Task> tasks;  // One for each choice, as yet without an id or a listener.
+  std::int64_t prompt_tokens = 0;
+};
+
+}  // namespace kvlane::server

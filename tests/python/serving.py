@@ -1,0 +1,47 @@
+"""What the server's tests share."""
+
+import contextlib
+import json
+import time
+import urllib.error
+
+import pytest
+
+from support import PATIENCE
+
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
+# It runs for minutes, unless it is ended.
+ENDLESS = {"prompt": "go", "max_tokens": 60000, "ignore_eos": True}
+
+
+def prompt_of(length, seed=0):
+    return [(seed * 131 + i * i * 7 + i) % 97 for i in range(length)]
+
+
+def answer(server, body):
+    """Its tokens, and their log-probabilities."""
+    [choice] = server.ask(TEXT, {"logprobs": 0, **GREEDY, **body})["choices"]
+    return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+
+@contextlib.contextmanager
+def rejected(status, words=""):
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        yield
+    error = json.load(caught.value)["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert (caught.value.code, words in error["message"]) == (status, True), error
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def await_idle(*servers):
+    """Until none has a block in use or pinned."""
+    for name in ("kvlane_server_used_blocks", "kvlane_pinned_blocks", "kvlane_running_requests"):
+        eventually(lambda name=name: not any(server.metric(name) for server in servers))
