@@ -34,8 +34,9 @@ add_dependencies(faults_test fault_peer)
 kvlane_test(cli cli_test.cc)
 
 kvlane_test(fuzz seeds_test.cc)
-add_library(fuzz_targets STATIC fuzz/files.cc fuzz/main.cc fuzz/messages.cc fuzz/wire.cc)
-target_link_libraries(fuzz_targets PUBLIC kvlane_agent kvlane_weights kvlane_flags)
+add_library(fuzz_targets STATIC fuzz/files.cc fuzz/main.cc fuzz/messages.cc fuzz/serving.cc
+                                fuzz/wire.cc)
+target_link_libraries(fuzz_targets PUBLIC kvlane_agent kvlane_server kvlane_flags)
 target_link_libraries(fuzz_test PRIVATE fuzz_targets)
 if(KVLANE_SANITIZE MATCHES fuzzer)
   add_executable(fuzzer fuzz/main.cc)

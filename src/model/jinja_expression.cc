@@ -34,6 +34,14 @@ std::vector<Json> evaluate(const std::vector<Expression>& expressions, const Sco
   return values;
 }
 
+// So that no value can double in size with each statement.
+std::vector<Json> flat(std::vector<Json> values) {
+  for (const Json& value : values) {
+    if (value.is_structured() && !value.empty()) unsupported("a list or namespace within another");
+  }
+  return values;
+}
+
 // `messages[0]` is in many a loop, and mustn't copy all the messages.
 struct Variable {
   Json operator()(const Scopes& scopes) const {
@@ -199,11 +207,12 @@ Expression Reader::invoke(const std::string& function, std::vector<Expression> a
     arguments.push_back(expression());
   }
   return [function, arguments, keywords](const Scopes& scopes) {
-    const std::vector<Json> values = evaluate(arguments, scopes);
+    std::vector<Json> values = evaluate(arguments, scopes);
     if (function != "namespace" || keywords.size() != values.size()) {
       if (!keywords.empty()) unsupported(function + " with keywords");
       return call(function, values);
     }
+    values = flat(std::move(values));
     Json object = Json::object();
     for (std::size_t i = 0; i < values.size(); ++i) object[keywords[i]] = values[i];
     return object;
@@ -219,7 +228,7 @@ Expression Reader::primary() {
   if (take("[")) {
     std::vector<Expression> items;
     for (; !take("]"); take(",")) items.push_back(expression());
-    return [items](const Scopes& scopes) -> Json { return evaluate(items, scopes); };
+    return [items](const Scopes& scopes) -> Json { return flat(evaluate(items, scopes)); };
   }
   if (rest_.starts_with('\'') || rest_.starts_with('"')) return constant(string());
   const std::string word = name();

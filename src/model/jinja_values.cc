@@ -68,7 +68,7 @@ Json range(const std::vector<Json>& bounds) {
   Json numbers = Json::array();
   for (std::int64_t at = bounds.size() > 1 ? integer_of(bounds[0]) : 0;
        step > 0 ? at < stop : at > stop; at += step) {
-    if (numbers.size() == 100'000) unsupported("so long a range");
+    if (numbers.size() == 8192) unsupported("so long a range");
     numbers.push_back(at);
   }
   return numbers;

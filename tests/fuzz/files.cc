@@ -1,7 +1,6 @@
 // Safetensors files, as checkpoints and as shard files; and configs, with their quantization.
 #include "kvlane/weights.h"
 
-#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -9,13 +8,12 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "tests/fuzz/folder.h"
 #include "tests/fuzz/targets.h"
 #include "weights/safetensors.h"
 
 namespace kvlane::fuzz {
 namespace {
-
-using std::filesystem::path;
 
 constexpr std::string_view kLlama =
     R"("model_type":"llama","hidden_size":16,"intermediate_size":16,"num_attention_heads":2,)"
@@ -25,32 +23,6 @@ constexpr std::string_view kDeepSeek =
     R"("num_attention_heads":2,"num_hidden_layers":2,"first_k_dense_replace":1,"kv_lora_rank":128,)"
     R"("q_lora_rank":128,"qk_nope_head_dim":128,"qk_rope_head_dim":64,"v_head_dim":128,)"
     R"("n_routed_experts":4,"n_shared_experts":1,"moe_intermediate_size":256,"dtype":"bfloat16")";
-
-class Folder {
- public:
-  Folder() {
-    std::string name = std::filesystem::temp_directory_path() / "kvlane-fuzz-XXXXXX";
-    KVLANE_ASSERT(mkdtemp(name.data()) != nullptr);
-    path_ = name;
-  }
-  Folder(const Folder&) = delete;
-  Folder& operator=(const Folder&) = delete;
-  ~Folder() {
-    std::error_code ignored;
-    remove_all(path_, ignored);
-  }
-
-  [[nodiscard]] const path& get() const { return path_; }
-  // A new file each time, because some file systems flush one that is truncated.
-  path write(const char* name, std::string_view bytes) const {
-    remove(path_ / name);
-    std::ofstream(path_ / name) << bytes;
-    return path_ / name;
-  }
-
- private:
-  path path_;
-};
 
 template <class T>
 bool check(const Result<T>& result) {

@@ -20,9 +20,10 @@ Target tickets();
 Target chunks();
 Target safetensors();
 Target configs();
+Target serving();
 
 inline auto targets() {
-  return std::array{messages(), tickets(), chunks(), safetensors(), configs()};
+  return std::array{messages(), tickets(), chunks(), safetensors(), configs(), serving()};
 }
 
 }  // namespace kvlane::fuzz

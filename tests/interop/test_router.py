@@ -78,8 +78,11 @@ def test_the_router_balances_two_prefills_and_two_decodes(fleet, alone):
     assert chunks[-1].usage.prompt_tokens == replies[1].usage.prompt_tokens
 
     options = {"model": "smol", "prompt": "Once upon a time", "seed": 3, "logprobs": 2, "stop": "."}
-    assert (
-        client.completions.create(**options).choices == alone.completions.create(**options).choices
+    [routed], [direct] = (each.completions.create(**options).choices for each in (client, alone))
+    assert (routed.text, routed.logprobs.tokens) == (direct.text, direct.logprobs.tokens)
+    # The router writes the numbers anew.
+    assert routed.logprobs.token_logprobs == pytest.approx(
+        direct.logprobs.token_logprobs, abs=1e-12
     )
     for prefill in prefills:
         assert prefill.metric("kvlane_bytes_total", "sent") > 0
