@@ -49,7 +49,9 @@ def run(prompt: str) -> None:
         model = fetched or write_model(Path(stack.enter_context(tempfile.TemporaryDirectory())))
         options = {"model": model, "quantization": "fp8", "kv_cache_dtype": "fp8"}
         prefill, decode = (
-            stack.enter_context(Server(None, role=role, on_hand_off_failure="fail", **options))
+            stack.enter_context(
+                Server({"KVLANE_API_KEY": ""}, role=role, on_hand_off_failure="fail", **options)
+            )
             for role in ("prefill", "decode")
         )
         print(f"Prefill is at {prefill.url}, and decode at {decode.url}.\n\n> {prompt}\n")

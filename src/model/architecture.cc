@@ -103,8 +103,13 @@ Result<Architecture> Architecture::read(const std::filesystem::path& folder) {
 }
 
 std::string Architecture::label() const {
-  return fmt::format("{} with {} layers of width {} and {} tokens", family, layers, hidden,
-                     vocabulary);
+  const std::int64_t window = std::ranges::min(windows);
+  return fmt::format(
+      "{} with {} layers of width {}, {} tokens, RoPE {}, epsilon {}{}", family, layers, hidden,
+      vocabulary, rope.label(), norm_epsilon,
+      window == kMaxContext
+          ? ""
+          : fmt::format(", {} windows of {}", std::ranges::count(windows, window), window));
 }
 
 }  // namespace kvlane::model

@@ -17,7 +17,7 @@ struct Architecture {
   // Refuses by name what the decoder can't run.
   static Result<Architecture> read(const std::filesystem::path& folder);
 
-  // Equal for models whose KV has the same shape.
+  // Equal for models that compute the same KV from the same weights.
   [[nodiscard]] std::string label() const;
 
   std::string family;

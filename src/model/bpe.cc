@@ -69,7 +69,7 @@ Result<Bpe> Bpe::parse(const Json& model) {
   for (const char* option :
        {"byte_fallback", "dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const Json& value = field(model, option);
-    if (!value.is_null() && value != false && value != "" && value != 0)
+    if (!value.is_null() && value != false && value != Json("") && value != 0)
       return fail(ErrorKind::unsupported, "its BPE has {}; only byte-level BPE is supported",
                   option);
   }

@@ -200,6 +200,11 @@ Result<std::vector<float>> Decoder::logits(Path path, std::vector<float> hidden)
 
 // Every rank loads before any commits, so a failure can't leave whole shards of two versions.
 Result<> Decoder::update(const std::filesystem::path& folder, const std::string& version) {
+  // A folder of some tensors needs no config.
+  if (const auto theirs = Architecture::read(folder);
+      theirs && theirs->label() != architecture().label())
+    return fail(ErrorKind::mismatch, "its config.json describes {}, but this model is {}",
+                theirs->label(), architecture().label());
   std::vector<Update> updates;
   for (Rank& rank : ranks_) {
     KVLANE_ASSIGN(Update update, rank.shard.update(version));

@@ -26,7 +26,7 @@ std::int64_t integer_of(const Json& value) {
 bool contains(const Json& whole, const Json& part) {
   if (whole.is_string()) return string_of(whole).find(string_of(part)) != std::string::npos;
   if (whole.is_object()) return whole.contains(string_of(part));
-  return whole.is_array() && std::find(whole.begin(), whole.end(), part) != whole.end();
+  return whole.is_array() && std::ranges::count(whole.get_ref<const Json::array_t&>(), part) != 0;
 }
 
 Json join(const Json& left, const Json& right) {

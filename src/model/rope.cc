@@ -136,4 +136,10 @@ void Rope::rotate(std::span<const float> angles, float* head) {
   }
 }
 
+std::string Rope::label() const {
+  double logs = 0;
+  for (const float frequency : frequencies_) logs -= std::log(frequency);
+  return fmt::format("{:.5g}/{:.5g}", logs, gain_);
+}
+
 }  // namespace kvlane::model

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include <nlohmann/json_fwd.hpp>
@@ -20,6 +21,8 @@ class Rope {
   // As many values as a head has: the cosines, then the sines.
   void angles_at(std::int64_t position, std::span<float> angles) const;
   static void rotate(std::span<const float> angles, float* head);
+  // Tells settings apart, in too few digits for two hosts' math libraries to disagree.
+  [[nodiscard]] std::string label() const;
 
  private:
   std::vector<float> frequencies_;

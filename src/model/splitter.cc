@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <map>
 
 #include "core/error.h"
@@ -57,6 +56,30 @@ std::size_t space_at(std::string_view text) {
   const bool space = (code >= 9 && code <= 13) || code == 0x85 ||
                      (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
   return space ? length : 0;
+}
+
+// As utf8proc_map, whose time is quadratic in a run of combining marks.
+std::string normalized(std::string_view text, utf8proc_option_t form) {
+  std::vector<utf8proc_int32_t> codes;
+  for (utf8proc_int32_t code = 0; !text.empty();) {
+    const auto length = utf8proc_iterate(bytes_of(text), std::ssize(text), &code);
+    text.remove_prefix(std::max<utf8proc_ssize_t>(1, length));
+    std::array<utf8proc_int32_t, 32> parts{};  // Unicode's longest has 18.
+    const auto count = utf8proc_decompose_char(length < 0 ? 0xFFFD : code, parts.data(),
+                                               parts.size(), form, nullptr);
+    codes.insert(codes.end(), parts.begin(), parts.begin() + count);
+  }
+  const auto rank = [](utf8proc_int32_t code) {
+    return utf8proc_get_property(code)->combining_class;
+  };
+  for (auto run = codes.begin(); run != codes.end();) {
+    const auto end = std::ranges::find(run + 1, codes.end(), 0, rank);
+    if (end - run > 1) std::ranges::stable_sort(run, end, {}, rank);
+    run = end;
+  }
+  codes.push_back(0);  // Room for the terminator.
+  const auto bytes = utf8proc_reencode(codes.data(), std::ssize(codes) - 1, form);
+  return {reinterpret_cast<const char*>(codes.data()), static_cast<std::size_t>(bytes)};
 }
 
 }  // namespace
@@ -143,14 +166,8 @@ Result<Splitter> Splitter::parse(const Json& tokenizer) {
 
 std::string Splitter::normalize(std::string_view text) const {
   std::string result(text);
-  for (const int form : forms_) {
-    utf8proc_uint8_t* mapped = nullptr;
-    const auto bytes = utf8proc_map(bytes_of(result), std::ssize(result), &mapped,
-                                    static_cast<utf8proc_option_t>(form | UTF8PROC_STABLE));
-    if (bytes < 0) throw std::bad_alloc();
-    result.assign(reinterpret_cast<const char*>(mapped), bytes);
-    std::free(mapped);
-  }
+  for (const int form : forms_)
+    result = normalized(result, static_cast<utf8proc_option_t>(form | UTF8PROC_STABLE));
   return result;
 }
 

@@ -21,7 +21,7 @@ std::optional<Result<>> Transfer::outcome() const {
   for (const Handle& handle : handles_) {
     if (!handle.done()) {
       running = true;
-    } else if (const Result<> ended = handle.wait(); !ended) {
+    } else if (Result<> ended = handle.wait(); !ended) {
       cancel();
       return ended;
     }
@@ -92,9 +92,10 @@ void HandOffs::hold(const Task& task) {
   if (task.tickets) std::ignore = agents_.front().hold(*task.tickets);
 }
 
-void HandOffs::release(const Task& task) {
-  if (task.tickets)
-    std::ignore = on_every_rank([&](Agent& agent) { return agent.pull(*task.tickets, {}, 0); });
+void HandOffs::release(const std::optional<Tickets>& tickets) {
+  forget_ended();
+  if (tickets)
+    std::ignore = on_every_rank([&](Agent& agent) { return agent.pull(*tickets, {}, 0); });
 }
 
 Result<> HandOffs::reload_scales(const model::Decoder& decoder) {

@@ -36,13 +36,12 @@ class HandOffs {
   static Result<HandOffs> start(const model::Decoder& decoder, const Options& options);
 
   Result<Transfer> offer(const Task& task, model::Blocks blocks, const std::string& version);
-  // Until the task is pulled or released. Any thread may call these two.
+  // Until the task is pulled or released. Any thread may call these three.
   void hold(const Task& task);
+  void release(const std::optional<Tickets>& tickets);
   [[nodiscard]] std::string metrics() const { return Agent::metrics_of(agents_); }
 
   Result<Transfer> pull(const Task& task, model::Blocks blocks, const std::string& version);
-  // For a task that won't be pulled.
-  void release(const Task& task);
   Result<> reload_scales(const model::Decoder& decoder);
   // Transfers keep their own handles, so the agents' lists of ended ones only take up memory.
   void forget_ended();

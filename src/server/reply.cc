@@ -41,6 +41,7 @@ class Reply final : public Listener {
         choices_(request.tasks.size(), Choice{TextStream(format_.stops)}) {}
 
   [[nodiscard]] bool abandoned() const override { return failed_ || exchange_->gone(); }
+  [[nodiscard]] bool answered() const override { return finished_ == choices_.size() && !failed_; }
 
   void on_prompt(std::size_t index, const Tokens& prompt,
                  const std::vector<Scored>& scores) override {
@@ -50,25 +51,27 @@ class Reply final : public Listener {
     for (std::size_t i = 0; format_.echo && i < prompt.size(); ++i) {
       if (format_.logprobs)
         choice.scores.push_back(
-            {i == 0 ? Scored{prompt[0]} : scores[i - 1], choice.characters, i != 0});
-      choice.add(echo.add(bytes_of(prompt[i])));
+            {i == 0 ? Scored{prompt[0]} : scores[i - 1], echo.characters(), i != 0});
+      choice.text += echo.add(bytes_of(prompt[i]));
     }
-    choice.add(echo.flush());
+    choice.text += echo.flush();
+    choice.echoed = echo.characters();
   }
 
   bool on_token(std::size_t index, const Scored& token, bool ends) override {
     Choice& choice = choices_[index];
     ++completion_tokens_;
     choice.tokens.push_back(token.token);
-    if (format_.logprobs) choice.scores.push_back({token, choice.characters, true});
-    if (!ends) choice.add(choice.stream.add(bytes_of(token.token)));
+    if (format_.logprobs)
+      choice.scores.push_back({token, choice.echoed + choice.stream.characters(), true});
+    if (!ends) choice.text += choice.stream.add(bytes_of(token.token));
     if (format_.stream) send_chunk(envelope(Json::array({take(index)})));
     return choice.stream.stopped();
   }
 
   void on_finish(std::size_t index, const Finish& finish) override {
     Choice& choice = choices_[index];
-    choice.add(choice.stream.flush());
+    choice.text += choice.stream.flush();
     choice.finish = finish;
     pulled_tokens_ += finish.pulled_tokens;
     const bool last = ++finished_ == choices_.size();
@@ -109,14 +112,9 @@ class Reply final : public Listener {
   };
   // `text`, `tokens`, `scores` and `prompt` hold what has not been sent.
   struct Choice {
-    void add(const std::string& more) {
-      text += more;
-      characters += std::ranges::count_if(more, [](char c) { return (c & 0xC0) != 0x80; });
-    }
-
     TextStream stream;
     std::string text{};
-    std::int64_t characters = 0;
+    std::int64_t echoed = 0;  // Characters.
     Tokens tokens{};
     std::vector<Entry> scores{};
     Tokens prompt{};
@@ -195,11 +193,15 @@ class Reply final : public Listener {
     const char* object = !format_.chat    ? "text_completion"
                          : format_.stream ? "chat.completion.chunk"
                                           : "chat.completion";
-    return {{"id", id_},
-            {"object", object},
-            {"created", created_},
-            {"model", served_.name},
-            {"choices", std::move(choices)}};
+    Json body{{"id", id_}, {"object", object}, {"created", created_}, {"model", served_.name}};
+    // A chat's choices share one prompt.
+    for (Json& choice : choices) {
+      if (!format_.chat || !choice.contains("prompt_token_ids")) continue;
+      body["prompt_token_ids"] = std::move(choice["prompt_token_ids"]);
+      choice.erase("prompt_token_ids");
+    }
+    body["choices"] = std::move(choices);
+    return body;
   }
 
   [[nodiscard]] Json usage() const {

@@ -17,6 +17,7 @@ using weights::Json;
 
 constexpr std::int64_t kMaxChoices = 256;
 constexpr std::int64_t kMaxLogprobs = 20;
+constexpr std::int64_t kMaxScores = 1 << 21;
 constexpr std::int64_t kMaxStops = 64;
 constexpr std::int64_t kMaxMessages = 4096;
 constexpr std::int64_t kMaxCount = std::int64_t{1} << 40;
@@ -34,6 +35,13 @@ Result<> refuse_unsupported(const Json& body) {
                             {"tools", nullptr},
                             {"functions", nullptr},
                             {"structured_outputs", nullptr},
+                            {"guided_json", nullptr},
+                            {"guided_choice", nullptr},
+                            {"guided_regex", nullptr},
+                            {"guided_grammar", nullptr},
+                            {"allowed_token_ids", nullptr},
+                            {"bad_words", nullptr},
+                            {"prompt_logprobs", nullptr},
                             {"continue_final_message", false},
                             {"add_generation_prompt", true},
                             {"include_stop_str_in_output", false},
@@ -86,6 +94,7 @@ Result<Tokens> read_prompt(const Json& prompt, bool framed, const Served& served
 }
 
 Result<std::string> read_content(const Json& content) {
+  if (content.is_null()) return std::string();
   if (content.is_string()) return content.get<std::string>();
   if (!content.is_array()) return invalid("content must be text, or a list of text parts");
   std::string text;
@@ -137,6 +146,7 @@ Result<std::vector<Tokens>> read_prompts(const Json& body, bool chat, const Serv
   KVLANE_TRY(check_range("the number of prompts", std::ssize(given), 1, kMaxChoices));
   for (const Json& prompt : given) {
     KVLANE_ASSIGN(prompts.emplace_back(), read_prompt(prompt, framed, served));
+    if (std::ssize(prompts.back()) > served.context) break;  // It will be refused.
   }
   return prompts;
 }
@@ -147,8 +157,9 @@ Result<Format> read_format(const Json& body, bool chat, const Served& served) {
   KVLANE_ASSIGN(format.stream_usage,
                 get_flag(field(body, "stream_options"), "include_usage", false));
   KVLANE_ASSIGN(format.echo, chat ? false : get_flag(body, "echo", false));
-  KVLANE_ASSIGN(format.logprobs,
-                chat ? get_flag(body, "logprobs", false) : !field(body, "logprobs").is_null());
+  const Json& logprobs = field(body, "logprobs");
+  KVLANE_ASSIGN(format.logprobs, chat ? get_flag(body, "logprobs", false)
+                                      : !logprobs.is_null() && logprobs != false);
   KVLANE_ASSIGN(format.token_ids, get_flag(body, "return_token_ids", false));
   KVLANE_ASSIGN(format.ids_as_tokens, get_flag(body, "return_tokens_as_token_ids", false));
   KVLANE_ASSIGN(const bool skips, get_flag(body, "skip_special_tokens", true));
@@ -170,8 +181,10 @@ Result<Task> read_task(const Json& body, const Format& format, const Served& ser
   Task task;
   KVLANE_ASSIGN(task.sampling, read_sampling(body));
   KVLANE_ASSIGN(task.min_tokens, get_integer(body, "min_tokens", 0, kMaxCount, 0));
-  KVLANE_ASSIGN(task.top_logprobs,
-                get_integer(body, format.chat ? "top_logprobs" : "logprobs", 0, kMaxLogprobs, 0));
+  if (format.logprobs) {
+    KVLANE_ASSIGN(task.top_logprobs,
+                  get_integer(body, format.chat ? "top_logprobs" : "logprobs", 0, kMaxLogprobs, 0));
+  }
   task.scores_prompt = format.echo && format.logprobs;
   KVLANE_ASSIGN(task.stop_tokens,
                 weights::get_integers(body, "stop_token_ids", 0, served.vocabulary - 1));
@@ -235,8 +248,14 @@ Result<Request> Request::parse(std::string_view text, bool chat, const Served& s
   KVLANE_ASSIGN(const auto prompts, read_prompts(body, chat, served));
   KVLANE_ASSIGN(const std::int64_t samples,
                 get_integer(body, "n", 1, kMaxChoices / std::ssize(prompts), 1));
+  std::int64_t scores = 0;
   for (const Tokens& prompt : prompts) {
     KVLANE_ASSIGN(const std::int64_t max_tokens, read_max_tokens(body, chat, prompt, served));
+    scores += samples * (max_tokens + (common.scores_prompt ? std::ssize(prompt) : 0)) *
+              (common.top_logprobs + 1);
+    if (request.format.logprobs && scores > kMaxScores)
+      return invalid("the answer could hold more than {} log-probabilities; ask for fewer",
+                     kMaxScores);
     request.prompt_tokens += std::ssize(prompt);
     for (std::int64_t sample = 0; sample < samples; ++sample) {
       Task& task = request.tasks.emplace_back(common);
@@ -251,6 +270,16 @@ Result<Request> Request::parse(std::string_view text, bool chat, const Served& s
     }
   }
   return request;
+}
+
+std::vector<Tickets> tickets_in(std::string_view text) {
+  std::vector<Tickets> all;
+  const auto body = weights::parse_object(text);
+  for (std::int64_t index = 0; body && index < kMaxChoices; ++index) {
+    if (Tickets tickets = read_tickets(*body, index); !tickets.empty())
+      all.push_back(std::move(tickets));
+  }
+  return all;
 }
 
 }  // namespace kvlane::server

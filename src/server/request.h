@@ -41,11 +41,14 @@ struct Format {
 
 struct Request {
   // A `mismatch` means that it is for another model.
-  static Result<Request> parse(std::string_view body, bool chat, const Served& served);
+  static Result<Request> parse(std::string_view text, bool chat, const Served& served);
 
   Format format;
   std::vector<Task> tasks;  // One for each choice, as yet without an id or a listener.
   std::int64_t prompt_tokens = 0;
 };
+
+// Those that can be found in a body, however wrong the rest of it is.
+std::vector<Tickets> tickets_in(std::string_view text);
 
 }  // namespace kvlane::server

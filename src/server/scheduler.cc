@@ -78,7 +78,7 @@ void Scheduler::drain(bool at_once, std::function<void()> on_drained) {
       sequence.task.listener->on_error(503, "shutting_down", why);
     for (const auto& update : std::exchange(updates_, {}))
       update.on_done(Error{ErrorKind::cancelled, why});
-    for (const auto& [offer, blocks] : offered_) offer.cancel();
+    for (const Offered& offered : offered_) offered.offer.cancel();
   });
 }
 
@@ -137,12 +137,14 @@ void Scheduler::sweep() {
     free_blocks_.insert(free_blocks_.end(), blocks.rbegin(), blocks.rend());
     return true;
   };
-  std::erase_if(offered_, [&](const auto& offered) {
-    return offered.first.outcome() && free(offered.second);
+  std::erase_if(offered_, [&](Offered& offered) {
+    if (offered.unanswered && offered.unanswered->answered()) offered.unanswered.reset();
+    if (offered.unanswered && offered.unanswered->abandoned()) offered.offer.cancel();
+    return offered.offer.outcome() && free(offered.blocks);
   });
   std::erase_if(waiting_, [&](const Task& task) {
     const bool abandoned = task.listener->abandoned();
-    if (abandoned) hand_offs_.release(task);
+    if (abandoned) hand_offs_.release(task.tickets);
     return abandoned;
   });
   std::erase_if(running_, [&](Sequence& sequence) {
@@ -175,8 +177,24 @@ void Scheduler::apply_updates() {
 
 void Scheduler::turn_away(const Task& task, int status, std::string_view code,
                           const std::string& message) {
-  hand_offs_.release(task);
+  hand_offs_.release(task.tickets);
   task.listener->on_error(status, code, message);
+}
+
+std::int64_t Scheduler::blocks_for(const Task& task) const {
+  return divide_up(std::ssize(task.prompt) + std::max<std::int64_t>(0, task.max_tokens - 1),
+                   options_.block_size);
+}
+
+// A choice that offers keeps its blocks until all have finished, so they must start together.
+std::int64_t Scheduler::blocks_to_admit_next() const {
+  const Task& next = waiting_.front();
+  if (!next.offers || next.index != 0) return blocks_for(next);
+  std::int64_t blocks = 0;
+  for (auto task = waiting_.begin(); task != waiting_.end() && task->listener == next.listener;
+       ++task)
+    blocks += blocks_for(*task);
+  return blocks;
 }
 
 void Scheduler::admit() {
@@ -187,16 +205,21 @@ void Scheduler::admit() {
                 "an update of the weights failed midway; update them again");
       continue;
     }
-    const std::int64_t needed =
-        divide_up(std::ssize(task.prompt) + std::max<std::int64_t>(0, task.max_tokens - 1),
-                  options_.block_size);
-    if (needed > std::ssize(free_blocks_)) break;
+    const std::int64_t together = blocks_to_admit_next();
+    if (const std::int64_t pool = decoder_.cache(0).shape().blocks; together > pool) {
+      turn_away(
+          task, 400, "invalid_request",
+          fmt::format("its choices need {} blocks at once, and the cache has {}", together, pool));
+      continue;
+    }
+    if (together > std::ssize(free_blocks_)) break;
+    const std::int64_t needed = blocks_for(task);
     Sequence& sequence = running_.emplace_back(std::move(task));
     sequence.blocks.assign(free_blocks_.rbegin(), free_blocks_.rbegin() + needed);
     free_blocks_.resize(free_blocks_.size() - needed);
     // A prompt's scores need its logits, which don't travel.
     if (!sequence.task.tickets || sequence.task.scores_prompt) {
-      hand_offs_.release(sequence.task);
+      hand_offs_.release(sequence.task.tickets);
     } else if (auto pull = hand_offs_.pull(sequence.task, sequence.blocks, version_)) {
       sequence.pull = std::move(*pull);
     } else {
@@ -286,7 +309,7 @@ void Scheduler::finish(Sequence& sequence, bool stopped) {
     auto offer = hand_offs_.offer(task, sequence.blocks, version_);
     if (!offer) return task.listener->on_error(503, "hand_off_failed", offer.error().message);
     finish.tickets = offer->tickets();
-    offered_.emplace_back(std::move(*offer), std::exchange(sequence.blocks, {}));
+    offered_.push_back({std::move(*offer), std::exchange(sequence.blocks, {}), task.listener});
   }
   task.listener->on_finish(task.index, finish);
 }

@@ -64,12 +64,20 @@ class Scheduler {
     bool over = false;
   };
 
+  struct Offered {
+    Transfer offer;
+    std::vector<std::int64_t> blocks;
+    std::shared_ptr<Listener> unanswered;  // Until it has sent the tickets.
+  };
+
   void post(std::function<void()> work);
   void run();
   // Returns whether it computed anything.
   bool step();
   void sweep();
   void apply_updates();
+  [[nodiscard]] std::int64_t blocks_for(const Task& task) const;
+  [[nodiscard]] std::int64_t blocks_to_admit_next() const;
   void admit();
   void check_pull(Sequence& sequence, const Result<>& outcome);
   Result<> prefill(Sequence& sequence);
@@ -94,7 +102,7 @@ class Scheduler {
   std::vector<std::int64_t> free_blocks_;
   std::deque<Task> waiting_;
   std::list<Sequence> running_;
-  std::list<std::pair<Transfer, std::vector<std::int64_t>>> offered_;
+  std::list<Offered> offered_;
   std::deque<WeightsUpdate> updates_;
   std::function<void()> on_drained_;
   std::thread thread_;

@@ -1,9 +1,8 @@
 #include "server/service.h"
 
-#include <strings.h>
-
 #include <algorithm>
 #include <array>
+#include <cctype>
 
 #include <openssl/crypto.h>
 
@@ -27,7 +26,7 @@ void respond_with(Exchange& exchange, const Json& json) {
 Result<std::filesystem::path> find_under(const std::filesystem::path& root,
                                          const std::string& folder) {
   std::error_code error;
-  const auto found = canonical(root / folder, error);
+  auto found = canonical(root / folder, error);
   if (!error && folder.find('\0') == std::string::npos &&
       std::ranges::mismatch(root, found).in1 == root.end())
     return found;
@@ -40,6 +39,7 @@ Result<WeightsUpdate> parse_update(std::string_view text, const std::string& roo
   WeightsUpdate update;
   KVLANE_ASSIGN(const std::string folder, weights::get_text(body, "folder"));
   KVLANE_ASSIGN(update.version, weights::get_text(body, "version"));
+  if (update.version.empty()) return invalid("version must not be empty");
   KVLANE_ASSIGN(update.folder, find_under(root, folder));
   return update;
 }
@@ -76,10 +76,11 @@ void Service::handle(const HttpRequest& request, const std::shared_ptr<Exchange>
 }
 
 bool Service::is_authorized(std::string_view header) const {
-  constexpr std::string_view kScheme = "Bearer ";
+  constexpr std::string_view kScheme = "bearer ";
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
   const std::string& key = options_.api_key;
   return key.empty() || (header.size() == kScheme.size() + key.size() &&
-                         strncasecmp(header.data(), kScheme.data(), kScheme.size()) == 0 &&
+                         std::ranges::equal(header.substr(0, kScheme.size()), kScheme, {}, lower) &&
                          CRYPTO_memcmp(&header[kScheme.size()], key.data(), key.size()) == 0);
 }
 
@@ -117,10 +118,14 @@ void Service::models(const HttpRequest& /*request*/, Reply exchange) {
 }
 
 void Service::complete(const HttpRequest& request, Reply exchange) {
-  if (refuses_work(*exchange)) return;
+  const auto release = [&] {
+    for (const Tickets& tickets : tickets_in(request.body)) hand_offs_.release(tickets);
+  };
+  if (refuses_work(*exchange)) return release();
   const bool chat = request.path == "/v1/chat/completions";
   auto parsed = Request::parse(request.body, chat, served_);
   if (!parsed) {
+    release();
     const auto& [kind, message] = parsed.error();
     if (kind == ErrorKind::mismatch)
       return respond_with_error(*exchange, 404, "model_not_found", message);
@@ -153,6 +158,8 @@ void Service::update(const HttpRequest& request, Reply exchange) {
   update->on_done = [exchange, version = update->version,
                      &scheduler = scheduler_](const Result<>& outcome) {
     if (outcome) return respond_with(*exchange, {{"weights_version", version}});
+    if (outcome.error().kind == ErrorKind::cancelled)
+      return respond_with_error(*exchange, 503, "shutting_down", outcome.error().message);
     if (scheduler.usable())
       return respond_with_error(*exchange, 400, "update_refused", outcome.error().message);
     respond_with_error(*exchange, 500, "weights_unusable", outcome.error().message);

@@ -29,6 +29,8 @@ class Listener {
 
   // Its tasks are then dropped, without a further call.
   [[nodiscard]] virtual bool abandoned() const = 0;
+  // The last task has finished, and the tickets are on their way.
+  [[nodiscard]] virtual bool answered() const = 0;
   // Before the first token. `scores` is empty, or has all of the prompt's tokens but the first.
   virtual void on_prompt(std::size_t index, const Tokens& prompt,
                          const std::vector<Scored>& scores) = 0;

@@ -40,6 +40,7 @@ std::string TextStream::release(bool all) {
     const auto [good, length] = measure(bytes_);
     if (good < length && good == bytes_.size() && !all) break;
     text_ += good == length ? bytes_.substr(0, length) : "\xEF\xBF\xBD";
+    ++characters_;
     bytes_.erase(0, std::max<std::size_t>(1, good));
   }
   std::size_t stop_at = std::string::npos;

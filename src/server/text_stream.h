@@ -1,6 +1,7 @@
 // Turns tokens' bytes into text that may be sent: whole characters, and nothing of a stop string.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,8 @@ class TextStream {
   std::string add(std::string_view bytes);
   std::string flush();
   [[nodiscard]] bool stopped() const { return stopped_; }
+  // So far, those that are held back included.
+  [[nodiscard]] std::int64_t characters() const { return characters_; }
 
  private:
   std::string release(bool all);
@@ -22,6 +25,7 @@ class TextStream {
   std::vector<std::string> stops_;
   std::string bytes_;  // The start of a character.
   std::string text_;   // Perhaps the start of a stop string.
+  std::int64_t characters_ = 0;
   bool stopped_ = false;
 };
 

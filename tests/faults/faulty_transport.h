@@ -36,8 +36,8 @@ class Fault {
   // What befalls the next chunk.
   Kind next() {
     const std::scoped_lock lock(mutex_);
-    const bool strikes =
-        ++chunks_ == strikes_at_ || (kind_.name == "slow" && chunks_ > strikes_at_);
+    ++chunks_;
+    const bool strikes = chunks_ == strikes_at_ || (kind_.name == "slow" && chunks_ > strikes_at_);
     if (strikes && kind_.name == "signal") std::raise(static_cast<int>(kind_.argument));
     return strikes ? kind_ : Kind();
   }

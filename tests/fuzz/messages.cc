@@ -23,8 +23,8 @@ constexpr std::int64_t kTokens = 7;
 class Side {
  public:
   Side(DType dtype, std::int64_t block_size) {
-    const std::int64_t row = 2 * 4 * element_bytes(dtype);
-    bytes_.assign(4 * 4 * block_size * row, kForeign);
+    const std::int64_t row = element_bytes(dtype) * 2 * 4;
+    bytes_.assign(block_size * row * 4 * 4, kForeign);
     std::vector<Layer> layers(2);
     for (std::int64_t plane = 0; plane < 4; ++plane) {
       std::byte* first = &bytes_[plane * 4 * block_size * row];

@@ -169,8 +169,8 @@ def test_chat_prompts_equal_transformers(serve, real_model, tmp_path, name):
                 messages, tokenize=False, add_generation_prompt=True, **more
             )
             body = {"messages": messages, "max_tokens": 0, "chat_template_kwargs": more}
-            [choice] = server.ask(CHAT, body | {"return_token_ids": True})["choices"]
-            assert choice["prompt_token_ids"] == tokenizer.encode(text).ids, text
+            reply = server.ask(CHAT, body | {"return_token_ids": True})
+            assert reply["prompt_token_ids"] == tokenizer.encode(text).ids, text
 
 
 @pytest.mark.parametrize(("name", "words"), [("llama3", "Llama 3's"), ("gemma", "Gemma's")])

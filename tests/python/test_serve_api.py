@@ -4,6 +4,7 @@ import collections
 import json
 import math
 import shutil
+import unicodedata
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -56,6 +57,20 @@ def test_a_stop_string_ends_the_text_and_no_part_of_it_is_sent(server):
     assert "".join(c["choices"][0]["text"] for c in server.stream(TEXT, body)) == choice["text"]
     unfinished = server.ask(TEXT, {**body, "stop": text[-2:] + "never"})["choices"][0]
     assert (unfinished["text"], unfinished["finish_reason"]) == (text, "length")
+    held, free = (
+        server.ask(TEXT, {**body, "stop": stop, "logprobs": 0})["choices"][0]["logprobs"]
+        for stop in (text[:20] + "never", None)
+    )
+    assert held["text_offset"] == free["text_offset"]
+
+
+def test_what_clients_send_for_nothing_counts_as_nothing(server):
+    def chat(content):
+        messages = [{"role": "assistant", "content": content}, {"role": "user", "content": "x"}]
+        return server.ask(CHAT, {**GREEDY, "messages": messages})["prompt_token_ids"]
+
+    assert chat(None) == chat("")
+    assert server.ask(TEXT, {"prompt": "x", "logprobs": False})["choices"][0]["logprobs"] is None
 
 
 def test_end_tokens_stop_it_unless_it_is_too_early_or_they_are_ignored(server):
@@ -103,16 +118,29 @@ def test_an_echoed_prompt_has_the_scores_that_generating_it_had(server):
 def test_chat_goes_through_the_template(server):
     parts = [{"type": "text", "text": "hi"}, {"type": "text", "text": "you"}]
     body = {**GREEDY, "messages": [{"role": "user", "content": parts}], "logprobs": True}
-    [choice] = server.ask(CHAT, {**body, "top_logprobs": 3})["choices"]
+    reply = server.ask(CHAT, {**body, "top_logprobs": 3})
+    [choice] = reply["choices"]
     prompt = [257, *b"user\nhi\nyou", 258, 10, 257, *b"assistant\n"]
     tokens, scores = answer(server, {"prompt": prompt})
-    assert choice["prompt_token_ids"] == prompt
+    assert reply["prompt_token_ids"] == prompt
     assert choice["message"] == {"role": "assistant", "content": text_of(tokens)}
     content = choice["logprobs"]["content"]
     assert [(c["logprob"], len(c["top_logprobs"])) for c in content] == [(s, 3) for s in scores]
     deltas = [chunk["choices"][0]["delta"] for chunk in server.stream(CHAT, body)]
     assert [delta.get("role") for delta in deltas] == ["assistant"] + [None] * 12
     assert "".join(delta["content"] for delta in deltas) == text_of(tokens)
+
+
+def test_a_long_run_of_combining_marks_is_normalized(serve, seeded, tmp_path):
+    folder = shutil.copytree(seeded, tmp_path / "model")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer | {"normalizer": {"type": "NFC"}}))
+    server = serve(model=folder, cache_tokens=60000)
+    text = "\u0301a" + "\u0301\u0316\u0300" * 50 + "\u1112\u1161\u11ab"
+    [choice] = server.ask(TEXT, {**GREEDY, "prompt": text})["choices"]
+    assert bytes(choice["prompt_token_ids"]).decode() == unicodedata.normalize("NFC", text)
+    with rejected(400, "the prompt has 2400000"):  # Sorting these by swaps would take an hour.
+        server.ask(TEXT, {"prompt": "\u0301\u0316" * 600000})
 
 
 def test_an_answer_does_not_depend_on_what_runs_beside_it(server):
@@ -144,6 +172,10 @@ def test_an_answer_does_not_depend_on_what_runs_beside_it(server):
         (TEXT, {"prompt": "x", "stop": [1]}, 400, "stop must be"),
         (TEXT, {"prompt": "x", "n": 257}, 400, "from 1 to 256"),
         (TEXT, {"prompt": "x", "presence_penalty": 1}, 400, "presence_penalty is not supported"),
+        (TEXT, {"prompt": "x", "guided_regex": "a"}, 400, "guided_regex is not supported"),
+        (TEXT, {"prompt": "x", "prompt_logprobs": 0}, 400, "prompt_logprobs is not supported"),
+        (TEXT, {"prompt": "x", "n": 256, "max_tokens": 2000, "logprobs": 5}, 400, "ask for fewer"),
+        (TEXT, {"prompt": ["x" * 3000, 0.5]}, 400, "maximum context length"),
         (TEXT, {"prompt": "x", "model": "other"}, 404, '"other" does not exist'),
         (CHAT, {"messages": []}, 400, "messages must be"),
         (CHAT, {"messages": [{"role": "tool", "content": ""}]}, 400, '"tool"'),

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import random
 import signal
 import threading
@@ -100,6 +101,42 @@ def test_each_choice_of_a_request_is_handed_off(serve):
     with rejected(400, "role is prefill"):
         prefill.ask(TEXT, {**body, "kv_transfer_params": {"do_remote_prefill": True}})
     await_idle(prefill, decode)
+
+
+def test_the_choices_of_a_request_never_wait_for_their_own_offers(serve):
+    prefill, decode = serve(role="prefill", cache_tokens=256, lease_seconds=3000), serve()
+    body = {**GREEDY, "prompt": prompt_of(64), "n": 3}
+    with rejected(400, "need 20 blocks at once, and the cache has 16"):
+        prefill.prefill(TEXT, body | {"n": 5})
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: decode.ask(TEXT, prefill.prefill(TEXT, body)), range(6)))
+    assert decode.metric(*PULLED) == 6 * 3 * 63
+    await_idle(prefill, decode)
+
+
+def test_offers_that_nobody_will_pull_end_at_once(serve):
+    prefill, decode = serve(lease_seconds=3000, cache_tokens=62000), serve()
+    with rejected(400, "top_p"):
+        decode.ask(TEXT, prefill.prefill(TEXT, {"prompt": "abc", "n": 2}) | {"top_p": 2})
+    await_idle(prefill)
+
+    offering = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+    stream = prefill.stream(TEXT, {"prompt": ["abc", "x" * 60000], **offering})
+    next(stream)
+    eventually(lambda: prefill.metric("kvlane_pinned_blocks") == 1)
+    stream.close()
+    await_idle(prefill)
+
+
+@pytest.mark.parametrize("change", [{"rope_theta": 12345}, {"rms_norm_eps": 1e-3}])
+def test_a_config_that_gives_other_kv_is_another_model(serve, tmp_path, change):
+    config = write_model(tmp_path / "other") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    decode = serve(on_hand_off_failure="fail", update_root=tmp_path)
+    with rejected(502, "RoPE"):
+        answer(decode, serve(model=config.parent).prefill(TEXT, {"prompt": "abc"}))
+    with rejected(400, "config.json describes"):
+        decode.ask("/update_weights", {"folder": "other", "version": "1"})
 
 
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
@@ -214,6 +251,7 @@ def test_updates_are_confined_and_a_bad_one_changes_nothing_or_stops_all(serve, 
     for folder, version, status, words in [
         *((out, "1", 403, "no folder") for out in ("../root-beside", "link", str(seeded), "none")),
         ("good", None, 400, "version is missing"),
+        ("good", "", 400, "not be empty"),
         ("good", "0", 400, "already"),
         ("shape", "1", 400, "down_proj"),
     ]:
