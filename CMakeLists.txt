@@ -18,11 +18,13 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Parts.cmake)
 
 add_subdirectory(src/core)
 add_subdirectory(kernels)
 add_subdirectory(src/memory)
+add_subdirectory(src/device)
 add_subdirectory(src/cache)
 add_subdirectory(src/weights)
 add_subdirectory(transport)

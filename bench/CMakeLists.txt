@@ -3,3 +3,6 @@ kvlane_require(benchmark libbenchmark-dev)
 add_executable(kernels_bench kernels_bench.cc)
 target_link_libraries(kernels_bench PRIVATE
   kvlane_kernels kvlane_memory kvlane_flags benchmark::benchmark_main)
+
+add_executable(gpu_bench gpu/hand_off.cc gpu/insert.cc gpu/main.cc)
+target_link_libraries(gpu_bench PRIVATE kvlane_agent kvlane_flags)

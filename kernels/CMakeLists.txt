@@ -1,6 +1,6 @@
 kvlane_part(kernels
   SOURCES marlin.cc quantize.cc walk.cc cpu/activation.cc cpu/convert.cc cpu/copy.cc
-          cpu/copy_runs.cc cpu/product.cc cpu/recode.cc
+          cpu/copy_runs.cc cpu/product.cc cpu/recode.cc cuda/moves.cc
   USES core
   LIBRARIES PkgConfig::libhwy)
 # A fused multiply-add rounds once where the documented arithmetic rounds twice.

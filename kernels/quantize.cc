@@ -1,5 +1,6 @@
 #include "kernels/quantize.h"
 
+#include <cmath>
 #include <vector>
 
 #include "kernels/product.h"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -20,13 +20,15 @@ enum class Granularity : std::uint8_t { tensor, channel, block };
 inline constexpr float kFp8Max = float_format(DType::float8_e4m3fn)->max();
 
 // Always above zero, with a finite reciprocal.
-inline float scale_for(Granularity granularity, float amax) {
-  if (granularity == Granularity::channel) return std::max(amax / kFp8Max, 1 / (kFp8Max * 512));
-  if (granularity == Granularity::block) return std::max(amax, 1e-4F) / kFp8Max;
-  return amax == 0 ? 1 : std::max(amax / kFp8Max, std::numeric_limits<float>::min());
+constexpr float scale_for(Granularity granularity, float amax, bool power_of_two = false) {
+  float scale = amax == 0 ? 1 : std::max(amax / kFp8Max, std::numeric_limits<float>::min());
+  if (granularity == Granularity::channel) scale = std::max(amax / kFp8Max, 1 / (kFp8Max * 512));
+  if (granularity == Granularity::block) scale = std::max(amax, 1e-4F) / kFp8Max;
+  if (!power_of_two) return scale;
+  return std::bit_cast<float>((std::bit_cast<std::uint32_t>(scale) + 0x7FFFFF) & 0x7F800000);
 }
 
-inline Scaling scaling_for(Granularity granularity, float scale) {
+constexpr Scaling scaling_for(Granularity granularity, float scale) {
   if (granularity == Granularity::channel) return {.divisor = scale};
   return {.multiplier = 1 / scale};
 }
@@ -35,10 +37,5 @@ inline Scaling scaling_for(Granularity granularity, float scale) {
 // is.
 float quantize_token(std::span<float> values, std::optional<float> static_scale,
                      std::optional<float> amax_limit);
-
-inline float round_up_to_power_of_two(float scale) {
-  int exponent = 0;
-  return std::frexp(scale, &exponent) == 0.5F ? scale : std::ldexp(1.0F, exponent);
-}
 
 }  // namespace kvlane

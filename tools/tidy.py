@@ -62,7 +62,7 @@ def main() -> int:
     args = parser.parse_args()
 
     args.cache.mkdir(parents=True, exist_ok=True)
-    files = {file.resolve() for file in args.files}
+    files = {file.resolve() for file in args.files if file.suffix != ".cu"}
     database = json.loads((args.build / "compile_commands.json").read_text())
     entries = [entry for entry in database if Path(entry["file"]).resolve() in files]
     tidy = [args.clang_tidy, "-p", str(args.build), "--quiet"]

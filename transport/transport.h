@@ -62,6 +62,14 @@ class Sender : public Link {
   // If a slot is free and the receiver has room, has `fill` write a chunk into the slot, and sends
   // as many bytes as it returns, which may be none. Returns whether a chunk was sent.
   virtual bool try_send(const std::function<std::size_t(const Slot&)>& fill) = 0;
+
+  // Whether the link reads a GPU's memory by itself. It may become true once the link is up.
+  [[nodiscard]] virtual bool reads_device_memory() const { return false; }
+  // If so: try_send for a chunk in that memory. The link holds `keep` until it has let go of it.
+  virtual bool try_send_from_device(std::span<const std::byte> /*chunk*/,
+                                    const std::shared_ptr<const void>& /*keep*/) {
+    return false;
+  }
 };
 
 class Transport {

@@ -39,6 +39,7 @@ struct OfferOptions {
   std::vector<std::int64_t> token_ids{};  // The prompt's. If a pull has them too, they must agree.
   bool ready = true;                      // False: only what Offer::mark_ready names is sent.
   bool by_id = false;                     // Lets pull_by_id find it, without its ticket.
+  After after{};                          // No block is read before that.
 };
 
 struct HoldOptions {
@@ -50,6 +51,7 @@ struct PullOptions {
   std::string weights_version{};
   double timeout_seconds = 30;
   std::vector<std::int64_t> token_ids{};  // The prompt's, from token 0.
+  After after{};                          // No block is written before that.
 };
 
 struct AgentStats {

@@ -32,10 +32,12 @@ struct BlockAxis {
 struct BlockCopyOptions {
   BlockAxis block_axis{};
   int threads = 0;  // At most this many, the caller's included. 0: one a core, up to 8.
+  After after{};    // With a GPU, the copy runs in that stream, also if there is an event.
 };
 
 // Copies block src_block_indices[i] onto block dst_block_indices[i], as bytes and with no
 // temporary. An error is found before anything is written. Safe to call from several threads.
+// Within a GPU it returns once the copy is queued, and otherwise once it is done.
 Result<> insert_blocks_to_device(const BlockArrays& src_cache, const BlockArrays& dst_cache,
                                  std::span<const std::int64_t> src_block_indices,
                                  std::span<const std::int64_t> dst_block_indices,

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "kvlane/result.h"
+#include "kvlane/tensor.h"
 
 namespace kvlane {
 
@@ -48,6 +49,7 @@ class Handle {
 struct Readiness {
   std::optional<std::int64_t> layer{};       // An index into the cache's layers. Unset: all.
   std::optional<std::int64_t> num_tokens{};  // From token 0. Unset: all that were offered.
+  After after{};                             // On a GPU they count as ready only then.
 };
 
 // Succeeds when every reader has taken the blocks, or needed none of them.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -32,6 +33,20 @@ enum class DeviceKind : std::uint8_t { cpu, cuda };
 struct Device {
   DeviceKind kind = DeviceKind::cpu;
   int index = 0;
+
+  friend bool operator==(const Device&, const Device&) = default;
+};
+
+// "cpu", or such as "cuda:1".
+std::string name(Device device);
+// Takes those names, and "cuda" for "cuda:0".
+Result<Device> parse_device(std::string_view text);
+
+// The caller's work on a GPU that a call comes after: all that the stream has so far, or else all
+// before the event. Neither is used after the call. For host memory it means nothing.
+struct After {
+  void* stream = nullptr;  // A cudaStream_t. Null is the legacy default stream.
+  void* event = nullptr;   // A cudaEvent_t that has been recorded.
 };
 
 // An array that the caller owns.

@@ -22,7 +22,8 @@ namespace kvlane {
 using Progress =
     std::function<bool(std::string_view module, std::int64_t done, std::int64_t total)>;
 
-// Gives dense, writable memory for one of a shard's tensors. It must outlive the shard.
+// Gives dense, writable memory for one of a shard's tensors. It must outlive the shard. On a GPU,
+// no work that is still queued may touch it.
 using Allocate = std::function<Result<TensorView>(const std::string& name, DType dtype,
                                                   const std::vector<std::int64_t>& shape)>;
 
@@ -40,6 +41,7 @@ struct ShardOptions {
   std::optional<int> compute_capability{};  // Of the GPU that will run the shard, as 86 for 8.6.
   std::optional<DType> fp8_dtype{};         // Unset: float8_e4m3fn. For AMD, float8_e4m3fnuz.
   std::optional<std::string> version{};     // Any label.
+  std::optional<Device> device{};           // Unset: where `allocate` puts it, or else the CPU.
   Allocate allocate{};                      // Empty: the shard owns its memory.
   Progress progress{};
   int threads = 0;  // At most this many, the caller's included. 0: one a core, up to 8.
@@ -67,7 +69,8 @@ struct UpdateState;
 class Update {
  public:
   // One whole tensor, unsharded, under its name in the checkpoint. It isn't used after the call.
-  Result<> push(std::string_view name, const TensorView& tensor);
+  // For one on a GPU, the call first waits for `after`.
+  Result<> push(std::string_view name, const TensorView& tensor, const After& after = {});
   // Every tensor of a checkpoint, which may hold only some of the model's.
   Result<> load(const std::filesystem::path& folder);
   // Gives the shard the update's version. Aborts if a module is left half written.
@@ -94,8 +97,9 @@ class Shard {
   // Whether the storage holds all of one version, and nothing of another.
   [[nodiscard]] bool usable() const;
 
-  // One at a time. The caller pauses inference meanwhile.
-  Result<Update> update(std::string version, Progress progress = {});
+  // One at a time. The caller pauses inference meanwhile. On a GPU, the call first waits for
+  // `after`.
+  Result<Update> update(std::string version, Progress progress = {}, const After& after = {});
   // Atomically: `file` ends up as the whole shard, or as it was.
   Result<> save(const std::filesystem::path& file) const;
 

@@ -13,9 +13,10 @@ namespace {
 
 // A call that starts nothing counts as a failed request too.
 template <class Request, class Spec>
-Result<Request> start(Engine& engine, RequestKind kind, Result<Handle> (Engine::*submit)(Spec),
-                      Result<Spec> spec) {
-  const Result<Handle> handle = spec ? (engine.*submit)(std::move(*spec)) : spec.error();
+Result<Request> start(Engine& engine, RequestKind kind,
+                      Result<Handle> (Engine::*submit)(Spec, const After&), Result<Spec> spec,
+                      const After& after = {}) {
+  const Result<Handle> handle = spec ? (engine.*submit)(std::move(*spec), after) : spec.error();
   if (handle) return Request(*handle);
   engine.metrics().refused(kind, handle.error().kind);
   return handle.error();
@@ -50,7 +51,8 @@ Result<Offer> Agent::offer(std::string_view request_id, const BlockTables& block
                            std::int64_t num_tokens, const OfferOptions& options) {
   return start<Offer>(*engine_, RequestKind::offer, &Engine::offer,
                       protocol::make_offer(engine_->cache(), request_id, blocks, num_tokens,
-                                           options, {secure_random(), secure_random()}));
+                                           options, {secure_random(), secure_random()}),
+                      options.after);
 }
 
 Result<Hold> Agent::hold(std::span<const std::string> tickets, const HoldOptions& options) {
@@ -62,7 +64,8 @@ Result<Pull> Agent::pull(std::span<const std::string> tickets, const BlockTables
                          std::int64_t num_tokens, const PullOptions& options) {
   return start<Pull>(*engine_, RequestKind::pull, &Engine::pull,
                      protocol::make_pull(engine_->cache(), tickets, blocks, num_tokens, options,
-                                         engine_->trust().secret()));
+                                         engine_->trust().secret()),
+                     options.after);
 }
 
 Result<Pull> Agent::pull_by_id(std::string_view request_id, std::span<const std::string> peers,
@@ -76,7 +79,7 @@ Result<Pull> Agent::pull_by_id(std::string_view request_id, std::span<const std:
     return protocol::make_pull_by_id(engine_->cache(), request_id, addresses, blocks, num_tokens,
                                      options);
   };
-  return start<Pull>(*engine_, RequestKind::pull, &Engine::pull, make_spec());
+  return start<Pull>(*engine_, RequestKind::pull, &Engine::pull, make_spec(), options.after);
 }
 
 std::vector<Handle> Agent::poll() { return engine_->poll(); }

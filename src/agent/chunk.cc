@@ -13,11 +13,13 @@ Checksum sum_of_header(const ChunkHeader& header) {
   return checksum(std::as_bytes(std::span(&header.range, 1)), kHeaderSeed);
 }
 
-std::uint64_t payload_seed(const ChunkHeader& header) {
-  return header.header_sum.words ^ header.header_sum.products;
-}
-
 }  // namespace
+
+ChunkHeader ChunkHeader::of(const protocol::ChunkRange& range) {
+  ChunkHeader header{.range = range};
+  header.header_sum = sum_of_header(header);
+  return header;
+}
 
 Result<ChunkHeader> ChunkHeader::read(std::span<const std::byte> chunk) {
   ChunkHeader header;
@@ -35,10 +37,9 @@ Result<ChunkHeader> ChunkHeader::read(std::span<const std::byte> chunk) {
 std::size_t pack(const LocalCache& cache, const protocol::Chunk& chunk, std::span<std::byte> slot,
                  Stores stores) {
   const std::int64_t bytes = chunk.range.bytes;
-  ChunkHeader header{.range = chunk.range};
-  header.header_sum = sum_of_header(header);
+  ChunkHeader header = ChunkHeader::of(chunk.range);
   header.payload_sum = chunk.selection->gather(
-      cache, chunk.range.offset, slot.subspan(sizeof header, bytes), payload_seed(header), stores);
+      cache, chunk.range.offset, slot.subspan(sizeof header, bytes), header.payload_seed(), stores);
   std::memcpy(slot.data(), &header, sizeof header);
   return sizeof header + bytes;
 }
@@ -47,7 +48,7 @@ bool unpack(const LocalCache& cache, const protocol::Chunk& chunk, const ChunkHe
             std::span<const std::byte> slot) {
   return header.payload_sum == chunk.selection->scatter(cache, header.range.offset,
                                                         slot.subspan(sizeof header),
-                                                        payload_seed(header));
+                                                        header.payload_seed());
 }
 
 }  // namespace kvlane

@@ -15,6 +15,12 @@ namespace kvlane {
 struct ChunkHeader {
   // Fails if the header is damaged, or if the chunk isn't as long as it says.
   static Result<ChunkHeader> read(std::span<const std::byte> chunk);
+  // As yet without the payload's sum.
+  static ChunkHeader of(const protocol::ChunkRange& range);
+
+  [[nodiscard]] std::uint64_t payload_seed() const {
+    return header_sum.words ^ header_sum.products;
+  }
 
   protocol::ChunkRange range{};
   // Of the range, and checked before that is used. It also seeds the payload's checksum,

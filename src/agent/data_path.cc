@@ -15,6 +15,9 @@ using protocol::PeerId;
 using protocol::Time;
 
 Result<> DataPath::start() {
+  if (cache_.gpu != nullptr) {
+    KVLANE_ASSIGN(device_, DeviceChunks::create(cache_));
+  }
   KVLANE_ASSIGN(thread_, start_thread("kvlane-data", [this] { run(); }));
   return {};
 }
@@ -41,8 +44,11 @@ void DataPath::run() {
     for (const Command& command : commands) std::visit([this](auto& c) { apply(c); }, command);
     commands.clear();
 
-    transport_->progress(/*may_sleep=*/!send_round());
+    if (device_) device_->retire();
+    const bool sent = send_round();
+    transport_->progress(/*may_sleep=*/!sent && !(device_ && device_->busy()));
   }
+  if (device_) device_->retire(/*wait=*/true);
   links_.clear();
 }
 
@@ -53,7 +59,7 @@ bool DataPath::send_round() {
   constexpr std::int64_t kMostLag = 64;
   waiting_.clear();
   for (auto& entry : links_) {
-    if (entry.second.has_work) waiting_.push_back(&entry);
+    if (entry.second.has_work || !entry.second.ahead.empty()) waiting_.push_back(&entry);
   }
   if (waiting_.empty()) {
     for (auto& [peer, link] : links_) link.chunks = 0;
@@ -66,11 +72,55 @@ bool DataPath::send_round() {
     Link& link = entry->second;
     link.chunks = std::max(link.chunks, least);
     if (link.chunks > turn.value_or(link.chunks)) break;
-    if (link.sender->try_send(
-            [&](const transport::Slot& slot) { return gather(entry->first, link, slot); }))
-      turn = link.chunks++;
+    if (send(entry->first, link)) turn = link.chunks++;
   }
   return turn.has_value();
+}
+
+// Returns whether the link has had its turn.
+bool DataPath::send(PeerId peer, Link& link) {
+  if (!device_)
+    return link.sender->try_send([&](const auto& slot) { return gather(peer, link, slot); });
+  gather_ahead(peer, link);
+  if (link.ahead.empty() || !link.ahead.front()->packed) return false;
+  const auto& chunk = link.ahead.front();
+  const auto fill = [&](const transport::Slot& slot) {
+    std::ranges::copy(chunk->bytes, slot.bytes.begin());
+    return chunk->bytes.size();
+  };
+  if (*chunk->packed) {
+    if (!(chunk->on_device ? link.sender->try_send_from_device(chunk->bytes, chunk)
+                           : link.sender->try_send(fill)))
+      return false;
+    count(link, static_cast<std::int64_t>(chunk->bytes.size() - sizeof(ChunkHeader)));
+  }
+  link.ahead.pop_front();
+  return true;
+}
+
+std::optional<protocol::Chunk> DataPath::next_chunk(PeerId peer, Link& link) {
+  std::optional<protocol::Chunk> chunk;
+  step_([&](Node& node, Time now) {
+    chunk = node.begin_gather(now, peer, transport::kSlotBytes - sizeof(ChunkHeader));
+  });
+  link.has_work = chunk.has_value();
+  return chunk;
+}
+
+// Stalled peers sit on their chunks, so when many have some, each gets only one.
+void DataPath::gather_ahead(PeerId peer, Link& link) {
+  while (link.has_work && link.ahead.size() < std::clamp<std::size_t>(32 / waiting_.size(), 1, 4)) {
+    const auto chunk = next_chunk(peer, link);
+    if (!chunk) return;
+    link.ahead.push_back(device_->pack(*chunk, link.sender->reads_device_memory(),
+                                       [this, peer, chunk](const Result<bool>& packed) {
+                                         step_([&](Node& node, Time) {
+                                           if (!packed) node.abort(chunk->request, packed.error());
+                                           node.end_gather(*chunk);
+                                           if (!packed) node.drop_chunk(peer);
+                                         });
+                                       }));
+  }
 }
 
 Result<DataPath::Link> DataPath::open(const protocol::OpenLink& command) {
@@ -121,13 +171,8 @@ void DataPath::count(Link& link, std::int64_t bytes) {
 }
 
 std::size_t DataPath::gather(PeerId peer, Link& link, const transport::Slot& slot) {
-  const auto room = static_cast<std::int64_t>(slot.bytes.size() - sizeof(ChunkHeader));
-  std::optional<protocol::Chunk> chunk;
-  step_([&](Node& node, Time now) { chunk = node.begin_gather(now, peer, room); });
-  if (!chunk) {
-    link.has_work = false;
-    return 0;
-  }
+  const auto chunk = next_chunk(peer, link);
+  if (!chunk) return 0;
   count(link, chunk->range.bytes);
   const Stores stores = slot.shared ? link.stores.next() : Stores::cached;
   const auto start = std::chrono::steady_clock::now();
@@ -149,8 +194,18 @@ void DataPath::insert(PeerId peer, std::span<const std::byte> bytes) {
   std::optional<protocol::Chunk> chunk;
   step_([&](Node& node, Time) { chunk = node.begin_insert(peer, header->range); });
   if (!chunk) return;
-  const bool intact = unpack(cache_, *chunk, *header, bytes);
-  step_([&](Node& node, Time) { node.end_insert(*chunk, intact, link.end->route()); });
+  const auto end = [&step = step_](const protocol::Chunk& ended, const Result<bool>& intact,
+                                   const std::string& route) {
+    step([&](Node& node, Time) {
+      if (!intact) node.abort(ended.request, intact.error());
+      node.end_insert(ended, intact.value_or(false), route);
+    });
+  };
+  if (!device_) return end(*chunk, unpack(cache_, *chunk, *header, bytes), link.end->route());
+  device_->unpack(*chunk, *header, bytes,
+                  [end, chunk, route = link.end->route()](const Result<bool>& intact) {
+                    end(*chunk, intact, route);
+                  });
 }
 
 }  // namespace kvlane

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "agent/chunk.h"
+#include "agent/device_chunks.h"
 #include "agent/metrics.h"
 #include "agent/store_chooser.h"
 #include "protocol/node.h"
@@ -48,10 +50,14 @@ class DataPath {
     std::int64_t chunks = 0;  // Sent since all links were last idle.
     StoreChooser stores{};
     Metrics::LinkMeter meter{};  // From its first chunk on, which shows the route.
+    std::deque<std::shared_ptr<const DeviceChunks::Staged>> ahead{};  // Of a GPU's cache.
   };
 
   void run();
   bool send_round();
+  bool send(protocol::PeerId peer, Link& link);
+  std::optional<protocol::Chunk> next_chunk(protocol::PeerId peer, Link& link);
+  void gather_ahead(protocol::PeerId peer, Link& link);
   void apply(const protocol::OpenLink& command);
   void apply(const protocol::ConnectLink& command);
   void apply(const protocol::StartSending& command);
@@ -63,6 +69,7 @@ class DataPath {
   void insert(protocol::PeerId peer, std::span<const std::byte> bytes);
 
   const LocalCache& cache_;
+  std::unique_ptr<DeviceChunks> device_;  // Null for a cache in host memory.
   std::unique_ptr<transport::Transport> transport_;
   Metrics& metrics_;
   Step step_;

@@ -110,6 +110,7 @@ Result<> Engine::start(std::unique_ptr<ControlChannel> control,
   data_ = std::make_unique<DataPath>(*cache_, std::move(transport), metrics_,
                                      [this](const auto& event) { step(event); });
   KVLANE_TRY(data_->start());
+  if (cache_->gpu != nullptr) KVLANE_TRY(fences_.start());
 
   ControlChannel::Events events;
   events.on_accept = [this](std::string address) {
@@ -208,6 +209,7 @@ void Engine::end(protocol::End end) {
   const std::chrono::duration<double> taken =
       std::chrono::steady_clock::now() - request->started_at;
   pinned_blocks_ -= request->blocks;
+  fences_.drop(end.request);
   metrics_.ended(request->kind, end, taken.count());
   const bool routine = end.outcome || end.outcome.error().kind == ErrorKind::cancelled;
   if (const LogLevel level = routine ? LogLevel::debug : LogLevel::warning; log_enabled(level)) {
@@ -223,7 +225,24 @@ void Engine::end(protocol::End end) {
   request->progressed.notify_all();
 }
 
+Result<SharedEvent> Engine::mark(const After& after) {
+  KVLANE_TRY(check_process());
+  return cache_->gpu == nullptr ? SharedEvent() : cache_->gpu->mark(after);
+}
+
+void Engine::await(protocol::Serial serial, SharedEvent fence,
+                   std::function<void(Node&, Time)> event) {
+  if (!running_.contains(serial)) return;
+  fences_.add(
+      serial, std::move(fence), [this, serial, event = std::move(event)](const Result<>& passed) {
+        step([&](Node& node, Time now) {
+          passed ? event(node, now) : node.abort(serial, passed.error().within("the GPU failed"));
+        });
+      });
+}
+
 Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id, TokenRange tokens,
+                              const SharedEvent& gate,
                               const std::function<Result<>(RequestState&, Time)>& begin) {
   KVLANE_TRY(check_process());
   static std::atomic<protocol::Serial> last_serial = 0;
@@ -242,6 +261,9 @@ Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id, Tok
     if (!begun) return;
     request->started_at = now;
     running_.emplace(request->serial, request);
+    if (gate)
+      await(request->serial, gate,
+            [serial = request->serial](Node& node, Time) { node.open_gate(serial); });
     pinned_blocks_ += request->blocks;
     metrics_.started(kind);
     if (log_enabled(LogLevel::debug))
@@ -251,8 +273,10 @@ Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id, Tok
   return Handle(std::move(request));
 }
 
-Result<Handle> Engine::offer(protocol::OfferSpec spec) {
-  return submit(RequestKind::offer, spec.request_id, {0, spec.terms.num_tokens},
+Result<Handle> Engine::offer(protocol::OfferSpec spec, const After& after) {
+  KVLANE_ASSIGN(const SharedEvent gate, mark(after));
+  spec.gated = gate != nullptr;
+  return submit(RequestKind::offer, spec.request_id, {0, spec.terms.num_tokens}, gate,
                 [&](RequestState& request, Time now) -> Result<> {
                   KVLANE_ASSIGN(request.ticket, node_.offer(now, request.serial, std::move(spec)));
                   return {};
@@ -260,19 +284,25 @@ Result<Handle> Engine::offer(protocol::OfferSpec spec) {
 }
 
 Result<> Engine::mark_ready(protocol::Serial serial, const Readiness& ready) {
-  Result<> marked = check_process();
-  if (marked)
-    step([&](Node& node, Time now) {
-      marked = node.mark_ready(now, serial, ready.layer, ready.num_tokens);
-    });
+  KVLANE_ASSIGN(const SharedEvent fence, mark(ready.after));
+  const auto apply = [serial, ready](Node& node, Time now) {
+    std::ignore = node.mark_ready(now, serial, ready.layer, ready.num_tokens);
+  };
+  Result<> marked;
+  step([&](Node& node, Time now) {
+    marked = node.check_ready(serial, ready.layer, ready.num_tokens);
+    if (marked) fence ? await(serial, fence, apply) : apply(node, now);
+  });
   return marked;
 }
 
-Result<Handle> Engine::pull(protocol::PullSpec spec) {
+Result<Handle> Engine::pull(protocol::PullSpec spec, const After& after) {
   for (const protocol::Ticket& ticket : spec.tickets)
     KVLANE_TRY(trust_.check_ticket_address(ticket.address));
+  KVLANE_ASSIGN(const SharedEvent gate, spec.tokens.size() == 0 ? SharedEvent() : mark(after));
+  spec.gated = gate != nullptr;
   return submit(spec.hold ? RequestKind::hold : RequestKind::pull, spec.tickets.front().request_id,
-                spec.tokens, [&](const RequestState& request, Time now) {
+                spec.tokens, gate, [&](const RequestState& request, Time now) {
                   return node_.pull(now, request.serial, std::move(spec));
                 });
 }
@@ -310,6 +340,7 @@ void Engine::close() {
   }
   std::call_once(closed_, [this] {
     step([](Node& node, Time) { node.close(); });
+    fences_.stop();
     data_->stop();
     control_->stop();
     // A closed node asks for nothing more, so these can go, outside the lock.

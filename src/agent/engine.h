@@ -14,6 +14,7 @@
 
 #include "agent/control_channel.h"
 #include "agent/data_path.h"
+#include "agent/fences.h"
 #include "agent/metrics.h"
 #include "agent/request_state.h"
 #include "agent/trust.h"
@@ -38,9 +39,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   [[nodiscard]] const Trust& trust() const { return trust_; }
   [[nodiscard]] Metrics& metrics() { return metrics_; }
 
-  Result<Handle> offer(protocol::OfferSpec spec);
+  Result<Handle> offer(protocol::OfferSpec spec, const After& after = {});
   Result<> mark_ready(protocol::Serial serial, const Readiness& ready);
-  Result<Handle> pull(protocol::PullSpec spec);
+  Result<Handle> pull(protocol::PullSpec spec, const After& after = {});
   void cancel(protocol::Serial serial);
   std::vector<Handle> poll();
   AgentStats stats();
@@ -56,7 +57,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void step(const std::function<void(protocol::Node&, protocol::Time)>& event);
   // Starts a request, whose state `begin` may still fill in.
   Result<Handle> submit(RequestKind kind, std::string_view request_id, TokenRange tokens,
+                        const SharedEvent& gate,
                         const std::function<Result<>(RequestState&, protocol::Time)>& begin);
+  // Null for a cache in host memory.
+  Result<SharedEvent> mark(const After& after);
+  // Runs `event` once the fence has passed. Needs the lock.
+  void await(protocol::Serial serial, SharedEvent fence,
+             std::function<void(protocol::Node&, protocol::Time)> event);
   void carry_out(protocol::Action action);
   void note_disconnect(const Error& reason);
   void log_about_peer(LogLevel level, std::string text);
@@ -67,6 +74,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::string address_;
   Trust trust_;
   Metrics metrics_;
+  Fences fences_;
   std::once_flag closed_;
   pid_t process_ = getpid();
   std::shared_ptr<Engine> leaked_;

@@ -5,6 +5,7 @@
 #include "agent/control_channel.h"
 #include "core/log.h"
 #include "core/thread.h"
+#include "device/gpu.h"
 #include "kernels/copy.h"
 #include "protocol/message.h"
 #include "protocol/secret.h"
@@ -25,6 +26,7 @@ SystemReport inspect_system() {
       {"nlohmann-json", protocol::json_version()}};
   transport::describe(report);
   report.devices = {fmt::format("cpu: {} cores, {}", available_cores(), simd_target())};
+  for (std::string& gpu : Gpu::describe_all()) report.devices.push_back(std::move(gpu));
   return report;
 }
 

@@ -1,4 +1,4 @@
 kvlane_part(cache
-  SOURCES block_table.cc blocks.cc conversion.cc description.cc local_cache.cc plan.cc scales.cc
-          selection.cc
-  USES kernels memory)
+  SOURCES block_table.cc blocks.cc conversion.cc description.cc device_copy.cc local_cache.cc
+          plan.cc scales.cc selection.cc
+  USES device)

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "cache/block_table.h"
+#include "cache/device_copy.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
 #include "core/view.h"
@@ -131,6 +132,11 @@ class BlockCopy {
                      from.block.shape(), to.block.shape());
     }
 
+    if (!entries_.empty() &&
+        (src->device != entries_[0].src.device || dst->device != entries_[0].dst.device)) {
+      return invalid("it goes from {} to {}, but an earlier entry from {} to {}", name(src->device),
+                     name(dst->device), name(entries_[0].src.device), name(entries_[0].dst.device));
+    }
     const bool written_twice = std::ranges::any_of(entries_, [&](const Entry& earlier) {
       return earlier.dst.data == dst->data && earlier.src.data != src->data;
     });
@@ -142,10 +148,12 @@ class BlockCopy {
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, std::greater(),
                       [&](std::size_t axis) { return std::abs(to.block.axes[axis].stride_bytes); });
-    src_walks_.push_back(walk_blocks(from, order, src_indices_));
-    dst_walks_.push_back(walk_blocks(to, order, dst_indices_));
+    src_.arrays.push_back(*src);
+    src_.walks.push_back(walk_blocks(from, order, src_indices_));
+    dst_.arrays.push_back(*dst);
+    dst_.walks.push_back(walk_blocks(to, order, dst_indices_));
     entries_.push_back({*src, *dst, from, to});
-    bytes_ += dst_walks_.back().bytes();
+    bytes_ += dst_.walks.back().bytes();
     return {};
   }
 
@@ -169,8 +177,8 @@ class BlockCopy {
     if (!blocks.conflict()) return {};
 
     Accesses runs;
-    Cursor src(src_walks_, 0);
-    Cursor dst(dst_walks_, 0);
+    Cursor src(src_.walks, 0);
+    Cursor dst(dst_.walks, 0);
     for (std::int64_t left = bytes_; left > 0;) {
       const std::int64_t length = std::min(src.contiguous(), dst.contiguous());
       if (src.data() != dst.data()) {  // A block copied onto itself changes nothing.
@@ -187,12 +195,16 @@ class BlockCopy {
         "calls");
   }
 
-  void run(int threads) const {
+  Result<> run(const After& after, int threads) const {
+    if (!entries_.empty() &&
+        (entries_[0].src.device != Device{} || entries_[0].dst.device != Device{}))
+      return copy_on_gpu(src_, dst_, bytes_, after, threads);
     const Stores stores = stores_for(bytes_);
     parallel_for((bytes_ + kTaskBytes - 1) / kTaskBytes, threads, [&](std::int64_t task) {
       const std::int64_t offset = task * kTaskBytes;
-      copy(src_walks_, dst_walks_, offset, std::min(kTaskBytes, bytes_ - offset), stores);
+      copy(src_.walks, dst_.walks, offset, std::min(kTaskBytes, bytes_ - offset), stores);
     });
+    return {};
   }
 
  private:
@@ -205,8 +217,8 @@ class BlockCopy {
   std::span<const std::int64_t> dst_indices_;
   BlockAxis axis_;
   std::vector<Entry> entries_;
-  std::vector<Walk> src_walks_;
-  std::vector<Walk> dst_walks_;
+  CopySide src_;
+  CopySide dst_;
   std::int64_t bytes_ = 0;
 };
 
@@ -241,8 +253,7 @@ Result<> insert_blocks_to_device(const BlockArrays& src_cache, const BlockArrays
     if (!added) return src.size() == 1 ? added : within(fmt::format("entry {}", i), added);
   }
   KVLANE_TRY(copy.check_no_overlap());
-  copy.run(options.threads == 0 ? default_threads() : options.threads);
-  return {};
+  return copy.run(options.after, options.threads == 0 ? default_threads() : options.threads);
 }
 
 Result<> swap_out_blocks_to_host(const BlockArrays& src_cache, const BlockArrays& dst_cache,

@@ -5,8 +5,10 @@
 #include <map>
 #include <numeric>
 
+#include "cache/device_copy.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "device/gpu.h"
 
 namespace kvlane {
 namespace {
@@ -92,10 +94,23 @@ Pairing pairing_of(const View& previous, const View& view) {
   return std::abs(view.data - previous.data) < end - begin ? Pairing::interleaved : Pairing::twin;
 }
 
+Result<> place_plane(LocalCache& cache, const View& view) {
+  const Device first = cache.views[0].empty() ? view.device : cache.views[0][0].device;
+  if (view.device != first)
+    return invalid("it is on {}, but the cache's first plane is on {}", name(view.device),
+                   name(first));
+  KVLANE_ASSIGN(cache.gpu, Gpu::open(view.device));
+  if (cache.gpu == nullptr) return {};
+  KVLANE_TRY(check_block_bytes(
+      Tile::of(std::span(view.axes).subspan(kTokenAxis), element_bytes(view.dtype)).bytes));
+  return cache.gpu->check_holds(view);
+}
+
 // Appends a plane to the cache's last layer.
 Result<> add_plane(LocalCache& cache, const Plane& plane, const LocalGroup& group,
                    std::optional<std::int64_t> kv_heads) {
   KVLANE_ASSIGN(const View view, view_of(plane));
+  KVLANE_TRY(place_plane(cache, view));
   if (view.axes[kBlockAxis].count != group.num_blocks ||
       (has_tokens(plane) && view.axes[kTokenAxis].count != group.block_size)) {
     return invalid("the shape is {}, but its group has {} blocks of {} tokens", view.shape(),

@@ -14,6 +14,8 @@
 
 namespace kvlane {
 
+class Gpu;
+
 // The axes of a plane's view. One that is copied by whole blocks has a token axis of length 1.
 inline constexpr std::size_t kBlockAxis = 0;
 inline constexpr std::size_t kTokenAxis = 1;
@@ -45,6 +47,7 @@ struct LocalCache {
   }
 
   CacheDescription description;
+  Gpu* gpu = nullptr;  // That holds all planes, unless the host does.
   std::vector<std::vector<View>> views;
   std::vector<LocalGroup> groups;
   std::set<SharedMemory> shared;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/thread_pool.h"
+#include "kernels/cuda/moves.h"
 
 namespace kvlane {
 namespace {
@@ -143,17 +144,35 @@ void Selection::convert_in_slices(Direction direction, const LocalCache& cache, 
   parallel_for(divide_up(std::ssize(chunk), kSliceBytes), threads, [&](std::int64_t slice) {
     const std::int64_t from = align(offset + slice * kSliceBytes);
     const std::int64_t to = align(std::min(end, offset + (slice + 1) * kSliceBytes));
-    convert(direction, cache, from, chunk.subspan(from - offset, to - from));
+    for_each_piece(cache, from, chunk.subspan(from - offset, to - from), [&](const Piece& piece) {
+      if (piece.pattern.scalings.empty())
+        return copy_dense(direction, piece.walk, piece.first * element_bytes(piece.from),
+                          piece.dense);
+      recode(direction, piece.walk, piece.first, piece.count, piece.dense.data(), piece.from,
+             piece.to, piece.pattern);
+    });
   });
 }
 
-void Selection::convert(Direction direction, const LocalCache& cache, std::int64_t offset,
-                        std::span<std::byte> chunk) const {
+void Selection::add_moves(Direction direction, const LocalCache& cache, std::int64_t offset,
+                          std::span<std::byte> chunk, cuda::Moves& moves) const {
+  for_each_piece(cache, offset, chunk, [&](const Piece& piece) {
+    if (piece.pattern.scalings.empty())
+      return moves.copy_dense(direction, {&piece.walk, 1}, piece.first * element_bytes(piece.from),
+                              piece.dense);
+    moves.recode(direction, piece.walk, piece.first, piece.count, piece.dense.data(), piece.from,
+                 piece.to, piece.pattern);
+  });
+}
+
+void Selection::for_each_piece(const LocalCache& cache, std::int64_t offset,
+                               std::span<std::byte> chunk,
+                               const std::function<void(const Piece&)>& visit) const {
   std::vector<Walk> walks;
   for (std::size_t part = part_at(offset); !chunk.empty(); ++part) {
     const Part& of = plan_->parts[part];
     const PlaneDescription& plane = of.plane_in(cache.description);
-    const auto& [from, to, scalings] = conversion_[part];
+    const bool copies = conversion_.empty() || conversion_[part].scalings.empty();
     const std::int64_t wire = element_bytes(of.dtype);
     const std::int64_t stored = element_bytes(plane.dtype);
     std::int64_t first = std::max<std::int64_t>(0, offset - starts_[part]) / wire;
@@ -163,12 +182,14 @@ void Selection::convert(Direction direction, const LocalCache& cache, std::int64
       const std::int64_t elements = walk.bytes() / stored;
       const std::int64_t count =
           std::clamp<std::int64_t>(elements - first, 0, std::ssize(chunk) / wire);
-      if (count != 0 && scalings.empty()) {
-        copy_dense(direction, walk, first * stored, chunk.first(count * wire));
-      } else if (count != 0) {
-        recode(direction, walk, first, count, chunk.data(), from, to,
-               pattern_of(of, plane.head_size, walk.tile.bytes / stored, scalings));
+      Piece piece{walk, first, count, chunk.first(count * wire), of.dtype, of.dtype, {}};
+      if (!copies) {
+        piece.from = conversion_[part].from;
+        piece.to = conversion_[part].to;
+        piece.pattern =
+            pattern_of(of, plane.head_size, walk.tile.bytes / stored, conversion_[part].scalings);
       }
+      if (count != 0) visit(piece);
       chunk = chunk.subspan(count * wire);
       first = std::max<std::int64_t>(0, first - elements);
     }

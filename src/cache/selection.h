@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -14,6 +15,10 @@
 #include "kernels/recode.h"
 
 namespace kvlane {
+
+namespace cuda {
+class Moves;
+}  // namespace cuda
 
 // It never changes, so any thread may use it.
 class Selection {
@@ -37,17 +42,32 @@ class Selection {
   Checksum scatter(const LocalCache& cache, std::int64_t offset, std::span<const std::byte> chunk,
                    std::uint64_t seed) const;
 
+  // What a GPU must do for either, where the chunk is in its memory.
+  void add_moves(Direction direction, const LocalCache& cache, std::int64_t offset,
+                 std::span<std::byte> chunk, cuda::Moves& moves) const;
+
   // Up to three: the end of a first tile, whole tiles, and the start of a last.
   void add_walks(const LocalCache& cache, std::size_t part, std::vector<Walk>& walks) const;
 
  private:
+  // Some of one walk's elements, and their place in a chunk.
+  struct Piece {
+    const Walk& walk;
+    std::int64_t first;
+    std::int64_t count;
+    std::span<std::byte> dense;
+    DType from;
+    DType to;
+    ScalingPattern pattern;  // Without scalings if the bytes are only copied.
+  };
+
   // Those of the parts that a range touches.
   [[nodiscard]] std::vector<Walk> walks_over(const LocalCache& cache, std::int64_t offset,
                                              std::int64_t bytes) const;
   void convert_in_slices(Direction direction, const LocalCache& cache, std::int64_t offset,
                          std::span<std::byte> chunk) const;
-  void convert(Direction direction, const LocalCache& cache, std::int64_t offset,
-               std::span<std::byte> chunk) const;
+  void for_each_piece(const LocalCache& cache, std::int64_t offset, std::span<std::byte> chunk,
+                      const std::function<void(const Piece&)>& visit) const;
 
   std::shared_ptr<const Plan> plan_;
   SharedTables blocks_;

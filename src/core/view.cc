@@ -14,11 +14,6 @@ constexpr double kMaxBytes = 0x1p52;
 }  // namespace
 
 Result<View> View::of(const TensorView& tensor) {
-  if (tensor.device.kind != DeviceKind::cpu) {
-    return fail(ErrorKind::unsupported,
-                "the array is on device cuda:{}, and kvlane supports only host memory",
-                tensor.device.index);
-  }
   const std::size_t rank = tensor.shape.size();
   if (rank > kMaxRank) return invalid("the array has {} axes; the limit is {}", rank, kMaxRank);
   if (!tensor.strides.empty() && tensor.strides.size() != rank) {
@@ -26,7 +21,7 @@ Result<View> View::of(const TensorView& tensor) {
   }
 
   View view{static_cast<std::byte*>(tensor.data), tensor.dtype, std::vector<Axis>(rank),
-            tensor.read_only};
+            tensor.read_only, tensor.device.kind == DeviceKind::cpu ? Device{} : tensor.device};
   const auto element = static_cast<double>(element_bytes(tensor.dtype));
   double dense_bytes = element;
   for (std::size_t i = rank; i-- > 0;) {

@@ -48,6 +48,7 @@ struct View {
   DType dtype = DType::uint8;
   std::vector<Axis> axes;
   bool read_only = false;
+  Device device{};
 };
 
 }  // namespace kvlane

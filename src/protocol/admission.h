@@ -21,6 +21,7 @@ struct OfferSpec {
   bool ready = true;
   bool by_id = false;  // It may be claimed by its request id, without its ticket.
   std::string request_id{};
+  bool gated = false;  // Nothing is read until Node::open_gate.
 };
 
 Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpec& offer,

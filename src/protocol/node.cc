@@ -35,10 +35,27 @@ Result<std::string> Node::offer(Time now, Serial serial, OfferSpec spec) {
 
 Result<> Node::mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
                           std::optional<std::int64_t> tokens) {
+  offers_.tick(now);
+  KVLANE_TRY(check_ready(serial, layer, tokens));
+  offers_.mark_ready(now, serial, layer, tokens);
+  return {};
+}
+
+Result<> Node::check_ready(Serial serial, std::optional<std::int64_t> layer,
+                           std::optional<std::int64_t> tokens) const {
   KVLANE_TRY(check_range("layer", layer.value_or(0), 0,
                          std::ssize(config_.cache->description.layers) - 1));
-  offers_.tick(now);
-  return offers_.mark_ready(now, serial, layer, tokens);
+  return offers_.check_ready(serial, tokens);
+}
+
+void Node::open_gate(Serial serial) {
+  offers_.open_gate(serial);
+  pulls_.open_gate(serial);
+}
+
+void Node::abort(Serial serial, const Error& error) {
+  offers_.cancel(serial, error);
+  pulls_.cancel(serial, error);
 }
 
 Result<> Node::pull(Time now, Serial serial, PullSpec spec) {
@@ -143,6 +160,10 @@ std::optional<Chunk> Node::begin_gather(Time now, PeerId id, std::int64_t max_by
   peer->backlog = chunk.has_value();
   if (chunk) ++peer->chunks;
   return chunk;
+}
+
+void Node::drop_chunk(PeerId id) {
+  if (Peer* peer = peers_.find(id)) --peer->chunks;
 }
 
 std::optional<Chunk> Node::begin_insert(PeerId id, const ChunkRange& range) {

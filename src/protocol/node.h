@@ -29,8 +29,14 @@ class Node {
   // Of one layer, counted from the cache's first, or of all. Without `tokens`: all of the offer's.
   Result<> mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
                       std::optional<std::int64_t> tokens);
+  // Whether mark_ready would take them.
+  Result<> check_ready(Serial serial, std::optional<std::int64_t> layer,
+                       std::optional<std::int64_t> tokens) const;
   Result<> pull(Time now, Serial serial, PullSpec spec);
+  void open_gate(Serial serial);
   void cancel(Serial serial);
+  // Ends it with that error, as for a failure of the GPU.
+  void abort(Serial serial, const Error& error);
   // Cancels every request, hangs up on every peer, and refuses all new ones.
   void close();
 
@@ -47,6 +53,8 @@ class Node {
   void link_failed(PeerId id, const Error& error);
   std::optional<Chunk> begin_gather(Time now, PeerId id, std::int64_t max_bytes);
   void end_gather(const Chunk& chunk) { offers_.end_gather(chunk); }
+  // One that was gathered for that peer will not be sent.
+  void drop_chunk(PeerId id);
   std::optional<Chunk> begin_insert(PeerId id, const ChunkRange& range);
   void end_insert(const Chunk& chunk, bool intact, const std::string& route) {
     pulls_.end_insert(chunk, intact, route);

@@ -37,15 +37,28 @@ Result<> Offers::add(Time now, Serial serial, OfferSpec spec, OfferKey key) {
   return {};
 }
 
-Result<> Offers::mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
-                            std::optional<std::int64_t> tokens) {
+Result<> Offers::check_ready(Serial serial, std::optional<std::int64_t> tokens) const {
   const auto found = offers_.find(serial);
   if (found == offers_.end() || found->second.over) return {};
+  KVLANE_TRY(check_range("num_tokens", tokens.value_or(0), 0, found->second.spec.terms.num_tokens));
+  if (found->second.ready.empty())
+    return invalid("the offer was made ready; to stream it, make it with ready off");
+  return {};
+}
+
+void Offers::open_gate(Serial serial) {
+  const auto found = offers_.find(serial);
+  if (found == offers_.end()) return;
+  found->second.spec.gated = false;
+  for (const auto& [peer, claim] : found->second.claims) give_turn(peer, claim);
+}
+
+void Offers::mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
+                        std::optional<std::int64_t> tokens) {
+  const auto found = offers_.find(serial);
+  if (found == offers_.end() || found->second.over) return;
   Offer& offer = found->second;
   const std::int64_t offered = offer.spec.terms.num_tokens;
-  KVLANE_TRY(check_range("num_tokens", tokens.value_or(0), 0, offered));
-  if (offer.ready.empty())
-    return invalid("the offer was made ready; to stream it, make it with ready off");
   const std::int64_t ready = tokens.value_or(offered) == offered ? kAllReady : *tokens;
   bool news = false;
   for (std::int64_t& marked :
@@ -53,10 +66,9 @@ Result<> Offers::mark_ready(Time now, Serial serial, std::optional<std::int64_t>
     news |= ready > marked;
     marked = std::max(marked, ready);
   }
-  if (!news) return {};
+  if (!news) return;
   leases_.set(serial, now + config_.lease);
   for (const auto& [peer, claim] : offer.claims) give_turn(peer, claim);
-  return {};
 }
 
 void Offers::cancel(Serial serial, const Error& reason) {
@@ -231,7 +243,8 @@ std::optional<Chunk> Offers::begin_gather(PeerId peer, std::int64_t max_bytes) {
     ClaimState* claim = find_claim(peer, id);
     if (claim == nullptr) continue;
     Offer& offer = offers_.at(claim->offer);
-    const auto range = claim->outflow->take(offer.ready, max_bytes);
+    const auto range =
+        offer.spec.gated ? std::nullopt : claim->outflow->take(offer.ready, max_bytes);
     claim->has_turn = range.has_value();
     if (!range) continue;
     turns.push_back(id);

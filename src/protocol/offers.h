@@ -28,8 +28,10 @@ class Offers {
       : config_(config), peers_(peers), actions_(actions) {}
 
   Result<> add(Time now, Serial serial, OfferSpec spec, OfferKey key);
-  Result<> mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
-                      std::optional<std::int64_t> tokens);
+  void mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
+                  std::optional<std::int64_t> tokens);
+  Result<> check_ready(Serial serial, std::optional<std::int64_t> tokens) const;
+  void open_gate(Serial serial);
   void cancel(Serial serial, const Error& reason);
   void cancel_all(const Error& reason);
   [[nodiscard]] std::size_t size() const { return offers_.size(); }

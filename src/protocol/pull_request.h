@@ -24,6 +24,7 @@ struct PullSpec {
   std::string weights_version{};
   Digest prompt = 0;
   SharedScales scales{};
+  bool gated = false;  // Nothing is asked for until Node::open_gate.
 };
 
 struct Leg {

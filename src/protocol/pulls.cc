@@ -71,6 +71,13 @@ void Pulls::schedule_renewal(Time now, Request& request) {
   renewals_.set(request.serial, request.renew_at);
 }
 
+void Pulls::open_gate(Serial serial) {
+  const auto found = requests_.find(serial);
+  if (found == requests_.end() || found->second.outcome) return;
+  found->second.spec.gated = false;
+  review(found->second);
+}
+
 void Pulls::cancel(Serial serial, const Error& reason) {
   const auto found = requests_.find(serial);
   if (found != requests_.end() && !found->second.outcome) finish(found->second, reason);
@@ -151,7 +158,7 @@ void Pulls::review(Request& request) {
   if (request.spec.hold || request.started) return;
   const auto prepared = request.prepare(config_, peers_);
   if (!prepared) return finish(request, prepared.error());
-  if (*prepared) start(request);
+  if (*prepared && !request.spec.gated) start(request);
 }
 
 void Pulls::start(Request& request) {

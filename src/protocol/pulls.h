@@ -23,6 +23,7 @@ class Pulls {
       : config_(config), peers_(peers), actions_(actions) {}
 
   void add(Time now, Serial serial, PullSpec spec);
+  void open_gate(Serial serial);
   void cancel(Serial serial, const Error& reason);
   void cancel_all(const Error& reason);
   [[nodiscard]] std::size_t size() const { return requests_.size(); }

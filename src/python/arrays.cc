@@ -1,6 +1,7 @@
 #include "python/arrays.h"
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -39,10 +40,12 @@ Array::Array(nb::handle source, const std::optional<std::string>& dtype) {
                "; pass an array of numbers that supports DLPack or the buffer protocol"});
   }
   const int device = owner_.device_type();
-  if (device != nb::device::cpu::value && device != nb::device::cuda_host::value &&
-      device != nb::device::rocm_host::value) {
+  if (device == nb::device::cuda::value) {
+    view_.device = {DeviceKind::cuda, owner_.device_id()};
+  } else if (device != nb::device::cpu::value && device != nb::device::cuda_host::value &&
+             device != nb::device::rocm_host::value) {
     raise({ErrorKind::unsupported, "the array is on DLPack device type " + std::to_string(device) +
-                                       ", and kvlane supports only host memory"});
+                                       ", and kvlane supports only host and CUDA memory"});
   }
   view_.data = const_cast<void*>(owner_.data());
   view_.dtype = unwrap(parse_dtype(dtype.value_or(name_of(owner_.dtype()))));
@@ -55,6 +58,11 @@ Array::Array(nb::handle source, const std::optional<std::string>& dtype) {
   }
 }
 
+After to_after(const AfterArguments& arguments) {
+  const auto [stream, event] = arguments;
+  return {std::bit_cast<void*>(stream), std::bit_cast<void*>(event)};
+}
+
 nb::object export_array(const TensorView& tensor, nb::handle owner, bool raw) {
   const auto bits = static_cast<std::uint8_t>(element_bytes(tensor.dtype) * 8);
   const std::string wanted = raw ? "uint" + std::to_string(bits) : std::string(name(tensor.dtype));
@@ -62,7 +70,10 @@ nb::object export_array(const TensorView& tensor, nb::handle owner, bool raw) {
   while (name_of(dtype) != wanted) ++dtype.code;
   const std::vector<std::size_t> shape(tensor.shape.begin(), tensor.shape.end());
   return nb::ndarray<nb::array_api>(tensor.data, shape.size(), shape.data(), owner, nullptr, dtype,
-                                    nb::device::cpu::value)
+                                    tensor.device.kind == DeviceKind::cuda
+                                        ? +nb::device::cuda::value
+                                        : +nb::device::cpu::value,
+                                    tensor.device.index)
       .cast(nb::rv_policy::reference);
 }
 

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
-#include <variant>
+#include <tuple>
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -23,6 +24,10 @@ class Array {
   nanobind::ndarray<nanobind::ro> owner_;
   TensorView view_;
 };
+
+// The addresses of a stream and of an event.
+using AfterArguments = std::tuple<std::uintptr_t, std::uintptr_t>;
+After to_after(const AfterArguments& arguments);
 
 // A DLPack and buffer object for a dense tensor that `owner` keeps alive. With `raw`, its elements
 // are unsigned integers, for libraries that lack its dtype.

@@ -47,10 +47,12 @@ BlockArrays views_of(const Arrays& arrays) {
 }
 
 void copy_blocks(const Arrays& src, const Arrays& dst, const Indices& src_indices,
-                 const Indices& dst_indices, int src_axis, int dst_axis, int threads) {
+                 const Indices& dst_indices, int src_axis, int dst_axis, int threads,
+                 const AfterArguments& after) {
   unwrap(unlocked([&] {
-    return insert_blocks_to_device(views_of(src), views_of(dst), src_indices, dst_indices,
-                                   {.block_axis = {src_axis, dst_axis}, .threads = threads});
+    return insert_blocks_to_device(
+        views_of(src), views_of(dst), src_indices, dst_indices,
+        {.block_axis = {src_axis, dst_axis}, .threads = threads, .after = to_after(after)});
   }));
 }
 
@@ -118,10 +120,10 @@ void bind_handle(nb::module_& module) {
       .def("wait_for", wait_for, nb::arg().none(), nb::arg())
       .def(
           "mark_ready",
-          [](const Handle& self, Optional layer, Optional num_tokens) {
-            unwrap(Offer(self).mark_ready({layer, num_tokens}));
+          [](const Handle& self, Optional layer, Optional num_tokens, const AfterArguments& after) {
+            unwrap(Offer(self).mark_ready({layer, num_tokens, to_after(after)}));
           },
-          nb::arg().none(), nb::arg().none())
+          nb::arg().none(), nb::arg().none(), nb::arg())
       .def("error",
            [](const Handle& self) -> nb::object {
              if (!self.done()) return nb::none();
@@ -136,8 +138,10 @@ void bind_handle(nb::module_& module) {
 // With a request id, `sources` are addresses, and otherwise tickets.
 Handle pull(Agent& agent, const std::optional<std::string>& request_id, const Tickets& sources,
             const Tables& blocks, std::int64_t num_tokens, std::int64_t skip_tokens,
-            const std::string& weights_version, double timeout_seconds, Indices token_ids) {
-  const PullOptions options{skip_tokens, weights_version, timeout_seconds, std::move(token_ids)};
+            const std::string& weights_version, double timeout_seconds, Indices token_ids,
+            const AfterArguments& after) {
+  const PullOptions options{skip_tokens, weights_version, timeout_seconds, std::move(token_ids),
+                            to_after(after)};
   return Handle(unwrap(request_id
                            ? agent.pull_by_id(*request_id, sources, blocks, num_tokens, options)
                            : agent.pull(sources, blocks, num_tokens, options)));
@@ -150,17 +154,17 @@ void bind_agent(nb::module_& module) {
       .def("offer",
            [](Agent& self, const std::string& request_id, const Tables& blocks,
               std::int64_t num_tokens, std::int64_t readers, const std::string& weights_version,
-              Indices token_ids, bool ready, bool by_id) {
-             return Handle(unwrap(
-                 self.offer(request_id, blocks, num_tokens,
-                            {readers, weights_version, std::move(token_ids), ready, by_id})));
+              Indices token_ids, bool ready, bool by_id, const AfterArguments& after) {
+             return Handle(unwrap(self.offer(
+                 request_id, blocks, num_tokens,
+                 {readers, weights_version, std::move(token_ids), ready, by_id, to_after(after)})));
            })
       .def("hold",
            [](Agent& self, const Tickets& tickets, double timeout_seconds) {
              return Handle(unwrap(self.hold(tickets, {timeout_seconds})));
            })
       .def("pull", pull, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), nb::arg())
       .def("poll", &Agent::poll)
       .def("stats",
            [](const Agent& self) {
@@ -185,7 +189,8 @@ void bind(nb::module_& module) {
   });
   nb::class_<Array>(module, "Array")
       .def(nb::init<nb::handle, const std::optional<std::string>&>(), nb::arg("source").none(),
-           nb::arg("dtype").none());
+           nb::arg("dtype").none())
+      .def("device", [](const Array& self) { return name(self.view().device); });
   module.def("insert_blocks_to_device", copy_blocks);
   nb::class_<Cache>(module, "Cache")
       .def_static("create", make_cache, nb::arg("layers"), nb::arg("model"),

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <utility>
@@ -11,8 +12,10 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "kvlane/blocks.h"
 #include "kvlane/weights.h"
 #include "python/arrays.h"
 #include "python/errors.h"
@@ -63,6 +66,9 @@ ShardOptions to_options(const nb::dict& given) {
   std::optional<std::string> fp8_dtype;
   take("fp8_dtype", fp8_dtype);
   if (fp8_dtype) options.fp8_dtype = unwrap(parse_dtype(*fp8_dtype));
+  std::optional<std::string> device;
+  take("device", device);
+  if (device) options.device = unwrap(parse_device(*device));
   return options;
 }
 
@@ -102,17 +108,33 @@ nb::dict list_modules(const OwningShard& self) {
   return modules;
 }
 
+// In a bytearray, which is never empty, so that it has an address.
+Tensor make_host_tensor(DType dtype, const std::vector<std::int64_t>& shape) {
+  nb::object size = nb::int_(element_bytes(dtype));
+  for (const std::int64_t length : shape) size = size * nb::int_(length);
+  const nb::object bytes =
+      nb::handle(reinterpret_cast<PyObject*>(&PyByteArray_Type))(size + nb::int_(1));
+  return {{.data = PyByteArray_AsString(bytes.ptr()), .dtype = dtype, .shape = shape}, bytes};
+}
+
+Tensor to_host(const Tensor& self, const AfterArguments& after) {
+  if (self.view.device == Device{}) return self;
+  Tensor copy = make_host_tensor(self.view.dtype, self.view.shape);
+  std::vector<std::int64_t> rows(self.view.shape[0]);
+  std::iota(rows.begin(), rows.end(), 0);
+  unwrap(unlocked([&] {
+    return swap_out_blocks_to_host(self.view, copy.view, rows, rows, {.after = to_after(after)});
+  }));
+  return copy;
+}
+
 Tensor linear(const OwningShard& self, std::string_view module, const Array& x, std::int64_t rows,
               std::optional<std::int64_t> expert, int threads) {
   const std::int64_t tokens = x.view().shape.size() == 2 ? x.view().shape[0] : 0;
-  // Never empty, so that it has an address.
-  const nb::object bytes = nb::handle(reinterpret_cast<PyObject*>(&PyByteArray_Type))(
-      nb::int_(tokens) * nb::int_(rows * sizeof(float)) + nb::int_(1));
-  const TensorView out{
-      .data = PyByteArray_AsString(bytes.ptr()), .dtype = DType::float32, .shape = {tokens, rows}};
-  unwrap(
-      unlocked([&] { return fp8_linear(self.shard, module, x.view(), out, {expert, threads}); }));
-  return {out, bytes};
+  Tensor out = make_host_tensor(DType::float32, {tokens, rows});
+  unwrap(unlocked(
+      [&] { return fp8_linear(self.shard, module, x.view(), out.view, {expert, threads}); }));
+  return out;
 }
 
 nb::tuple inspect(const nb::bytes& folder, const nb::dict& given) {
@@ -131,12 +153,15 @@ void bind_weights(nb::module_& module) {
       .def("shape", [](const Tensor& self) { return self.view.shape; })
       .def("address",
            [](const Tensor& self) { return reinterpret_cast<std::uintptr_t>(self.view.data); })
+      .def("device", [](const Tensor& self) { return name(self.view.device); })
+      .def("to_host", to_host)
       .def("export",
            [](const Tensor& self, bool raw) { return export_array(self.view, self.owner, raw); });
   nb::class_<Update>(module, "Update")
       .def("push",
-           [](Update& self, std::string_view tensor, const Array& array) {
-             unwrap(unlocked([&] { return self.push(tensor, array.view()); }));
+           [](Update& self, std::string_view tensor, const Array& array,
+              const AfterArguments& after) {
+             unwrap(unlocked([&] { return self.push(tensor, array.view(), to_after(after)); }));
            })
       .def("load",
            [](Update& self, const nb::bytes& path) {
@@ -152,11 +177,13 @@ void bind_weights(nb::module_& module) {
       .def("usable", [](const OwningShard& self) { return self.shard.usable(); })
       .def(
           "update",
-          [](OwningShard& self, const std::string& version, nb::handle progress) {
-            return unwrap(
-                unlocked([&] { return self.shard.update(version, to_progress(progress)); }));
+          [](OwningShard& self, const std::string& version, nb::handle progress,
+             const AfterArguments& after) {
+            return unwrap(unlocked([&] {
+              return self.shard.update(version, to_progress(progress), to_after(after));
+            }));
           },
-          nb::arg(), optional, nb::keep_alive<0, 1>())
+          nb::arg(), optional, nb::arg(), nb::keep_alive<0, 1>())
       .def("save",
            [](const OwningShard& self, const nb::bytes& path) {
              unwrap(unlocked([&, place = to_path(path)] { return self.shard.save(place); }));

@@ -157,17 +157,21 @@ Result<std::vector<const Source*>> Intake::rehearse(std::span<const Source> sour
   return order;
 }
 
-Result<> Intake::finish(const Storage& storage) const {
+Result<> Intake::check_whole() const {
   for (std::int64_t module = 0; module < std::ssize(blueprint_->modules); ++module) {
     KVLANE_TRY(arrivals_.check_whole(module, /*owed_too=*/true));
   }
+  return {};
+}
+
+Result<> Intake::write_scales(Storage& storage) const {
   for (const auto& [id, scale] : input_scales_) {
     const ShardModule& module = blueprint_->modules[id.first];
+    KVLANE_TRY(storage.fetch(*module.input_scale));
     storage.floats(*module.input_scale)[id.second - module.held_experts.first] =
         scale * blueprint_->target.scale_factor();
   }
-  kv_scales_.write(storage);
-  return {};
+  return kv_scales_.write(storage);
 }
 
 }  // namespace kvlane::weights

@@ -40,8 +40,9 @@ class Intake {
   // the `checkpoint`.
   Result<std::vector<const Source*>> rehearse(std::span<const Source> sources, Origin origin,
                                               const Path& checkpoint) const;
-  // Fails unless all is whole. Then writes the input and KV scales.
-  Result<> finish(const Storage& storage) const;
+  Result<> check_whole() const;
+  // The input and KV scales, once all is whole.
+  Result<> write_scales(Storage& storage) const;
 
   [[nodiscard]] const Arrivals& arrivals() const { return arrivals_; }
 

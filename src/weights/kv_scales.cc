@@ -52,8 +52,9 @@ Result<> KvScales::stage(const Route& route, const Source& source, bool from_che
   return {};
 }
 
-void KvScales::write(const Storage& storage) const {
+Result<> KvScales::write(Storage& storage) const {
   for (const auto& [index, layer] : layers_) {
+    for (const TensorId id : blueprint_->kv_scales[index]) KVLANE_TRY(storage.fetch(id));
     const auto stored = [&, &ids = blueprint_->kv_scales[index]](std::size_t i) {
       return std::span(storage.floats(ids[i]), blueprint_->tensors[ids[i]].shape[0]);
     };
@@ -67,6 +68,7 @@ void KvScales::write(const Storage& storage) const {
       std::ranges::copy(follows ? spread(keys, to.size()) : layer.values[i], to.begin());
     }
   }
+  return {};
 }
 
 }  // namespace kvlane::weights

@@ -18,7 +18,7 @@ class KvScales {
   // From a checkpoint, a layer's k scale stands for its absent q and v scales. Pushed alone, it
   // takes along only those that equal the old k scale.
   Result<> stage(const Route& route, const Source& source, bool from_checkpoint);
-  void write(const Storage& storage) const;
+  Result<> write(Storage& storage) const;
 
  private:
   struct Layer {

@@ -121,6 +121,12 @@ Result<> linear(const ShardState& shard, std::string_view name, const TensorView
   KVLANE_ASSIGN(const int threads, count_threads(options.threads));
   KVLANE_ASSIGN(const ShardModule* module, find_module(shard.blueprint, name));
   KVLANE_TRY(check_arguments(*module, x, out, options.expert));
+  for (const Device device : {shard.storage.device(), x.device, out.device}) {
+    if (device.kind != DeviceKind::cpu)
+      return fail(ErrorKind::unsupported,
+                  "fp8_linear runs on the CPU, and the shard, x or out is on {}",
+                  kvlane::name(device));
+  }
   KVLANE_ASSIGN(const View outputs, within("out", View::of(out)));
   KVLANE_TRY(within("out", outputs.check_writable()));
   const std::int64_t expert = options.expert.value_or(0);

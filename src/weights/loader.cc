@@ -7,22 +7,28 @@
 
 namespace kvlane::weights {
 
-Loader::Loader(const Blueprint& blueprint, const Storage& storage, const Owed& owed, int threads,
+Loader::Loader(const Blueprint& blueprint, Storage storage, const Owed& owed, int threads,
                Progress progress)
     : blueprint_(blueprint),
-      storage_(storage),
+      storage_(std::move(storage)),
       progress_(std::move(progress)),
       intake_(blueprint, owed),
-      streamer_(threads) {}
+      streamer_(Streamer::create(storage_, threads)) {}
 
 Result<> Loader::take(const Source& source, Origin origin) {
   KVLANE_ASSIGN(const Admitted admitted, intake_.admit(source, origin));
   if (admitted.route.slot == Slot::skipped) return {};
   is_broken_ = true;  // Also if the caller's progress function throws.
+  const ShardModule& module = blueprint_.modules[admitted.route.module];
+  for (const auto& small : {module.scale, module.vector}) {
+    if (small) KVLANE_TRY(storage_.fetch(*small));
+  }
   KVLANE_TRY(write(source, admitted));
+  for (const auto& small : {module.scale, module.vector}) {
+    if (small && admitted.completes) KVLANE_TRY(storage_.put_back(*small));
+  }
   if (admitted.completes && progress_ &&
-      !progress_(blueprint_.modules[admitted.route.module].name, intake_.arrivals().completed(),
-                 std::ssize(blueprint_.modules))) {
+      !progress_(module.name, intake_.arrivals().completed(), std::ssize(blueprint_.modules))) {
     return fail(ErrorKind::cancelled, "the load was cancelled");
   }
   is_broken_ = false;
@@ -36,6 +42,14 @@ Result<> Loader::take_all(std::span<const Source* const> sources, Origin origin)
     KVLANE_TRY(taken);
   }
   return {};
+}
+
+Result<> Loader::finish() {
+  KVLANE_TRY(intake_.check_whole());
+  const Result<> written = intake_.write_scales(storage_);
+  Result<> put = written ? storage_.put_back_all() : written;
+  has_written_ |= !put;
+  return put;
 }
 
 Result<> Loader::write(const Source& source, const Admitted& admitted) {
@@ -68,11 +82,12 @@ Result<> Loader::write(const Source& source, const Admitted& admitted) {
 Result<> Loader::write_part(const Source& whole, const StoredPart& to, ExpertId id) {
   const ShardModule& module = to.module();
   const std::optional<Scheme>& scheme = module.format.scheme;
-  if (!scheme || is_fp8(whole.dtype())) return streamer_.copy(to.slice_of(whole), to);
-  if (scheme->granularity != Granularity::tensor) return streamer_.quantize(whole, to);
+  if (!scheme || is_fp8(whole.dtype()))
+    return streamer_->copy(to.slice_of(whole), to, std::nullopt);
+  if (scheme->granularity != Granularity::tensor) return streamer_->quantize(whole, to);
 
   // The amax is the whole tensor's, so that every rank finds the same scale.
-  KVLANE_ASSIGN(const float amax, streamer_.amax(whole));
+  KVLANE_ASSIGN(const float amax, streamer_->amax(whole));
   Waiting& waiting = waiting_[id];
   waiting.amax = std::max(waiting.amax, amax);
   waiting.slices.emplace_back(to, to.slice_of(whole));
@@ -82,7 +97,7 @@ Result<> Loader::write_part(const Source& whole, const StoredPart& to, ExpertId 
   const Scales scales{.block = {kMaxSide, kMaxSide}, .values = {scale_under(*scheme, ready.amax)}};
   KVLANE_TRY(check_storable(scales, module, whole));
   for (const auto& [part, slice] : ready.slices) {
-    KVLANE_TRY(streamer_.copy(slice, part, scaling_for(Granularity::tensor, scales.values[0])));
+    KVLANE_TRY(streamer_->copy(slice, part, scaling_for(Granularity::tensor, scales.values[0])));
     part.put_scales(scales);
   }
   return {};

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -14,13 +15,13 @@ namespace kvlane::weights {
 
 class Loader {
  public:
-  Loader(const Blueprint& blueprint, const Storage& storage, const Owed& owed, int threads,
+  Loader(const Blueprint& blueprint, Storage storage, const Owed& owed, int threads,
          Progress progress);
 
   Result<> take(const Source& source, Origin origin);
   // For tensors that have been rehearsed.
   Result<> take_all(std::span<const Source* const> sources, Origin origin);
-  Result<> finish() const { return intake_.finish(storage_); }
+  Result<> finish();
 
   [[nodiscard]] const Intake& intake() const { return intake_; }
   [[nodiscard]] bool has_written() const { return has_written_; }
@@ -39,10 +40,10 @@ class Loader {
   Result<> keep_waiting(const ExpertId& id, std::int64_t newest);
 
   const Blueprint& blueprint_;
-  const Storage& storage_;
+  Storage storage_;
   Progress progress_;
   Intake intake_;
-  Streamer streamer_;
+  std::unique_ptr<Streamer> streamer_;
   std::map<ExpertId, Waiting> waiting_;
   bool has_written_ = false;
   bool is_broken_ = false;

@@ -13,7 +13,7 @@ namespace weights {
 Result<std::shared_ptr<ShardState>> ShardState::create(Blueprint blueprint,
                                                        const ShardOptions& options) {
   KVLANE_ASSIGN(const int threads, count_threads(options.threads));
-  KVLANE_ASSIGN(Storage storage, Storage::allocate(blueprint, options.allocate));
+  KVLANE_ASSIGN(Storage storage, Storage::allocate(blueprint, options));
   // NOLINTNEXTLINE(modernize-make-shared): it takes no aggregate in older compilers
   return std::shared_ptr<ShardState>(
       new ShardState{std::move(blueprint), std::move(storage), threads});
@@ -22,7 +22,10 @@ Result<std::shared_ptr<ShardState>> ShardState::create(Blueprint blueprint,
 std::map<std::string, TensorView> ShardState::views() const {
   std::map<std::string, TensorView> views;
   for (TensorId id = 0; const TensorSpec& spec : blueprint.tensors) {
-    views[spec.name] = {.data = storage.data(id++), .dtype = spec.dtype, .shape = spec.shape};
+    views[spec.name] = {.data = storage.data(id++),
+                        .dtype = spec.dtype,
+                        .device = storage.device(),
+                        .shape = spec.shape};
   }
   return views;
 }

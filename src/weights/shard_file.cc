@@ -6,9 +6,7 @@
 
 #include "core/error.h"
 #include "core/float_format.h"
-#include "core/numbers.h"
 #include "core/text.h"
-#include "core/thread_pool.h"
 #include "weights/checkpoint.h"
 #include "weights/choice.h"
 #include "weights/json.h"
@@ -174,24 +172,6 @@ Result<> check_tensors(const Blueprint& blueprint, Tensors unclaimed) {
   return fail(ErrorKind::corrupt, "{} is unknown", quote(unclaimed.begin()->first));
 }
 
-// In stretches of its first axis, one for each thread.
-Result<> read_tensor(const Source& source, const TensorSpec& spec, std::byte* to, int threads) {
-  constexpr std::int64_t kLeastStretch = 1 << 20;
-  const std::int64_t rows = spec.shape[0];
-  const auto stretches = std::min<std::int64_t>(threads, divide_up(spec.bytes(), kLeastStretch));
-  std::vector<Result<>> results(stretches);
-  parallel_for(stretches, threads, [&](std::int64_t i) {
-    const std::int64_t first = rows * i / stretches;
-    const Source stretch = source.narrow(0, {first, rows * (i + 1) / stretches - first});
-    std::byte* place = to + first * (spec.bytes() / rows);
-    results[i] = stretch.read(place);
-    if (!results[i] || !float_format(spec.dtype)) return;
-    results[i] = check_finite(source, amax(place, spec.dtype, count_elements(stretch.shape())));
-  });
-  for (const Result<>& result : results) KVLANE_TRY(result);
-  return {};
-}
-
 // Renaming onto a device would replace the device, and a checkpoint may be its owner's only copy.
 Result<> check_replaceable(const Path& path) {
   const bool hides_index =
@@ -234,7 +214,13 @@ Result<> write_shard_file(const Path& path, const ShardState& shard) {
   metadata["schemes"] = schemes.dump();
   metadata["config"] = blueprint.model.config;
   metadata["weights_version"] = shard.version;
-  return write_safetensors(path, shard.views(), metadata);
+  Storage on_host = shard.storage;
+  auto views = shard.views();
+  for (TensorId id = 0; id < blueprint.tensors.size(); ++id) {
+    KVLANE_TRY(on_host.fetch(id));
+    views[blueprint.tensors[id].name].data = on_host.data(id);
+  }
+  return write_safetensors(path, views, metadata);
 }
 
 Result<std::shared_ptr<ShardState>> read_shard_file(const Path& path, const ShardOptions& options,
@@ -251,10 +237,10 @@ Result<std::shared_ptr<ShardState>> read_shard_file(const Path& path, const Shar
 
   KVLANE_ASSIGN(auto shard, ShardState::create(std::move(blueprint), options));
   const auto& specs = shard->blueprint.tensors;
+  const auto streamer = Streamer::create(shard->storage, shard->threads);
   const auto read = [&](std::optional<TensorId> id) {
-    if (!id) return Result<>();
-    return read_tensor(*tensors.at(specs[*id].name), specs[*id], shard->storage.data(*id),
-                       shard->threads);
+    return id ? streamer->copy_stored(*tensors.at(specs[*id].name), shard->storage.data(*id))
+              : Result<>();
   };
   for (const auto& layer : shard->blueprint.kv_scales) {
     for (const TensorId id : layer) KVLANE_TRY(read(id));

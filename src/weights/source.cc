@@ -10,6 +10,8 @@
 #include "core/error.h"
 #include "core/float_format.h"
 #include "core/text.h"
+#include "core/thread_pool.h"
+#include "device/work.h"
 #include "kernels/convert.h"
 #include "kernels/copy.h"
 
@@ -25,6 +27,8 @@ Result<Source> Source::in_memory(std::string name, const TensorView& tensor) {
   Source source;
   source.name_ = std::move(name);
   KVLANE_ASSIGN(View view, within(source.label(), View::of(tensor)));
+  KVLANE_ASSIGN(source.gpu_, within(source.label(), Gpu::open(view.device)));
+  if (source.gpu_ != nullptr) KVLANE_TRY(within(source.label(), source.gpu_->check_holds(view)));
   source.dtype_ = view.dtype;
   source.axes_ = std::move(view.axes);
   source.memory_ = view.data;
@@ -79,26 +83,67 @@ Source Source::select(std::int64_t index) const {
   return selected;
 }
 
+Source Source::flattened() const {
+  Source flat = *this;
+  flat.make_dense({count_elements(shape())});
+  return flat;
+}
+
+Walk Source::walk() const {
+  Walk walk = Walk::flat({memory_ + offset_, 0});
+  walk.tile = Tile::of(axes_, element_bytes(dtype_));
+  return walk;
+}
+
 Result<Source> Source::keep() const {
   if (file_ || bytes() == 0) return *this;
   KVLANE_ASSIGN(HostBuffer buffer, HostBuffer::allocate(bytes()));
   Source kept = *this;
   kept.memory_ = buffer.bytes().data();
   kept.kept_ = std::make_shared<HostBuffer>(std::move(buffer));
+  kept.gpu_ = nullptr;
   kept.offset_ = 0;
   kept.make_dense(shape());
   KVLANE_TRY(read(kept.memory_));
   return kept;
 }
 
+Result<> Source::download(std::byte* dense) const {
+  KVLANE_ASSIGN(const auto stream, gpu_->make_stream());
+  const std::int64_t rows = axes_.empty() ? 1 : length(0);
+  const std::int64_t row_bytes = bytes() / rows;
+  KVLANE_TRY(check_range(label() + ": on a GPU, the bytes in one row", row_bytes, 0,
+                         cuda::kMaxBlockBytes));
+  std::vector<Walk> from;
+  for (std::int64_t row = 0, step = cuda::kMaxBlockBytes / row_bytes; row < rows; row += step)
+    from.push_back(axes_.empty() ? walk() : narrow(0, {row, std::min(step, rows - row)}).walk());
+  const Walk to = Walk::flat({dense, static_cast<std::size_t>(bytes())});
+  return copy_through_staging(*gpu_, *stream, Direction::gather, from, {&to, 1}, bytes(), 1);
+}
+
+Result<> Source::read_in_parallel(std::byte* dense, int threads, const Check& check) const {
+  constexpr std::int64_t kLeastStretch = 256 << 10;
+  const std::int64_t rows = length(0);
+  const auto stretches = std::min<std::int64_t>(threads, divide_up(bytes(), kLeastStretch));
+  std::vector<Result<>> results(stretches);
+  parallel_for(stretches, threads, [&](std::int64_t i) {
+    const std::int64_t first = rows * i / stretches;
+    const Source stretch = narrow(0, {first, rows * (i + 1) / stretches - first});
+    std::byte* place = dense + first * (bytes() / rows);
+    results[i] = stretch.read(place);
+    if (results[i] && check) results[i] = check(place, count_elements(stretch.shape()));
+  });
+  for (const Result<>& result : results) KVLANE_TRY(result);
+  return {};
+}
+
 Result<> Source::read(std::byte* dense) const {
   if (bytes() == 0) return {};
+  if (gpu_ != nullptr) return download(dense);
   const Tile tile = Tile::of(axes_, element_bytes(dtype_));
   if (!file_) {
     const Walk to = Walk::flat({dense, static_cast<std::size_t>(tile.bytes)});
-    Walk from = to;
-    from.base = memory_ + offset_;
-    from.tile = tile;
+    const Walk from = walk();
     copy({&from, 1}, {&to, 1}, 0, tile.bytes, Stores::cached);
     return {};
   }

@@ -3,15 +3,21 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/view.h"
+#include "kernels/walk.h"
 #include "kvlane/result.h"
 #include "memory/host_buffer.h"
 #include "weights/file.h"
+
+namespace kvlane {
+class Gpu;
+}  // namespace kvlane
 
 namespace kvlane::weights {
 
@@ -41,19 +47,26 @@ class Source {
   [[nodiscard]] std::string_view dtype_name() const;
   [[nodiscard]] Shape shape() const;
   [[nodiscard]] std::int64_t length(std::size_t axis) const { return axes_[axis].count; }
+  [[nodiscard]] std::int64_t bytes() const;
+  [[nodiscard]] Gpu* gpu() const { return gpu_; }  // That holds it, if any.
+  [[nodiscard]] Walk walk() const;                 // Of one in memory.
 
   [[nodiscard]] Source narrow(std::size_t axis, Range range) const;
   [[nodiscard]] Source select(std::int64_t index) const;  // Along the first axis, which it loses.
+  [[nodiscard]] Source flattened() const;                 // Of a dense one.
   // One that stays readable after the caller's memory has gone.
   Result<Source> keep() const;
 
   Result<> read(std::byte* dense) const;
+  // In stretches of its first axis, one for each thread, which passes its elements to `check`.
+  using Check = std::function<Result<>(const std::byte*, std::int64_t count)>;
+  Result<> read_in_parallel(std::byte* dense, int threads, const Check& check = {}) const;
   // For scales. It takes uint8 as e8m0.
   Result<std::vector<float>> read_floats() const;
 
  private:
-  [[nodiscard]] std::int64_t bytes() const;
   void make_dense(const Shape& shape);
+  Result<> download(std::byte* dense) const;
 
   std::string name_;
   DType dtype_ = DType::uint8;
@@ -62,6 +75,7 @@ class Source {
   std::int64_t offset_ = 0;  // From the file's start, or from `memory_`.
   std::shared_ptr<const File> file_;
   std::byte* memory_ = nullptr;
+  Gpu* gpu_ = nullptr;
   std::shared_ptr<HostBuffer> kept_;
 };
 

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/numbers.h"
 #include "kernels/convert.h"
+#include "kernels/cuda/weights.h"
 #include "kernels/marlin.h"
 #include "kernels/product.h"
 
@@ -57,6 +58,12 @@ void StoredPart::put_rows(Range rows, const std::byte* from, std::int64_t stride
       std::memcpy(to, from, row_bytes);
     }
   }
+}
+
+cuda::Destination StoredPart::destination_of(std::int64_t row) const {
+  const Layout& layout = module_->layout;
+  return {weight_, first_row_ + row, layout.marlin ? layout.rows : 0, *float_format(dtype()),
+          layout.dtype == DType::float8_e4m3fnuz};
 }
 
 void StoredPart::put_scales(const Scales& scales) const {

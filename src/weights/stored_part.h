@@ -8,6 +8,10 @@
 #include "weights/scales.h"
 #include "weights/storage.h"
 
+namespace kvlane::cuda {
+struct Destination;
+}  // namespace kvlane::cuda
+
 namespace kvlane::weights {
 
 // One part of one expert. Rows and columns count from the first that the rank holds.
@@ -28,6 +32,8 @@ class StoredPart {
   [[nodiscard]] std::byte* place_of(std::int64_t row) const;
   // Threads may put different rows at once.
   void put_rows(Range rows, const std::byte* from, std::int64_t stride_bytes) const;
+  // What a GPU needs to do the same, from that row on.
+  [[nodiscard]] cuda::Destination destination_of(std::int64_t row) const;
   // The grid lies over the part's whole matrix.
   void put_scales(const Scales& scales) const;
   void put_vector(const std::byte* from) const;

@@ -3,6 +3,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "device/gpu.h"
 #include "weights/checkpoint.h"
 #include "weights/loader.h"
 #include "weights/shard_state.h"
@@ -75,8 +76,19 @@ struct UpdateState {
 
 }  // namespace weights
 
-Result<Update> Shard::update(std::string version, Progress progress) {
+namespace {
+
+Result<> await(Gpu* gpu, const After& after) {
+  if (gpu == nullptr) return {};
+  KVLANE_ASSIGN(const SharedEvent event, gpu->mark(after));
+  return event->wait();
+}
+
+}  // namespace
+
+Result<Update> Shard::update(std::string version, Progress progress, const After& after) {
   KVLANE_TRY(check_label("version", version));
+  KVLANE_TRY(await(state_->storage.gpu(), after));
   auto update = std::make_shared<weights::UpdateState>();
   update->shard = state_;
   update->version = std::move(version);
@@ -91,9 +103,10 @@ Result<Update> Shard::update(std::string version, Progress progress) {
   return Update(std::move(update));
 }
 
-Result<> Update::push(std::string_view name, const TensorView& tensor) {
+Result<> Update::push(std::string_view name, const TensorView& tensor, const After& after) {
   return state_->run([&]() -> Result<> {
     KVLANE_ASSIGN(const auto source, weights::Source::in_memory(std::string(name), tensor));
+    KVLANE_TRY(await(source.gpu(), after));
     return state_->loader->take(source, weights::Origin::push);
   });
 }

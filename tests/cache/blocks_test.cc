@@ -91,8 +91,8 @@ TEST(InsertBlocks, AFaultInTheLastEntryLeavesTheFirstUnwritten) {
   EXPECT_TRUE(fails(copy_with([](auto& a) { a.dtype = DType::float16; }), kInvalid, "float16"));
   EXPECT_TRUE(fails(copy_with([](auto& a) { a.shape[3] = 4; }), kInvalid, "[4, 2, 4]"));
   EXPECT_TRUE(fails(copy_with([](auto& a) { a.shape[0] = 7; }), kInvalid, "7 is out of range"));
-  EXPECT_TRUE(fails(copy_with([](auto& a) { a.device.kind = DeviceKind::cuda; }),
-                    ErrorKind::unsupported, "cuda"));
+  EXPECT_TRUE(
+      fails(copy_with([](auto& a) { a.device.kind = DeviceKind::cuda; }), kInvalid, "cuda:0"));
   EXPECT_TRUE(dst.untouched());
 }
 

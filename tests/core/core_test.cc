@@ -60,8 +60,14 @@ TEST(Views, RefuseWhatNoKernelCanUse) {
       fails(View::of({.data = &byte, .shape = {1LL << 40, 1LL << 40}}), kInvalid, "larger"));
   EXPECT_TRUE(fails(View::of({.data = &byte, .shape = {4}, .strides = {INT64_MIN}}), kInvalid));
   EXPECT_TRUE(fails(View::of({.data = &byte, .shape = std::vector<std::int64_t>(9, 1)}), kInvalid));
-  EXPECT_TRUE(fails(View::of({.data = &byte, .device = {DeviceKind::cuda, 1}}),
-                    ErrorKind::unsupported, "cuda:1"));
+}
+
+TEST(Device, NamesAreReadAsTheyAreWritten) {
+  for (const char* text : {"cpu", "cuda:0", "cuda:12"})
+    EXPECT_EQ(name(must(parse_device(text))), text);
+  EXPECT_EQ(name(must(parse_device("cuda"))), "cuda:0");
+  for (const char* text : {"", "cuda:", "cuda:-1", "cuda:1x", "xpu"})
+    EXPECT_TRUE(fails(parse_device(text), ErrorKind::unsupported, "use cpu, cuda or cuda:N"));
 }
 
 TEST(Views, OverlappingElementsAreNotWritable) {

@@ -47,6 +47,11 @@ class Fault {
     return chunks_;
   }
 
+  // If set, senders claim to read a GPU's memory, and this sends such a chunk on the real link.
+  std::function<bool(transport::Sender&, std::span<const std::byte>,
+                     const std::shared_ptr<const void>&)>
+      from_device;
+
  private:
   std::mutex mutex_;
   std::int64_t chunks_ = 0;
@@ -101,6 +106,11 @@ class FaultyTransport final : public transport::Transport {
       const bool sent = real_->try_send(fill);
       if (sent) fault_.next();
       return sent;
+    }
+    [[nodiscard]] bool reads_device_memory() const override { return !!fault_.from_device; }
+    bool try_send_from_device(std::span<const std::byte> chunk,
+                              const std::shared_ptr<const void>& keep) override {
+      return fault_.from_device(*real_, chunk, keep);
     }
     [[nodiscard]] std::string address() const override { return real_->address(); }
     Result<> connect(std::string_view peer) override { return real_->connect(peer); }

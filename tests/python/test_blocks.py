@@ -210,7 +210,7 @@ def test_other_dtypes_are_refused_by_name(copy, dtype):
 def test_a_device_is_refused_by_name_and_never_touched(copy):
     class OnGpu:
         def __dlpack_device__(self):
-            return 2, 3
+            return 10, 3
 
-    with refused("unsupported", "dst_cache: the array is on device cuda:3"):
+    with refused("unsupported", "dst_cache: the array is on device rocm:3"):
         copy(noise((2, 2)), OnGpu(), [0], [0])

@@ -48,6 +48,7 @@ class TestCache {
   explicit TestCache(CacheShape shape);
 
   [[nodiscard]] const CacheShape& shape() const { return shape_; }
+  [[nodiscard]] std::span<std::byte> memory() { return memory_; }
   [[nodiscard]] std::vector<Layer> layers();
   [[nodiscard]] CacheOptions options() const;
   [[nodiscard]] Cache cache();

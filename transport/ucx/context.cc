@@ -78,6 +78,13 @@ std::vector<std::string> Context::devices() const {
   return devices;
 }
 
+bool Context::knows_cuda() const {
+  ucp_context_attr_t attributes{};
+  attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+  return ucp_context_query(context_, &attributes) == UCS_OK &&
+         (attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1) != 0;
+}
+
 Result<Staging> Context::allocate(std::size_t bytes) {
   KVLANE_ASSIGN(HostBuffer memory, HostBuffer::allocate(bytes));
   ucp_mem_map_params_t params{};

@@ -59,6 +59,8 @@ class Context {
   // As "tcp/lo" or "rc_mlx5/mlx5_0:1".
   [[nodiscard]] std::vector<std::string> devices() const;
 
+  [[nodiscard]] bool knows_cuda() const;
+
   Result<Staging*> staging(Direction direction);
   // Outside the budget.
   Result<Staging> allocate(std::size_t bytes);

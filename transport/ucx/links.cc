@@ -17,6 +17,10 @@ std::size_t window_slots(bool ring) { return ring ? kRingSlots : kWindowSlots; }
 
 bool is_tcp(std::string_view route) { return route.starts_with("ucx tcp/"); }
 
+bool is_rdma(std::string_view route) {
+  return route.starts_with("ucx rc_") || route.starts_with("ucx dc_");
+}
+
 void log_no_ring(const Error& error) {
   log(LogLevel::warning, "a peer on this host takes a slower path than shared memory: {}",
       error.message);
@@ -60,24 +64,41 @@ class UcxSender final : public End<Sender> {
   }
 
   bool try_send(const std::function<std::size_t(const Slot&)>& fill) override {
+    return in_free_slot([&] {
+      // TCP can only emulate a fetch, at the price of a round trip and a copy.
+      if (!ring_) return worker_.send({Signal::Type::chunk, next_slot_}, is_tcp(route_), fill);
+      const std::size_t bytes = fill({{ring_->slot(next_slot_), kSlotBytes}, true});
+      if (bytes != 0)
+        worker_.send({Signal::Type::ring, next_slot_, static_cast<std::uint32_t>(bytes)});
+      return bytes != 0;
+    });
+  }
+
+  // On any other link UCX would go through the host too, and wait for each copy.
+  [[nodiscard]] bool reads_device_memory() const override {
+    return is_rdma(route_) && worker_.knows_cuda();
+  }
+
+  bool try_send_from_device(std::span<const std::byte> chunk,
+                            const std::shared_ptr<const void>& keep) override {
+    return in_free_slot([&] {
+      worker_.send_from_device({Signal::Type::chunk, next_slot_}, chunk, keep);
+      return true;
+    });
+  }
+
+ private:
+  template <class Send>
+  bool in_free_slot(Send send) {
     if (free_slots_ == 0 || !worker_.usable()) return false;
     if (route_.empty()) route_ = ring_ ? kRingRoute : worker_.route();
     while ((free_slots_ >> next_slot_ & 1) == 0) next_slot_ = (next_slot_ + 1) % kWindowSlots;
-
-    if (ring_) {
-      const std::size_t bytes = fill({{ring_->slot(next_slot_), kSlotBytes}, true});
-      if (bytes == 0) return false;
-      worker_.send({Signal::Type::ring, next_slot_, static_cast<std::uint32_t>(bytes)});
-    } else {
-      // TCP can only emulate a fetch, at the price of a round trip and a copy.
-      if (!worker_.send({Signal::Type::chunk, next_slot_}, is_tcp(route_), fill)) return false;
-    }
+    if (!send()) return false;
     free_slots_ &= ~(1U << next_slot_);
     next_slot_ = (next_slot_ + 1) % kWindowSlots;
     return true;
   }
 
- private:
   [[nodiscard]] std::uint32_t all_slots() const { return (1U << window_slots(!!ring_)) - 1; }
 
   void on_signal(const Signal& signal, std::span<const std::byte> /*data*/) override {

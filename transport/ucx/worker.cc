@@ -121,6 +121,16 @@ bool Worker::send(const Signal& signal, bool eager,
   return true;
 }
 
+void Worker::send_from_device(const Signal& signal, std::span<const std::byte> chunk,
+                              std::shared_ptr<const void> keep) {
+  post_send(operations_.emplace_back(
+                Operation{.worker = this,
+                          .signal = signal,
+                          .slot = {const_cast<std::byte*>(chunk.data()), chunk.size()},
+                          .device_memory = std::move(keep)}),
+            /*eager=*/false);
+}
+
 Result<Worker::Operation> Worker::find_slot(Direction direction) {
   KVLANE_ASSIGN(Staging * staging, context_.staging(direction));
   const auto held = std::ranges::count(operations_, staging, &Operation::staging);
@@ -166,6 +176,10 @@ ucp_request_param_t Worker::params_for(Operation& operation) {
   if (operation.staging != nullptr) {
     params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
     params.memh = operation.staging->registration.get();
+  }
+  if (operation.device_memory) {
+    params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    params.memory_type = UCS_MEMORY_TYPE_CUDA;
   }
   return params;
 }

@@ -49,6 +49,10 @@ class Worker {
   // Sends as many bytes as `fill` writes into a staging slot. False if no slot is free, or if it
   // writes none. With `eager` they go at once; otherwise the receiver fetches them.
   bool send(const Signal& signal, bool eager, const std::function<std::size_t(const Slot&)>& fill);
+  // The receiver fetches it. `keep` is held until then.
+  void send_from_device(const Signal& signal, std::span<const std::byte> chunk,
+                        std::shared_ptr<const void> keep);
+  [[nodiscard]] bool knows_cuda() const { return context_.knows_cuda(); }
 
   // Reports `error`, after which no handler is called.
   void fail(const Error& error);
@@ -77,6 +81,7 @@ class Worker {
     Staging* staging = nullptr;
     std::span<std::byte> slot{};
     bool fetches = false;
+    std::shared_ptr<const void> device_memory{};  // Owns the slot, if that is a GPU's.
   };
   // A chunk that the sender has announced, and that waits for a slot.
   struct Announced {

@@ -8,6 +8,7 @@ from ._arguments import Path, to_flag, to_float, to_indices, to_int, to_list, to
 from ._cache import Cache
 from ._errors import invalid
 from ._handles import Hold, Offer, Pull
+from ._streams import to_after
 
 Blocks: TypeAlias = Iterable[SupportsIndex] | Iterable[Iterable[SupportsIndex]]
 TokenIds: TypeAlias = Iterable[SupportsIndex] | None
@@ -78,6 +79,7 @@ class Agent:
             b"" if secret_file is None else to_path("secret_file", secret_file),
             to_flag("allow_unauthenticated", allow_unauthenticated),
         )
+        self._device = cache._device
         # This runs at exit too, so that the last releases still reach the peers.
         weakref.finalize(self, self._core.close)
 
@@ -97,11 +99,13 @@ class Agent:
         token_ids: TokenIds = None,
         ready: bool = True,
         by_id: bool = False,
+        after: object = None,
     ) -> Offer:
         """Prefill: lends out the first `num_tokens` tokens of `blocks`.
 
         They must not change until the offer is done. `readers` is how many pulls to expect from
-        each decode rank. With `ready=False`, only what `Offer.mark_ready` names is sent.
+        each decode rank. With `ready=False`, only what `Offer.mark_ready` names is sent. On a
+        GPU nothing is read before `after`: a stream or an event, by default PyTorch's stream.
         """
         handle = self._core.offer(
             to_text("request_id", request_id),
@@ -112,6 +116,7 @@ class Agent:
             _to_ids(token_ids),
             to_flag("ready", ready),
             to_flag("by_id", by_id),
+            to_after(after, self._device),
         )
         return Offer(handle, self)
 
@@ -130,11 +135,13 @@ class Agent:
         weights_version: str = "",
         timeout_seconds: float = 30,
         token_ids: TokenIds = None,
+        after: object = None,
     ) -> Pull:
         """Decode: writes tokens `[skip_tokens, num_tokens)` into `blocks`.
 
         The blocks count from token 0, in a list for each group if there are several, and are the
-        agent's until the pull is done. A pull of no tokens only releases the offers.
+        agent's until the pull is done. A pull of no tokens only releases the offers. On a GPU
+        nothing is written before `after`: a stream or an event, by default PyTorch's stream.
         """
         sources = _to_texts("ticket", tickets)
         return self._pull(
@@ -146,6 +153,7 @@ class Agent:
             weights_version,
             timeout_seconds,
             token_ids,
+            after,
         )
 
     def pull_by_id(
@@ -159,6 +167,7 @@ class Agent:
         weights_version: str = "",
         timeout_seconds: float = 30,
         token_ids: TokenIds = None,
+        after: object = None,
     ) -> Pull:
         """Decode: `pull` without tickets, and perhaps before the offers exist.
 
@@ -175,6 +184,7 @@ class Agent:
             weights_version,
             timeout_seconds,
             token_ids,
+            after,
         )
 
     def _pull(
@@ -187,6 +197,7 @@ class Agent:
         weights_version: str,
         timeout_seconds: float,
         token_ids: TokenIds,
+        after: object,
     ) -> Pull:
         handle = self._core.pull(
             request_id,
@@ -197,6 +208,7 @@ class Agent:
             to_text("weights_version", weights_version),
             to_float("timeout_seconds", timeout_seconds),
             _to_ids(token_ids),
+            to_after(after, self._device),
         )
         return Pull(handle, self)
 

@@ -7,8 +7,8 @@ from . import _core
 from ._errors import Error
 
 # By DLDeviceType in dlpack.h. Pinned memory (3 and 11) is host memory like any other.
-_HOST_DEVICES = {1, 3, 11}
-_DEVICE_NAMES = {2: "cuda", 4: "opencl", 7: "vulkan", 8: "metal", 10: "rocm", 13: "cuda", 14: "xpu"}
+_DEVICES = {1, 2, 3, 11}
+_DEVICE_NAMES = {4: "opencl", 7: "vulkan", 8: "metal", 10: "rocm", 13: "cuda_managed", 14: "xpu"}
 
 
 def dtype_name(dtype: object) -> str:
@@ -16,7 +16,7 @@ def dtype_name(dtype: object) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
-def _check_on_host(array: Any) -> None:
+def _check_device(array: Any) -> None:
     if not hasattr(array, "__dlpack_device__"):
         return
     try:
@@ -24,14 +24,14 @@ def _check_on_host(array: Any) -> None:
     except (ValueError, RuntimeError, BufferError):  # DLPack has no number for the device.
         device = getattr(array, "device", "unknown")
     else:
-        if kind in _HOST_DEVICES:
+        if kind in _DEVICES:
             return
         device = f"{_DEVICE_NAMES.get(kind, f'type {int(kind)}')}:{index}"
-    raise Error("unsupported", f"the array is on device {device}; kvlane supports only host memory")
+    raise Error("unsupported", f"the array is on device {device}; kvlane supports cpu and cuda")
 
 
 def _share(array: Any) -> _core.Array:
-    _check_on_host(array)
+    _check_device(array)
     # Whoever has one of their arrays has imported them.
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     if numpy is not None and isinstance(array, numpy.ndarray):
@@ -45,8 +45,10 @@ def _share(array: Any) -> _core.Array:
             raise Error("unsupported", "the tensor is negated lazily; call resolve_neg() on it")
         # PyTorch exports no tensor that tracks gradients, and older ones none of FP8.
         array = array.detach()
-        if dtype_name(array.dtype).startswith("float8"):
-            return _core.Array(array.view(torch.uint8), dtype_name(array.dtype))
+        name = dtype_name(array.dtype) if dtype_name(array.dtype).startswith("float8") else None
+        array = array if name is None else array.view(torch.uint8)
+        # Its __dlpack__ refuses any GPU but the current one, and may add a wait to a stream.
+        return _core.Array(torch.utils.dlpack.to_dlpack(array) if array.is_cuda else array, name)
     return _core.Array(array, None)
 
 

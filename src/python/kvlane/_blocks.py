@@ -5,12 +5,18 @@ from . import _core
 from ._arguments import to_indices, to_int
 from ._arrays import share
 from ._errors import invalid
+from ._streams import to_after
 
 
 def _share_all(name: str, cache: object) -> _core.Array | list[_core.Array | None]:
     if isinstance(cache, tuple | list):
         return [None if x is None else share(f"{name}[{i}]", x) for i, x in enumerate(cache)]
     return share(name, cache)
+
+
+def _gpu_among(*caches: _core.Array | list[_core.Array | None]) -> str:
+    arrays = (x for cache in caches for x in (cache if isinstance(cache, list) else [cache]))
+    return next((x.device() for x in arrays if x is not None and x.device() != "cpu"), "cpu")
 
 
 def insert_blocks_to_device(
@@ -21,6 +27,7 @@ def insert_blocks_to_device(
     *,
     block_axis: int | tuple[int, int] = 0,
     threads: int = 0,
+    after: object = None,
 ) -> None:
     """Copies block `src_block_indices[i]` onto block `dst_block_indices[i]`, as bytes.
 
@@ -28,19 +35,24 @@ def insert_blocks_to_device(
     that meets a tuple is read as its members stacked on axis 0. `block_axis`, or a `(src, dst)`
     pair of them, is always the members' axis. `threads=0` takes one a core, up to 8.
 
+    With a GPU the copy runs in the stream `after`, or in PyTorch's current one after that event.
+    Within a GPU it is only queued; otherwise it is done on return.
+
     Raises `kvlane.Error` before anything is written.
     """
     axes = block_axis if isinstance(block_axis, tuple | list) else (block_axis, block_axis)
     if len(axes) != 2:
         raise invalid(f"block_axis must be an int or a (src, dst) pair, not {len(axes)} values")
+    src, dst = _share_all("src_cache", src_cache), _share_all("dst_cache", dst_cache)
     _core.insert_blocks_to_device(
-        _share_all("src_cache", src_cache),
-        _share_all("dst_cache", dst_cache),
+        src,
+        dst,
         to_indices("src_block_indices", src_block_indices),
         to_indices("dst_block_indices", dst_block_indices),
         to_int("block_axis", axes[0], bits=32),
         to_int("block_axis", axes[1], bits=32),
         to_int("threads", threads, bits=32),
+        to_after(after, _gpu_among(dst, src)),
     )
 
 
@@ -52,6 +64,7 @@ def swap_out_blocks_to_host(
     *,
     block_axis: int | tuple[int, int] = 0,
     threads: int = 0,
+    after: object = None,
 ) -> None:
     """The same copy as `insert_blocks_to_device`, under the engines' name for the way back."""
     insert_blocks_to_device(
@@ -61,4 +74,5 @@ def swap_out_blocks_to_host(
         dst_block_indices,
         block_axis=block_axis,
         threads=threads,
+        after=after,
     )

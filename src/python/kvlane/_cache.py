@@ -109,8 +109,9 @@ class Cache:
         # An array here would be a mistake, and far too large to turn into a list.
         if hasattr(layers, "tolist"):
             raise invalid("layers must be a list of tuples of planes, not one array")
+        shared = [_share_layer(i, layer) for i, layer in enumerate(to_list("layers", layers))]
         self._core = _core.Cache.create(
-            [_share_layer(i, layer) for i, layer in enumerate(to_list("layers", layers))],
+            shared,
             to_text("model", model),
             to_optional_int("kv_heads", kv_heads),
             to_int("tp_rank", tp_rank),
@@ -123,6 +124,7 @@ class Cache:
                 for item in enumerate([] if groups is None else to_list("groups", groups))
             ],
         )
+        self._device = shared[0][0][0].device()
 
     def set_scales(self, scales: Scales) -> None:
         """For offers and pulls from now on; those in flight keep theirs."""

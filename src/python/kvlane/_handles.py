@@ -1,9 +1,14 @@
 import math
 import time
+from typing import TYPE_CHECKING
 
 from . import _core
 from ._arguments import to_float, to_int, to_optional_int
 from ._errors import Error
+from ._streams import to_after
+
+if TYPE_CHECKING:
+    from ._agent import Agent
 
 # Python runs signal handlers only between calls, so a wait is made of short ones.
 _SLICE_SECONDS = 0.05
@@ -12,7 +17,7 @@ _SLICE_SECONDS = 0.05
 class Handle:
     """A request that an agent is working on, or has ended. Dropping it doesn't stop the work."""
 
-    def __init__(self, core: _core.Handle, agent: object) -> None:
+    def __init__(self, core: _core.Handle, agent: "Agent") -> None:
         self._core = core
         self._agent = agent  # An agent that nobody refers to is closed.
 
@@ -71,14 +76,19 @@ class Offer(Handle):
         """What decode needs in order to pull: printable ASCII that JSON doesn't escape."""
         return self._core.ticket()
 
-    def mark_ready(self, *, layer: int | None = None, num_tokens: int | None = None) -> None:
+    def mark_ready(
+        self, *, layer: int | None = None, num_tokens: int | None = None, after: object = None
+    ) -> None:
         """For an offer made with `ready=False`: those tokens are written, and won't change.
 
         `layer` indexes the cache's layers, and `num_tokens` counts from token 0. Each defaults to
-        all. News renews the lease. Once the offer has ended, it does nothing.
+        all. News renews the lease. Once the offer has ended, it does nothing. On a GPU they count
+        as ready after `after`, by default PyTorch's current stream; the call doesn't wait for that.
         """
         self._core.mark_ready(
-            to_optional_int("layer", layer), to_optional_int("num_tokens", num_tokens)
+            to_optional_int("layer", layer),
+            to_optional_int("num_tokens", num_tokens),
+            to_after(after, self._agent._device),
         )
 
 

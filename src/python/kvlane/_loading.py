@@ -7,6 +7,7 @@ from ._arguments import Path, to_callable, to_int, to_list, to_path, to_text
 from ._arrays import dtype_name, share
 from ._errors import invalid
 from ._shard import Progress, Shard
+from ._streams import current_stream
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -25,6 +26,7 @@ class Options(TypedDict, total=False):
     layout: str | None
     compute_capability: int | tuple[int, int] | None
     fp8_dtype: object
+    device: object
     version: str | None
     threads: int | None
 
@@ -68,6 +70,7 @@ _OPTIONS: dict[str, tuple[Callable[[str, Any], object], object]] = {
     "layout": (to_text, "auto"),
     "compute_capability": (_to_capability, None),
     "fp8_dtype": (lambda name, value: to_text(name, dtype_name(value)), None),
+    "device": (lambda name, value: to_text(name, str(value)), None),
     "version": (to_text, None),
     "threads": (lambda name, value: to_int(name, value, bits=32), 0),
 }
@@ -86,7 +89,15 @@ def _sharing(allocate: Allocate | None) -> Callable[[str, str, list[int]], _core
     given = to_callable("allocate", allocate)
     if given is None:
         return None
-    return lambda name, dtype, shape: share(f"allocate({name!r})", given(name, dtype, tuple(shape)))
+
+    def shared(name: str, dtype: str, shape: list[int]) -> _core.Array:
+        array = share(f"allocate({name!r})", given(name, dtype, tuple(shape)))
+        # It may still be being filled, or be in use by the tensor that had its memory before.
+        if (stream := current_stream(array.device())) is not None:
+            stream.synchronize()
+        return array
+
+    return shared
 
 
 def load_shard(

@@ -7,6 +7,7 @@ from . import _core
 from ._arguments import Path, to_callable, to_int, to_optional_int, to_path, to_text
 from ._arrays import share
 from ._errors import invalid
+from ._streams import to_after
 from ._tensor import Tensor
 
 Progress: TypeAlias = Callable[[str, int, int], object]
@@ -38,9 +39,10 @@ class Update:
         self._progress = progress  # The C++ side only borrows it.
         self._ended = False
 
-    def push(self, name: str, tensor: object) -> None:
+    def push(self, name: str, tensor: object, *, after: object = None) -> None:
         """One whole tensor, unsharded, under its name in the checkpoint. It isn't kept."""
-        self._update.push(to_text("name", name), share(repr(name), tensor))
+        array = share(repr(name), tensor)
+        self._update.push(to_text("name", name), array, to_after(after, array.device()))
 
     def load(self, folder: Path) -> None:
         """Every tensor of a checkpoint, which may hold only some of the model's."""
@@ -99,10 +101,13 @@ class Shard:
         """Whether the storage holds all of one version, and nothing of another."""
         return self._shard.usable()
 
-    def update(self, version: str, *, progress: Progress | None = None) -> Update:
+    def update(
+        self, version: str, *, progress: Progress | None = None, after: object = None
+    ) -> Update:
         """Begins an update, one at a time. The caller pauses inference meanwhile."""
         progress = to_callable("progress", progress)
-        return Update(self._shard.update(to_text("version", version), progress), progress)
+        point = to_after(after, next(iter(self._tensors.values())).device)
+        return Update(self._shard.update(to_text("version", version), progress, point), progress)
 
     def save(self, file: Path) -> None:
         """Atomically: `file` ends up as the whole shard, or as it was."""

@@ -2,13 +2,15 @@ import importlib
 from typing import Any
 
 from . import _core
+from ._errors import invalid
+from ._streams import to_after
 
 
 class Tensor:
     """A view of kvlane's memory, which it keeps alive.
 
     `torch.from_dlpack(tensor)` and `numpy.asarray(tensor)` share that memory. NumPy needs the
-    ml_dtypes package for bfloat16 and FP8.
+    ml_dtypes package for bfloat16 and FP8, and gets a copy of a tensor on a GPU.
     """
 
     def __init__(self, tensor: _core.Tensor) -> None:
@@ -22,23 +24,36 @@ class Tensor:
     def shape(self) -> tuple[int, ...]:
         return tuple(self._tensor.shape())
 
+    @property
+    def device(self) -> str:
+        """Such as "cpu" or "cuda:0"."""
+        return self._tensor.device()
+
+    def _on_host(self) -> _core.Tensor:
+        return self._tensor.to_host(to_after(None, self.device))
+
     def data_ptr(self) -> int:
         return self._tensor.address()
 
     def tolist(self) -> Any:
         """For float32 and int32, such as the KV scales that a `Cache` takes."""
-        return memoryview(self._tensor.export(False)).tolist()
+        return memoryview(self._on_host().export(False)).tolist()
 
     def __dlpack__(self, **options: Any) -> object:
+        options.pop("stream", None)  # No call of kvlane's leaves work on it behind.
         return self._tensor.export(False).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (1, 0)
+        return (1, 0) if self.device == "cpu" else (2, int(self.device.removeprefix("cuda:")))
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
+        if copy is False and self.device != "cpu":
+            raise invalid(f"NumPy can't share memory on {self.device}")
         numpy = importlib.import_module("numpy")
         home = numpy if hasattr(numpy, self.dtype) else importlib.import_module("ml_dtypes")
-        array = numpy.asarray(memoryview(self._tensor.export(True))).view(getattr(home, self.dtype))
+        array = numpy.asarray(memoryview(self._on_host().export(True))).view(
+            getattr(home, self.dtype)
+        )
         return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
     def __repr__(self) -> str:

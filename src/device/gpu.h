@@ -1,0 +1,94 @@
+// One GPU: its memory, streams and events. CUDA implements it, and so does the tests' own device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "core/view.h"
+#include "kernels/cuda/kernel.h"
+#include "kvlane/result.h"
+#include "kvlane/tensor.h"
+
+namespace kvlane {
+
+// A point in a stream.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  virtual Result<bool> done() = 0;
+  virtual Result<> wait() = 0;
+  [[nodiscard]] virtual void* handle() = 0;
+};
+
+using SharedEvent = std::shared_ptr<Event>;
+
+// Its calls only queue their work, which goes on if the stream is destroyed.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // Each side is in the GPU's memory, or pinned.
+  virtual Result<> copy(std::byte* dst, const std::byte* src, std::size_t bytes) = 0;
+  virtual Result<> zero(std::byte* dst, std::size_t bytes) = 0;
+  virtual Result<> launch(const cuda::Kernel& kernel, std::uint32_t blocks) = 0;
+  virtual Result<> wait_for(void* event) = 0;
+  virtual Result<SharedEvent> record() = 0;
+  [[nodiscard]] virtual void* handle() = 0;
+};
+
+enum class Memory : std::uint8_t { device, pinned };
+
+// As many bytes of pinned memory as of the GPU's.
+struct Staging {
+  std::byte* host = nullptr;
+  std::byte* device = nullptr;
+  std::size_t bytes = 0;
+};
+
+// Safe to use from any thread, whose current device it leaves as it was. It is never destroyed.
+class Gpu {
+ public:
+  // Null for the CPU.
+  static Result<Gpu*> open(Device device);
+  // Makes `gpu` the one that has its index.
+  static void install(Gpu& gpu);
+  // A line for each, or one that says why there is none.
+  static std::vector<std::string> describe_all();
+
+  explicit Gpu(int index) : index_(index) {}
+  virtual ~Gpu() = default;
+
+  [[nodiscard]] Device device() const { return {DeviceKind::cuda, index_}; }
+
+  // Freeing it waits for the whole GPU.
+  virtual Result<std::shared_ptr<std::byte>> allocate(Memory memory, std::size_t bytes) = 0;
+  // Whether all of the extent is such memory, at the same addresses for this GPU's kernels.
+  virtual bool holds(Memory memory, Extent extent) = 0;
+  // It waits for no other stream, and its kernels go before theirs.
+  virtual Result<std::unique_ptr<Stream>> make_stream() = 0;
+  // Refuses one that is being captured into a graph.
+  virtual Result<std::unique_ptr<Stream>> borrow_stream(void* handle) = 0;
+
+  // A kernel that strayed would end every user of the GPU in this process.
+  Result<> check_holds(const View& view);
+  // An event of our own for that point, so the caller may reuse or destroy theirs.
+  Result<SharedEvent> mark(const After& after);
+
+  // Staging is kept for reuse, because freeing would wait for the whole GPU.
+  Result<Staging> take_staging(std::size_t bytes);
+  void give_back(const Staging& staging, SharedEvent idle_after);
+
+ private:
+  int index_;
+  std::mutex mutex_;
+  std::multimap<std::size_t, std::pair<Staging, SharedEvent>> spare_;
+  std::vector<std::shared_ptr<std::byte>> allocations_;
+};
+
+}  // namespace kvlane

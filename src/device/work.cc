@@ -1,0 +1,116 @@
+#include "device/work.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "core/error.h"
+#include "core/thread_pool.h"
+#include "kernels/copy.h"
+
+namespace kvlane {
+namespace {
+
+constexpr std::uint32_t kPcieBlocks = 64;
+constexpr std::int64_t kPieceBytes = 8 << 20;
+constexpr std::int64_t kTaskBytes = 512 << 10;
+
+void copy_on_host(Direction direction, std::span<const Walk> walks, std::int64_t offset,
+                  std::span<std::byte> piece, int threads) {
+  parallel_for(divide_up(std::ssize(piece), kTaskBytes), threads, [&](std::int64_t task) {
+    const std::int64_t at = task * kTaskBytes;
+    const auto part = piece.subspan(at, std::min(kTaskBytes, std::ssize(piece) - at));
+    if (direction == Direction::gather) {
+      gather(walks, offset + at, part, 0, Stores::cached);
+    } else {
+      scatter(part, walks, offset + at, 0, stores_for(std::ssize(piece)));
+    }
+  });
+}
+
+Result<> copy_flat(Gpu& gpu, Direction direction, const std::byte* on_gpu,
+                   std::span<const std::byte> on_host) {
+  KVLANE_ASSIGN(const auto stream, gpu.make_stream());
+  const Walk device = Walk::flat({on_gpu, on_host.size()});
+  const Walk host = Walk::flat(on_host);
+  return copy_through_staging(gpu, *stream, direction, {&device, 1}, {&host, 1}, host.bytes(), 1);
+}
+
+}  // namespace
+
+Work::~Work() {
+  // If even that fails, the GPU may yet touch the staging, so it is never used again.
+  if (!sealed_ && !wait()) return;
+  for (const Staging& staging : staged_) gpu_.give_back(staging, sealed_);
+}
+
+Result<Staging> Work::stage(std::size_t bytes) {
+  KVLANE_ASSIGN(const Staging staging, gpu_.take_staging(bytes));
+  return staged_.emplace_back(staging);
+}
+
+Result<> Work::run(const cuda::Moves& moves, bool crosses_pcie) {
+  if (moves.slabs() == 0) return {};
+  const std::size_t bytes = moves.table_bytes();
+  KVLANE_ASSIGN(const Staging table, stage(bytes));
+  const cuda::Kernel kernel = moves.write_table(table.host, table.device);
+  KVLANE_TRY(copy(table.device, table.host, bytes));
+  return stream_.launch(kernel,
+                        crosses_pcie ? std::min(moves.slabs(), kPcieBlocks) : moves.slabs());
+}
+
+Result<> Work::seal() {
+  KVLANE_ASSIGN(sealed_, stream_.record());
+  return {};
+}
+
+Result<> Work::wait() {
+  if (!sealed_) KVLANE_TRY(seal());
+  return sealed_->wait();
+}
+
+Result<> copy_through_staging(Gpu& gpu, Stream& stream, Direction direction,
+                              std::span<const Walk> on_gpu, std::span<const Walk> on_host,
+                              std::int64_t bytes, int threads) {
+  struct Piece {
+    Piece(Gpu& owner, Stream& queue, std::int64_t first) : work(owner, queue), offset(first) {}
+
+    Work work;
+    std::int64_t offset;
+    std::span<std::byte> pinned;
+  };
+  std::deque<Piece> pieces;
+  const auto begin = [&](std::int64_t offset) -> Result<> {
+    const std::int64_t length = std::min(kPieceBytes, bytes - offset);
+    Piece& piece = pieces.emplace_back(gpu, stream, offset);
+    KVLANE_ASSIGN(const Staging staging, piece.work.stage(length));
+    piece.pinned = {staging.host, static_cast<std::size_t>(length)};
+    if (direction == Direction::scatter)
+      copy_on_host(Direction::gather, on_host, offset, piece.pinned, threads);
+    cuda::Moves moves;
+    moves.copy_dense(direction, on_gpu, offset, piece.pinned);
+    KVLANE_TRY(piece.work.run(moves, /*crosses_pcie=*/true));
+    return piece.work.seal();
+  };
+
+  Result<> outcome;
+  for (std::int64_t offset = 0; (outcome && offset < bytes) || !pieces.empty();) {
+    for (; outcome && offset < bytes && pieces.size() < 2; offset += kPieceBytes)
+      outcome = begin(offset);
+    Piece& oldest = pieces.front();
+    if (Result<> waited = oldest.work.wait(); outcome) outcome = std::move(waited);
+    if (outcome && direction == Direction::gather)
+      copy_on_host(Direction::scatter, on_host, oldest.offset, oldest.pinned, threads);
+    pieces.pop_front();
+  }
+  return outcome;
+}
+
+Result<> upload(Gpu& gpu, std::span<const std::byte> from, std::byte* to) {
+  return copy_flat(gpu, Direction::scatter, to, from);
+}
+
+Result<> download(Gpu& gpu, const std::byte* from, std::span<std::byte> to) {
+  return copy_flat(gpu, Direction::gather, from, to);
+}
+
+}  // namespace kvlane

@@ -1,0 +1,231 @@
+#include "kvlane/agent.h"
+
+#include <dlfcn.h>
+
+#include <chrono>
+#include <thread>
+
+#include "agent/engine.h"
+#include "protocol/requests.h"
+#include "tests/device/rig.h"
+#include "tests/faults/faulty_transport.h"
+
+namespace kvlane::test {
+namespace {
+
+using enum ErrorKind;
+
+constexpr double kPatience = 60;
+constexpr double kAMoment = 0.05;
+// 8 KiB a token, so this makes 17 chunks.
+constexpr std::int64_t kTokens = 1024;
+const CacheShape kShape{.blocks = 70, .block_size = 16, .kv_heads = 8, .head_size = 128};
+
+struct Rank {
+  Rank(const CacheShape& shape, Place place, bool shared_memory)
+      : cache(shape, place),
+        agent(must(Agent::create(cache.cache(), {.shared_memory = shared_memory}))) {}
+
+  PlacedCache cache;
+  Agent agent;
+};
+
+class DeviceAgents : public testing::TestWithParam<bool> {
+ protected:
+  DeviceAgents() { prefill_.cache.host.write(from_, {0, kTokens}, 1); }
+
+  Offer offer(const OfferOptions& options = {}) {
+    return must(prefill_.agent.offer("request", from_, kTokens, options));
+  }
+  Pull pull(const Offer& offered, const PullOptions& options = {}) {
+    return must(decode_.agent.pull(std::array{offered.ticket()}, to_, kTokens, options));
+  }
+  testing::AssertionResult arrived() {
+    return decode_.cache.download().holds_only(to_, {0, kTokens}, 1);
+  }
+
+  // An agent on a transport of the test's own.
+  static std::shared_ptr<Engine> start(PlacedCache& cache, Fault& fault) {
+    const auto local = std::make_shared<const LocalCache>(
+        must(LocalCache::create(cache.layers(), cache.host.options())));
+    return must(Engine::create(
+        local, {.shared_memory = GetParam()}, [&](const transport::Options& options) {
+          return Result<std::unique_ptr<transport::Transport>>(
+              std::make_unique<FaultyTransport>(must(transport::create("auto", options)), fault));
+        }));
+  }
+
+  std::mt19937_64 random_{1};
+  Blocks from_ = random_blocks(64, 70, random_);
+  Blocks to_ = random_blocks(64, 70, random_);
+  Rank prefill_{kShape, Place::device, GetParam()};
+  Rank decode_{kShape, Place::device, GetParam()};
+};
+
+TEST_P(DeviceAgents, CachesOfAnyShapeOnEitherDeviceFeedEachOther) {
+  CacheShape narrow = kShape;
+  narrow.block_size = 24;
+  narrow.dtype = DType::float8_e4m3fn;
+  narrow.order = "blphtd";
+  for (const auto& [source, target] :
+       {std::pair(kShape, kShape), {kShape, narrow}, {narrow, kShape}}) {
+    std::optional<TestCache> expected;
+    for (const auto& [there, here] : {std::pair(Place::pageable, Place::pageable),
+                                      {Place::device, Place::device},
+                                      {Place::device, Place::pageable},
+                                      {Place::pageable, Place::device}}) {
+      Rank prefill(source, there, GetParam());
+      Rank decode(target, here, GetParam());
+      prefill.cache.host.write(from_, {0, 500}, 1);
+      prefill.cache.upload();
+      const Offer offered = must(prefill.agent.offer("request", from_, 500));
+      must(must(decode.agent.pull(std::array{offered.ticket()}, to_, 499, {.skip_tokens = 7}))
+               .wait(kPatience));
+      if (!expected) expected = decode.cache.download();
+      EXPECT_TRUE(decode.cache.download().equals(*expected));
+      EXPECT_FALSE(expected->untouched());
+      must(offered.wait(kPatience));
+    }
+  }
+}
+
+TEST_P(DeviceAgents, AnOfferIsNotReadBeforeTheCallersWork) {
+  for (const bool as_event : {false, true}) {
+    const Bytes written(prefill_.cache.host.memory().begin(), prefill_.cache.host.memory().end());
+    prefill_.cache.placed().write(Bytes(written.size()));
+    HeldStream engine;
+    engine.write(written, prefill_.cache.placed());
+    const Pull pulled = pull(offer({.after = engine.after(as_event)}));
+    EXPECT_TRUE(fails(pulled.wait(kAMoment), still_running));
+    engine.release();
+    must(pulled.wait(kPatience));
+    EXPECT_TRUE(arrived());
+  }
+}
+
+TEST_P(DeviceAgents, APullWritesNothingBeforeTheCallersWorkAndHoldsUpNoOther) {
+  prefill_.cache.upload();
+  HeldStream engine;
+  engine.write(decode_.cache.host.memory(), decode_.cache.placed());
+  const Pull held = pull(offer(), {.after = engine.after(/*as_event=*/false)});
+  const Pull cancelled = pull(offer(), {.after = engine.after(/*as_event=*/false)});
+  EXPECT_TRUE(fails(held.wait(kAMoment), still_running));
+  cancelled.cancel();
+  EXPECT_TRUE(decode_.cache.download().untouched());
+  // So nothing on its way waits for the whole GPU either.
+  must(pull(offer()).wait(kPatience));
+  EXPECT_TRUE(arrived());
+  engine.finish();
+  must(held.wait(kPatience));
+  EXPECT_TRUE(arrived());
+}
+
+TEST_P(DeviceAgents, LayersAreMarkedReadyWithoutWaitingForThem) {
+  const Offer offered = offer({.ready = false});
+  const Pull pulled = pull(offered);
+  HeldStream engine;
+  engine.write(prefill_.cache.host.memory(), prefill_.cache.placed());
+  must(offered.mark_ready({.layer = 0, .after = engine.after(/*as_event=*/false)}));
+  EXPECT_TRUE(fails(offered.mark_ready({.layer = 2}), invalid_argument, "layer is 2"));
+  EXPECT_TRUE(fails(pulled.wait_layer(0, kAMoment), still_running));
+  engine.release();
+  must(pulled.wait_layer(0, kPatience));
+  EXPECT_TRUE(fails(pulled.wait_layer(1, kAMoment), still_running));
+  must(offered.mark_ready());
+  must(pulled.wait(kPatience));
+  EXPECT_TRUE(arrived());
+}
+
+TEST_P(DeviceAgents, NoRequestEndsWhileItsKernelIsQueued) {
+  NEED_LATE_GPU();
+  for (const bool gathers : {true, false}) {
+    Rank host(kShape, Place::pageable, GetParam());
+    const std::int64_t before = late_gpu()->launches();
+    late_gpu()->freeze(true);
+    const Offer offered = must((gathers ? prefill_ : host).agent.offer("request", from_, 64));
+    const Pull pulled =
+        must((gathers ? host : decode_).agent.pull(std::array{offered.ticket()}, to_, 64));
+    while (late_gpu()->launches() == before) std::this_thread::yield();
+    const Handle& request = gathers ? static_cast<const Handle&>(offered) : pulled;
+    request.cancel(/*wait=*/false);
+    EXPECT_TRUE(fails(request.wait(kAMoment), still_running));
+    late_gpu()->freeze(false);
+    EXPECT_TRUE(fails(request.wait(kPatience), cancelled));
+  }
+}
+
+TEST_P(DeviceAgents, AfterACancelOrACloseNothingMoreIsWritten) {
+  prefill_.cache.upload();
+  for (int round = 0; round <= 10; ++round) {
+    decode_.cache.host.poison();
+    decode_.cache.upload();
+    const Pull pulled = pull(offer());
+    std::ignore = pulled.wait_layer(0, round * 0.002);
+    round == 10 ? decode_.agent.close() : pulled.cancel();
+    ASSERT_TRUE(pulled.done());
+    const Bytes at_end = decode_.cache.placed().read();
+    if (late_gpu() != nullptr) late_gpu()->finish_all();
+    ASSERT_TRUE(decode_.cache.placed().read() == at_end);
+  }
+}
+
+TEST_P(DeviceAgents, AFailedCallOfTheGpuCostsOneRequest) {
+  NEED_LATE_GPU();
+  prefill_.cache.upload();
+  for (std::int64_t calls = 0; calls < 44; calls += 3) {
+    late_gpu()->fail_after(calls);
+    const Offer offered = offer();
+    EXPECT_TRUE(fails(pull(offered).wait(kPatience), io, "the GPU failed: a planted fault"))
+        << calls;
+    EXPECT_TRUE(fails(offered.wait(kPatience), io));
+  }
+  must(pull(offer()).wait(kPatience));
+  EXPECT_TRUE(arrived());
+}
+
+TEST_P(DeviceAgents, AFlippedBitIsFoundOnTheGpu) {
+  prefill_.cache.upload();
+  Fault fault;
+  fault.arm(3, {"flip", 100'001});
+  const auto decode = start(decode_.cache, fault);
+  const auto spec =
+      protocol::make_pull(decode->cache(), std::array{offer().ticket()}, to_, kTokens, {});
+  EXPECT_TRUE(
+      fails(must(decode->pull(must(spec))).wait(kPatience), corrupt, "failed its checksum"));
+  decode->close();
+}
+
+// No RDMA card is at hand, so the link is told that it reads the GPU's memory.
+TEST_P(DeviceAgents, ALinkThatReadsDeviceMemoryIsGivenThat) {
+  prefill_.cache.upload();
+  const bool by_ucx = late_gpu() == nullptr && !GetParam() &&
+                      dlopen("libuct_cuda.so.0", RTLD_NOW | RTLD_NOLOAD) != nullptr;
+  RecordProperty("sent_by", by_ucx ? "UCX" : "the test");
+  std::size_t bytes = 0;
+  Fault fault;
+  fault.from_device = [&](transport::Sender& link, std::span<const std::byte> chunk,
+                          const std::shared_ptr<const void>& keep) {
+    EXPECT_TRUE(gpu().holds(Memory::device, Extent::of(chunk.data(), std::ssize(chunk))));
+    const bool sent = by_ucx
+                          ? link.try_send_from_device(chunk, keep)
+                          : link.try_send([&](const transport::Slot& slot) {
+                              must(download(gpu(), chunk.data(), slot.bytes.first(chunk.size())));
+                              return chunk.size();
+                            });
+    bytes += sent ? chunk.size() - sizeof(ChunkHeader) : 0;
+    return sent;
+  };
+  const auto prefill = start(prefill_.cache, fault);
+  const Offer offered(must(prefill->offer(
+      must(protocol::make_offer(prefill->cache(), "request", from_, kTokens, {}, {1, 2})))));
+  EXPECT_TRUE(pull(offered).wait(kPatience));
+  prefill->close();
+  EXPECT_TRUE(arrived());
+  EXPECT_EQ(bytes, kTokens << 13);
+}
+
+INSTANTIATE_TEST_SUITE_P(Paths, DeviceAgents, testing::Bool(),
+                         [](const auto& shared) { return shared.param ? "shared_memory" : "tcp"; });
+
+}  // namespace
+}  // namespace kvlane::test

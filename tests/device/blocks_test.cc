@@ -1,0 +1,138 @@
+#include "kvlane/blocks.h"
+
+#include <future>
+
+#include "tests/device/rig.h"
+
+namespace kvlane::test {
+namespace {
+
+using enum ErrorKind;
+
+TensorTuple arrays_of(PlacedCache& cache) {
+  TensorTuple arrays;
+  for (const Layer& layer : cache.layers()) {
+    for (const Plane& plane : layer) arrays.emplace_back(plane.array);
+  }
+  return arrays;
+}
+
+class DeviceBlocks : public testing::TestWithParam<std::pair<Place, Place>> {
+ protected:
+  static bool within_gpu() { return GetParam().first == GetParam().second; }
+
+  static void check(const CacheShape& source, const CacheShape& target, std::int64_t count,
+                    std::mt19937_64& random) {
+    PlacedCache src(source, GetParam().first, random() % 4 != 0);
+    PlacedCache dst(target, GetParam().second, random() % 4 != 0);
+    const Blocks from = random_blocks(count, source.blocks, random);
+    const Blocks to = random_blocks(count, target.blocks, random);
+    src.host.write(from, {0, count * source.block_size}, 1);
+    src.upload();
+    must(insert_blocks_to_device(arrays_of(src), arrays_of(dst), from, to, {.threads = 2}));
+    if (within_gpu()) must(must(gpu().mark({}))->wait());
+    ASSERT_TRUE(dst.download().holds_only(to, {0, count * source.block_size}, 1));
+  }
+
+  std::mt19937_64 random_{1};
+};
+
+TEST_P(DeviceBlocks, AnyLayoutIsCopiedIntoAnyOther) {
+  for (std::uint64_t seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937_64 random(seed);
+    const CacheShape source = random_shape(random);
+    CacheShape target = source;
+    if (seed % 2 == 0) target.shuffle_layout(random);
+    check(source, target, between(0, 12, random), random);
+  }
+}
+
+TEST_P(DeviceBlocks, ALargeCopyIsRightAndWithoutStagingIsOneLaunch) {
+  const CacheShape shape{
+      .layers = 5, .blocks = 70, .block_size = 16, .kv_heads = 8, .head_size = 128};
+  const std::int64_t before = late_gpu() != nullptr ? late_gpu()->launches() : 0;
+  check(shape, shape, 66, random_);
+  const bool staged = GetParam().first == Place::pageable || GetParam().second == Place::pageable;
+  if (late_gpu() != nullptr) {
+    EXPECT_EQ(late_gpu()->launches() - before, staged ? 3 : 1);
+  }
+}
+
+// The engine's work overwrites whichever side is on the GPU.
+TEST_P(DeviceBlocks, ItComesAfterTheCallersStreamOrEvent) {
+  for (const bool as_event : {false, true}) {
+    PlacedCache src({}, GetParam().first);
+    PlacedCache dst({}, GetParam().second);
+    src.host.write(Blocks{3}, {0, 4}, 1);
+    HeldStream engine;
+    if (GetParam().first == Place::device) {
+      engine.write(src.host.memory(), src.placed());
+    } else {
+      src.upload();
+      engine.write(dst.host.memory(), dst.placed());
+    }
+    const After after = engine.after(as_event);
+    auto copied = std::async(std::launch::async, [&] {
+      return swap_out_blocks_to_host(arrays_of(src), arrays_of(dst), Blocks{3}, Blocks{5},
+                                     {.after = after});
+    });
+    const auto status = copied.wait_for(std::chrono::milliseconds(within_gpu() ? 60'000 : 30));
+    engine.release();
+    EXPECT_EQ(status == std::future_status::ready, within_gpu());
+    must(copied.get());
+    engine.finish();
+    if (within_gpu()) must(must(gpu().mark({}))->wait());
+    EXPECT_TRUE(dst.download().holds_only(Blocks{5}, {0, 4}, 1));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Places, DeviceBlocks,
+                         testing::Values(std::pair(Place::device, Place::device),
+                                         std::pair(Place::pinned, Place::device),
+                                         std::pair(Place::device, Place::pinned),
+                                         std::pair(Place::pageable, Place::device),
+                                         std::pair(Place::device, Place::pageable)));
+
+TEST(DeviceErrors, WhatIsNotWhereItIsSaidToBeIsRefused) {
+  PlacedCache src({});
+  PlacedCache dst({});
+  PlacedCache host({}, Place::pageable);
+  const auto copy_with = [&](auto change) {
+    TensorTuple to = arrays_of(dst);
+    for (auto& array : to) change(*array);
+    return insert_blocks_to_device(arrays_of(src), to, Blocks{0}, Blocks{0});
+  };
+  EXPECT_TRUE(
+      fails(copy_with([](auto& a) { a.shape[0] = 1 << 24; }), invalid_argument, "not all of it"));
+  EXPECT_FALSE(copy_with([](auto& a) { a.device.index = 63; }));
+  TensorTuple mixed = arrays_of(dst);
+  mixed.back() = arrays_of(host).back();
+  EXPECT_TRUE(fails(insert_blocks_to_device(arrays_of(src), mixed, Blocks{0}, Blocks{0}),
+                    invalid_argument, "from cuda:0 to cpu"));
+
+  std::vector<Layer> layers = dst.layers();
+  layers[1][0] = host.layers()[1][0];
+  EXPECT_TRUE(fails(Cache::create(layers), invalid_argument, "layer 1, plane 0: it is on cpu"));
+  layers[1][0].array.device = gpu().device();
+  EXPECT_TRUE(fails(Cache::create(layers), invalid_argument, "not all of it is in that GPU's"));
+  EXPECT_TRUE(dst.download().untouched());
+  EXPECT_TRUE(fails(gpu().allocate(Memory::device, std::size_t{1} << 44), exhausted));
+}
+
+TEST(DeviceErrors, ACopyBetweenTwoGpusIsRefusedByName) {
+  NEED_LATE_GPU();
+  static LateGpu second(1);
+  Gpu::install(second);
+  const DeviceBytes here{Bytes(8)};
+  const auto there = must(second.allocate(Memory::device, 8));
+  EXPECT_TRUE(
+      fails(insert_blocks_to_device(
+                TensorView{.data = here.span().data(), .device = gpu().device(), .shape = {8}},
+                TensorView{.data = there.get(), .device = second.device(), .shape = {8}}, Blocks{0},
+                Blocks{0}),
+            unsupported, "cuda:1"));
+}
+
+}  // namespace
+}  // namespace kvlane::test

@@ -1,0 +1,195 @@
+// The GPU's kernels against the CPU's, bit for bit.
+#include <numeric>
+
+#include "cache/conversion.h"
+#include "core/error.h"
+#include "kernels/copy.h"
+#include "tests/device/rig.h"
+
+namespace kvlane::test {
+namespace {
+
+Bytes noise(std::int64_t count, std::mt19937_64& random) {
+  Bytes bytes(count);
+  std::ranges::generate(bytes, [&] { return static_cast<std::byte>(random()); });
+  return bytes;
+}
+
+void run(const cuda::Moves& moves, bool few_blocks = false) {
+  const auto stream = must(gpu().make_stream());
+  Work work(gpu(), *stream);
+  must(work.run(moves, few_blocks));
+  must(work.wait());
+}
+
+TEST(Kernels, DivisorsDivide) {
+  std::mt19937_64 random(1);
+  for (int i = 0; i < 20000; ++i) {
+    const auto divisor =
+        static_cast<std::uint32_t>(std::max<std::uint64_t>(1, random() >> (33 + random() % 31)));
+    const std::uint32_t top = 0x7FFFFFFF / divisor * divisor;
+    for (const std::uint32_t number : {0U, divisor - 1, divisor, top - 1, top, 0x7FFFFFFFU})
+      ASSERT_EQ(cuda::Divisor(divisor).divide(number), number / divisor)
+          << number << " " << divisor;
+  }
+}
+
+// Every 8-bit and 16-bit code. For float32, every upper half, with ties and their neighbours below.
+Bytes all_codes(DType dtype) {
+  const std::int64_t bytes = element_bytes(dtype);
+  Bytes all;
+  for (std::uint32_t high = 0; high < (bytes == 1 ? 256 : 65536); ++high) {
+    for (const std::uint32_t low : {0U, 1U, 0x0FFFU, 0x1000U, 0x3000U, 0x8000U, 0xFFFFU}) {
+      const std::uint32_t code = bytes == 4 ? high << 16 | low : high;
+      all.insert(all.end(), reinterpret_cast<const std::byte*>(&code),
+                 reinterpret_cast<const std::byte*>(&code) + bytes);
+      if (bytes != 4) break;
+    }
+  }
+  return all;
+}
+
+TEST(Kernels, EveryCodeIsConvertedAsOnTheCpu) {
+  for (int pair = 0; pair < 49; ++pair) {
+    const auto from = static_cast<DType>(pair / 7);
+    const auto to = static_cast<DType>(pair % 7);
+    const Bytes codes = all_codes(from);
+    const std::int64_t count = std::ssize(codes) / element_bytes(from);
+    for (std::size_t shift = 0;
+         const Scaling scaling : {Scaling{}, {0.37F, 1}, {1, 0.0123F}, {3e-30F, 7e9F}, {3, 3}}) {
+      SCOPED_TRACE(fmt::format("{} to {} by {}/{}", name(from), name(to), scaling.multiplier,
+                               scaling.divisor));
+      const DeviceBytes src(codes, shift == 1 ? 1 : 0);
+      Bytes expected(count * element_bytes(to));
+      const DeviceBytes dst(expected, shift++ == 2 ? 3 : 0);
+      const ScalingPattern pattern{{&scaling, 1}};
+      recode(Direction::gather, Walk::flat(codes), 0, count, expected.data(), from, to, pattern);
+      cuda::Moves moves;
+      moves.recode(Direction::gather, Walk::flat(src.span()), 0, count, dst.span().data(), from, to,
+                   pattern);
+      run(moves);
+      const Bytes got = dst.read();
+      ASSERT_TRUE(got == expected)
+          << "at element "
+          << (std::ranges::mismatch(got, expected).in1 - got.begin()) / element_bytes(to);
+    }
+  }
+}
+
+TEST(Kernels, TheChecksumOfAnyLengthIsTheCpus) {
+  std::mt19937_64 random(2);
+  const auto stream = must(gpu().make_stream());
+  for (std::int64_t i = 0; i < 80; ++i) {
+    const Bytes bytes = noise(i < 70 ? i : between(1, 600'000, random), random);
+    const DeviceBytes data(bytes);
+    const DeviceBytes total{Bytes(sizeof(Checksum))};
+    const std::uint64_t seed = random();
+    Work work(gpu(), *stream);
+    must(work.launch(cuda::Sum{data.span().data(), std::ssize(bytes), seed,
+                               reinterpret_cast<Checksum*>(total.span().data())}));
+    must(work.wait());
+    const Checksum expected = checksum(bytes, seed);
+    ASSERT_TRUE(std::ranges::equal(total.read(), std::as_bytes(std::span(&expected, 1))))
+        << bytes.size();
+  }
+}
+
+std::shared_ptr<LocalCache> describe(const std::vector<Layer>& layers, const TestCache& cache,
+                                     const Scales& scales) {
+  CacheOptions options = cache.options();
+  options.scales = scales;
+  return std::make_shared<LocalCache>(must(LocalCache::create(layers, options)));
+}
+
+Scales random_scales(const CacheShape& shape, std::mt19937_64& random) {
+  Scales scales(random() % 3 == 0 ? 0 : shape.layers);
+  for (auto& layer : scales) {
+    while (std::ssize(layer) < shape.planes) {
+      std::vector<float> values(random() % 2 == 0 ? 1 : shape.kv_heads / shape.tp_size);
+      std::ranges::generate(values, [&] { return std::array{1.0F, 0.03F, 1.7F}.at(random() % 3); });
+      layer.emplace_back(values);
+    }
+  }
+  return scales;
+}
+
+TEST(Kernels, AnyPlanIsExecutedAsOnTheCpuInChunksOfAnyLength) {
+  for (std::uint64_t seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937_64 random(seed);
+    const CacheShape source = random_shape(random);
+    CacheShape target = random_shape(random);
+    target.layers = source.layers;
+    target.planes = source.planes;
+    target.kv_heads = source.kv_heads;
+    target.head_size = source.head_size;
+    target.tp_size = between(1, 2, random);
+    target.tp_rank = between(0, target.tp_size - 1, random);
+    if (seed % 3 == 0) target.dtype = source.dtype;
+    PlacedCache src(source, Place::device, seed % 5 != 0);
+    PlacedCache dst(target, Place::device, seed % 7 != 0);
+    TestCache expected(target);
+    const Scales src_scales = seed % 6 == 0 ? Scales() : random_scales(source, random);
+    const Scales dst_scales = seed % 6 == 0 ? Scales() : random_scales(target, random);
+    const auto prefill = describe(src.layers(), src.host, src_scales);
+    const auto decode = describe(dst.layers(), dst.host, dst_scales);
+
+    const std::int64_t end =
+        between(1, 12 * std::min(source.block_size, target.block_size), random);
+    const TokenRange tokens{between(0, end - 1, random), end};
+    const Blocks from = random_blocks(12, 12, random);
+    const Blocks to = random_blocks(12, 12, random);
+    src.host.write(from, {0, end}, seed);
+    src.upload();
+    const auto plan = std::make_shared<const Plan>(must(Plan::make(prefill->description, *decode)));
+    const ScaledCache sender{prefill->description, *prefill->scales->get()};
+    const ScaledCache receiver{decode->description, *decode->scales->get()};
+    const Selection out(plan, must(make_tables(*prefill, from, tokens, Access::read)), tokens,
+                        convert_on_prefill(*plan, sender, scales_of(*plan, receiver)));
+    const Selection in(plan, must(make_tables(*decode, to, tokens, Access::write)), tokens,
+                       must(convert_on_decode(*plan, sender, receiver)).conversion);
+
+    for (std::int64_t offset = 0, next = 0; offset < out.bytes(); offset = next) {
+      next = out.align(std::min(out.bytes(), offset + (seed % 2 == 0 ? 64 * between(1, 400, random)
+                                                                     : between(4, 20000, random))));
+      Bytes wire(next - offset);
+      const DeviceBytes chunk(wire);
+      out.gather(*src.host.local(), offset, wire, 0, Stores::cached);
+      in.scatter(*expected.local(), offset, wire, 0);
+      cuda::Moves gathers;
+      out.add_moves(Direction::gather, *prefill, offset, chunk.span(), gathers);
+      run(gathers);
+      ASSERT_TRUE(chunk.read() == wire) << offset;
+      cuda::Moves scatters;
+      in.add_moves(Direction::scatter, *decode, offset, chunk.span(), scatters);
+      run(scatters, /*few_blocks=*/true);
+    }
+    ASSERT_TRUE(dst.download().equals(expected));
+  }
+}
+
+TEST(Kernels, AccessesAreAsWideAsAlignmentAllows) {
+  alignas(16) std::array<std::byte, 256> memory{};
+  for (const auto& [shift, width] : {std::pair(0, 16U), {16, 16}, {8, 8}, {4, 4}, {6, 2}, {3, 1}}) {
+    const Walk walk = Walk::flat(std::span(memory).subspan(shift, 64));
+    cuda::Moves moves;
+    moves.copy_dense(Direction::gather, {&walk, 1}, 0, std::span(memory).last(64));
+    std::vector<cuda::Job> table(moves.table_bytes() / sizeof(cuda::Job) + 1);
+    moves.write_table(reinterpret_cast<std::byte*>(table.data()), memory.data());
+    EXPECT_EQ(table[0].width, width);
+  }
+}
+
+TEST(LateGpuDeathTest, TheHostFaultsOnItsMemoryAndSeesNothingWithoutAWait) {
+  NEED_LATE_GPU();
+  const DeviceBytes array(Bytes(8, std::byte{1}));
+  EXPECT_DEATH(
+      std::ignore = static_cast<int>(*static_cast<volatile std::byte*>(array.span().data())), "");
+  must(must(gpu().make_stream())->zero(array.span().data(), 8));
+  EXPECT_EQ(array.read(), Bytes(8, std::byte{1}));
+  late_gpu()->finish_all();
+  EXPECT_EQ(array.read(), Bytes(8));
+}
+
+}  // namespace
+}  // namespace kvlane::test
