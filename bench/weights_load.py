@@ -2,6 +2,7 @@
 
 The checkpoint is synthetic and warm. Each measurement has a fresh process, and the rounds are
 interleaved. A last pass checks that kvlane and PyTorch made the same bytes.
+KVLANE_BENCH_DEVICE=cuda loads onto a GPU.
 """
 
 import argparse
@@ -36,6 +37,8 @@ MATRICES = {
 }
 QUANTIZATIONS = ["fp8_tensor", "fp8_channel", "fp8_block"]
 MIB = 1 << 20
+# The measuring processes read it too.
+DEVICE = os.environ.get("KVLANE_BENCH_DEVICE", "cpu")
 
 Load = Callable[[Path, str, int], object]
 
@@ -93,11 +96,13 @@ def quantize(weight: torch.Tensor, quantization: str) -> tuple[torch.Tensor, tor
     return values.clamp_(-448, 448).to(torch.float8_e4m3fn).view(rows, columns), scale
 
 
-def with_pytorch(folder: Path, quantization: str, threads: int) -> dict[str, torch.Tensor]:
+def with_pytorch(
+    folder: Path, quantization: str, threads: int, device: str = DEVICE
+) -> dict[str, torch.Tensor]:
     torch.set_num_threads(threads)
     shard = {}
     for file in sorted(folder.glob("*.safetensors")):
-        tensors = safetensors.torch.load_file(file)
+        tensors = safetensors.torch.load_file(file, device=device)
         for name, parts in modules(int(file.stem[6:])) if file.stem != "rest" else ():
             pieces = [tensors.pop(part) for part in parts]
             fused = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
@@ -107,7 +112,7 @@ def with_pytorch(folder: Path, quantization: str, threads: int) -> dict[str, tor
 
 
 def with_kvlane(folder: Path, quantization: str, threads: int) -> kvlane.Shard:
-    return kvlane.load_shard(folder, quantization=quantization, threads=threads)
+    return kvlane.load_shard(folder, quantization=quantization, threads=threads, device=DEVICE)
 
 
 def only_read(folder: Path, _: str, threads: int) -> object:
@@ -133,8 +138,11 @@ def memory(key: str) -> int:
 
 def measure(load: Load, folder: Path, quantization: str, threads: int) -> tuple[float, int]:
     """Seconds, and the memory added at the peak."""
+    quantize(torch.ones(128, 128, dtype=torch.bfloat16, device=DEVICE), quantization)  # Starts it.
     before, start = memory("VmRSS"), time.perf_counter()
     kept = load(folder, quantization, threads)
+    if DEVICE != "cpu":
+        torch.cuda.synchronize()
     result = time.perf_counter() - start, memory("VmHWM") - before
     del kept
     return result
@@ -148,7 +156,7 @@ def warm_free_memory(size: int) -> None:
 
 def verify(folder: Path, quantization: str, threads: int) -> None:
     ours = with_kvlane(folder, quantization, threads).tensors
-    for name, theirs in with_pytorch(folder, quantization, threads).items():
+    for name, theirs in with_pytorch(folder, quantization, threads, "cpu").items():
         if numpy.asarray(ours[name]).tobytes() != theirs.view(torch.uint8).numpy().tobytes():
             raise SystemExit(f"{quantization}: {name} differs from PyTorch's")
 
@@ -166,6 +174,9 @@ def report(folder: Path, quantization: str, runs: dict[Load, list[tuple[float, i
     for label, other in (("safetensors and PyTorch", with_pytorch), ("reading alone", only_read)):
         ratios = [a / b for a, b in zip(seconds[other], seconds[with_kvlane], strict=True)]
         print(f"  {label:<24} {spread(seconds[other])}; kvlane's speed is {spread(ratios)} times")
+    if DEVICE != "cpu":
+        print(f"  peak host memory         {peak // MIB} MiB")
+        return
     print(
         f"  peak memory              the shard's {shard // MIB} MiB and {(peak - shard) // MIB} MiB"
         f" more; the budget is {layer // MIB + 128} MiB more"

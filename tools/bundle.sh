@@ -6,7 +6,8 @@ make_bundle() {
   local bundle=$1 library
   rm -rf "$bundle"
   mkdir -p "$bundle/lib/ucx" "$bundle/python/kvlane"
-  cp build/tests/device_test build/bench/gpu_bench bench/gpu/beside_torch.py tests/gpu/*.py "$bundle"
+  cp build/tests/device_test build/bench/gpu_bench bench/gpu/beside_torch.py bench/weights_load.py \
+    tests/gpu/*.py "$bundle"
   cp tools/gpu-check.sh "$bundle/run"
   cp -L "$2"/*.py "$2"/*.so "$bundle/python/kvlane"
   cp -L "$3"/ucx/lib{uct_cma,uct_cuda,ucm_cuda}.so.0 "$bundle/lib/ucx"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The GPU bundle's `run`. It exits with 2 if there is no GPU, and with 0 only if all has passed.
+# With --weights it times a model's load too, for which Python needs safetensors and ml_dtypes.
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")"
 export LD_LIBRARY_PATH=$PWD/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} PYTHONPATH=$PWD/python
@@ -15,6 +16,7 @@ if ! python3 -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; th
 else
   if python3 -c 'import kvlane' 2>/dev/null; then
     python3 test_torch_cuda.py
+    if [[ ${1:-} == --weights ]]; then KVLANE_BENCH_DEVICE=cuda python3 weights_load.py --rounds 3; fi
   else
     echo "left out: kvlane's Python module, which was built for another Python; see KVLANE_GPU_PYTHON"
   fi

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2034
+# shellcheck shell=bash disable=SC2034,SC2154
 # How ./dev gets system packages and Python environments.
 
 # Debian's and Ubuntu's names. Of "a|b", the first that the distribution has is taken.
@@ -51,7 +51,15 @@ installed() {
   esac >/dev/null 2>&1
 }
 
-need_packages() {
+# Runs a command while no other ./dev installs anything.
+locked() {
+  mkdir -p "$cache"
+  (flock 9; "$@") 9>"$cache/lock"
+}
+
+need_packages() { locked install_packages "$@"; }
+
+install_packages() {
   local choices package missing=() chosen=() sudo=()
   for choices in "$@"; do
     first_installed "$choices" >/dev/null || missing+=("$choices")
@@ -81,7 +89,9 @@ need_packages() {
 is_current() { cmp -s "$2" "$1/requirements.txt" && "$1/bin/python" -c '' 2>/dev/null; }
 
 # need_venv FOLDER REQUIREMENTS
-need_venv() {
+need_venv() { locked make_venv "$@"; }
+
+make_venv() {
   is_current "$1" "$2" && return
   say "making the Python environment $1"
   python3 -m venv --clear "$1"
