@@ -74,6 +74,7 @@ void compare_inserts(Gpu& gpu) {
             {.name = "pageable to GPU, 32 KiB, 256 MiB", .from = pageable, .bytes = kSmall},
             {.name = "GPU to pageable, 32 KiB, 256 MiB", .to = pageable, .bytes = kSmall}}))
     run(gpu, one);
+  fmt::print("The targets are 0.85 within the GPU, and 0.9 with pinned memory.\n");
 }
 
 }  // namespace kvlane::bench

@@ -43,7 +43,7 @@ std::string name(Device device);
 Result<Device> parse_device(std::string_view text);
 
 // The caller's work on a GPU that a call comes after: all that the stream has so far, or else all
-// before the event. Neither is used after the call. For host memory it means nothing.
+// before the event. Neither is used after the call. For host memory both must be null.
 struct After {
   void* stream = nullptr;  // A cudaStream_t. Null is the legacy default stream.
   void* event = nullptr;   // A cudaEvent_t that has been recorded.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "core/thread.h"
 
 namespace kvlane {
@@ -35,6 +36,8 @@ void DataPath::stop() {
 }
 
 void DataPath::run() {
+  if (const auto adopted = device_ ? cache_.gpu->adopt_thread() : Result<>(); !adopted)
+    log(LogLevel::warning, "{}", adopted.error().message);
   std::vector<Command> commands;
   while (!stopping_) {
     {
@@ -46,7 +49,9 @@ void DataPath::run() {
 
     if (device_) device_->retire();
     const bool sent = send_round();
-    transport_->progress(/*may_sleep=*/!sent && !(device_ && device_->busy()));
+    const bool busy = device_ && device_->busy();
+    transport_->progress(/*may_sleep=*/!sent && !busy);
+    if (busy && !sent) device_->pause();
   }
   if (device_) device_->retire(/*wait=*/true);
   links_.clear();
@@ -109,7 +114,8 @@ std::optional<protocol::Chunk> DataPath::next_chunk(PeerId peer, Link& link) {
 
 // Stalled peers sit on their chunks, so when many have some, each gets only one.
 void DataPath::gather_ahead(PeerId peer, Link& link) {
-  while (link.has_work && link.ahead.size() < std::clamp<std::size_t>(32 / waiting_.size(), 1, 4)) {
+  while (link.has_work && link.ahead.size() < std::clamp<std::size_t>(32 / waiting_.size(), 1,
+                                                                      DeviceChunks::kMostAhead)) {
     const auto chunk = next_chunk(peer, link);
     if (!chunk) return;
     link.ahead.push_back(device_->pack(*chunk, link.sender->reads_device_memory(),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <thread>
 #include <utility>
 
 #include "core/error.h"
@@ -20,6 +21,9 @@ Result<std::unique_ptr<DeviceChunks>> DeviceChunks::create(const LocalCache& cac
   while (chunks->streams_.size() < kStreams) {
     KVLANE_ASSIGN(chunks->streams_.emplace_back(), cache.gpu->make_stream());
   }
+  // Now, since an engine may later have filled the GPU. That is enough for one peer each way.
+  KVLANE_TRY(cache.gpu->reserve_staging(transport::kSlotBytes, kMostInserts + kMostAhead));
+  KVLANE_TRY(cache.gpu->reserve_staging(1, kMostInserts + kMostAhead));
   return chunks;
 }
 
@@ -51,6 +55,7 @@ Result<> DeviceChunks::queue(Direction direction, const protocol::Chunk& chunk, 
 }
 
 void DeviceChunks::launch(Flight flight, const Result<>& queued) {
+  moved_at_ = Clock::now();
   if (queued) return flights_.push_back(std::move(flight));
   std::ignore = flight.staged->work.wait();  // Some of it may have been queued.
   end(flight, queued);
@@ -90,12 +95,19 @@ void DeviceChunks::unpack(const protocol::Chunk& chunk, const ChunkHeader& heade
   launch(std::move(flight), queued);
 }
 
+void DeviceChunks::pause() const {
+  using std::chrono_literals::operator""us;
+  if (Clock::now() - moved_at_ > 500us) return std::this_thread::sleep_for(50us);
+  std::this_thread::yield();
+}
+
 // Oldest first. They share the GPU, so one that is done rarely waits long behind one that isn't.
 void DeviceChunks::retire(bool wait) {
   for (; !flights_.empty(); flights_.pop_front()) {
     Work& work = flights_.front().staged->work;
     if (!wait && !work.done().value_or(true)) return;
     end(flights_.front(), work.wait());
+    moved_at_ = Clock::now();
   }
 }
 

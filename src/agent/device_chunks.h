@@ -2,6 +2,7 @@
 // the wire overlap.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <functional>
 #include <list>
@@ -31,6 +32,8 @@ class DeviceChunks {
     std::optional<bool> packed;  // Unset until the GPU is done; false if it failed.
   };
 
+  static constexpr std::size_t kMostAhead = 4;  // Chunks for one peer.
+
   static Result<std::unique_ptr<DeviceChunks>> create(const LocalCache& cache);
 
   // With `on_device`, the chunk isn't brought to the host.
@@ -42,8 +45,12 @@ class DeviceChunks {
   // Ends those that the GPU has finished, or with `wait` all.
   void retire(bool wait = false);
   [[nodiscard]] bool busy() const { return !flights_.empty(); }
+  // Between polls. The engine's own kernels may keep ours waiting for long.
+  void pause() const;
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   struct Flight {
     std::shared_ptr<Staged> staged;
     Done done;
@@ -63,6 +70,7 @@ class DeviceChunks {
   std::vector<std::unique_ptr<Stream>> streams_;
   std::size_t turn_ = 0;
   std::list<Flight> flights_;
+  Clock::time_point moved_at_;
 };
 
 }  // namespace kvlane

@@ -227,7 +227,7 @@ void Engine::end(protocol::End end) {
 
 Result<SharedEvent> Engine::mark(const After& after) {
   KVLANE_TRY(check_process());
-  return cache_->gpu == nullptr ? SharedEvent() : cache_->gpu->mark(after);
+  return Gpu::mark(cache_->gpu, after);
 }
 
 void Engine::await(protocol::Serial serial, SharedEvent fence,

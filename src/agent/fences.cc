@@ -24,9 +24,9 @@ void Fences::add(protocol::Serial request, SharedEvent event, Passed passed) {
 }
 
 void Fences::drop(protocol::Serial request) {
-  std::unique_lock lock(mutex_);
-  const auto dropped = waiting_.extract(request);
-  lock.unlock();
+  const std::scoped_lock lock(mutex_);
+  if (auto dropped = waiting_.extract(request)) dropped_.push_back(std::move(dropped.mapped()));
+  if (!dropped_.empty()) changed_.notify_one();
 }
 
 void Fences::stop() {
@@ -44,10 +44,11 @@ void Fences::run() {
   std::chrono::microseconds pause(0);
   while (true) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return stopping_ || !waiting_.empty(); });
+    changed_.wait(lock, [&] { return stopping_ || !waiting_.empty() || !dropped_.empty(); });
     changed_.wait_for(lock, pause, [&] { return stopping_ || added_; });
     if (stopping_) return;
     const bool added = std::exchange(added_, false);
+    const auto dropped = std::exchange(dropped_, {});
     lock.unlock();
     pause = poll() || added ? std::chrono::microseconds(0)
                             : std::min(pause + kLongestPause / 8, kLongestPause);

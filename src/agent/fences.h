@@ -9,6 +9,7 @@
 #include <map>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "device/gpu.h"
 #include "protocol/ids.h"
@@ -39,6 +40,7 @@ class Fences {
   std::mutex mutex_;  // Never held across a call of the GPU's, or of `passed`.
   std::condition_variable changed_;
   std::map<protocol::Serial, std::deque<Fence>> waiting_;
+  std::vector<std::deque<Fence>> dropped_;  // For the thread to destroy, since that may block.
   bool added_ = false;
   bool stopping_ = false;
   std::thread thread_;

@@ -42,7 +42,9 @@ Result<> copy_on_gpu(const CopySide& src, const CopySide& dst, std::int64_t byte
 
   const bool crosses_pcie = from != to;
   const CopySide& host = to == nullptr ? dst : src;
-  const auto pinned = [&](const View& view) { return gpu.holds(Memory::pinned, view.extent()); };
+  const auto pinned = [&](const View& view) {
+    return gpu.holds(Memory::pinned, view.extent()).value_or(false);
+  };
   if (crosses_pcie && !std::ranges::all_of(host.arrays, pinned)) {
     return copy_through_staging(gpu, *stream,
                                 to == nullptr ? Direction::gather : Direction::scatter,
@@ -52,6 +54,7 @@ Result<> copy_on_gpu(const CopySide& src, const CopySide& dst, std::int64_t byte
   cuda::Moves moves;
   moves.copy(src.walks, 0, dst.walks, 0, bytes);
   Work work(gpu, *stream);
+  work.throttle();
   KVLANE_TRY(work.run(moves, crosses_pcie));
   return crosses_pcie ? work.wait() : work.seal();
 }

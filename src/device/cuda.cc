@@ -115,6 +115,10 @@ class CudaStream final : public Stream {
     });
   }
 
+  Result<> finish() override {
+    return context_.enter([&] { return KVLANE_CUDA(cuStreamSynchronize, stream_); });
+  }
+
   void* handle() override { return stream_; }
 
  private:
@@ -166,7 +170,7 @@ class CudaGpu final : public Gpu {
   }
 
   // An extent may span several allocations that lie side by side.
-  bool holds(Memory memory, Extent extent) override {
+  Result<bool> holds(Memory memory, Extent extent) override {
     const auto walk = [&]() -> Result<bool> {
       for (auto at = static_cast<CUdeviceptr>(extent.begin); std::cmp_less(at, extent.end);) {
         std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
@@ -188,8 +192,10 @@ class CudaGpu final : public Gpu {
       }
       return true;
     };
-    return context_.enter(walk).value_or(false);
+    return context_.enter(walk);
   }
+
+  Result<> adopt_thread() override { return KVLANE_CUDA(cuCtxPushCurrent, context_.handle); }
 
   Result<std::unique_ptr<Stream>> make_stream() override {
     CUstream stream = nullptr;

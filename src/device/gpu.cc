@@ -10,6 +10,7 @@ namespace kvlane {
 namespace {
 
 constexpr std::size_t kLeastStagingBytes = 64 << 10;
+constexpr std::ptrdiff_t kMostQueued = 256;
 
 struct Registry {
   // Never destroyed: at exit, the driver may have gone first.
@@ -48,25 +49,47 @@ std::vector<std::string> Gpu::describe_all() {
 }
 
 Result<> Gpu::check_holds(const View& view) {
-  if (view.empty() || holds(Memory::device, view.extent())) return {};
+  KVLANE_ASSIGN(const bool held, holds(Memory::device, view.extent()));
+  if (held || view.empty()) return {};
   return invalid("the array is said to be on {}, but not all of it is in that GPU's memory",
                  name(device()));
 }
 
-Result<SharedEvent> Gpu::mark(const After& after) {
+Result<SharedEvent> Gpu::mark(Gpu* gpu, const After& after) {
+  if (gpu == nullptr) {
+    if (after.stream == nullptr && after.event == nullptr) return SharedEvent();
+    return invalid("`after` is for GPU memory, and this is the host's; wait for that work first");
+  }
   KVLANE_ASSIGN(const auto stream,
-                after.event != nullptr ? make_stream() : borrow_stream(after.stream));
+                after.event != nullptr ? gpu->make_stream() : gpu->borrow_stream(after.stream));
   if (after.event != nullptr) KVLANE_TRY(stream->wait_for(after.event));
   return stream->record();
 }
 
-Result<Staging> Gpu::take_staging(std::size_t bytes) {
+Result<> Gpu::reserve_staging(std::size_t bytes, std::size_t count) {
+  if (count == 0) return {};
+  KVLANE_ASSIGN(const Staging staging, take_staging(bytes, /*may_wait=*/false));
+  Result<> rest = reserve_staging(bytes, count - 1);
+  give_back(staging, nullptr);
+  return rest;
+}
+
+Result<Staging> Gpu::take_staging(std::size_t bytes, bool may_wait) {
   bytes = std::bit_ceil(std::max(bytes, kLeastStagingBytes));
   std::unique_lock lock(mutex_);
-  for (auto [next, end] = spare_.equal_range(bytes); next != end; ++next) {
-    const auto& [staging, idle_after] = next->second;
-    KVLANE_ASSIGN(const bool idle, idle_after ? idle_after->done() : true);
+  const auto [first, end] = spare_.equal_range(bytes);
+  for (auto next = first; next != end; ++next) {
+    if (!next->second.second) return spare_.extract(next).mapped().first;
+  }
+  for (auto next = first; next != end; ++next) {
+    KVLANE_ASSIGN(const bool idle, next->second.second->done());
     if (idle) return spare_.extract(next).mapped().first;
+  }
+  if (may_wait && std::distance(first, end) >= kMostQueued) {
+    const auto [staging, idle_after] = spare_.extract(first).mapped();
+    lock.unlock();
+    KVLANE_TRY(idle_after->wait());
+    return staging;
   }
   lock.unlock();
   KVLANE_ASSIGN(const auto device, allocate(Memory::device, bytes));

@@ -39,6 +39,7 @@ class Stream {
   virtual Result<> launch(const cuda::Kernel& kernel, std::uint32_t blocks) = 0;
   virtual Result<> wait_for(void* event) = 0;
   virtual Result<SharedEvent> record() = 0;
+  virtual Result<> finish() = 0;  // This one waits, for when no event can be had.
   [[nodiscard]] virtual void* handle() = 0;
 };
 
@@ -69,19 +70,26 @@ class Gpu {
   // Freeing it waits for the whole GPU.
   virtual Result<std::shared_ptr<std::byte>> allocate(Memory memory, std::size_t bytes) = 0;
   // Whether all of the extent is such memory, at the same addresses for this GPU's kernels.
-  virtual bool holds(Memory memory, Extent extent) = 0;
+  virtual Result<bool> holds(Memory memory, Extent extent) = 0;
   // It waits for no other stream, and its kernels go before theirs.
   virtual Result<std::unique_ptr<Stream>> make_stream() = 0;
   // Refuses one that is being captured into a graph.
   virtual Result<std::unique_ptr<Stream>> borrow_stream(void* handle) = 0;
 
+  // Makes it the calling thread's current device, for a transport that calls CUDA.
+  virtual Result<> adopt_thread() { return {}; }
+
   // A kernel that strayed would end every user of the GPU in this process.
   Result<> check_holds(const View& view);
   // An event of our own for that point, so the caller may reuse or destroy theirs.
-  Result<SharedEvent> mark(const After& after);
+  // Without a GPU it is null, and `after` must name nothing.
+  static Result<SharedEvent> mark(Gpu* gpu, const After& after);
 
   // Staging is kept for reuse, because freeing would wait for the whole GPU.
-  Result<Staging> take_staging(std::size_t bytes);
+  // With `may_wait`, it stops growing once much of it is held by queued work.
+  Result<Staging> take_staging(std::size_t bytes, bool may_wait);
+  // So that there are that many to take.
+  Result<> reserve_staging(std::size_t bytes, std::size_t count);
   void give_back(const Staging& staging, SharedEvent idle_after);
 
  private:

@@ -40,11 +40,11 @@ Result<> copy_flat(Gpu& gpu, Direction direction, const std::byte* on_gpu,
 Work::~Work() {
   // If even that fails, the GPU may yet touch the staging, so it is never used again.
   if (!sealed_ && !wait()) return;
-  for (const Staging& staging : staged_) gpu_.give_back(staging, sealed_);
+  for (const Staging& staging : staged_) gpu_.give_back(staging, idle_ ? nullptr : sealed_);
 }
 
 Result<Staging> Work::stage(std::size_t bytes) {
-  KVLANE_ASSIGN(const Staging staging, gpu_.take_staging(bytes));
+  KVLANE_ASSIGN(const Staging staging, gpu_.take_staging(bytes, throttled_));
   return staged_.emplace_back(staging);
 }
 
@@ -64,8 +64,9 @@ Result<> Work::seal() {
 }
 
 Result<> Work::wait() {
-  if (!sealed_) KVLANE_TRY(seal());
-  return sealed_->wait();
+  if (!idle_) KVLANE_TRY(sealed_ ? sealed_->wait() : stream_.finish());
+  idle_ = true;
+  return {};
 }
 
 Result<> copy_through_staging(Gpu& gpu, Stream& stream, Direction direction,
@@ -92,7 +93,8 @@ Result<> copy_through_staging(Gpu& gpu, Stream& stream, Direction direction,
     return piece.work.seal();
   };
 
-  Result<> outcome;
+  // The stream may yet be filling the host's side, some of which may be pinned.
+  Result<> outcome = direction == Direction::scatter ? stream.finish() : Result<>();
   for (std::int64_t offset = 0; (outcome && offset < bytes) || !pieces.empty();) {
     for (; outcome && offset < bytes && pieces.size() < 2; offset += kPieceBytes)
       outcome = begin(offset);

@@ -20,6 +20,8 @@ class Work {
   // Once it is sealed, this doesn't wait. Otherwise something has failed, and it does.
   ~Work();
 
+  // For work that will be left in a caller's stream, which may be far behind.
+  void throttle() { throttled_ = true; }
   Result<Staging> stage(std::size_t bytes);
   Result<> copy(std::byte* dst, const std::byte* src, std::size_t bytes) {
     return stream_.copy(dst, src, bytes);
@@ -35,8 +37,8 @@ class Work {
 
   // After the last operation.
   Result<> seal();
-  Result<bool> done() { return sealed_->done(); }
-  // Seals it, if it isn't yet.
+  Result<bool> done() { return idle_ ? true : sealed_->done(); }
+  // Sealed or not.
   Result<> wait();
 
  private:
@@ -44,6 +46,8 @@ class Work {
   Stream& stream_;
   std::vector<Staging> staged_;
   SharedEvent sealed_;
+  bool idle_ = false;
+  bool throttled_ = false;
 };
 
 // Gathers walks in the GPU's memory into walks in any host memory, or scatters them back, and

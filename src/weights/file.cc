@@ -23,29 +23,30 @@ Result<> check_path(const Path& path) {
   return invalid("the path {} holds a zero byte", quote(path.native()));
 }
 
-bool write_all(int fd, std::span<const std::span<const std::byte>> pieces) {
-  for (std::span<const std::byte> rest : pieces) {
-    while (!rest.empty()) {
-      const ssize_t wrote = write(fd, rest.data(), rest.size());
-      if (wrote < 0 && errno != EINTR) return false;
-      rest = rest.subspan(std::max<ssize_t>(wrote, 0));
+Result<> write_all(int descriptor, const Contents& contents, const std::string& what) {
+  KVLANE_TRY(contents([&](std::span<const std::byte> piece) -> Result<> {
+    while (!piece.empty()) {
+      const ssize_t written = ::write(descriptor, piece.data(), piece.size());
+      if (written < 0 && errno != EINTR) return errno_error(what);
+      if (written > 0) piece = piece.subspan(written);
     }
-  }
-  return fsync(fd) == 0;
+    return {};
+  }));
+  return fsync(descriptor) == 0 ? Result<>() : errno_error(what);
 }
 
 // Where it can, the file gets its name only once it is whole, so that a killed process leaves
 // nothing behind.
-bool write_new_file(const Path& path, std::span<const std::span<const std::byte>> pieces) {
+Result<> write_new_file(const Path& path, const Contents& contents, const std::string& what) {
   const Descriptor unnamed(
       ::open(path.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
   const std::string link = fmt::format("/proc/self/fd/{}", unnamed.get());
   if (unnamed && access(link.c_str(), F_OK) == 0) {
-    if (!write_all(unnamed.get(), pieces)) return false;
-    if (linkat(AT_FDCWD, link.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0) return true;
+    KVLANE_TRY(write_all(unnamed.get(), contents, what));
+    if (linkat(AT_FDCWD, link.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0) return {};
   }
   const Descriptor named(::open(path.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
-  return named && write_all(named.get(), pieces);
+  return named ? write_all(named.get(), contents, what) : errno_error(what);
 }
 
 }  // namespace
@@ -100,14 +101,16 @@ Result<std::string> File::read_text(std::int64_t offset, std::int64_t bytes) con
   return text;
 }
 
-Result<> replace_file(const Path& path, std::span<const std::span<const std::byte>> pieces) {
+Result<> replace_file(const Path& path, const Contents& contents) {
   KVLANE_TRY(check_path(path));
   const Path folder = path.has_parent_path() ? path.parent_path() : ".";
   const Path partial = folder / fmt::format(".kvlane-{:016x}.partial", secure_random());
-  if (!write_new_file(partial, pieces) || std::rename(partial.c_str(), path.c_str()) != 0) {
-    Error error = errno_error(fmt::format("can't write {}", printable(path.native())));
+  const std::string what = fmt::format("can't write {}", printable(path.native()));
+  Result<> written = write_new_file(partial, contents, what);
+  if (written && std::rename(partial.c_str(), path.c_str()) != 0) written = errno_error(what);
+  if (!written) {
     unlink(partial.c_str());
-    return error;
+    return written;
   }
   // Makes the new name last. Not every file system can.
   const Descriptor parent(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));

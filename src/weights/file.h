@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 
@@ -35,7 +36,11 @@ class File {
   std::int64_t size_ = 0;
 };
 
-// Afterwards the file is all of `pieces`, or on any failure as it was.
-Result<> replace_file(const Path& path, std::span<const std::span<const std::byte>> pieces);
+// Hands a file's bytes to `write`, piece by piece. It may be asked twice.
+using Write = std::function<Result<>(std::span<const std::byte>)>;
+using Contents = std::function<Result<>(const Write& write)>;
+
+// Afterwards the file is all of `contents`, or on any failure as it was.
+Result<> replace_file(const Path& path, const Contents& contents);
 
 }  // namespace kvlane::weights

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/numbers.h"
 #include "core/text.h"
+#include "device/work.h"
 #include "weights/json.h"
 
 namespace kvlane::weights {
@@ -127,6 +128,20 @@ Result<Safetensors> parse_header(const std::shared_ptr<const File>& file, std::s
   return result;
 }
 
+Result<> write_tensor(const TensorView& tensor, const Write& write) {
+  constexpr std::size_t kPieceBytes = 32 << 20;
+  std::span left(static_cast<const std::byte*>(tensor.data),
+                 count_elements(tensor.shape) * element_bytes(tensor.dtype));
+  KVLANE_ASSIGN(Gpu* const gpu, Gpu::open(tensor.device));
+  if (gpu == nullptr) return write(left);
+  for (std::vector<std::byte> piece; !left.empty(); left = left.subspan(piece.size())) {
+    piece.resize(std::min(left.size(), kPieceBytes));
+    KVLANE_TRY(download(*gpu, left.data(), piece));
+    KVLANE_TRY(write(piece));
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<Safetensors> Safetensors::open(const Path& path) {
@@ -159,22 +174,23 @@ Result<> write_safetensors(const Path& path, const std::map<std::string, TensorV
   std::ranges::stable_sort(ordered, std::greater<>(),
                            [](const auto& named) { return element_bytes(named.second.dtype); });
   Json header = {{kMetadataKey, metadata}};
-  std::vector<std::span<const std::byte>> pieces(2);
   std::int64_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
     const std::int64_t bytes = count_elements(tensor.shape) * element_bytes(tensor.dtype);
     header[name] = {{"dtype", std::ranges::find(kFileTypes, tensor.dtype, &FileType::dtype)->name},
                     {"shape", tensor.shape},
                     {"data_offsets", {offset, offset + bytes}}};
-    pieces.emplace_back(static_cast<const std::byte*>(tensor.data), bytes);
     offset += bytes;
   }
   std::string text = header.dump();
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
   const std::uint64_t length = text.size();
-  pieces[0] = std::as_bytes(std::span(&length, 1));
-  pieces[1] = std::as_bytes(std::span(text));
-  return replace_file(path, pieces);
+  return replace_file(path, [&](const Write& write) -> Result<> {
+    KVLANE_TRY(write(std::as_bytes(std::span(&length, 1))));
+    KVLANE_TRY(write(std::as_bytes(std::span(text))));
+    for (const auto& named : ordered) KVLANE_TRY(write_tensor(named.second, write));
+    return {};
+  });
 }
 
 }  // namespace kvlane::weights

@@ -214,13 +214,7 @@ Result<> write_shard_file(const Path& path, const ShardState& shard) {
   metadata["schemes"] = schemes.dump();
   metadata["config"] = blueprint.model.config;
   metadata["weights_version"] = shard.version;
-  Storage on_host = shard.storage;
-  auto views = shard.views();
-  for (TensorId id = 0; id < blueprint.tensors.size(); ++id) {
-    KVLANE_TRY(on_host.fetch(id));
-    views[blueprint.tensors[id].name].data = on_host.data(id);
-  }
-  return write_safetensors(path, views, metadata);
+  return write_safetensors(path, shard.views(), metadata);
 }
 
 Result<std::shared_ptr<ShardState>> read_shard_file(const Path& path, const ShardOptions& options,

@@ -79,9 +79,8 @@ struct UpdateState {
 namespace {
 
 Result<> await(Gpu* gpu, const After& after) {
-  if (gpu == nullptr) return {};
-  KVLANE_ASSIGN(const SharedEvent event, gpu->mark(after));
-  return event->wait();
+  KVLANE_ASSIGN(const SharedEvent event, Gpu::mark(gpu, after));
+  return event ? event->wait() : Result<>();
 }
 
 }  // namespace

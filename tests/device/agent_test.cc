@@ -172,12 +172,16 @@ TEST_P(DeviceAgents, AfterACancelOrACloseNothingMoreIsWritten) {
 TEST_P(DeviceAgents, AFailedCallOfTheGpuCostsOneRequest) {
   NEED_LATE_GPU();
   prefill_.cache.upload();
-  for (std::int64_t calls = 0; calls < 44; calls += 3) {
+  // The first two calls are those of offer and pull themselves.
+  for (std::int64_t calls = 2; calls < 70; calls += calls < 9 ? 1 : 5) {
     late_gpu()->fail_after(calls);
     const Offer offered = offer();
     EXPECT_TRUE(fails(pull(offered).wait(kPatience), io, "the GPU failed: a planted fault"))
         << calls;
     EXPECT_TRUE(fails(offered.wait(kPatience), io));
+    const Bytes at_end = decode_.cache.placed().read();
+    late_gpu()->finish_all();
+    ASSERT_TRUE(decode_.cache.placed().read() == at_end);
   }
   must(pull(offer()).wait(kPatience));
   EXPECT_TRUE(arrived());
@@ -205,7 +209,7 @@ TEST_P(DeviceAgents, ALinkThatReadsDeviceMemoryIsGivenThat) {
   Fault fault;
   fault.from_device = [&](transport::Sender& link, std::span<const std::byte> chunk,
                           const std::shared_ptr<const void>& keep) {
-    EXPECT_TRUE(gpu().holds(Memory::device, Extent::of(chunk.data(), std::ssize(chunk))));
+    EXPECT_TRUE(must(gpu().holds(Memory::device, Extent::of(chunk.data(), std::ssize(chunk)))));
     const bool sent = by_ucx
                           ? link.try_send_from_device(chunk, keep)
                           : link.try_send([&](const transport::Slot& slot) {

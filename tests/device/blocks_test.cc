@@ -30,7 +30,7 @@ class DeviceBlocks : public testing::TestWithParam<std::pair<Place, Place>> {
     src.host.write(from, {0, count * source.block_size}, 1);
     src.upload();
     must(insert_blocks_to_device(arrays_of(src), arrays_of(dst), from, to, {.threads = 2}));
-    if (within_gpu()) must(must(gpu().mark({}))->wait());
+    if (within_gpu()) must(must(Gpu::mark(&gpu(), {}))->wait());
     ASSERT_TRUE(dst.download().holds_only(to, {0, count * source.block_size}, 1));
   }
 
@@ -82,7 +82,7 @@ TEST_P(DeviceBlocks, ItComesAfterTheCallersStreamOrEvent) {
     EXPECT_EQ(status == std::future_status::ready, within_gpu());
     must(copied.get());
     engine.finish();
-    if (within_gpu()) must(must(gpu().mark({}))->wait());
+    if (within_gpu()) must(must(Gpu::mark(&gpu(), {}))->wait());
     EXPECT_TRUE(dst.download().holds_only(Blocks{5}, {0, 4}, 1));
   }
 }
@@ -93,6 +93,24 @@ INSTANTIATE_TEST_SUITE_P(Places, DeviceBlocks,
                                          std::pair(Place::device, Place::pinned),
                                          std::pair(Place::pageable, Place::device),
                                          std::pair(Place::device, Place::pageable)));
+
+TEST(DeviceBlocksMixed, APinnedSourceBesideAPageableOneIsReadAfterTheStream) {
+  PlacedCache pinned({}, Place::pinned);
+  PlacedCache pageable({}, Place::pageable);
+  PlacedCache dst({});
+  for (PlacedCache* cache : {&pinned, &pageable}) cache->host.write(Blocks{3}, {0, 4}, 1);
+  TensorTuple src = arrays_of(pinned);
+  src.back() = arrays_of(pageable).back();
+  HeldStream engine;
+  engine.write(pinned.host.memory(), pinned.placed());
+  engine.release();
+  must(insert_blocks_to_device(src, arrays_of(dst), Blocks{3}, Blocks{5},
+                               {.after = engine.after(/*as_event=*/false)}));
+  EXPECT_TRUE(dst.download().holds_only(Blocks{5}, {0, 4}, 1));
+  EXPECT_TRUE(fails(insert_blocks_to_device(src, src, Blocks{3}, Blocks{5},
+                                            {.after = engine.after(/*as_event=*/true)}),
+                    invalid_argument, "the host's"));
+}
 
 TEST(DeviceErrors, WhatIsNotWhereItIsSaidToBeIsRefused) {
   PlacedCache src({});

@@ -144,7 +144,14 @@ struct LateStream final : Stream {
   }
   Result<SharedEvent> record() override {
     const std::scoped_lock lock(state.mutex);
+    if (state.calls_left-- == 0) return Error{ErrorKind::io, "a planted fault"};
     return std::make_shared<LateEvent>(state, queue);
+  }
+  Result<> finish() override {
+    std::unique_lock lock(state.mutex);
+    LateEvent end(state, queue);
+    lock.unlock();
+    return end.wait();
   }
   void* handle() override { return queue.get(); }
 
@@ -181,7 +188,7 @@ Result<std::shared_ptr<std::byte>> LateGpu::allocate(Memory memory, std::size_t 
   });
 }
 
-bool LateGpu::holds(Memory memory, Extent extent) {
+Result<bool> LateGpu::holds(Memory memory, Extent extent) {
   const std::scoped_lock lock(state_->mutex);
   return state_->holds(memory, extent);
 }

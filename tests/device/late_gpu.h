@@ -18,7 +18,7 @@ class LateGpu final : public Gpu {
   explicit LateGpu(int index);
 
   Result<std::shared_ptr<std::byte>> allocate(Memory memory, std::size_t bytes) override;
-  bool holds(Memory memory, Extent extent) override;
+  Result<bool> holds(Memory memory, Extent extent) override;
   Result<std::unique_ptr<Stream>> make_stream() override;
   Result<std::unique_ptr<Stream>> borrow_stream(void* handle) override;
 
@@ -26,7 +26,7 @@ class LateGpu final : public Gpu {
   void hold(Stream& stream, std::shared_ptr<std::atomic<bool>> released);
   // Runs all that was queued and never waited for.
   void finish_all();
-  // That many more copies and launches succeed, and then one fails.
+  // That many more copies, launches and events succeed, and then one fails.
   void fail_after(std::int64_t calls);
   // While it is set, no event is done.
   void freeze(bool frozen);

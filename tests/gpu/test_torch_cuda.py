@@ -88,6 +88,21 @@ class TorchCuda(unittest.TestCase):
             pull.wait(60)
         assert dst.view(torch.uint8).equal((wanted.float() * 4).to(dst.dtype).view(torch.uint8))
 
+    def test_a_layer_never_waits_for_the_events_of_later_ones(self):
+        src, dst = torch.ones(2, 64, 2, 4, 16, 4, 64, device="cuda")
+        with agent_on(src) as prefill, agent_on(dst) as decode:
+            offer = prefill.offer("request", [0, 1], 32, ready=False)
+            pull = decode.pull(offer.ticket, [2, 3], 32)
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream := torch.cuda.Stream()):
+                for layer in range(64):
+                    if layer < 2:
+                        be_busy()
+                    offer.mark_ready(layer=layer, after=stream.record_event())
+            pull.wait_layer(0, 60)
+            assert not stream.query()
+            pull.wait(60)
+
     def test_a_shard_on_the_gpu_is_shared_and_equals_the_hosts(self):
         owned = {}
 

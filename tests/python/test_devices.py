@@ -39,3 +39,9 @@ def test_what_is_no_stream_is_refused(after):
     pool = np.zeros((2, 2), np.uint8)
     with refused("invalid_argument", "after must be a CUDA stream"):
         kvlane.insert_blocks_to_device(pool, pool, [0], [1], after=after)
+
+
+def test_a_stream_for_host_memory_is_refused_and_not_ignored():
+    pool = np.zeros((2, 2, 1, 2), np.uint8)
+    with kvlane.Agent(kvlane.Cache([(pool,)])) as agent, refused("invalid_argument", "the host's"):
+        agent.offer("request", [0], 1, after=0)

@@ -1,6 +1,7 @@
 #include "transport/ucx/context.h"
 
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdlib>
@@ -78,10 +79,11 @@ std::vector<std::string> Context::devices() const {
   return devices;
 }
 
-bool Context::knows_cuda() const {
+bool Context::has_gpu_direct() const {
+  static const bool peer_memory = access("/sys/module/nvidia_peermem", F_OK) == 0;
   ucp_context_attr_t attributes{};
   attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
-  return ucp_context_query(context_, &attributes) == UCS_OK &&
+  return peer_memory && ucp_context_query(context_, &attributes) == UCS_OK &&
          (attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1) != 0;
 }
 

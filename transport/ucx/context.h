@@ -59,7 +59,8 @@ class Context {
   // As "tcp/lo" or "rc_mlx5/mlx5_0:1".
   [[nodiscard]] std::vector<std::string> devices() const;
 
-  [[nodiscard]] bool knows_cuda() const;
+  // UCX knows CUDA, and the kernel lets RDMA cards reach a GPU's memory.
+  [[nodiscard]] bool has_gpu_direct() const;
 
   Result<Staging*> staging(Direction direction);
   // Outside the budget.

@@ -76,7 +76,7 @@ class UcxSender final : public End<Sender> {
 
   // On any other link UCX would go through the host too, and wait for each copy.
   [[nodiscard]] bool reads_device_memory() const override {
-    return is_rdma(route_) && worker_.knows_cuda();
+    return is_rdma(route_) && worker_.has_gpu_direct();
   }
 
   bool try_send_from_device(std::span<const std::byte> chunk,

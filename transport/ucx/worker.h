@@ -52,7 +52,7 @@ class Worker {
   // The receiver fetches it. `keep` is held until then.
   void send_from_device(const Signal& signal, std::span<const std::byte> chunk,
                         std::shared_ptr<const void> keep);
-  [[nodiscard]] bool knows_cuda() const { return context_.knows_cuda(); }
+  [[nodiscard]] bool has_gpu_direct() const { return context_.has_gpu_direct(); }
 
   // Reports `error`, after which no handler is called.
   void fail(const Error& error);

@@ -5,7 +5,7 @@ from . import _core
 from ._arguments import to_indices, to_int
 from ._arrays import share
 from ._errors import invalid
-from ._streams import to_after
+from ._streams import keep_for, to_after
 
 
 def _share_all(name: str, cache: object) -> _core.Array | list[_core.Array | None]:
@@ -54,6 +54,7 @@ def insert_blocks_to_device(
         to_int("threads", threads, bits=32),
         to_after(after, _gpu_among(dst, src)),
     )
+    keep_for(after, src_cache, dst_cache)
 
 
 def swap_out_blocks_to_host(

@@ -7,7 +7,7 @@ from ._arguments import Path, to_callable, to_int, to_list, to_path, to_text
 from ._arrays import dtype_name, share
 from ._errors import invalid
 from ._shard import Progress, Shard
-from ._streams import current_stream
+from ._streams import current_stream, to_device
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -70,7 +70,7 @@ _OPTIONS: dict[str, tuple[Callable[[str, Any], object], object]] = {
     "layout": (to_text, "auto"),
     "compute_capability": (_to_capability, None),
     "fp8_dtype": (lambda name, value: to_text(name, dtype_name(value)), None),
-    "device": (lambda name, value: to_text(name, str(value)), None),
+    "device": (lambda name, value: to_text(name, to_device(value)), None),
     "version": (to_text, None),
     "threads": (lambda name, value: to_int(name, value, bits=32), 0),
 }

@@ -16,6 +16,12 @@ def current_stream(device: str) -> Any:
     return torch.cuda.current_stream(device)
 
 
+def to_device(device: object) -> str:
+    """As in PyTorch, "cuda" is the current one."""
+    stream = current_stream("cuda") if str(device) == "cuda" else None
+    return str(device if stream is None else stream.device)
+
+
 def _stream_address(stream: Any) -> int:
     if stream is None:
         return 0
@@ -35,6 +41,18 @@ def to_after(after: object, device: str) -> tuple[int, int]:
     event = getattr(after, "cuda_event", None)
     if event == 0:
         raise invalid("after is an event that has not been recorded")
-    if after is None or event is not None:
-        return _stream_address(current_stream(device)), event or 0
-    return _stream_address(after), 0
+    stream = _stream_address(after if after is not None and not event else current_stream(device))
+    if after is not None and device == "cpu":
+        raise invalid("after is for GPU memory, and this is the host's; wait for that work first")
+    return stream, event or 0
+
+
+def keep_for(after: object, *caches: object) -> None:
+    """Keeps PyTorch from reusing a tensor's memory while a copy is queued in another stream."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(after, torch.cuda.Stream):
+        return
+    for cache in caches:
+        for array in cache if isinstance(cache, tuple | list) else [cache]:
+            if isinstance(array, torch.Tensor) and array.is_cuda:
+                array.record_stream(after)
