@@ -82,7 +82,7 @@ TEST_P(Kernels, SoftmaxAndSiluAgreeWithFloat64) {
   std::mt19937 random(3);
   for (const std::int64_t count : {1, 7, 64, 1001}) {
     std::vector<float> x = normal_values(count, random);
-    for (std::size_t i = 0; i < x.size(); ++i) x[i] *= i % 5 == 1 ? 100 : 3;
+    for (std::size_t i = 0; i < x.size(); ++i) x[i] *= i % 5 == 1 ? 100.0F : 3.0F;
     double sum = 0;
     for (const double value : x) sum += std::exp(value);
     std::vector<float> shares = x;
