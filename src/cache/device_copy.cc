@@ -50,7 +50,7 @@ Result<> copy_on_gpu(const CopySide& src, const CopySide& dst, std::int64_t byte
                                 to == nullptr ? Direction::gather : Direction::scatter,
                                 (to == nullptr ? src : dst).walks, host.walks, bytes, threads);
   }
-  // Kernels reach pinned memory as fast as the copy engines do, and need no contiguous runs.
+  // A kernel reaches pinned memory by itself, and unlike a copy engine needs no long runs.
   cuda::Moves moves;
   moves.copy(src.walks, 0, dst.walks, 0, bytes);
   Work work(gpu, *stream);

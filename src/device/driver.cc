@@ -36,9 +36,9 @@ const Result<Driver>& Driver::get() {
 Result<> Driver::check(CUresult status, const char* function) const {
   if (status == CUDA_SUCCESS) return {};
   const char* text = nullptr;
-  if (cuGetErrorString(status, &text) != CUDA_SUCCESS) text = "an unknown error";
-  return fail(status == CUDA_ERROR_OUT_OF_MEMORY ? ErrorKind::exhausted : ErrorKind::io, "{}: {}",
-              function, text);
+  if (cuGetErrorString(status, &text) != CUDA_SUCCESS) text = "an error without a name";
+  return fail(status == CUDA_ERROR_OUT_OF_MEMORY ? ErrorKind::exhausted : ErrorKind::io,
+              "{}: {} ({})", function, text, static_cast<int>(status));
 }
 
 }  // namespace kvlane
