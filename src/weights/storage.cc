@@ -16,7 +16,7 @@ namespace {
 constexpr std::int64_t kAlignment = 256;  // As DLPack asks.
 
 Result<View> check_borrowed(const TensorSpec& spec, const TensorView& tensor) {
-  KVLANE_ASSIGN(const View view, View::of(tensor));
+  KVLANE_ASSIGN(View view, View::of(tensor));
   // Not every library has FP8, so bytes may stand for it.
   const std::int64_t element = element_bytes(spec.dtype);
   const bool same_dtype = view.dtype == spec.dtype || (view.dtype == DType::uint8 && element == 1);

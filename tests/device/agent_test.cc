@@ -19,7 +19,7 @@ constexpr double kPatience = 60;
 constexpr double kAMoment = 0.05;
 // 8 KiB a token, so this makes 17 chunks.
 constexpr std::int64_t kTokens = 1024;
-const CacheShape kShape{.blocks = 70, .block_size = 16, .kv_heads = 8, .head_size = 128};
+CacheShape wide() { return {.blocks = 70, .block_size = 16, .kv_heads = 8, .head_size = 128}; }
 
 struct Rank {
   Rank(const CacheShape& shape, Place place, bool shared_memory)
@@ -58,17 +58,17 @@ class DeviceAgents : public testing::TestWithParam<bool> {
   std::mt19937_64 random_{1};
   Blocks from_ = random_blocks(64, 70, random_);
   Blocks to_ = random_blocks(64, 70, random_);
-  Rank prefill_{kShape, Place::device, GetParam()};
-  Rank decode_{kShape, Place::device, GetParam()};
+  Rank prefill_{wide(), Place::device, GetParam()};
+  Rank decode_{wide(), Place::device, GetParam()};
 };
 
 TEST_P(DeviceAgents, CachesOfAnyShapeOnEitherDeviceFeedEachOther) {
-  CacheShape narrow = kShape;
+  CacheShape narrow = wide();
   narrow.block_size = 24;
   narrow.dtype = DType::float8_e4m3fn;
   narrow.order = "blphtd";
   for (const auto& [source, target] :
-       {std::pair(kShape, kShape), {kShape, narrow}, {narrow, kShape}}) {
+       {std::pair(wide(), wide()), {wide(), narrow}, {narrow, wide()}}) {
     std::optional<TestCache> expected;
     for (const auto& [there, here] : {std::pair(Place::pageable, Place::pageable),
                                       {Place::device, Place::device},
@@ -139,7 +139,7 @@ TEST_P(DeviceAgents, LayersAreMarkedReadyWithoutWaitingForThem) {
 TEST_P(DeviceAgents, NoRequestEndsWhileItsKernelIsQueued) {
   NEED_LATE_GPU();
   for (const bool gathers : {true, false}) {
-    Rank host(kShape, Place::pageable, GetParam());
+    Rank host(wide(), Place::pageable, GetParam());
     const std::int64_t before = late_gpu()->launches();
     late_gpu()->freeze(true);
     const Offer offered = must((gathers ? prefill_ : host).agent.offer("request", from_, 64));

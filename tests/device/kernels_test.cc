@@ -38,7 +38,7 @@ TEST(Kernels, DivisorsDivide) {
 Bytes all_codes(DType dtype) {
   const std::int64_t bytes = element_bytes(dtype);
   Bytes all;
-  for (std::uint32_t high = 0; high < (bytes == 1 ? 256 : 65536); ++high) {
+  for (std::uint32_t high = 0; high < (bytes == 1 ? 256U : 65536U); ++high) {
     for (const std::uint32_t low : {0U, 1U, 0x0FFFU, 0x1000U, 0x3000U, 0x8000U, 0xFFFFU}) {
       const std::uint32_t code = bytes == 4 ? high << 16 | low : high;
       all.insert(all.end(), reinterpret_cast<const std::byte*>(&code),

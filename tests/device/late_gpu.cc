@@ -1,6 +1,5 @@
 #include "tests/device/late_gpu.h"
 
-#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 
 #include <cstring>
@@ -10,6 +9,12 @@
 
 #include "core/error.h"
 #include "core/numbers.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(data, bytes)
+#endif
 
 namespace kvlane::test {
 namespace {
