@@ -7,20 +7,17 @@
 #include "kvlane/result.h"
 
 // cuda.h renames many of them by macro, to the revision that it declares.
-#define KVLANE_DRIVER_FUNCTIONS(F)                                                              \
-  F(cuCtxGetStreamPriorityRange)                                                                \
-  F(cuCtxPopCurrent)                                                                            \
-  F(cuCtxPushCurrent)                                                                           \
-  F(cuDeviceGet)                                                                                \
-  F(cuDeviceGetAttribute)                                                                       \
-  F(cuDeviceGetCount) F(cuDeviceGetName) F(cuDevicePrimaryCtxRetain) F(cuDeviceTotalMem)        \
-      F(cuEventCreate) F(cuEventDestroy) F(cuEventQuery) F(cuEventRecord) F(cuEventSynchronize) \
-          F(cuGetErrorString) F(cuInit) F(cuLaunchKernel) F(cuMemAlloc) F(cuMemFree)            \
-              F(cuMemFreeHost) F(cuMemHostAlloc) F(cuMemcpyAsync) F(cuMemsetD8Async)            \
-                  F(cuModuleGetFunction) F(cuModuleLoadData) F(cuPointerGetAttributes)          \
-                      F(cuStreamCreateWithPriority) F(cuStreamDestroy) F(cuStreamIsCapturing)   \
-                          F(cuStreamSynchronize) F(cuStreamWaitEvent)                           \
-                              F(cuThreadExchangeStreamCaptureMode)
+// clang-format off
+#define KVLANE_DRIVER_FUNCTIONS(F)                                                                \
+  F(cuCtxGetStreamPriorityRange) F(cuCtxPopCurrent) F(cuCtxPushCurrent) F(cuDeviceGet)            \
+  F(cuDeviceGetAttribute) F(cuDeviceGetCount) F(cuDeviceGetName) F(cuDevicePrimaryCtxRetain)      \
+  F(cuDeviceTotalMem) F(cuEventCreate) F(cuEventDestroy) F(cuEventQuery) F(cuEventRecord)         \
+  F(cuEventSynchronize) F(cuGetErrorString) F(cuInit) F(cuLaunchKernel) F(cuMemAlloc)             \
+  F(cuMemFree) F(cuMemFreeHost) F(cuMemHostAlloc) F(cuMemcpyAsync) F(cuMemsetD8Async)             \
+  F(cuModuleGetFunction) F(cuModuleLoadData) F(cuPointerGetAttributes)                            \
+  F(cuStreamCreateWithPriority) F(cuStreamDestroy) F(cuStreamIsCapturing) F(cuStreamSynchronize)  \
+  F(cuStreamWaitEvent) F(cuThreadExchangeStreamCaptureMode)
+// clang-format on
 
 namespace kvlane {
 
