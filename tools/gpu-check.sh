@@ -4,7 +4,7 @@
 # safetensors and ml_dtypes.
 set -euo pipefail
 cd "$(dirname "$(readlink -f "$0")")"
-export UCX_NET_DEVICES=lo KVLANE_LOG=${KVLANE_LOG:-error}
+export UCX_NET_DEVICES=lo FI_TCP_IFACE=lo KVLANE_LOG=${KVLANE_LOG:-error}
 unset KVLANE_SECRET KVLANE_SECRET_FILE
 
 # Python keeps the OpenSSL that it was built for.

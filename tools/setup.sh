@@ -5,12 +5,13 @@
 build_packages=(
   g++ cmake ninja-build pkg-config ccache
   "libboost1.81-dev|libboost-dev" libcli11-dev libexpected-dev libfmt-dev libhwy-dev
-  libopenblas-dev libutf8proc-dev
+  libfabric-dev libopenblas-dev libutf8proc-dev
   libpcre2-dev libspdlog-dev libssl-dev libtomlplusplus-dev libucx-dev libxxhash-dev
   nlohmann-json3-dev prometheus-cpp-dev
 )
 test_packages=(iproute2 libgtest-dev libgmock-dev libbenchmark-dev python3-dev python3-venv)
 clang_tidy_packages="clang-tidy-22|clang-tidy-19"
+current_libfabric=2.6
 
 say() { printf 'dev: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }
@@ -38,7 +39,7 @@ installed() {
     [libtomlplusplus-dev]=toml++/toml.h [libucx-dev]=ucp/api/ucp.h [libgtest-dev]=gtest/gtest.h
     [nlohmann-json3-dev]=nlohmann/json.hpp [libgmock-dev]=gmock/gmock.h
     [libbenchmark-dev]=benchmark/benchmark.h [libpcre2-dev]=pcre2posix.h [libxxhash-dev]=xxhash.h
-    [libopenblas-dev]=cblas.h [libutf8proc-dev]=utf8proc.h
+    [libfabric-dev]=rdma/fabric.h [libopenblas-dev]=cblas.h [libutf8proc-dev]=utf8proc.h
     [libssl-dev]=openssl/hmac.h [prometheus-cpp-dev]=prometheus/registry.h
   )
   case $1 in
@@ -107,6 +108,16 @@ need_wheels() {
   rm -rf "$1"
   "$venv/bin/python" -m pip download --quiet --no-deps --only-binary :all: -d "$1" -r "$2" >&2
   cp "$2" "$1/requirements.txt"
+}
+
+# need_conda_package FOLDER PACKAGE. Fails only if there is no micromamba.
+need_conda_package() {
+  [[ -f $1/whole ]] && return
+  command -v micromamba >/dev/null || return 1
+  rm -rf "$1"
+  micromamba create --yes --quiet --prefix "$1" --override-channels -c conda-forge "$2" >&2 ||
+    die "could not install $2"
+  touch "$1/whole"
 }
 
 # PyTorch from conda-forge where micromamba is at hand, since that has a small build for the CPU.

@@ -1,6 +1,18 @@
 kvlane_part(transport
-  SOURCES slot_pool.cc transport.cc
-          ucx/context.cc ucx/links.cc ucx/ring.cc ucx/settings.cc ucx/ucx_transport.cc
-          ucx/wire.cc ucx/worker.cc
+  SOURCES backend.cc endpoint.cc hub.cc receiver.cc sender.cc staging.cc transport.cc wire.cc
   USES memory
-  LIBRARIES PkgConfig::ucx ${CMAKE_DL_LIBS})
+  LIBRARIES ${CMAKE_DL_LIBS})
+
+if(KVLANE_HAS_UCX)
+  target_sources(kvlane_transport PRIVATE ucx/context.cc ucx/settings.cc ucx/worker.cc)
+  target_link_libraries(kvlane_transport PRIVATE PkgConfig::ucx)
+  set_property(SOURCE transport.cc APPEND PROPERTY COMPILE_DEFINITIONS KVLANE_HAS_UCX)
+endif()
+
+# Only its headers: the library is loaded when an agent first needs it.
+if(KVLANE_HAS_LIBFABRIC)
+  target_sources(kvlane_transport PRIVATE
+    fabric/api.cc fabric/domain.cc fabric/fabric_endpoint.cc fabric/port.cc fabric/provider.cc)
+  target_include_directories(kvlane_transport SYSTEM PRIVATE ${libfabric_INCLUDE_DIRS})
+  set_property(SOURCE transport.cc APPEND PROPERTY COMPILE_DEFINITIONS KVLANE_HAS_LIBFABRIC)
+endif()

@@ -18,7 +18,7 @@ struct AgentOptions {
   // stays there altogether: it opens no other port and dials no other host.
   std::string listen = "127.0.0.1:0";
   std::string advertise{};           // HOST or HOST:PORT for tickets, if peers can't dial `listen`.
-  std::string transport = "auto";    // "auto" or "ucx".
+  std::string transport = "auto";    // "auto", "ucx" or "libfabric".
   bool shared_memory = true;         // False: treat peers on this host like any other.
   double lease_seconds = 30;         // How long an offer outlasts its last renewal.
   double peer_timeout_seconds = 10;  // A peer silent for this long is lost.
@@ -31,6 +31,17 @@ struct AgentOptions {
   // the secret, or there is none.
   std::string secret_file{};
   bool allow_unauthenticated = false;  // Lets it listen beyond loopback without a secret.
+
+  // Network devices, such as "mlx5_0:1" or "eth0". Several are used at once. Empty: the library's
+  // choice.
+  std::vector<std::string> devices{};
+  std::string data_ports{};  // "FIRST-LAST": the TCP ports that links may listen on. Empty: any.
+  std::string provider{};    // libfabric's, such as "efa". Empty: the best that there is.
+  // Lets peers that allow it too read this whole cache by RDMA, which skips the checksum.
+  bool allow_direct = false;
+  // "auto"; "packed", which exposes nothing; or "direct", which allows that path and takes it
+  // wherever it is possible.
+  std::string path = "auto";
 };
 
 struct OfferOptions {

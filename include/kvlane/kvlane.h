@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kvlane/agent.h"
+#include "kvlane/allocation.h"
 #include "kvlane/blocks.h"
 #include "kvlane/cache.h"
 #include "kvlane/handles.h"

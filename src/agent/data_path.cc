@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include "agent/direct_path.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/thread.h"
@@ -55,6 +56,7 @@ void DataPath::run() {
   }
   if (device_) device_->retire(/*wait=*/true);
   links_.clear();
+  while (reads_ != 0) transport_->progress(/*may_sleep=*/true);
 }
 
 // One chunk for each peer in turn, except that those who have fallen behind catch up first. Ranks
@@ -84,6 +86,7 @@ bool DataPath::send_round() {
 
 // Returns whether the link has had its turn.
 bool DataPath::send(PeerId peer, Link& link) {
+  if (link.receiver != nullptr) return read(peer, link);
   if (!device_)
     return link.sender->try_send([&](const auto& slot) { return gather(peer, link, slot); });
   gather_ahead(peer, link);
@@ -101,6 +104,26 @@ bool DataPath::send(PeerId peer, Link& link) {
   }
   link.ahead.pop_front();
   return true;
+}
+
+bool DataPath::read(PeerId peer, Link& link) {
+  return link.receiver->try_read([&](std::size_t max_bytes) -> std::optional<transport::Read> {
+    std::optional<protocol::Chunk> chunk;
+    step_([&](Node& node, Time now) {
+      chunk = node.begin_read(now, peer, static_cast<std::int64_t>(max_bytes));
+    });
+    link.has_work = chunk.has_value();
+    if (!chunk) return std::nullopt;
+    if (!link.read_meter) link.read_meter = metrics_.meter_link(link.read_route, /*sender=*/false);
+    link.read_meter(chunk->range.bytes);
+    ++reads_;
+    return transport::Read{
+        begin_read(link.source, cache_, *chunk),
+        [this, chunk = *chunk, route = link.read_route](const Result<>& outcome) {
+          --reads_;
+          step_([&](Node& node, Time now) { node.end_read(now, chunk, outcome, route); });
+        }};
+  });
 }
 
 std::optional<protocol::Chunk> DataPath::next_chunk(PeerId peer, Link& link) {
@@ -134,13 +157,17 @@ Result<DataPath::Link> DataPath::open(const protocol::OpenLink& command) {
   const transport::LinkEvents events{
       .on_chunk = [this, peer](auto bytes) { insert(peer, bytes); },
       .on_failure = [this, peer](const Error& error) { report_failure(peer, error); }};
+  const transport::LinkTerms terms{command.transport, command.same_host, command.direct.map,
+                                   command.direct.read};
   Link link;
   if (command.sender) {
-    KVLANE_ASSIGN(auto sender, transport_->open_sender(command.peer_locality, events));
+    KVLANE_ASSIGN(auto sender, transport_->open_sender(terms, events));
     link.sender = sender.get();
     link.end = std::move(sender);
   } else {
-    KVLANE_ASSIGN(link.end, transport_->open_receiver(events));
+    KVLANE_ASSIGN(auto receiver, transport_->open_receiver(terms, events));
+    link.receiver = receiver.get();
+    link.end = std::move(receiver);
   }
   return link;
 }
@@ -153,13 +180,19 @@ void DataPath::apply(const protocol::OpenLink& command) {
 }
 
 void DataPath::apply(const protocol::ConnectLink& command) {
-  const auto link = links_.find(command.peer);
-  if (link == links_.end()) return;
-  const auto connected = link->second.end->connect(command.address);
-  if (!connected) report_failure(command.peer, connected.error());
+  const auto found = links_.find(command.peer);
+  if (found == links_.end()) return;
+  Link& link = found->second;
+  const auto connected = link.end->connect(command.address);
+  if (!connected) return report_failure(command.peer, connected.error());
+  if (!command.source) return;
+  const auto pool = link.receiver->open_pool();
+  const auto source = pool ? view_source(*pool, command) : pool.error();
+  if (source) std::tie(link.source, link.read_route) = std::tie(*source, pool->route);
+  step_([&](Node& node, Time) { node.source_opened(command.peer, source); });
 }
 
-void DataPath::apply(const protocol::StartSending& command) {
+void DataPath::apply(const protocol::WakeLink& command) {
   if (const auto link = links_.find(command.peer); link != links_.end()) {
     link->second.has_work = true;
   }

@@ -1,4 +1,4 @@
-// The thread that moves KV: it owns the transport, gathers chunks and inserts them.
+// The thread that moves KV: it owns the transport, gathers chunks and inserts them, or reads.
 #pragma once
 
 #include <atomic>
@@ -23,8 +23,8 @@ namespace kvlane {
 
 class DataPath {
  public:
-  using Command = std::variant<protocol::OpenLink, protocol::ConnectLink, protocol::StartSending,
-                               protocol::HangUp>;
+  using Command =
+      std::variant<protocol::OpenLink, protocol::ConnectLink, protocol::WakeLink, protocol::HangUp>;
   // Runs an event on the node under its lock, and carries out the actions.
   using Step = std::function<void(const std::function<void(protocol::Node&, protocol::Time)>&)>;
 
@@ -39,28 +39,33 @@ class DataPath {
   Result<> start();
   void post(Command command);
   [[nodiscard]] std::size_t staging_bytes() const { return transport_->staging_bytes(); }
-  // Returns once the thread has ended and its links are gone.
+  // Returns once the thread has ended and its links and their reads are gone.
   void stop();
 
  private:
   struct Link {
     std::unique_ptr<transport::Link> end;
-    transport::Sender* sender = nullptr;  // `end`, if it is one.
+    transport::Sender* sender = nullptr;  // `end` is one of these two.
+    transport::Receiver* receiver = nullptr;
     bool has_work = false;
     std::int64_t chunks = 0;  // Sent since all links were last idle.
     StoreChooser stores{};
     Metrics::LinkMeter meter{};  // From its first chunk on, which shows the route.
     std::deque<std::shared_ptr<const DeviceChunks::Staged>> ahead{};  // Of a GPU's cache.
+    protocol::Source source{};  // Of the direct path, which has a route of its own.
+    std::string read_route{};
+    Metrics::LinkMeter read_meter{};
   };
 
   void run();
   bool send_round();
   bool send(protocol::PeerId peer, Link& link);
+  bool read(protocol::PeerId peer, Link& link);
   std::optional<protocol::Chunk> next_chunk(protocol::PeerId peer, Link& link);
   void gather_ahead(protocol::PeerId peer, Link& link);
   void apply(const protocol::OpenLink& command);
   void apply(const protocol::ConnectLink& command);
-  void apply(const protocol::StartSending& command);
+  void apply(const protocol::WakeLink& command);
   void apply(const protocol::HangUp& command);
   Result<Link> open(const protocol::OpenLink& command);
   void report_failure(protocol::PeerId peer, const Error& error);
@@ -75,6 +80,7 @@ class DataPath {
   Step step_;
   std::map<protocol::PeerId, Link> links_;
   std::vector<std::pair<const protocol::PeerId, Link>*> waiting_;  // Scratch for send_round.
+  std::int64_t reads_ = 0;                                         // They may outlast their links.
   std::mutex mutex_;                                               // For commands_.
   std::vector<Command> commands_;
   std::atomic<bool> stopping_ = false;

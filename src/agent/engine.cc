@@ -4,12 +4,10 @@
 #include <type_traits>
 #include <utility>
 
+#include "agent/settings.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "core/random.h"
 #include "core/text.h"
-#include "protocol/framer.h"
-#include "protocol/requests.h"
 
 namespace kvlane {
 namespace {
@@ -54,26 +52,14 @@ Engine::Engine(protocol::Config config, Trust trust)
     : cache_(config.cache),
       address_(config.address),
       trust_(std::move(trust)),
-      metrics_(config.transport),
+      metrics_(config.transports.front()),
       node_(std::move(config)) {}
 
 Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache> cache,
                                                const AgentOptions& options,
                                                const TransportFactory& make_transport) {
-  protocol::Config config{.cache = std::move(cache),
-                          .incarnation = secure_random(),
-                          .allow_lossy = options.allow_lossy};
-  KVLANE_ASSIGN(config.lease, protocol::to_duration("lease_seconds", options.lease_seconds));
-  KVLANE_ASSIGN(config.peer_timeout,
-                protocol::to_duration("peer_timeout_seconds", options.peer_timeout_seconds));
-  KVLANE_TRY(check_range("staging_bytes", options.staging_bytes, transport::kMinStagingBytes,
-                         std::int64_t{1} << 36));
-  const protocol::Hello hello{.cache = config.cache->description};
-  if (protocol::encode(hello).size() > protocol::kMaxMessageBytes / 2) {
-    return invalid(
-        "the cache's description is over the limit of {} bytes; shorten its packing tags",
-        protocol::kMaxMessageBytes / 2);
-  }
+  KVLANE_ASSIGN(Settings settings, Settings::from(std::move(cache), options));
+  protocol::Config& config = settings.protocol;
   KVLANE_ASSIGN(const Address listen, within("listen", Address::parse(options.listen)));
   KVLANE_ASSIGN(Trust trust, Trust::create(options));
   config.secret = trust.secret();
@@ -87,11 +73,10 @@ Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache>
                 listen.format());
   }
   KVLANE_ASSIGN(config.address, advertised_address(control->bound(), options.advertise));
-  KVLANE_ASSIGN(auto transport,
-                make_transport({.loopback_only = control->bound().loopback,
-                                .shared_memory = options.shared_memory,
-                                .staging_bytes = static_cast<std::size_t>(options.staging_bytes)}));
-  config.transport = transport->name();
+  settings.transport.loopback_only = control->bound().loopback;
+  settings.transport.host = Address::parse(config.address).value_or(Address()).host;
+  KVLANE_ASSIGN(auto transport, make_transport(settings.transport));
+  config.transports = transport->libraries();
   config.locality = transport->locality();
 
   std::shared_ptr<Engine> engine(new Engine(std::move(config), std::move(trust)));
@@ -157,6 +142,8 @@ void Engine::carry_out(protocol::Action action) {
       end(std::move(a));
     } else if constexpr (std::is_same_v<A, protocol::Arrived>) {
       arrive(a);
+    } else if constexpr (std::is_same_v<A, protocol::Served>) {
+      metrics_.served(a.bytes);
     } else if constexpr (std::is_same_v<A, protocol::Warn>) {
       log_about_peer(LogLevel::warning, std::move(a.text));
     } else if constexpr (std::is_same_v<A, protocol::Dial>) {

@@ -115,6 +115,11 @@ Metrics::LinkMeter Metrics::meter_link(const std::string& route, bool sender) {
   };
 }
 
+void Metrics::served(std::int64_t bytes) {
+  families_->bytes.Add({{"direction", "sent"}, {"transport", "direct"}})
+      .Increment(static_cast<double>(bytes));
+}
+
 void Metrics::set(const AgentStats& stats) {
   families_->running.Set(static_cast<double>(stats.requests));
   families_->pinned.Set(static_cast<double>(stats.pinned_blocks));

@@ -26,6 +26,8 @@ class Metrics {
   void refused(RequestKind kind, ErrorKind reason);
   void disconnected(ErrorKind reason);
   [[nodiscard]] LinkMeter meter_link(const std::string& route, bool sender);
+  // Bytes that a peer has read by itself.
+  void served(std::int64_t bytes);
 
   void set(const AgentStats& stats);
 

@@ -68,6 +68,15 @@ bool walk_together(Pairing there, Pairing here) {
   return std::min(there, here) != Pairing::none && std::max(there, here) == Pairing::interleaved;
 }
 
+// Indexed by TileAxis.
+std::array<Axis, 4> tile_axes(const LocalCache& cache, const Part& part, std::int64_t units) {
+  const View& first = cache.view(part.layer, part.first_plane);
+  const View& last = cache.view(part.layer, part.first_plane + part.planes - 1);
+  return {Axis{part.planes, last.data - first.data},
+          Axis{units, first.axes[kTokenAxis].stride_bytes},
+          Axis{part.heads, first.axes[kHeadAxis].stride_bytes}, first.axes[kDimAxis]};
+}
+
 // The order of decode's own memory. If prefill's is the same, runs are as long as can be on both
 // sides. If not, the short runs are reads, which cost less than writes and spare the decode node.
 void choose_order(const LocalCache& decode, Part& part) {
@@ -247,12 +256,12 @@ Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* co
   return {};
 }
 
-std::array<Axis, 4> tile_axes(const LocalCache& cache, const Part& part, std::int64_t units) {
-  const View& first = cache.view(part.layer, part.first_plane);
-  const View& last = cache.view(part.layer, part.first_plane + part.planes - 1);
-  return {Axis{part.planes, last.data - first.data},
-          Axis{units, first.axes[kTokenAxis].stride_bytes},
-          Axis{part.heads, first.axes[kHeadAxis].stride_bytes}, first.axes[kDimAxis]};
+Tile tile_of(const LocalCache& cache, const Part& part, std::int64_t units) {
+  const auto axes = tile_axes(cache, part, units);
+  std::array<Axis, 4> ordered;
+  std::ranges::transform(part.order, ordered.begin(),
+                         [&](TileAxis axis) { return axes[static_cast<std::size_t>(axis)]; });
+  return Tile::of(ordered, element_bytes(cache.view(part.layer, part.first_plane).dtype));
 }
 
 }  // namespace kvlane

@@ -9,6 +9,7 @@
 #include "cache/description.h"
 #include "cache/local_cache.h"
 #include "core/numbers.h"
+#include "kernels/walk.h"
 #include "kvlane/result.h"
 
 namespace kvlane {
@@ -70,7 +71,7 @@ struct Plan {
 // Fails unless `plans` together supply every head of every plane of `decode` exactly once.
 Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* const> plans);
 
-// The part's axes in `cache` for a tile of `units` units, indexed by TileAxis.
-std::array<Axis, 4> tile_axes(const LocalCache& cache, const Part& part, std::int64_t units);
+// How a tile of `units` units lies in `cache`, in the part's order.
+Tile tile_of(const LocalCache& cache, const Part& part, std::int64_t units);
 
 }  // namespace kvlane

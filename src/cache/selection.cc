@@ -19,10 +19,6 @@ Walk walk_tiles(const LocalCache& cache, const Tables& tables, const Part& part,
   const std::int64_t unit_stride = view.axes[kTokenAxis].stride_bytes;
   const std::int64_t head = part.first_head - description.first_head(part.plane_in(description));
 
-  const auto axes = tile_axes(cache, part, tile_length);
-  std::array<Axis, 4> ordered;
-  std::ranges::transform(part.order, ordered.begin(),
-                         [&](TileAxis axis) { return axes[static_cast<std::size_t>(axis)]; });
   return {.base = view.data + (head * view.axes[kHeadAxis].stride_bytes +
                                begin % part.tile_units * unit_stride),
           .blocks = tables[cache.group_of[part.layer - description.first_layer]].data(),
@@ -31,7 +27,7 @@ Walk walk_tiles(const LocalCache& cache, const Tables& tables, const Part& part,
           .tile_stride_bytes = part.tile_units * unit_stride,
           .first_tile = begin / part.tile_units,
           .tiles = tiles,
-          .tile = Tile::of(ordered, element_bytes(view.dtype))};
+          .tile = tile_of(cache, part, tile_length)};
 }
 
 // For a walk whose tiles have that many elements.

@@ -20,6 +20,11 @@ namespace cuda {
 class Moves;
 }  // namespace cuda
 
+struct StreamRange {
+  std::int64_t offset = 0;
+  std::int64_t bytes = 0;
+};
+
 // It never changes, so any thread may use it.
 class Selection {
  public:
@@ -28,6 +33,7 @@ class Selection {
 
   [[nodiscard]] const Plan& plan() const { return *plan_; }
   [[nodiscard]] std::int64_t bytes() const { return starts_.back(); }
+  [[nodiscard]] bool converts() const { return !conversion_.empty(); }
   // Where a part begins in the stream. That after the last begins at bytes().
   [[nodiscard]] std::int64_t start(std::size_t part) const { return starts_[part]; }
   [[nodiscard]] std::size_t part_at(std::int64_t offset) const;
@@ -48,6 +54,9 @@ class Selection {
 
   // Up to three: the end of a first tile, whole tiles, and the start of a last.
   void add_walks(const LocalCache& cache, std::size_t part, std::vector<Walk>& walks) const;
+  // Those of the parts that a range touches.
+  [[nodiscard]] std::vector<Walk> walks_over(const LocalCache& cache, std::int64_t offset,
+                                             std::int64_t bytes) const;
 
  private:
   // Some of one walk's elements, and their place in a chunk.
@@ -61,9 +70,6 @@ class Selection {
     ScalingPattern pattern;  // Without scalings if the bytes are only copied.
   };
 
-  // Those of the parts that a range touches.
-  [[nodiscard]] std::vector<Walk> walks_over(const LocalCache& cache, std::int64_t offset,
-                                             std::int64_t bytes) const;
   void convert_in_slices(Direction direction, const LocalCache& cache, std::int64_t offset,
                          std::span<std::byte> chunk) const;
   void for_each_piece(const LocalCache& cache, std::int64_t offset, std::span<std::byte> chunk,

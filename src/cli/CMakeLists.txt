@@ -12,11 +12,11 @@ foreach(file IN LISTS model_files)
 endforeach()
 file(CONFIGURE OUTPUT builtin_models.inc CONTENT "@entries@" @ONLY)
 
-# It moves KV through the public API alone; core and memory only lend it their helpers.
+# It moves KV through the public API alone; the other parts only lend it their helpers.
 kvlane_part(cli
-  SOURCES bench.cc bench_report.cc demo.cc doctor.cc geometry.cc pool.cc process_pair.cc
-          soak.cc soak_report.cc soak_worker.cc sockets.cc weights.cc
-  USES core memory server
+  SOURCES bench.cc bench_report.cc demo.cc doctor.cc geometry.cc pool.cc prefill.cc process_pair.cc
+          replay.cc side.cc soak.cc soak_report.cc soak_worker.cc sockets.cc trace.cc weights.cc
+  USES agent core memory server weights
   LIBRARIES kvlane::kvlane nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 target_include_directories(kvlane_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 

@@ -9,6 +9,7 @@
 #include "cli/bench_report.h"
 #include "cli/commands.h"
 #include "cli/process_pair.h"
+#include "cli/sockets.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
 
@@ -57,33 +58,28 @@ Result<Comparison> compare_insert(Workload workload, int rounds, int threads) {
     const double seconds = stopwatch.seconds();
     KVLANE_TRY(dst.verify(src_blocks, dst_blocks));
     const double ceiling_seconds = time_memcpy(dst, row.bytes, threads);
-    if (round < 0) continue;
-    row.seconds.push_back(seconds);
-    row.ceiling_seconds.push_back(ceiling_seconds);
+    if (round >= 0) row.add(seconds, ceiling_seconds);
   }
   return row;
 }
 
-Result<Comparison> compare_hand_off(ProcessPair& pair, const Workload& workload, int rounds,
-                                    bool shared_memory) {
+// Within a host, it is held against memcpy unless it takes TCP. Between two, against TCP.
+Result<Comparison> compare_hand_off(ProcessPair& pair, int rounds, const Route& route) {
+  const Workload& workload = pair.decode().workload();
   // This one pays for first contact, and shows which transport the ceiling must be for.
-  KVLANE_ASSIGN(const HandOff first, pair.hand_off({shared_memory}, rounds));
-  const bool tcp = first.transport.find("tcp") != std::string::npos;
+  KVLANE_ASSIGN(const HandOff first, pair.hand_off({route}, rounds));
+  const bool tcp = pair.prefill_pid() < 0 || first.transport.find("tcp") != std::string::npos;
+  const int threads = route.mapped ? default_threads() : 1;
   Comparison row{.name = "hand-off",
                  .path = first.transport,
-                 .ceiling = tcp ? "one TCP stream" : "memcpy, 1 thread",
+                 .ceiling = tcp ? "one TCP stream" : "memcpy, " + count_threads(threads),
                  .bytes = workload.bytes(),
                  .run_bytes = workload.run_bytes()};
   for (int round = 0; round < rounds; ++round) {
-    KVLANE_ASSIGN(const HandOff timed, pair.hand_off({shared_memory}, round));
-    row.seconds.push_back(timed.seconds);
-    if (tcp) {
-      KVLANE_ASSIGN(const double sleeping, pair.stream(/*spin=*/false));
-      KVLANE_ASSIGN(const double spinning, pair.stream(/*spin=*/true));
-      row.ceiling_seconds.push_back(std::min(sleeping, spinning));
-    } else {
-      row.ceiling_seconds.push_back(time_memcpy(pair.decode_pool(), row.bytes, 1));
-    }
+    KVLANE_ASSIGN(const HandOff timed, pair.hand_off({route}, round));
+    KVLANE_ASSIGN(const double ceiling,
+                  tcp ? pair.stream() : time_memcpy(**pair.decode().pool(), row.bytes, threads));
+    row.add(timed.seconds, ceiling);
   }
   return row;
 }
@@ -102,30 +98,34 @@ Result<> measure_idle(ProcessPair& pair, BenchReport& report) {
   return {};
 }
 
-Result<> measure_hand_offs(int rounds, BenchReport& report) {
-  KVLANE_ASSIGN(const auto pair, ProcessPair::start(report.workload));
-  for (const bool shared_memory : {true, false}) {
-    KVLANE_ASSIGN(Comparison row, compare_hand_off(*pair, report.workload, rounds, shared_memory));
-    report.comparisons.push_back(std::move(row));
+Result<> measure_hand_offs(const BenchOptions& options, BenchReport& report) {
+  KVLANE_ASSIGN(const auto pair, ProcessPair::start(report.workload, options.agent));
+  std::vector<Route> routes{{.mapped = true}, {}, {.shared_memory = false}};
+  const bool both = options.agent.transport == "auto" && options.agent.provider.empty();
+  if (both) routes.push_back({.transport = "libfabric", .shared_memory = false});
+  for (const Route& route : routes) {
+    auto row = compare_hand_off(*pair, options.rounds, route);
+    if (!row && !route.transport.empty() && row.error().kind == ErrorKind::unsupported) continue;
+    KVLANE_ASSIGN(report.comparisons.emplace_back(), std::move(row));
   }
   return measure_idle(*pair, report);
 }
 
 // Resharding, conversion and streaming, each against a plain hand-off in the same round.
 Result<> compare_variants(ProcessPair& pair, const Workload& workload, int rounds,
-                          bool shared_memory, std::vector<Comparison>& rows) {
+                          const Route& route, std::vector<Comparison>& rows) {
   constexpr std::int64_t kRanks = 4;
   const std::int64_t run_bytes = workload.run_bytes();
   std::array<std::pair<Comparison, Variant>, 3> cases{{
       {{.name = "TP 1 to 4",
         .ceiling = "TP 1 to 1",
         .run_bytes = workload.geometry.row_bytes() / kRanks},
-       {shared_memory, kRanks}},
-      {{.name = "to FP8", .ceiling = "to BF16", .run_bytes = run_bytes}, {shared_memory, 1, true}},
-      {{.name = "streamed", .ceiling = "all at once", .run_bytes = run_bytes}, {shared_memory}},
+       {route, kRanks}},
+      {{.name = "to FP8", .ceiling = "to BF16", .run_bytes = run_bytes}, {route, 1, true}},
+      {{.name = "streamed", .ceiling = "all at once", .run_bytes = run_bytes}, {route}},
   }};
   for (int round = -1; round < rounds; ++round) {  // The first only warms up.
-    KVLANE_ASSIGN(const HandOff plain, pair.hand_off({shared_memory}, round));
+    KVLANE_ASSIGN(const HandOff plain, pair.hand_off({route}, round));
     // Layers come at half the link's speed.
     cases[2].second.layer_seconds =
         2 * plain.seconds / static_cast<double>(workload.geometry.layers);
@@ -134,8 +134,7 @@ Result<> compare_variants(ProcessPair& pair, const Workload& workload, int round
       if (round < 0) continue;
       row.path = timed.transport;
       row.bytes = workload.bytes();
-      row.seconds.push_back(timed.seconds);
-      row.ceiling_seconds.push_back(plain.seconds);
+      row.add(timed.seconds, plain.seconds);
     }
   }
   for (auto& [row, variant] : cases) rows.push_back(std::move(row));
@@ -143,41 +142,77 @@ Result<> compare_variants(ProcessPair& pair, const Workload& workload, int round
 }
 
 // As many bytes, in a shape of their own, which gives each of four ranks 256 bytes of a token.
-Result<> measure_variants(int rounds, BenchReport& report) {
+Result<> measure_variants(const BenchOptions& options, BenchReport& report) {
   Workload workload = report.workload;
   workload.geometry = {.layers = 32, .planes = 2, .kv_heads = 4, .head_size = 128};
   workload.tokens =
       std::max<std::int64_t>(1, report.workload.bytes() / workload.geometry.token_bytes());
-  KVLANE_ASSIGN(const auto pair, ProcessPair::start(workload));
+  KVLANE_ASSIGN(const auto pair, ProcessPair::start(workload, options.agent));
   for (const bool shared_memory : {true, false}) {
-    KVLANE_TRY(compare_variants(*pair, workload, rounds, shared_memory, report.comparisons));
+    KVLANE_TRY(compare_variants(*pair, workload, options.rounds, {.shared_memory = shared_memory},
+                                report.comparisons));
   }
   return {};
 }
 
 }  // namespace
 
-Result<> bench(const BenchOptions& options) {
-  // Its own conversion to FP8 is nothing to warn of.
-  setenv("KVLANE_LOG", "error", /*replace=*/0);
-  BenchReport report;
-  Workload& workload = report.workload;
+Result<Workload> workload_of(const BenchOptions& options) {
+  Workload workload{.block_size = options.block_size, .tokens = options.tokens};
   KVLANE_ASSIGN(workload.geometry, Geometry::load(options.model));
   if (!options.dtype.empty()) {
     KVLANE_ASSIGN(workload.geometry.dtype, parse_dtype(options.dtype));
   }
-  workload.block_size = options.block_size;
-  workload.tokens = options.tokens;
-  if (workload.tokens == 0) {
+  if (workload.tokens == 0)
     workload.tokens =
         std::max<std::int64_t>(1, (options.mib << 20) / workload.geometry.token_bytes());
-  }
+  return workload;
+}
 
-  KVLANE_TRY(measure_hand_offs(options.rounds, report));
-  KVLANE_TRY(measure_variants(options.rounds, report));
+Result<> bench(const BenchOptions& options) {
+  // Its own conversion to FP8 is nothing to warn of.
+  setenv("KVLANE_LOG", "error", /*replace=*/0);
+  BenchReport report;
+  KVLANE_ASSIGN(report.workload, workload_of(options));
+  KVLANE_TRY(measure_hand_offs(options, report));
+  KVLANE_TRY(measure_variants(options, report));
   const int threads = options.threads == 0 ? default_threads() : options.threads;
-  KVLANE_ASSIGN(Comparison insert, compare_insert(workload, options.rounds, threads));
-  report.comparisons.push_back(std::move(insert));
+  KVLANE_ASSIGN(report.comparisons.emplace_back(),
+                compare_insert(report.workload, options.rounds, threads));
+  fmt::print("{}", options.json ? report.json() : report.table());
+  return {};
+}
+
+// Each agent listens where the socket has shown that the other host reaches it.
+Result<> bench_listen(const BenchOptions& options) {
+  KVLANE_ASSIGN(const Address listen, within("--listen", Address::parse(options.listen)));
+  KVLANE_TRY(check_range("--listen's port", listen.port, 1, 65534));
+  AgentOptions agent = options.agent;
+  agent.advertise = "127.0.0.1";
+  agent.listen = Address{listen.host, static_cast<std::uint16_t>(listen.port + 1)}.format();
+  // So that a wrong option shows now, and not once the other host has called.
+  KVLANE_TRY(Side({{"", 1, 1, 1, 1}, 1, 1}, agent).agent({}, {}));
+  fmt::print(stderr, "Waiting on {} for `kvlane bench --connect`.\n", listen.format());
+  KVLANE_ASSIGN(const Descriptor socket, accept_one(listen));
+  KVLANE_ASSIGN(Address here, local_address(socket));
+  ++here.port;
+  agent.listen = agent.advertise = here.format();
+  return serve_prefill(socket, agent);
+}
+
+Result<> bench_connect(const BenchOptions& options) {
+  BenchReport report;
+  KVLANE_ASSIGN(report.workload, workload_of(options));
+  KVLANE_ASSIGN(const Address there, within("--connect", Address::parse(options.connect)));
+  KVLANE_ASSIGN(Descriptor socket, connect_to(there));
+  KVLANE_ASSIGN(const Address here, local_address(socket));
+  AgentOptions agent = options.agent;
+  agent.listen = Address{here.host, 0}.format();
+  agent.peers = {Address{there.host, static_cast<std::uint16_t>(there.port + 1)}.format()};
+  KVLANE_ASSIGN(const auto pair, ProcessPair::join(std::move(socket), report.workload, agent));
+  KVLANE_ASSIGN(report.comparisons.emplace_back(),
+                compare_hand_off(*pair, options.rounds, {.shared_memory = false}));
+  KVLANE_TRY(measure_idle(*pair, report));
   fmt::print("{}", options.json ? report.json() : report.table());
   return {};
 }

@@ -43,16 +43,16 @@ std::string BenchReport::table() const {
       fmt::format("{} ({}): {} tokens, {}, in scattered blocks of {}\n\n", workload.geometry.name,
                   name(workload.geometry.dtype), workload.tokens, format_bytes(workload.bytes()),
                   workload.block_size);
-  text += fmt::format("{:<11}{:<20}{:>9}{:>8}   {:<20}{:>6}   {}\n", "", "path", "runs", "GB/s",
+  text += fmt::format("{:<11}{:<26}{:>9}{:>8}   {:<20}{:>6}   {}\n", "", "path", "runs", "GB/s",
                       "ceiling", "GB/s", "ratio (min-max)");
   for (const Comparison& row : comparisons) {
     const Summary s(row);
-    text += fmt::format("{:<11}{:<20}{:>9}{:>8.2f}   {:<20}{:>6.2f}   {:.2f} ({:.2f}-{:.2f})\n",
+    text += fmt::format("{:<11}{:<26}{:>9}{:>8.2f}   {:<20}{:>6.2f}   {:.2f} ({:.2f}-{:.2f})\n",
                         row.name, row.path, format_bytes(row.run_bytes), s.gb_per_s, row.ceiling,
                         s.ceiling_gb_per_s, s.ratio, s.ratio_min, s.ratio_max);
   }
   return text + fmt::format(
-                    "\nMedians of {} interleaved rounds. Checksums on; every byte verified.\n"
+                    "\nMedians of {} interleaved rounds. Every byte verified.\n"
                     "Staging: at most {} an agent. Idle: {:.2f}% of a core.\n",
                     comparisons.front().seconds.size(), format_bytes(staging_bytes),
                     idle_cores * 100);

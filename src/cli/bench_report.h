@@ -10,6 +10,11 @@ namespace kvlane::cli {
 
 // One figure and its ceiling, timed turn about, once each in every round.
 struct Comparison {
+  void add(double own, double ceilings) {
+    seconds.push_back(own);
+    ceiling_seconds.push_back(ceilings);
+  }
+
   std::string name{};
   std::string path{};  // The transport, or the threads.
   std::string ceiling{};

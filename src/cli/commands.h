@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <string>
 
+#include "cli/pool.h"
+#include "kvlane/agent.h"
 #include "kvlane/result.h"
 #include "kvlane/weights.h"
 
@@ -19,7 +21,11 @@ struct BenchOptions {
   int threads = 0;  // For insert. 0: the library's default.
   bool json = false;
   bool soak = false;
-  std::int64_t requests = 100'000;  // Of the soak.
+  std::int64_t requests = 0;  // Of the soak or the trace. 0: 100,000, or all.
+  std::string trace{};
+  std::string listen{};
+  std::string connect{};
+  AgentOptions agent{};
 };
 
 struct WeightsOptions {
@@ -31,7 +37,12 @@ struct WeightsOptions {
   bool quiet = false;
 };
 
+Result<Workload> workload_of(const BenchOptions& options);
+
 Result<> bench(const BenchOptions& options);
+Result<> bench_listen(const BenchOptions& options);
+Result<> bench_connect(const BenchOptions& options);
+Result<> replay(const BenchOptions& options);
 Result<> soak(const BenchOptions& options);
 Result<> demo();
 Result<> doctor();

@@ -37,7 +37,8 @@ void print_settings() {
   const char* heading = "Settings\n";
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view setting = *entry;
-    if (setting.starts_with("UCX_") || setting.starts_with("KVLANE_LOG=")) {
+    if (setting.starts_with("UCX_") || setting.starts_with("FI_") ||
+        setting.starts_with("KVLANE_LOG=")) {
       fmt::print("{}  {}\n", std::exchange(heading, ""), printable(setting));
     }
   }
@@ -49,14 +50,23 @@ Result<> doctor() {
   Workload workload{.tokens = 64};
   KVLANE_ASSIGN(workload.geometry, Geometry::load("smollm2-135m"));
   KVLANE_ASSIGN(const auto pair, ProcessPair::start(workload));
-  print_system(inspect_system());
+  const SystemReport system = inspect_system();
+  print_system(system);
   print_settings();
 
+  std::vector<std::pair<std::string, Route>> trials;
+  for (const auto& [name, devices] : system.transports) {
+    // Another is needed only where a peer has no other.
+    if (!devices && !trials.empty()) continue;
+    if (trials.empty()) trials.emplace_back("mapped cache", Route{name, true, true});
+    trials.emplace_back("same host", Route{name});
+    trials.emplace_back("network", Route{name, false});
+  }
   fmt::print("Hand-off between two processes\n");
   bool all_work = true;
-  for (const bool shared_memory : {true, false}) {
-    const auto tried = pair->hand_off({shared_memory}, /*seed=*/1);
-    print_row(shared_memory ? "same host" : "network",
+  for (const auto& [title, route] : trials) {
+    const auto tried = pair->hand_off({route}, /*seed=*/1);
+    print_row(title,
               tried ? "works, over " + tried->transport : "FAILED: " + tried.error().message);
     all_work = all_work && tried.has_value();
   }

@@ -40,13 +40,53 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
   command.add_flag("--json", options.json, "Print JSON in place of the table");
   auto* soak = command.add_flag("--soak", options.soak,
                                 "In place of timing: requests among cancellations and kills");
-  for (const char* timing :
-       {"--model", "--dtype", "--block-size", "--mib", "--tokens", "--rounds", "--threads"})
-    soak->excludes(timing);
-  command.add_option("--requests", options.requests, "Of the soak")
-      ->check(CLI::Range(2000, 1'000'000'000))
-      ->capture_default_str()
-      ->needs(soak);
+  auto* trace =
+      command.add_option("--trace", options.trace, "Replay a Mooncake trace, scaled to --mib")
+          ->type_name("FILE");
+  command.add_option("--requests", options.requests, "Of the soak [100000], or of the trace [all]")
+      ->check(CLI::Range(1, 1'000'000'000));
+  auto* listen = command
+                     .add_option("--listen", options.listen,
+                                 "Be prefill for one --connect; takes the next port too")
+                     ->type_name("HOST:PORT");
+  auto* connect =
+      command
+          .add_option("--connect", options.connect, "Time the link from the host that has --listen")
+          ->type_name("HOST:PORT");
+
+  AgentOptions& agent = options.agent;
+  command.add_option("--transport", agent.transport, "auto, ucx or libfabric")
+      ->capture_default_str();
+  command.add_option("--provider", agent.provider, "libfabric's [the best that there is]");
+  command.add_option("--devices", agent.devices, "Network devices, with commas between");
+  command.add_option("--data-ports", agent.data_ports, "FIRST-LAST [any]");
+  command.add_option("--path", agent.path, "auto, packed or direct")->capture_default_str();
+  command.add_flag("--allow-direct", agent.allow_direct, "Let auto choose RDMA reads");
+  command.add_flag("--allow-unauthenticated", agent.allow_unauthenticated,
+                   "Go beyond loopback without KVLANE_SECRET_FILE");
+
+  for (CLI::Option* flag : command.get_options()) {
+    const auto among = [&](std::initializer_list<std::string_view> names) {
+      return std::ranges::count(names, flag->get_single_name()) != 0;
+    };
+    if (!among({"help", "soak", "json", "requests"})) soak->excludes(flag);
+    if (among({"model", "dtype", "block-size", "mib", "tokens", "rounds", "json", "connect"}))
+      listen->excludes(flag);
+    if (among({"trace", "threads", "requests"})) flag->excludes(listen, connect);
+    if (among({"rounds", "threads"})) trace->excludes(flag);
+  }
+}
+
+Result<> run_bench(BenchOptions options) {
+  if (!options.trace.empty()) return replay(options);
+  if (options.soak) {
+    if (options.requests == 0) options.requests = 100'000;
+    KVLANE_TRY(check_range("--requests", options.requests, 2000, 1'000'000'000));
+    return soak(options);
+  }
+  if (options.requests != 0) return invalid("--requests needs --soak or --trace");
+  if (!options.listen.empty()) return bench_listen(options);
+  return options.connect.empty() ? bench(options) : bench_connect(options);
 }
 
 // What `weights inspect` and `weights shard` have in common.
@@ -135,7 +175,7 @@ int run(int argc, char** argv) {
   });
   add_bench_options(
       *app.add_subcommand("bench", "Measure speed against this machine's ceilings")->callback([&] {
-        result = bench_options.soak ? soak(bench_options) : bench(bench_options);
+        result = run_bench(bench_options);
       }),
       bench_options);
   app.add_subcommand("doctor", "List libraries, transports and devices, and try them")

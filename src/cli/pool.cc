@@ -10,6 +10,8 @@
 
 #include "core/error.h"
 #include "core/float_format.h"
+#include "kvlane/allocation.h"
+#include "memory/host_buffer.h"
 
 namespace kvlane::cli {
 namespace {
@@ -63,22 +65,35 @@ std::vector<std::int64_t> Workload::block_table(std::uint64_t seed) const {
   return table;
 }
 
-Result<Pool> Pool::allocate(const Workload& workload, const Form& form) {
-  // The system would grant the mapping, and kill a process once it is filled.
-  const double needed = 7.0 * static_cast<double>(workload.blocks() * workload.block_size) *
-                        static_cast<double>(workload.geometry.token_bytes());
+// The system would grant the mappings, and kill a process once they are filled.
+Result<> Workload::check_fits() const {
+  const double needed = 7.0 * static_cast<double>(blocks() * block_size) *
+                        static_cast<double>(geometry.layers * geometry.planes) *
+                        static_cast<double>(geometry.row_bytes());
   const auto memory = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-  if (needed > 0.8 * memory) {
-    return fail(
-        ErrorKind::exhausted,
-        "the pools for {} tokens take {:.1f} GB, and this machine has {:.1f}; ask for fewer",
-        workload.tokens, needed / 1e9, memory / 1e9);
+  if (needed <= 0.8 * memory) return {};
+  return fail(ErrorKind::exhausted,
+              "the pools for {} tokens take {:.1f} GB, and this machine has {:.1f}; ask for fewer",
+              tokens, needed / 1e9, memory / 1e9);
+}
+
+Result<Pool> Pool::allocate(const Workload& workload, const Form& form) {
+  KVLANE_TRY(workload.check_fits());
+  Pool pool(workload, form);
+  Geometry& own = pool.workload_.geometry;
+  own.kv_heads /= form.tp_size;
+  if (form.fp8) own.dtype = DType::float8_e4m3fn;
+  const std::int64_t bytes = pool.workload_.pool_bytes();
+  if (form.mappable) {
+    KVLANE_ASSIGN(const Allocation allocation, kvlane::allocate({bytes}, DType::uint8));
+    pool.bytes_ = std::span(static_cast<std::byte*>(allocation.array.data), bytes);
+    pool.owner_ = allocation.owner;
+  } else {
+    KVLANE_ASSIGN(HostBuffer buffer, HostBuffer::allocate(bytes));
+    pool.bytes_ = buffer.bytes();
+    pool.owner_ = std::make_shared<HostBuffer>(std::move(buffer));
   }
-  Workload own = workload;
-  own.geometry.kv_heads /= form.tp_size;
-  if (form.fp8) own.geometry.dtype = DType::float8_e4m3fn;
-  KVLANE_ASSIGN(HostBuffer buffer, HostBuffer::allocate(own.pool_bytes()));
-  return Pool(own, form, std::move(buffer));
+  return pool;
 }
 
 std::int64_t Pool::planes() const { return workload_.geometry.layers * workload_.geometry.planes; }
@@ -125,6 +140,11 @@ void Pool::fill() {
 
 void Pool::poison() { std::ranges::fill(bytes(), kPoison); }
 
+void Pool::poison_block(std::int64_t index) {
+  for (std::int64_t plane = 0; plane < planes(); ++plane)
+    std::ranges::fill(block(plane, index), kPoison);
+}
+
 void Pool::expect(std::int64_t plane, std::int64_t block, std::span<std::byte> out,
                   std::vector<std::byte>& source) const {
   if (form_ == Form{}) return write_pattern(plane, block, out);
@@ -147,22 +167,25 @@ Result<> Pool::verify(std::span<const std::int64_t> src_blocks,
                       std::span<const std::int64_t> dst_blocks) const {
   std::vector<std::int64_t> position(workload_.pool_blocks(), -1);
   for (std::int64_t i = 0; i < std::ssize(dst_blocks); ++i) position[dst_blocks[i]] = i;
+  for (std::int64_t index = 0; const std::int64_t i : position) {
+    KVLANE_TRY(
+        i < 0 ? verify_block(0, index, 0)
+              : verify_block(src_blocks[i], index, workload_.tokens - i * workload_.block_size));
+    ++index;
+  }
+  return {};
+}
 
-  std::vector<std::byte> expected(workload_.run_bytes());
+Result<> Pool::verify_block(std::int64_t src_block, std::int64_t dst_block,
+                            std::int64_t tokens) const {
+  std::vector<std::byte> expected(workload_.run_bytes(), kPoison);
+  const auto written = std::span(expected).first(std::min(workload_.block_size, tokens) *
+                                                 workload_.geometry.row_bytes());
   std::vector<std::byte> scratch;
   for (std::int64_t plane = 0; plane < planes(); ++plane) {
-    for (std::int64_t index = 0; index < workload_.pool_blocks(); ++index) {
-      std::ranges::fill(expected, kPoison);
-      if (const std::int64_t i = position[index]; i >= 0) {
-        const std::int64_t tokens =
-            std::min(workload_.block_size, workload_.tokens - i * workload_.block_size);
-        expect(plane, src_blocks[i],
-               std::span(expected).first(tokens * workload_.geometry.row_bytes()), scratch);
-      }
-      if (std::memcmp(expected.data(), block(plane, index).data(), expected.size()) != 0) {
-        return fail(ErrorKind::corrupt, "wrong bytes in block {} of plane {}", index, plane);
-      }
-    }
+    if (tokens != 0) expect(plane, src_block, written, scratch);
+    if (std::memcmp(expected.data(), block(plane, dst_block).data(), expected.size()) != 0)
+      return fail(ErrorKind::corrupt, "wrong bytes in block {} of plane {}", dst_block, plane);
   }
   return {};
 }

@@ -3,13 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "cli/geometry.h"
 #include "kvlane/blocks.h"
 #include "kvlane/cache.h"
-#include "memory/host_buffer.h"
 
 namespace kvlane::cli {
 
@@ -22,6 +22,8 @@ struct Workload {
   [[nodiscard]] std::int64_t pool_bytes() const {
     return pool_blocks() * block_size * geometry.token_bytes();
   }
+  // Whether the pools of both processes fit this machine.
+  Result<> check_fits() const;
   // The request's blocks, at random places.
   [[nodiscard]] std::vector<std::int64_t> block_table(std::uint64_t seed) const;
 
@@ -30,11 +32,12 @@ struct Workload {
   std::int64_t tokens = 0;
 };
 
-// How a target differs from its source.
+// How a pool differs from the plainest.
 struct Form {
   std::int64_t tp_rank = 0;
   std::int64_t tp_size = 1;
   bool fp8 = false;  // It holds a bfloat16 source as e4m3fn, with a scale.
+  bool mappable = false;
 
   friend auto operator<=>(const Form&, const Form&) = default;
 };
@@ -44,7 +47,7 @@ class Pool {
   // `workload` is the source's.
   static Result<Pool> allocate(const Workload& workload, const Form& form = {});
 
-  [[nodiscard]] std::span<std::byte> bytes() const { return memory_.bytes(); }
+  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
   [[nodiscard]] TensorTuple arrays() const;
   [[nodiscard]] Result<Cache> cache() const;
 
@@ -52,13 +55,15 @@ class Pool {
   void fill();
   // As a target, before a copy.
   void poison();
+  void poison_block(std::int64_t index);
   // As a target, after one: the request's tokens hold the source's bytes, and all else is poison.
   Result<> verify(std::span<const std::int64_t> src_blocks,
                   std::span<const std::int64_t> dst_blocks) const;
+  // The same for one block, with at most that many tokens.
+  Result<> verify_block(std::int64_t src_block, std::int64_t dst_block, std::int64_t tokens) const;
 
  private:
-  Pool(Workload workload, const Form& form, HostBuffer memory)
-      : workload_(std::move(workload)), form_(form), memory_(std::move(memory)) {}
+  Pool(Workload workload, const Form& form) : workload_(std::move(workload)), form_(form) {}
 
   [[nodiscard]] std::int64_t planes() const;
   [[nodiscard]] std::span<std::byte> block(std::int64_t plane, std::int64_t index) const;
@@ -69,7 +74,8 @@ class Pool {
 
   Workload workload_;  // As this pool holds it.
   Form form_;
-  HostBuffer memory_;
+  std::shared_ptr<const void> owner_;
+  std::span<std::byte> bytes_;
 };
 
 }  // namespace kvlane::cli

@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "cli/commands.h"
-#include "cli/process_pair.h"
+#include "cli/side.h"
 #include "cli/soak_report.h"
 #include "cli/soak_worker.h"
 #include "cli/sockets.h"

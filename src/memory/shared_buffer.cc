@@ -1,36 +1,84 @@
 #include "memory/shared_buffer.h"
 
+#include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <utility>
 
 #include "core/error.h"
+#include "core/random.h"
 
 namespace kvlane {
+namespace {
 
-Result<SharedBuffer> SharedBuffer::attach(std::int32_t id, int flags) {
-  void* data = shmat(id, nullptr, flags);
-  if (reinterpret_cast<std::intptr_t>(data) == -1) return errno_error("can't map shared memory");
+constexpr std::size_t kTokenBytes = sizeof(SharedBuffer::Address::token);
+constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1.
+
+}  // namespace
+
+// At the start of a huge page, since only then can its pages be mapped as such.
+Result<SharedBuffer> SharedBuffer::attach(int id, std::size_t bytes, int flags) {
+  const std::size_t page = getpagesize();
+  const std::size_t length = (bytes + kTokenBytes + page - 1) / page * page;
+  void* room = mmap(nullptr, length + kHugePageBytes, PROT_NONE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (room == MAP_FAILED) return errno_error("can't map shared memory");
+  const std::size_t lead = -reinterpret_cast<std::uintptr_t>(room) % kHugePageBytes;
+  std::byte* start = static_cast<std::byte*>(room) + lead;
+  if (shmat(id, start, flags | SHM_REMAP) != start) {
+    const Error error = errno_error("can't map shared memory");
+    munmap(room, length + kHugePageBytes);
+    return error;
+  }
+  if (lead != 0) munmap(room, lead);
+  munmap(start + length, kHugePageBytes - lead);
+  madvise(start, length, MADV_HUGEPAGE);  // Only a hint; it fails where there are none.
   SharedBuffer buffer;
-  buffer.id_ = id;
-  buffer.data_.reset(static_cast<std::byte*>(data));
+  buffer.address_.segment = id;
+  buffer.bytes_ = bytes;
+  buffer.data_.reset(start);
   return buffer;
 }
 
 Result<SharedBuffer> SharedBuffer::allocate(std::size_t bytes) {
-  const int id = shmget(IPC_PRIVATE, bytes, S_IRUSR | S_IWUSR | S_IRGRP);
-  if (id < 0) return errno_error("can't allocate shared memory");
-  auto buffer = attach(id, 0);
+  const int id = shmget(IPC_PRIVATE, bytes + kTokenBytes, S_IRUSR | S_IWUSR | S_IRGRP);
+  if (id < 0) return errno_error(fmt::format("can't allocate {} bytes of shared memory", bytes));
+  auto buffer = attach(id, bytes, 0);
   // Linux lets others attach a removed segment for as long as anyone has it.
   shmctl(id, IPC_RMID, nullptr);
+  if (!buffer) return buffer;
+  buffer->address_.token = secure_random() | 1;
+  std::memcpy(buffer->data_.get() + bytes, &buffer->address_.token, kTokenBytes);
   return buffer;
 }
 
-Result<SharedBuffer> SharedBuffer::map(std::int32_t id, std::size_t bytes) {
-  KVLANE_ASSIGN(SharedBuffer buffer, attach(id, SHM_RDONLY));
+Result<SharedBuffer> SharedBuffer::map(const Address& address, std::size_t bytes) {
+  const Error other{ErrorKind::io,
+                    "can't map shared memory: it is in another IPC namespace, or gone"};
+  const int id = std::in_range<int>(address.segment) ? static_cast<int>(address.segment) : -1;
   shmid_ds status{};
-  if (shmctl(id, IPC_STAT, &status) != 0 || status.shm_segsz != bytes)
-    return fail(ErrorKind::io, "shared memory segment {} is not of {} bytes", id, bytes);
+  if (shmctl(id, IPC_STAT, &status) != 0 && errno == EACCES)
+    return fail(ErrorKind::denied, "can't map shared memory: it is of another user and group");
+  // First, since a longer segment would replace whatever lies behind the room that is made for it.
+  if (status.shm_segsz != bytes + kTokenBytes) return other;
+  KVLANE_ASSIGN(SharedBuffer buffer, attach(id, bytes, SHM_RDONLY));
+  if (std::memcmp(buffer.data_.get() + bytes, &address.token, kTokenBytes) != 0) return other;
+  buffer.address_ = address;
   return buffer;
+}
+
+Result<> SharedBuffer::commit() const {
+  // The kernel collapses only ranges that have a page, and does so whatever its setting for
+  // shared memory is.
+  for (std::size_t at = 0; at < bytes_; at += kHugePageBytes) bytes()[at] = std::byte{};
+  madvise(data_.get(), bytes_ / kHugePageBytes * kHugePageBytes, kCollapse);
+  if (madvise(data_.get(), bytes_, MADV_POPULATE_WRITE) == 0 || errno == EINVAL) return {};
+  return errno_error(fmt::format("can't allocate {} bytes of shared memory", bytes_));
 }
 
 void SharedBuffer::Detach::operator()(std::byte* data) const { shmdt(data); }

@@ -5,30 +5,45 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 
+#include "core/view.h"
 #include "kvlane/result.h"
 
 namespace kvlane {
 
 class SharedBuffer {
  public:
+  // Ids are reused, and in another container name other memory. So a segment ends with a token.
+  struct Address {
+    std::uint64_t segment = 0;
+    std::uint64_t token = 0;  // 0: there is no segment.
+  };
+
   // Zeroed. The user's and the group's processes may read it.
   static Result<SharedBuffer> allocate(std::size_t bytes);
-  // For reading only. Ids are reused, so the caller must check what it finds there.
-  static Result<SharedBuffer> map(std::int32_t id, std::size_t bytes);
+  // For reading only.
+  static Result<SharedBuffer> map(const Address& address, std::size_t bytes);
 
-  [[nodiscard]] std::int32_t id() const { return id_; }
-  [[nodiscard]] std::byte* data() const { return data_.get(); }
+  // Takes all of its memory now, as huge pages where the kernel has them.
+  Result<> commit() const;
+
+  [[nodiscard]] const Address& address() const { return address_; }
+  [[nodiscard]] std::span<std::byte> bytes() const { return {data_.get(), bytes_}; }
 
  private:
   struct Detach {
     void operator()(std::byte* data) const;
   };
 
-  static Result<SharedBuffer> attach(std::int32_t id, int flags);
+  static Result<SharedBuffer> attach(int id, std::size_t bytes, int flags);
 
-  std::int32_t id_ = -1;
+  Address address_;
+  std::size_t bytes_ = 0;
   std::unique_ptr<std::byte, Detach> data_;
 };
+
+// The memory from kvlane::allocate that holds all of `extent`, or null.
+std::shared_ptr<const SharedBuffer> find_allocation(const Extent& extent);
 
 }  // namespace kvlane

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -35,16 +36,21 @@ struct HangUp {
 struct OpenLink {
   PeerId peer;
   bool sender;
-  std::string peer_locality;
+  std::string transport;
+  bool same_host;
+  DirectTerms direct;
 };
 
+// With `source`, answered by Node::source_opened or link_failed.
 struct ConnectLink {
   PeerId peer;
   std::string address;
+  std::optional<CacheDescription> source{};  // Prefill's, if decode is to open its pool.
+  Placement placement{};
 };
 
-// Node::begin_gather has something for this peer again.
-struct StartSending {
+// Node::begin_gather or begin_read has something for this peer again.
+struct WakeLink {
   PeerId peer;
 };
 
@@ -52,6 +58,11 @@ struct StartSending {
 struct Arrived {
   Serial request;
   std::vector<std::int64_t> layers;
+};
+
+// A peer has read so many more bytes of this cache by itself.
+struct Served {
+  std::int64_t bytes;
 };
 
 struct Warn {
@@ -68,7 +79,7 @@ struct End {
 };
 
 using Action =
-    std::variant<Dial, Send, HangUp, OpenLink, ConnectLink, StartSending, Arrived, Warn, End>;
+    std::variant<Dial, Send, HangUp, OpenLink, ConnectLink, WakeLink, Arrived, Served, Warn, End>;
 using Actions = std::vector<Action>;
 
 // A range of one claim's stream.
@@ -86,6 +97,7 @@ struct Chunk {
   Serial request;
   ChunkRange range;
   SharedSelection selection;
+  SharedSelection source{};  // Of a read: the stream in prefill's cache.
 };
 
 }  // namespace kvlane::protocol

@@ -19,8 +19,9 @@ using Json = nlohmann::json;
 
 // In the order of Message's alternatives.
 constexpr auto kTypeNames = std::to_array<std::string_view>(
-    {"", "hello", "heartbeat", "goodbye", "link_address", "use_plan", "claim", "renew", "pull",
-     "release", "unclaim", "refuse", "use_scales", "claim_by_id", "offered", "challenge", "proof"});
+    {"",        "hello",     "heartbeat", "goodbye",  "link_address", "use_plan",   "claim",
+     "renew",   "pull",      "release",   "unclaim",  "refuse",       "use_scales", "claim_by_id",
+     "offered", "challenge", "proof",     "readable", "confirm",      "confirmed"});
 static_assert(kTypeNames.size() == std::variant_size_v<Message>);
 
 constexpr auto names_of(Pairing /*tag*/) {
@@ -28,6 +29,9 @@ constexpr auto names_of(Pairing /*tag*/) {
 }
 constexpr auto names_of(TileAxis /*tag*/) {
   return std::to_array<std::string_view>({"plane", "token", "head", "dim"});
+}
+constexpr auto names_of(Path /*tag*/) {
+  return std::to_array<std::string_view>({"auto", "packed", "direct"});
 }
 
 // Bytes that aren't text.
@@ -58,13 +62,21 @@ void fields(auto& f, Terms& m) {
   f("num_tokens", m.num_tokens); f("weights_version", m.weights_version); f("prompt", m.prompt);
   f("model", m.model); f("layers", m.layers); f("tp_size", m.tp_size); f("scales", m.scales);
 }
+void fields(auto& f, PlanePlacement& m) { f("address", m.address); f("strides", m.strides); }
+void fields(auto& f, LayerPlacement& m) {
+  f("group", m.group); f("blocks", m.blocks); f("planes", m.planes);
+}
+void fields(auto& f, StreamRange& m) { f("offset", m.offset); f("bytes", m.bytes); }
+void fields(auto& f, DirectWish& m) {
+  f("path", m.path); f("reads", m.reads); f("mappable", m.mappable); f("maps", m.maps);
+}
 void fields(auto& f, Hello& m) {
   f("version", m.version); f("oldest_version", m.oldest_version);
   if (!m.speaks_our_version()) return;  // The rest may mean anything.
   f("incarnation", m.incarnation); f("wanted_incarnation", m.wanted_incarnation);
   f("address", m.address); f("peer_timeout_ms", m.peer_timeout_ms);
-  f("transport", m.transport); f("locality", m.locality); f("cache", m.cache);
-  f("allow_lossy", m.allow_lossy);
+  f("transports", m.transports); f("locality", m.locality); f("cache", m.cache);
+  f("allow_lossy", m.allow_lossy); f("direct", m.direct);
 }
 void fields(auto& /*f*/, Unknown& /*m*/) {}
 void fields(auto& f, Challenge& m) { f("nonce", m.nonce); }
@@ -73,7 +85,10 @@ void fields(auto& f, Proof& m) {
 }
 void fields(auto& f, Heartbeat& m) { f("chunks", m.chunks); }
 void fields(auto& f, Goodbye& m) { f("error", m.error); }
-void fields(auto& f, LinkAddress& m) { Hex hex{m.address}; f("address", hex); }
+void fields(auto& f, LinkAddress& m) {
+  Hex hex{m.address};
+  f("address", hex); f("placement", m.placement);
+}
 void fields(auto& f, UsePlan& m) { f("parts", m.plan.parts); }
 void fields(auto& f, UseScales& m) { f("scales", m.scales); f("id", m.id); }
 void fields(auto& f, Claim& m) {
@@ -89,8 +104,13 @@ void fields(auto& f, Renew& m) { f("claim", m.claim); }
 void fields(auto& f, Pull& m) {
   f("claim", m.claim); f("first_token", m.first_token); f("end_token", m.end_token);
   f("weights_version", m.weights_version); f("prompt", m.prompt);
-  f("offered_scales", m.offered_scales); f("wire_scales", m.wire_scales);
+  f("offered_scales", m.offered_scales); f("wire_scales", m.wire_scales); f("direct", m.direct);
 }
+void fields(auto& f, Readable& m) {
+  f("claim", m.claim); f("blocks", m.blocks); f("ranges", m.ranges);
+}
+void fields(auto& f, Confirm& m) { f("claim", m.claim); f("bytes", m.bytes); }
+void fields(auto& f, Confirmed& m) { f("claim", m.claim); f("bytes", m.bytes); }
 void fields(auto& f, Release& m) { f("claim", m.claim); f("error", m.error); }
 void fields(auto& f, Unclaim& m) { f("claim", m.claim); }
 void fields(auto& f, Refuse& m) { f("claim", m.claim); f("error", m.error); }

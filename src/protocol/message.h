@@ -10,8 +10,10 @@
 
 #include "cache/conversion.h"
 #include "cache/description.h"
-#include "cache/plan.h"
+#include "cache/placement.h"
+#include "cache/selection.h"
 #include "kvlane/result.h"
+#include "protocol/direct.h"
 #include "protocol/ids.h"
 #include "protocol/terms.h"
 
@@ -39,11 +41,12 @@ struct Hello {
   Incarnation incarnation = 0;
   Incarnation wanted_incarnation = 0;  // From decode: the one in its ticket, or 0 for any.
   std::string address{};
-  std::int64_t peer_timeout_ms = 0;  // The other side must be heard at least this often.
-  std::string transport{};
+  std::int64_t peer_timeout_ms = 0;       // The other side must be heard at least this often.
+  std::vector<std::string> transports{};  // Best first.
   std::string locality{};
   CacheDescription cache{};
   bool allow_lossy = true;
+  DirectWish direct{};
 
   [[nodiscard]] bool speaks_our_version() const {
     return oldest_version <= kWireVersion && version >= kOldestWireVersion;
@@ -62,6 +65,7 @@ struct Goodbye {
 
 struct LinkAddress {
   std::string address{};  // The transport's own bytes.
+  Placement placement{};  // From prefill, if the direct path is possible.
 };
 
 // From decode.
@@ -104,6 +108,13 @@ struct Pull {
   Digest prompt = 0;                 // Of the token ids before end_token.
   std::uint64_t offered_scales = 0;  // The id that decode takes the offer's scales to have.
   std::uint64_t wire_scales = 0;     // The id in the UseScales that it relies on.
+  bool direct = false;               // Asks for Readables. Prefill may send chunks all the same.
+};
+
+// Asks whether the claim still stands, now that so many bytes of a direct pull have been read.
+struct Confirm {
+  ClaimId claim = 0;
+  std::int64_t bytes = 0;
 };
 
 // Ends a pull's claim. It counts as one reader of this rank: a waiver, if nothing was pulled.
@@ -127,6 +138,18 @@ struct Offered {
   decltype(ScaleSet::values) scales{};  // Left out if they are the last ones that were sent.
 };
 
+// These ranges of a direct pull's stream are ready to be read.
+struct Readable {
+  ClaimId claim = 0;
+  Tables blocks{};  // The offer's. Only in the first.
+  std::vector<StreamRange> ranges{};
+};
+
+struct Confirmed {
+  ClaimId claim = 0;
+  std::int64_t bytes = 0;
+};
+
 // The claim will get no more bytes.
 struct Refuse {
   ClaimId claim = 0;
@@ -136,9 +159,9 @@ struct Refuse {
 // A later version's message, which is ignored.
 struct Unknown {};
 
-using Message =
-    std::variant<Unknown, Hello, Heartbeat, Goodbye, LinkAddress, UsePlan, Claim, Renew, Pull,
-                 Release, Unclaim, Refuse, UseScales, ClaimById, Offered, Challenge, Proof>;
+using Message = std::variant<Unknown, Hello, Heartbeat, Goodbye, LinkAddress, UsePlan, Claim, Renew,
+                             Pull, Release, Unclaim, Refuse, UseScales, ClaimById, Offered,
+                             Challenge, Proof, Readable, Confirm, Confirmed>;
 
 std::string encode(const Message& message);
 // Checks the form only; whether the values make sense is for the state machines to say.

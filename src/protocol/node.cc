@@ -8,6 +8,13 @@
 #include "protocol/handshake.h"
 
 namespace kvlane::protocol {
+namespace {
+
+template <class M>
+constexpr bool kFromPrefill = std::is_same_v<M, Refuse> || std::is_same_v<M, Offered> ||
+                              std::is_same_v<M, Readable> || std::is_same_v<M, Confirmed>;
+
+}  // namespace
 
 Result<> Node::admit_request() const {
   if (requests() >= kMaxRequests) {
@@ -94,7 +101,7 @@ Result<> Node::dispatch(Time now, Peer& peer, Message& message) {
   const auto handle = [&]<class M>(M& m) -> Result<> {
     if constexpr (std::is_same_v<M, Hello>) {
       KVLANE_TRY(peers_.on_hello(now, peer, std::move(m)));
-      if (peer.dialed) pulls_.on_hello(peer);
+      if (peer.dialed) pulls_.on_news(peer);
     } else if constexpr (std::is_same_v<M, Goodbye>) {
       return Error{m.error.kind, printable(m.error.message)};
     } else if constexpr (std::is_same_v<M, Challenge> || std::is_same_v<M, Proof>) {
@@ -106,13 +113,17 @@ Result<> Node::dispatch(Time now, Peer& peer, Message& message) {
     } else if (!peer.hello) {
       return fail(ErrorKind::corrupt, "a message came before the hello");
     } else if constexpr (std::is_same_v<M, LinkAddress>) {
-      return peers_.on_link_address(peer, std::move(m.address));
-    } else if (peer.dialed != (std::is_same_v<M, Refuse> || std::is_same_v<M, Offered>)) {
+      return peers_.on_link_address(peer, std::move(m));
+    } else if (peer.dialed != kFromPrefill<M>) {
       return fail(ErrorKind::corrupt, "a message came from the wrong end of the connection");
     } else if constexpr (std::is_same_v<M, Refuse>) {
       pulls_.on_refuse(peer, m);
     } else if constexpr (std::is_same_v<M, Offered>) {
       return pulls_.on_offered(now, peer, std::move(m));
+    } else if constexpr (std::is_same_v<M, Readable>) {
+      pulls_.on_readable(peer, std::move(m));
+    } else if constexpr (std::is_same_v<M, Confirmed>) {
+      pulls_.on_confirmed(peer, m);
     } else if constexpr (std::is_same_v<M, UseScales>) {
       return Peers::on_scales(peer, std::move(m));
     } else if constexpr (std::is_same_v<M, UsePlan>) {
@@ -138,7 +149,18 @@ void Node::lose(PeerId id, const Error& error) {
 }
 
 void Node::link_opened(PeerId id, std::string address) {
-  peers_.send(id, LinkAddress{std::move(address)});
+  const Peer* peer = peers_.find(id);
+  const bool exposed = peer != nullptr && !peer->dialed && peer->direct.possible();
+  peers_.send(
+      id, LinkAddress{std::move(address), exposed ? placement_of(*config_.cache) : Placement()});
+}
+
+void Node::source_opened(PeerId id, Result<Source> source) {
+  Peer* peer = peers_.find(id);
+  if (peer == nullptr) return;
+  peer->worth_reading = source && is_worth_reading(*source, **peer->plan, *config_.cache);
+  peer->source = std::move(source);
+  pulls_.on_news(*peer);
 }
 
 void Node::link_failed(PeerId id, const Error& error) {
@@ -174,9 +196,16 @@ std::optional<Chunk> Node::begin_insert(PeerId id, const ChunkRange& range) {
   return pulls_.begin_insert(*peer, range);
 }
 
+std::optional<Chunk> Node::begin_read(Time now, PeerId id, std::int64_t max_bytes) {
+  Peer* peer = peers_.find(id);
+  return peer == nullptr ? std::nullopt : pulls_.begin_read(now, *peer, max_bytes);
+}
+
 void Node::tick(Time now) {
   offers_.tick(now);
   pulls_.tick(now);
+  for (const PeerId id : pulls_.take_stalled(now))
+    lose(id, {ErrorKind::peer_lost, "its reads stalled, and kept a request from ending"});
   for (const PeerId id : peers_.tick(now)) {
     lose(id,
          fail(ErrorKind::peer_lost, "nothing was heard for {} ms", config_.peer_timeout.count()));

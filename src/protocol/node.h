@@ -50,6 +50,8 @@ class Node {
   // From the data path.
 
   void link_opened(PeerId id, std::string address);
+  // Prefill's cache, or why pulls can't read it.
+  void source_opened(PeerId id, Result<Source> source);
   void link_failed(PeerId id, const Error& error);
   std::optional<Chunk> begin_gather(Time now, PeerId id, std::int64_t max_bytes);
   void end_gather(const Chunk& chunk) { offers_.end_gather(chunk); }
@@ -58,6 +60,11 @@ class Node {
   std::optional<Chunk> begin_insert(PeerId id, const ChunkRange& range);
   void end_insert(const Chunk& chunk, bool intact, const std::string& route) {
     pulls_.end_insert(chunk, intact, route);
+  }
+  std::optional<Chunk> begin_read(Time now, PeerId id, std::int64_t max_bytes);
+  // Only once nothing writes the chunk's range any more, even if the peer is gone.
+  void end_read(Time now, const Chunk& chunk, const Result<>& outcome, const std::string& route) {
+    pulls_.end_read(now, chunk, outcome, route);
   }
 
   // From the clock, no later than next_deadline(), which is Time::max() if there is none.

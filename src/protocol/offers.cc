@@ -11,6 +11,14 @@ namespace {
 
 constexpr std::size_t kMaxClaimsPerPeer = std::size_t{1} << 18;
 constexpr std::size_t kRememberedCancels = 4096;
+// So that their tables fit a message. A pull of more is packed.
+constexpr std::int64_t kMaxDirectBlocks = 1 << 18;
+
+std::int64_t count_entries(const Tables& tables) {
+  std::int64_t entries = 0;
+  for (const auto& table : tables) entries += std::ssize(table);
+  return entries;
+}
 
 Error all_readers_came(const OfferSpec& offer) {
   return fail(ErrorKind::expired, "all {} readers of the offer have already come", offer.readers);
@@ -130,10 +138,22 @@ void Offers::open_claim(Time now, PeerId peer, ClaimId claim, Serial serial, boo
 
 void Offers::give_turn(PeerId peer, ClaimId id) {
   ClaimState& claim = *find_claim(peer, id);
+  if (claim.direct) return grant(peer, id, claim);
   if (!claim.outflow || std::exchange(claim.has_turn, true)) return;
   claims_[peer].turns.push_back(id);
   peers_.find(peer)->backlog = true;
-  actions_.emplace_back(StartSending{peer});
+  actions_.emplace_back(WakeLink{peer});
+}
+
+void Offers::grant(PeerId peer, ClaimId id, ClaimState& claim) {
+  const Offer& offer = offers_.at(claim.offer);
+  if (offer.spec.gated) return;
+  Readable readable{id};
+  while (const auto range = claim.outflow->take(offer.ready, claim.outflow->selection()->bytes()))
+    readable.ranges.push_back(*range);
+  if (readable.ranges.empty()) return;
+  readable.blocks = std::exchange(claim.untold_blocks, {});
+  peers_.send(peer, std::move(readable));
 }
 
 void Offers::on(Time now, const Peer& peer, const Claim& message) {
@@ -182,8 +202,24 @@ void Offers::on(Time now, const Peer& peer, const Pull& message) {
     return release(peer, message.claim, admitted.error());
   }
   claim->outflow.emplace(std::move(*admitted), config_.cache->description.first_layer);
+  claim->direct = message.direct && peer.direct.possible() &&
+                  count_entries(*offer.spec.blocks) <= kMaxDirectBlocks;
+  if (claim->direct) {
+    claim->untold_blocks = tables_for_peer(*config_.cache, *offer.spec.blocks,
+                                           {message.first_token, message.end_token});
+  }
   leases_.set(claim->offer, now + config_.lease);
   give_turn(peer.id, message.claim);
+}
+
+// An offer's claims end with it. So this one's blocks are as they were when they were read.
+void Offers::on(Time /*now*/, const Peer& peer, const Confirm& message) {
+  ClaimState* claim = find_claim(peer.id, message.claim);
+  if (claim == nullptr || !claim->direct) return;
+  peers_.send(peer.id, Confirmed{message.claim, message.bytes});
+  const std::int64_t read =
+      std::clamp(message.bytes, claim->confirmed, claim->outflow->selection()->bytes());
+  actions_.emplace_back(Served{read - std::exchange(claim->confirmed, read)});
 }
 
 void Offers::on(Time /*now*/, const Peer& peer, const Release& message) {

@@ -41,6 +41,7 @@ class Offers {
   void on(Time now, const Peer& peer, const ClaimById& message);
   void on(Time now, const Peer& peer, const Renew& message);
   void on(Time now, const Peer& peer, const Pull& message);
+  void on(Time now, const Peer& peer, const Confirm& message);
   void on(Time now, const Peer& peer, const Release& message);
   void on(Time now, const Peer& peer, const Unclaim& message);
   void on_peer_lost(const Peer& peer, const Error& error);
@@ -72,6 +73,9 @@ class Offers {
     bool pulled = false;
     std::optional<Outflow> outflow{};
     bool has_turn = false;
+    bool direct = false;         // Its ranges are granted, and not gathered.
+    Tables untold_blocks{};      // For its first grant.
+    std::int64_t confirmed = 0;  // In bytes.
   };
   struct Claims {
     ClaimId last = 0;
@@ -84,6 +88,7 @@ class Offers {
   Result<> admit(const Claim& message) const;
   void open_claim(Time now, PeerId peer, ClaimId claim, Serial serial, bool describe);
   void give_turn(PeerId peer, ClaimId id);
+  void grant(PeerId peer, ClaimId id, ClaimState& claim);
   // Removes the claim, and returns its offer.
   Serial unclaim(PeerId peer, ClaimId claim);
   void release(const Peer& peer, ClaimId claim, const Result<>& outcome);

@@ -12,12 +12,12 @@ Outflow::Outflow(SharedSelection selection, std::int64_t first_layer)
   for (std::size_t part = 0; part < taken_.size(); ++part) taken_[part] = selection_->start(part);
 }
 
-std::optional<Outflow::Range> Outflow::take(std::span<const std::int64_t> ready,
-                                            std::int64_t max_bytes) {
+std::optional<StreamRange> Outflow::take(std::span<const std::int64_t> ready,
+                                         std::int64_t max_bytes) {
   const Selection& stream = *selection_;
   while (first_open_ < taken_.size() && taken_[first_open_] == stream.start(first_open_ + 1))
     ++first_open_;
-  std::optional<Range> range;
+  std::optional<StreamRange> range;
   for (std::size_t part = first_open_; part < taken_.size(); ++part) {
     // A range runs on into the next part only if nothing lies between.
     if (range && range->offset + range->bytes != taken_[part]) break;
@@ -27,7 +27,7 @@ std::optional<Outflow::Range> Outflow::take(std::span<const std::int64_t> ready,
     const std::int64_t end =
         stream.align(std::min(stream.end_before(part, tokens), offset + max_bytes));
     if (end <= taken_[part]) continue;
-    range = Range{offset, end - offset};
+    range = StreamRange{offset, end - offset};
     taken_[part] = end;
   }
   return range;

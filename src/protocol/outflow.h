@@ -16,17 +16,12 @@ inline constexpr std::int64_t kAllReady = 2 * kMaxTokens;
 
 class Outflow {
  public:
-  struct Range {
-    std::int64_t offset = 0;
-    std::int64_t bytes = 0;
-  };
-
   // `first_layer` is the cache's.
   Outflow(SharedSelection selection, std::int64_t first_layer);
 
   // The first bytes that are ready and not yet taken. `ready` has each layer's ready tokens, and is
   // empty if all are.
-  std::optional<Range> take(std::span<const std::int64_t> ready, std::int64_t max_bytes);
+  std::optional<StreamRange> take(std::span<const std::int64_t> ready, std::int64_t max_bytes);
 
   [[nodiscard]] const SharedSelection& selection() const { return selection_; }
 

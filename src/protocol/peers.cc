@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
+
 #include "core/error.h"
 #include "core/text.h"
 #include "protocol/handshake.h"
@@ -18,11 +20,21 @@ Error out_of_turn(std::string_view what) {
   return fail(ErrorKind::corrupt, "{} came out of turn", what);
 }
 
+// Decode's favourite among those that prefill has too.
+Result<std::string> common_transport(const Hello& hello, const Config& config, bool dialed) {
+  const auto& decode = dialed ? config.transports : hello.transports;
+  const auto found =
+      std::ranges::find_first_of(decode, dialed ? hello.transports : config.transports);
+  if (found != decode.end()) return *found;
+  return fail(
+      ErrorKind::mismatch,
+      R"(no transport in common: it is {} there and {} here; set the same on both, or "auto")",
+      quote(fmt::format("{}", fmt::join(hello.transports, ", "))),
+      quote(fmt::format("{}", fmt::join(config.transports, ", "))));
+}
+
 Result<std::shared_ptr<const Plan>> make_plan(const Hello& prefill, const Config& config) {
-  if (prefill.transport != config.transport) {
-    return fail(ErrorKind::mismatch, "transport is {} there and {} here; choose the same on both",
-                quote(prefill.transport), quote(config.transport));
-  }
+  KVLANE_TRY(common_transport(prefill, config, /*dialed=*/true));
   KVLANE_ASSIGN(Plan plan, Plan::make(prefill.cache, *config.cache));
   return std::make_shared<const Plan>(std::move(plan));
 }
@@ -80,10 +92,11 @@ void Peers::send_hello(const Peer& peer) {
                       .wanted_incarnation = peer.wanted_incarnation,
                       .address = config_.address,
                       .peer_timeout_ms = config_.peer_timeout.count(),
-                      .transport = config_.transport,
+                      .transports = config_.transports,
                       .locality = config_.locality,
                       .cache = config_.cache->description,
-                      .allow_lossy = config_.allow_lossy});
+                      .allow_lossy = config_.allow_lossy,
+                      .direct = config_.direct});
 }
 
 Result<> Peers::on_hello(Time now, Peer& peer, Hello hello) {
@@ -109,19 +122,35 @@ Result<> Peers::on_hello(Time now, Peer& peer, Hello hello) {
     peer.address = printable(hello.address);
     send_hello(peer);
   }
+  peer.direct =
+      DirectTerms::of(peer.dialed ? hello.direct : config_.direct,
+                      peer.dialed ? config_.direct : hello.direct, is_on_this_host(hello));
   peer.heartbeat_at = now + heartbeat_interval(hello);
   peer.hello = std::move(hello);
   set_timer(peer);
   return {};
 }
 
-std::uint64_t Peers::prepare_to_pull(Peer& peer, const ScaleSet& scales) {
-  const Plan& plan = **peer.plan;
+bool Peers::is_on_this_host(const Hello& hello) const {
+  return !config_.locality.empty() && hello.locality == config_.locality;
+}
+
+void Peers::open_link(Peer& peer, std::string transport) {
+  peer.link = LinkState::opening;
+  actions_.emplace_back(OpenLink{peer.id, !peer.dialed, std::move(transport),
+                                 is_on_this_host(*peer.hello), peer.direct});
+}
+
+bool Peers::prepare_link(Peer& peer) {
   if (peer.link == LinkState::none) {
-    peer.link = LinkState::opening;
-    send(peer.id, UsePlan{plan});
-    actions_.emplace_back(OpenLink{peer.id, false, peer.hello->locality});
+    send(peer.id, UsePlan{**peer.plan});
+    open_link(peer, *common_transport(*peer.hello, config_, peer.dialed));
   }
+  return !peer.direct.possible() || peer.source;
+}
+
+std::uint64_t Peers::share_scales(Peer& peer, const ScaleSet& scales) {
+  const Plan& plan = **peer.plan;
   if (peer.sent_scales != scales.id && plan.narrows(peer.hello->cache)) {
     peer.sent_scales = scales.id;
     send(peer.id, UseScales{scales_of(plan, {config_.cache->description, scales}), scales.id});
@@ -135,6 +164,12 @@ void Peers::warn_of_loss(Peer& peer, std::string_view loss) {
       "peer {}: {} is lossy; to refuse that, turn allow_lossy off", peer.address, loss)});
 }
 
+void Peers::warn_of_packing(Peer& peer, std::string_view why) {
+  if (std::exchange(peer.warned_of_packing, true)) return;
+  actions_.emplace_back(
+      Warn{fmt::format("peer {}: hand-offs are packed, and not direct: {}", peer.address, why)});
+}
+
 Result<> Peers::on_scales(Peer& peer, UseScales scales) {
   if (*peer.plan == nullptr) return out_of_turn("a set of scales");
   if (const auto checked = check_plan_scales(**peer.plan, scales.scales); !checked) {
@@ -146,7 +181,7 @@ Result<> Peers::on_scales(Peer& peer, UseScales scales) {
 
 // A transport needn't notice that its link is broken. Giving up the connection gets a new one.
 Result<> Peers::on_heartbeat(Time now, Peer& peer, const Heartbeat& heartbeat) const {
-  if (!peer.dialed || heartbeat.chunks <= peer.chunks) {
+  if (!peer.dialed || (heartbeat.chunks <= peer.chunks && peer.reads == 0)) {
     peer.owes_since.reset();
   } else if (!peer.owes_since) {
     peer.owes_since = now;
@@ -164,17 +199,19 @@ Result<> Peers::on_plan(Peer& peer, Plan plan) {
   if (const auto checked = plan.check(config_.cache->description); !checked) {
     return fail(ErrorKind::corrupt, "bad plan: {}", checked.error().message);
   }
+  KVLANE_ASSIGN(std::string transport, common_transport(*peer.hello, config_, peer.dialed));
   peer.plan = std::make_shared<const Plan>(std::move(plan));
-  peer.link = LinkState::opening;
-  actions_.emplace_back(OpenLink{peer.id, true, peer.hello->locality});
+  open_link(peer, std::move(transport));
   return {};
 }
 
-Result<> Peers::on_link_address(Peer& peer, std::string address) {
+Result<> Peers::on_link_address(Peer& peer, LinkAddress message) {
   if (peer.link == LinkState::failed) return {};
   if (peer.link != LinkState::opening) return out_of_turn("a link address");
   peer.link = LinkState::connected;
-  actions_.emplace_back(ConnectLink{peer.id, std::move(address)});
+  ConnectLink connect{peer.id, std::move(message.address), {}, std::move(message.placement)};
+  if (peer.dialed && peer.direct.possible()) connect.source = peer.hello->cache;
+  actions_.emplace_back(std::move(connect));
   return {};
 }
 

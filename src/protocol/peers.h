@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstddef>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -23,12 +25,13 @@ struct Config {
   std::shared_ptr<const LocalCache> cache;
   Incarnation incarnation = 0;
   std::string address{};
-  std::string transport{};
+  std::vector<std::string> transports{};  // Best first.
   std::string locality{};
   Duration lease{};
   Duration peer_timeout{};
   bool allow_lossy = true;
   Secret secret{};
+  DirectWish direct{};
 };
 
 enum class LinkState : std::uint8_t { none, opening, connected, failed };
@@ -54,6 +57,16 @@ struct Peer {
   std::optional<Time> owes_since{};  // Since when it has told of chunks, and none has come.
   Time heard_at{};
   Time heartbeat_at = Time::max();
+
+  // The direct path. All but the terms are of a dialed peer.
+  DirectTerms direct{};
+  std::optional<Result<Source>> source{};  // Unset until the link has tried to open it.
+  bool worth_reading = false;
+  bool warned_of_packing = false;
+  std::deque<ClaimId> turns{};  // Claims that may have something to read.
+  std::int64_t reads = 0;       // That have begun and not ended.
+  Time read_at{};               // When the last ended, or the first of these began.
+  std::set<Serial> draining{};  // Requests that are over, but had reads.
 };
 
 class Peers {
@@ -70,17 +83,19 @@ class Peers {
   [[nodiscard]] std::size_t size() const { return peers_.size(); }
 
   void send(PeerId id, Message message);
-  // Before a Pull: sends the plan and opens the link, once, and sends the pull's scales if needed.
-  // Returns the id of those that prefill then has.
-  std::uint64_t prepare_to_pull(Peer& peer, const ScaleSet& scales);
+  // Sends the plan and opens the link, once. False while it isn't known which path pulls can take.
+  bool prepare_link(Peer& peer);
+  // Before a Pull: sends its scales if needed. Returns the id of those that prefill then has.
+  std::uint64_t share_scales(Peer& peer, const ScaleSet& scales);
   void warn_of_loss(Peer& peer, std::string_view loss);
+  void warn_of_packing(Peer& peer, std::string_view why);
 
   // An error from these means that the connection must be given up.
   Result<> on_hello(Time now, Peer& peer, Hello hello);
   Result<> on_plan(Peer& peer, Plan plan);
   static Result<> on_scales(Peer& peer, UseScales scales);
   Result<> on_heartbeat(Time now, Peer& peer, const Heartbeat& heartbeat) const;
-  Result<> on_link_address(Peer& peer, std::string address);
+  Result<> on_link_address(Peer& peer, LinkAddress message);
 
   // Sends heartbeats, and returns the peers that have been silent for too long.
   std::vector<PeerId> tick(Time now);
@@ -91,6 +106,8 @@ class Peers {
  private:
   Result<Peer*> add(Time now, std::string address);
   void send_hello(const Peer& peer);
+  [[nodiscard]] bool is_on_this_host(const Hello& hello) const;
+  void open_link(Peer& peer, std::string transport);
   void set_timer(const Peer& peer);
 
   const Config& config_;

@@ -59,6 +59,21 @@ Result<SharedSelection> select(const PullSpec& spec, const Leg& leg, const Terms
 
 }  // namespace
 
+Result<bool> Leg::begin(StreamRange range) {
+  const auto [offset, length] = range;
+  const bool inside = selection && offset >= 0 && length > 0 &&
+                      length <= selection->bytes() - offset && selection->align(offset) == offset &&
+                      selection->align(offset + length) == offset + length;
+  const auto added = inside ? begun.add(offset, offset + length) : Coverage::Added::partly;
+  if (added != Coverage::Added::partly) return added == Coverage::Added::fresh;
+  return misfit(range);
+}
+
+Error Leg::misfit(StreamRange range) {
+  return fail(ErrorKind::corrupt, "a chunk of {} bytes at offset {} doesn't fit the pull",
+              range.bytes, range.offset);
+}
+
 Result<bool> PullRequest::prepare(const Config& config, Peers& peers) {
   KVLANE_ASSIGN(const bool covered, find_needed_legs(legs, config, peers));
   const auto untold = [](const Leg& leg) { return leg.needed && leg.scales == nullptr; };

@@ -8,6 +8,7 @@
 
 #include "cache/selection.h"
 #include "protocol/coverage.h"
+#include "protocol/inflow.h"
 #include "protocol/peers.h"
 #include "protocol/ticket.h"
 
@@ -28,6 +29,10 @@ struct PullSpec {
 };
 
 struct Leg {
+  // Takes a range of the stream that prefill has sent or granted. False if it is a repetition.
+  Result<bool> begin(StreamRange range);
+  static Error misfit(StreamRange range);
+
   ClaimId claim = 0;
   PeerId peer = 0;
   bool open = false;             // Prefill may still have the claim.
@@ -37,6 +42,9 @@ struct Leg {
   SharedSelection selection{};   // Once the pull has started.
   Coverage begun{};
   std::int64_t missing_bytes = 0;  // Not yet both written and verified.
+  bool direct = false;             // It has asked for that path.
+  std::optional<Inflow> inflow{};  // Once prefill has granted it.
+  int reads = 0;                   // That have begun and not ended.
 };
 
 struct PullRequest {
@@ -54,7 +62,7 @@ struct PullRequest {
   std::vector<std::int64_t> missing_by_layer{};
   Time renew_at = Time::max();
   std::optional<Result<>> outcome{};  // Once it has one, it only waits for its inserts.
-  int inserts = 0;
+  int inserts = 0;                    // Reads included.
   std::int64_t bytes = 0;
   std::string route{};
 };

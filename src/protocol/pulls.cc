@@ -1,6 +1,7 @@
 #include "protocol/pulls.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -103,7 +104,7 @@ std::vector<ClaimId> Pulls::claims_on(PeerId peer) const {
   return claims;
 }
 
-void Pulls::on_hello(const Peer& peer) {
+void Pulls::on_news(const Peer& peer) {
   for (const ClaimId claim : claims_on(peer.id)) {
     if (Request* request = find_leg(peer.id, claim).first) review(*request);
   }
@@ -158,7 +159,12 @@ void Pulls::review(Request& request) {
   if (request.spec.hold || request.started) return;
   const auto prepared = request.prepare(config_, peers_);
   if (!prepared) return finish(request, prepared.error());
-  if (*prepared && !request.spec.gated) start(request);
+  if (!*prepared || request.spec.gated) return;
+  bool paths_known = true;
+  for (const Leg& leg : request.legs) {
+    if (leg.needed) paths_known &= peers_.prepare_link(*peers_.find(leg.peer));
+  }
+  if (paths_known) start(request);
 }
 
 void Pulls::start(Request& request) {
@@ -169,30 +175,21 @@ void Pulls::start(Request& request) {
       close_leg(request, leg, {});
       continue;
     }
-    const std::uint64_t wire_scales = peers_.prepare_to_pull(*peers_.find(leg.peer), *spec.scales);
+    Peer& peer = *peers_.find(leg.peer);
+    leg.direct = goes_direct(leg, peer);
+    const std::uint64_t wire_scales = peers_.share_scales(peer, *spec.scales);
     peers_.send(leg.peer, Pull{leg.claim, spec.tokens.begin, spec.tokens.end, spec.weights_version,
-                               spec.prompt, leg.scales->id, wire_scales});
+                               spec.prompt, leg.scales->id, wire_scales, leg.direct});
   }
 }
 
 std::optional<Chunk> Pulls::begin_insert(const Peer& peer, const ChunkRange& range) {
   const auto [request, leg] = find_leg(peer.id, range.claim);
   if (request == nullptr || range.claimant != config_.incarnation) return std::nullopt;
-  const auto whole_elements = [&, &stream = leg->selection] {
-    return stream->align(range.offset) == range.offset &&
-           stream->align(range.offset + range.bytes) == range.offset + range.bytes;
-  };
-  const bool inside = request->started && range.offset >= 0 && range.bytes > 0 &&
-                      range.bytes <= leg->selection->bytes() - range.offset && whole_elements();
-  const auto added =
-      inside ? leg->begun.add(range.offset, range.offset + range.bytes) : Coverage::Added::partly;
-  if (added == Coverage::Added::repeated) return std::nullopt;
-  if (added == Coverage::Added::partly) {
-    finish(*request, peer.blame(fail(ErrorKind::corrupt,
-                                     "a chunk of {} bytes at offset {} doesn't fit the pull",
-                                     range.bytes, range.offset)));
-    return std::nullopt;
-  }
+  const StreamRange sent{range.offset, range.bytes};
+  const Result<bool> fresh = request->started ? leg->begin(sent) : Leg::misfit(sent);
+  if (!fresh) finish(*request, peer.blame(fresh.error()));
+  if (!fresh || !*fresh) return std::nullopt;
   ++request->inserts;
   return Chunk{request->serial, range, leg->selection};
 }
@@ -209,10 +206,15 @@ void Pulls::end_insert(const Chunk& chunk, bool intact, const std::string& route
                        request.spec.tickets[index].address, chunk.range.offset));
   }
   if (request.route.empty()) request.route = route;
-  Leg& leg = request.legs[index];
-  auto layers = request.count(leg, chunk.range.offset, chunk.range.bytes,
-                              config_.cache->description.first_layer);
-  if (!layers.empty()) actions_.emplace_back(Arrived{request.serial, std::move(layers)});
+  count(request, request.legs[index],
+        std::array{StreamRange{chunk.range.offset, chunk.range.bytes}});
+}
+
+void Pulls::count(Request& request, Leg& leg, std::span<const StreamRange> verified) {
+  for (const auto& [offset, bytes] : verified) {
+    auto layers = request.count(leg, offset, bytes, config_.cache->description.first_layer);
+    if (!layers.empty()) actions_.emplace_back(Arrived{request.serial, std::move(layers)});
+  }
   if (leg.missing_bytes != 0) return;
   close_leg(request, leg, {});
   if (std::ranges::none_of(request.legs, &Leg::open)) finish(request, {});
@@ -242,6 +244,7 @@ void Pulls::finish(Request& request, const Result<>& outcome) {
   timeouts_.clear(request.serial);
   renewals_.clear(request.serial);
   holds_.erase(hold_key(request.spec, request.serial));
+  watch_reads(request);
   end_if_idle(request);
 }
 

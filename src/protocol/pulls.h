@@ -1,10 +1,12 @@
 // The decode side: holds and pulls, and their claims.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -28,7 +30,8 @@ class Pulls {
   void cancel_all(const Error& reason);
   [[nodiscard]] std::size_t size() const { return requests_.size(); }
 
-  void on_hello(const Peer& peer);
+  // Its hello has come, or its link has tried to open its pool.
+  void on_news(const Peer& peer);
   // An error means that the connection must be given up.
   Result<> on_offered(Time now, Peer& peer, Offered message);
   void on_refuse(const Peer& peer, const Refuse& message);
@@ -38,8 +41,18 @@ class Pulls {
   std::optional<Chunk> begin_insert(const Peer& peer, const ChunkRange& range);
   void end_insert(const Chunk& chunk, bool intact, const std::string& route);
 
+  void on_readable(Peer& peer, Readable message);
+  void on_confirmed(const Peer& peer, const Confirmed& message);
+  // The next range to read from the peer. Its pulls take turns.
+  std::optional<Chunk> begin_read(Time now, Peer& peer, std::int64_t max_bytes);
+  void end_read(Time now, const Chunk& chunk, const Result<>& outcome, const std::string& route);
+
   void tick(Time now);
-  [[nodiscard]] Time next_deadline() const { return std::min(timeouts_.next(), renewals_.next()); }
+  // The peers whose reads keep a request from ending, and which must be given up.
+  std::vector<PeerId> take_stalled(Time now);
+  [[nodiscard]] Time next_deadline() const {
+    return std::min({timeouts_.next(), renewals_.next(), stalls_.next()});
+  }
 
  private:
   using Request = PullRequest;
@@ -56,9 +69,15 @@ class Pulls {
   void take_over_hold(const PullSpec& pull);
   void schedule_renewal(Time now, Request& request);
 
+  bool goes_direct(const Leg& leg, Peer& peer);
+  Result<> open_inflow(const Request& request, Leg& leg, const Peer& peer, Tables tables);
+  void ask_to_confirm(Leg& leg);
+  void watch_reads(const Request& request);
+
   // These may end the request, and so destroy it.
   void review(Request& request);
   void start(Request& request);
+  void count(Request& request, Leg& leg, std::span<const StreamRange> verified);
   void finish(Request& request, const Result<>& outcome);
   void end_if_idle(Request& request);
 
@@ -71,6 +90,7 @@ class Pulls {
   std::set<HoldKey> holds_;
   Deadlines timeouts_;
   Deadlines renewals_;
+  Deadlines stalls_;  // By peer.
 };
 
 }  // namespace kvlane::protocol

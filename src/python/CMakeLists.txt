@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 kvlane_check_includes(python)
-nanobind_add_module(_core NB_DOMAIN kvlane NB_SUPPRESS_WARNINGS arrays.cc module.cc weights.cc)
+nanobind_add_module(_core NB_DOMAIN kvlane NB_SUPPRESS_WARNINGS arrays.cc module.cc tensor.cc weights.cc)
 target_link_libraries(_core PRIVATE kvlane::kvlane kvlane_flags)
 install(TARGETS _core LIBRARY DESTINATION kvlane)
 

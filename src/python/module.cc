@@ -17,6 +17,7 @@
 #include "kvlane/kvlane.h"
 #include "python/arrays.h"
 #include "python/errors.h"
+#include "python/tensor.h"
 #include "python/weights.h"
 
 namespace kvlane::python {
@@ -82,22 +83,27 @@ Cache make_cache(const std::vector<std::vector<PlaneArguments>>& arguments, std:
                                        .groups = std::move(groups)}));
 }
 
-Agent make_agent(const Cache& cache, std::string listen, std::string advertise,
-                 std::string transport, bool shared_memory, double lease_seconds,
-                 double peer_timeout_seconds, std::int64_t staging_bytes, bool allow_lossy,
-                 std::vector<std::string> peers, const nb::bytes& secret_file,
-                 bool allow_unauthenticated) {
-  const AgentOptions options{.listen = std::move(listen),
-                             .advertise = std::move(advertise),
-                             .transport = std::move(transport),
-                             .shared_memory = shared_memory,
-                             .lease_seconds = lease_seconds,
-                             .peer_timeout_seconds = peer_timeout_seconds,
-                             .staging_bytes = staging_bytes,
-                             .allow_lossy = allow_lossy,
-                             .peers = std::move(peers),
-                             .secret_file = {secret_file.c_str(), secret_file.size()},
-                             .allow_unauthenticated = allow_unauthenticated};
+// The Python side has checked each value's type.
+Agent make_agent(const Cache& cache, const nb::dict& given) {
+  AgentOptions options;
+  const auto take = [&]<class T>(const char* key, T& value) { value = nb::cast<T>(given[key]); };
+  take("listen", options.listen);
+  take("advertise", options.advertise);
+  take("transport", options.transport);
+  take("shared_memory", options.shared_memory);
+  take("lease_seconds", options.lease_seconds);
+  take("peer_timeout_seconds", options.peer_timeout_seconds);
+  take("staging_bytes", options.staging_bytes);
+  take("allow_lossy", options.allow_lossy);
+  take("peers", options.peers);
+  take("allow_unauthenticated", options.allow_unauthenticated);
+  take("devices", options.devices);
+  take("data_ports", options.data_ports);
+  take("provider", options.provider);
+  take("allow_direct", options.allow_direct);
+  take("path", options.path);
+  const auto secret_file = nb::cast<nb::bytes>(given["secret_file"]);
+  options.secret_file.assign(secret_file.c_str(), secret_file.size());
   return unwrap(unlocked([&] { return Agent::create(cache, options); }));
 }
 
@@ -205,6 +211,7 @@ void bind(nb::module_& module) {
       .def("block_size", &Cache::block_size);
   bind_handle(module);
   bind_agent(module);
+  bind_tensor(module);
   bind_weights(module);
 }
 

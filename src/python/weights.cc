@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <memory>
-#include <numeric>
 #include <optional>
 #include <string>
 #include <utility>
@@ -15,10 +14,10 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "kvlane/blocks.h"
 #include "kvlane/weights.h"
 #include "python/arrays.h"
 #include "python/errors.h"
+#include "python/tensor.h"
 
 namespace kvlane::python {
 namespace {
@@ -27,11 +26,6 @@ namespace {
 struct OwningShard {
   std::vector<Array> arrays;
   Shard shard;
-};
-
-struct Tensor {
-  TensorView view;
-  nb::object owner;
 };
 
 std::filesystem::path to_path(const nb::bytes& path) {
@@ -108,26 +102,6 @@ nb::dict list_modules(const OwningShard& self) {
   return modules;
 }
 
-// In a bytearray, which is never empty, so that it has an address.
-Tensor make_host_tensor(DType dtype, const std::vector<std::int64_t>& shape) {
-  nb::object size = nb::int_(element_bytes(dtype));
-  for (const std::int64_t length : shape) size = size * nb::int_(length);
-  const nb::object bytes =
-      nb::handle(reinterpret_cast<PyObject*>(&PyByteArray_Type))(size + nb::int_(1));
-  return {{.data = PyByteArray_AsString(bytes.ptr()), .dtype = dtype, .shape = shape}, bytes};
-}
-
-Tensor to_host(const Tensor& self, const AfterArguments& after) {
-  if (self.view.device == Device{}) return self;
-  Tensor copy = make_host_tensor(self.view.dtype, self.view.shape);
-  std::vector<std::int64_t> rows(self.view.shape[0]);
-  std::iota(rows.begin(), rows.end(), 0);
-  unwrap(unlocked([&] {
-    return swap_out_blocks_to_host(self.view, copy.view, rows, rows, {.after = to_after(after)});
-  }));
-  return copy;
-}
-
 Tensor linear(const OwningShard& self, std::string_view module, const Array& x, std::int64_t rows,
               std::optional<std::int64_t> expert, int threads) {
   const std::int64_t tokens = x.view().shape.size() == 2 ? x.view().shape[0] : 0;
@@ -148,15 +122,6 @@ nb::tuple inspect(const nb::bytes& folder, const nb::dict& given) {
 
 void bind_weights(nb::module_& module) {
   const auto optional = nb::arg().none();
-  nb::class_<Tensor>(module, "Tensor")
-      .def("dtype", [](const Tensor& self) { return name(self.view.dtype); })
-      .def("shape", [](const Tensor& self) { return self.view.shape; })
-      .def("address",
-           [](const Tensor& self) { return reinterpret_cast<std::uintptr_t>(self.view.data); })
-      .def("device", [](const Tensor& self) { return name(self.view.device); })
-      .def("to_host", to_host)
-      .def("export",
-           [](const Tensor& self, bool raw) { return export_array(self.view, self.owner, raw); });
   nb::class_<Update>(module, "Update")
       .def("push",
            [](Update& self, std::string_view tensor, const Array& array,

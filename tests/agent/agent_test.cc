@@ -6,6 +6,8 @@
 #include <deque>
 #include <thread>
 
+#include <gmock/gmock.h>
+
 #include "agent/address.h"
 #include "agent/store_chooser.h"
 #include "tests/support/results.h"
@@ -94,7 +96,7 @@ TEST_P(Agents, HandOffWritesTheRequestedTokensAndNothingElse) {
   must(offer.wait(kPatience));
   EXPECT_TRUE(decode.cache.holds_only(dst, {21, 1270}, 1));
   EXPECT_EQ(pulled.bytes(), (1270 - 21) * 8192);
-  EXPECT_EQ(pulled.transport(), GetParam() ? "ucx shared memory" : "ucx tcp/lo");
+  EXPECT_THAT(pulled.transport(), testing::EndsWith(GetParam() ? " shared memory" : " tcp/lo"));
   EXPECT_EQ(pulled.request_id(), "request");
   EXPECT_EQ(prefill.agent.poll(), std::vector<Handle>{offer});
   EXPECT_EQ(decode.agent.poll(), std::vector<Handle>{pulled});
@@ -249,8 +251,13 @@ TEST(AgentOptionsTest, BadOnesAreRefusedByName) {
   EXPECT_TRUE(fails(create({.listen = "7100"}), invalid_argument, "listen: \"7100\" is not"));
   EXPECT_TRUE(fails(create({.advertise = "a b"}), invalid_argument, "advertise: "));
   EXPECT_TRUE(fails(create({.advertise = "0.0.0.0"}), invalid_argument, "can't dial"));
-  EXPECT_TRUE(fails(create({.transport = "tcp"}), invalid_argument, "no transport \"tcp\""));
-  EXPECT_TRUE(fails(create({.transport = "libfabric"}), unsupported, "libfabric"));
+  EXPECT_TRUE(fails(create({.transport = "tcp"}), invalid_argument, "transport is \"tcp\""));
+  EXPECT_TRUE(fails(create({.path = "fast"}), invalid_argument, "path is \"fast\""));
+  EXPECT_TRUE(fails(create({.provider = "none"}), unsupported, "libfabric"));
+  EXPECT_TRUE(fails(create({.transport = "ucx", .provider = "tcp"}), invalid_argument, "provider"));
+  EXPECT_TRUE(fails(create({.devices = {"lo,"}}), invalid_argument, "empty"));
+  for (const char* ports : {"7200", "9-8", "0-9", "1-65536", "a-b", "-"})
+    EXPECT_TRUE(fails(create({.data_ports = ports}), invalid_argument, "range of ports")) << ports;
   EXPECT_TRUE(fails(create({.lease_seconds = 0}), invalid_argument, "lease_seconds is 0"));
   EXPECT_TRUE(fails(create({.peer_timeout_seconds = 1e9}), invalid_argument, "peer_timeout"));
   EXPECT_TRUE(fails(create({.staging_bytes = 1}), invalid_argument, "staging_bytes is 1"));

@@ -25,16 +25,19 @@ TEST_P(Faults, ADamagedChunkOrADroppedLinkFailsThePullAndTheNextOneWorks) {
     EXPECT_THAT(prefill.wait(), StartsWith(kind));
     EXPECT_TRUE(hands_off(prefill, decode));
   };
+  check("fail", 0, "peer_lost", "dropped");
+  EXPECT_EQ(decode.idle(), "ok");
+  if (!GetParam().packed()) return;  // Direct has no checksum.
   for (const int in_header : {0, 8, 16, 24, 32, 40})
     check("flip", in_header, "corrupt", "header failed");
   for (const int in_payload_or_its_sum : {48, 56, 64, int{transport::kSlotBytes - 1}})
     check("flip", in_payload_or_its_sum, "corrupt", "at offset");
   for (const int length : {0, 63, 64, 5000}) check("cut", length, "corrupt", "chunk");
-  check("fail", 0, "peer_lost", "dropped");
   EXPECT_EQ(decode.idle(), "ok");
 }
 
 TEST_P(Faults, ARepeatedChunkIsHarmless) {
+  if (!GetParam().packed()) GTEST_SKIP() << "a read can't be repeated";
   Peer& prefill = add();
   Peer& decode = add();
   for (const std::int64_t chunk : {1L, kLastChunk}) {
@@ -84,7 +87,7 @@ TEST_P(Faults, FrozenReceiversWithFullWindowsHoldUpNoOther) {
 
 // The namespaces have no name and no way out, and go with their processes.
 TEST_P(Faults, TheCableBetweenTwoHostsIsCutAndMended) {
-  if (std::get<1>(GetParam())) GTEST_SKIP() << "shared memory needs no cable";
+  if (GetParam().shared_memory) GTEST_SKIP() << "shared memory needs no cable";
   Peer& prefill = spawn();
   Peer& decode = spawn();
   const std::string cable =
@@ -108,7 +111,7 @@ TEST_P(Faults, TheCableBetweenTwoHostsIsCutAndMended) {
   await_carrier();
   for (const auto& [peer, host] :
        {std::pair{&prefill, "10.0.0.1:7100"}, {&decode, "10.0.0.2:7100"}}) {
-    ASSERT_EQ(peer->start(for_path({.listen = host, .peer_timeout_seconds = 1})), host);
+    ASSERT_EQ(peer->start(GetParam(), {.listen = host, .peer_timeout_seconds = 1}), host);
   }
   ASSERT_TRUE(hands_off(prefill, decode));
 

@@ -13,15 +13,14 @@
 
 #include <fmt/core.h>
 
-#include "transport/transport.h"
-
 namespace kvlane::test {
 namespace {
 
 std::set<std::string> list_shared_files() {
   std::set<std::string> names;
   for (const auto& entry : std::filesystem::directory_iterator("/dev/shm")) {
-    if (entry.path().filename().native().starts_with("ucx")) names.insert(entry.path());
+    const std::string name = entry.path().filename();
+    if (name.starts_with("ucx") || name.starts_with("kvlane-")) names.insert(name);
   }
   return names;
 }
@@ -66,9 +65,10 @@ std::string Peer::ask(const std::string& line) {
   throw std::runtime_error("the peer died at: " + line);
 }
 
-std::string Peer::start(const AgentOptions& options) {
-  return ask(fmt::format("start {} {:d} {} {} {}", options.transport, options.shared_memory,
-                         options.listen, options.lease_seconds, options.peer_timeout_seconds));
+std::string Peer::start(const Route& route, const AgentOptions& options) {
+  return ask(fmt::format(R"(start {} "{}" {:d} {} {:d} {} {} {})", route.transport, route.provider,
+                         route.shared_memory, route.path, route.mapped, options.listen,
+                         options.lease_seconds, options.peer_timeout_seconds));
 }
 
 Offered Peer::offer(int slot) {
@@ -85,8 +85,8 @@ std::string Peer::wait(int slot, double seconds) {
   return ask(fmt::format("wait {} {}", slot, seconds));
 }
 
-void Peer::fault(std::int64_t chunk, std::string_view kind, std::int64_t argument) {
-  ask(fmt::format("fault {} {} {}", chunk, kind, argument));
+void Peer::fault(std::int64_t chunk, std::string_view kind, std::int64_t argument, pid_t victim) {
+  ask(fmt::format("fault {} {} {} {}", chunk, kind, argument, victim));
 }
 
 void Peer::signal(int number) {
@@ -106,16 +106,18 @@ bool Peer::exit() {
   return WIFEXITED(status_) && WEXITSTATUS(status_) == 0;
 }
 
-AgentOptions Faults::for_path(AgentOptions options) {
-  std::tie(options.transport, options.shared_memory) = GetParam();
-  return options;
+void Faults::strike(Peer& prefill, Peer& decode, int signal, std::int64_t chunk) {
+  if (chunk == 0) return prefill.signal(signal);
+  // On the direct path only decode knows how far it has come.
+  GetParam().packed() ? prefill.fault(chunk, "signal", signal)
+                      : decode.fault(chunk, "signal", signal, prefill.pid());
 }
 
 Peer& Faults::spawn() { return peers_.emplace_back(); }
 
 Peer& Faults::add(const AgentOptions& options) {
   Peer& peer = spawn();
-  EXPECT_THAT(peer.start(for_path(options)), testing::StartsWith("127.0.0.1:"));
+  EXPECT_THAT(peer.start(GetParam(), options), testing::StartsWith("127.0.0.1:"));
   return peer;
 }
 
@@ -123,6 +125,10 @@ testing::AssertionResult Faults::hands_off(Peer& prefill, Peer& decode, int slot
   decode.pull(prefill.offer(slot), slot);
   const std::string pulled = decode.wait(slot);
   if (pulled != "ok") return testing::AssertionFailure() << "the pull: " << pulled;
+  if (const std::string route = decode.ask("route");
+      !testing::Value(route, testing::MatchesRegex(GetParam().reported)) &&
+      !route.starts_with(GetParam().transport + " tcp/cable"))
+    return testing::AssertionFailure() << "it took " << route;
   const std::string offered = prefill.wait(slot);
   return testing::AssertionResult(offered == "ok") << "the offer: " << offered;
 }
@@ -143,11 +149,7 @@ void Faults::TearDown() {
   EXPECT_THAT(list_shared_files(), testing::IsSubsetOf(shared_files_));
 }
 
-INSTANTIATE_TEST_SUITE_P(Paths, Faults,
-                         testing::Combine(testing::ValuesIn(transport::names()), testing::Bool()),
-                         [](const auto& path) {
-                           return fmt::format("{}_{}", std::get<0>(path.param),
-                                              std::get<1>(path.param) ? "shared_memory" : "tcp");
-                         });
+INSTANTIATE_TEST_SUITE_P(Routes, Faults, testing::ValuesIn(routes()),
+                         testing::PrintToStringParamName());
 
 }  // namespace kvlane::test

@@ -8,12 +8,12 @@
 #include <set>
 #include <string>
 #include <string_view>
-#include <tuple>
 
 #include <gmock/gmock.h>
 
 #include "core/descriptor.h"
 #include "kvlane/agent.h"
+#include "tests/support/routes.h"
 
 namespace kvlane::test {
 
@@ -34,7 +34,7 @@ class Peer {
   ~Peer();
 
   // Returns the address.
-  std::string start(const AgentOptions& options);
+  std::string start(const Route& route, const AgentOptions& options);
   Offered offer(int slot = 0);
   void pull(const Offered& offered, int slot = 0, double timeout_seconds = 3600);
   // If the request has ended, it checks the bytes and frees the blocks.
@@ -42,9 +42,10 @@ class Peer {
   // That nothing is pinned, and that nothing has written to a free block.
   std::string idle() { return ask("idle"); }
   // See faulty_transport.h.
-  void fault(std::int64_t chunk, std::string_view kind, std::int64_t argument = 0);
-  // The others: "cancel SLOT", "close", "chunks", "descriptors SPARE", "isolate DEVICE" (into a
-  // network namespace of its own) and "run COMMAND".
+  void fault(std::int64_t chunk, std::string_view kind, std::int64_t argument = 0,
+             pid_t victim = 0);
+  // The others: "cancel SLOT", "close", "chunks", "route" (of the last pull), "descriptors SPARE",
+  // "isolate DEVICE" (into a network namespace of its own) and "run COMMAND".
   std::string ask(const std::string& line);
 
   [[nodiscard]] pid_t pid() const { return pid_; }
@@ -63,16 +64,17 @@ class Peer {
   int status_ = 0;
 };
 
-// On every transport, with and without shared memory. No test may leave any of that behind.
-class Faults : public testing::TestWithParam<std::tuple<std::string_view, bool>> {
+// On every route. No test may leave shared memory behind.
+class Faults : public testing::TestWithParam<Route> {
  protected:
   // So long that they can't be why a request ends.
   static AgentOptions patient() { return {.lease_seconds = 3600, .peer_timeout_seconds = 3600}; }
-  static AgentOptions for_path(AgentOptions options);
 
   Peer& spawn();
   Peer& add(const AgentOptions& options = patient());
   static testing::AssertionResult hands_off(Peer& prefill, Peer& decode, int slot = 0);
+  // Prefill gets the signal at that chunk of the next transfer, or with 0 now.
+  static void strike(Peer& prefill, Peer& decode, int signal, std::int64_t chunk);
 
   void SetUp() override;
   void TearDown() override;

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iomanip>
 #include <iostream>
 #include <numeric>
 #include <sstream>
@@ -16,6 +17,7 @@
 #include "agent/engine.h"
 #include "core/descriptor.h"
 #include "core/error.h"
+#include "kvlane/allocation.h"
 #include "protocol/requests.h"
 #include "tests/faults/faulty_transport.h"
 
@@ -46,12 +48,13 @@ class Server {
     if (verb == "offer" || verb == "pull") return request(verb == "offer", in);
     if (verb == "wait") return wait(in);
     if (verb == "chunks") return std::to_string(fault_.chunks());
+    if (verb == "route") return route_;
     if (verb == "idle") return idle();
     if (verb == "descriptors") {
       leave_descriptors(read<int>(in));
     } else if (verb == "fault") {
       const auto chunk = read<std::int64_t>(in);
-      fault_.arm(chunk, {read<std::string>(in), read<std::int64_t>(in)});
+      fault_.arm(chunk, {read<std::string>(in), read<std::int64_t>(in), read<pid_t>(in)});
     } else if (verb == "cancel") {
       requests_.at(read<int>(in)).handle->cancel();
     } else if (verb == "close") {
@@ -62,7 +65,8 @@ class Server {
           mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
           mount("sysfs", "/sys", "sysfs", 0, nullptr) != 0)
         return errno_error("can't make a network namespace");
-      setenv("UCX_NET_DEVICES", read<std::string>(in).c_str(), 1);
+      devices_ = {read<std::string>(in)};
+      unsetenv("FI_TCP_IFACE");
     } else if (std::string rest;
                verb != "run" || !getline(in, rest) ||
                std::system(rest.c_str()) != 0) {  // NOLINT(bugprone-command-processor)
@@ -85,10 +89,19 @@ class Server {
   }
 
   Result<std::string> start(std::istream& in) {
-    AgentOptions options;
-    in >> options.transport >> options.shared_memory >> options.listen >> options.lease_seconds >>
+    AgentOptions options{.devices = devices_};
+    bool mapped = false;
+    in >> options.transport >> std::quoted(options.provider) >> options.shared_memory >>
+        options.path >> mapped >> options.listen >> options.lease_seconds >>
         options.peer_timeout_seconds;
-    const TensorView array{words_.data(), DType::bfloat16, {}, {kSlots * kBlocks, 16, 8, 128}};
+    TensorView array{nullptr, DType::bfloat16, {}, {kSlots * kBlocks, 16, 8, 128}};
+    if (mapped) {
+      KVLANE_ASSIGN(allocation_, allocate(array.shape, array.dtype));
+    } else {
+      own_words_.resize(kSlots * kSlotWords);
+    }
+    array.data = mapped ? allocation_.array.data : own_words_.data();
+    words_ = {static_cast<std::uint64_t*>(array.data), kSlots * kSlotWords};
     KVLANE_ASSIGN(LocalCache cache, LocalCache::create({{{array}}}, {}));
     const auto make_transport =
         [&](const transport::Options& settings) -> Result<std::unique_ptr<transport::Transport>> {
@@ -137,6 +150,7 @@ class Server {
     const auto& [prompt, handle] = requests_.at(slot);
     const Result<> outcome = handle ? handle->wait(read<double>(in)) : handle.error();
     if (!outcome && outcome.error().kind == ErrorKind::still_running) return outcome.error();
+    if (outcome && handle->kind() == RequestKind::pull) route_ = Pull(*handle).transport();
     const bool wrong = outcome && !holds(slot, prompt);
     fill(slot, 0);
     KVLANE_TRY(Result<>(outcome));
@@ -160,7 +174,11 @@ class Server {
     hoard_.resize(hoard_.size() - 1 - spare);
   }
 
-  std::vector<std::uint64_t> words_ = std::vector<std::uint64_t>(kSlots * kSlotWords);
+  std::vector<std::string> devices_;
+  std::string route_ = "none";
+  Allocation allocation_;
+  std::vector<std::uint64_t> own_words_;
+  std::span<std::uint64_t> words_;  // One of those two.
   std::array<Request, kSlots> requests_;
   std::vector<Descriptor> hoard_;
   Fault fault_;

@@ -19,11 +19,6 @@ AgentOptions options_for(int signal) {
 }
 double deadline_for(int signal) { return signal == SIGKILL ? 1 : kPeerTimeout + 0.5; }
 
-// Chunk 0 is before the transfer.
-void strike(Peer& victim, int signal, std::int64_t chunk) {
-  chunk == 0 ? victim.signal(signal) : victim.fault(chunk, "signal", signal);
-}
-
 TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
   for (const int signal : {SIGKILL, SIGSTOP}) {
     Peer& decode = add(options_for(signal));
@@ -34,7 +29,7 @@ TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
       Peer& prefill = add();
       ASSERT_TRUE(!connected || hands_off(prefill, decode));
       const Offered offered = prefill.offer();
-      strike(prefill, signal, chunk);
+      strike(prefill, decode, signal, chunk);
       decode.pull(offered);
       decode.pull(bystander.offer(), 1);
       if (chunk != 0) prefill.await_signal();
@@ -57,7 +52,7 @@ TEST_P(Faults, DecodeIsKilledOrFrozenDuringATransferOrBeforeItsRelease) {
     for (const std::int64_t chunk : {1L, kLastChunk}) {
       SCOPED_TRACE(testing::Message() << "signal " << signal << " at chunk " << chunk);
       Peer& decode = add();
-      strike(decode, signal, chunk);
+      decode.fault(chunk, "signal", signal);
       decode.pull(prefill.offer());
       decode.await_signal();
       EXPECT_THAT(prefill.wait(0, deadline_for(signal)), StartsWith("peer_lost"));
@@ -103,7 +98,7 @@ TEST_P(Faults, AHandOffStandsWhenEitherSideIsKilledOrFrozenAfterIt) {
 TEST_P(Faults, AfterARestartOnTheSamePortOldTicketsFailAndNewOnesWork) {
   Peer& decode = add();
   Peer& first = spawn();
-  const std::string address = first.start(for_path({}));
+  const std::string address = first.start(GetParam(), {});
   ASSERT_TRUE(hands_off(first, decode));
   const Offered stale = first.offer();
   first.signal(SIGKILL);
@@ -141,7 +136,7 @@ TEST_P(Faults, AStalledTransferIsCancelledAndItsBlocksGoToAnotherRequest) {
   Peer& other = add();
   for (const int then : {SIGCONT, SIGKILL}) {
     Peer& stalled = add();
-    stalled.fault(3, "signal", SIGSTOP);
+    strike(stalled, decode, SIGSTOP, 3);
     decode.pull(stalled.offer());
     stalled.await_signal();
     decode.ask("cancel 0");
@@ -183,9 +178,9 @@ TEST_P(Faults, WithoutDescriptorsNewPeersAreRefusedAndOldOnesGoOn) {
   for (const bool prefill_lacks : {true, false}) {
     Peer& short_of = spawn();
     short_of.ask("descriptors 0");
-    EXPECT_THAT(short_of.start(for_path(patient())), StartsWith("exhausted"));
+    EXPECT_THAT(short_of.start(GetParam(), patient()), StartsWith("exhausted"));
     short_of.ask("descriptors -1");
-    ASSERT_THAT(short_of.start(for_path(patient())), StartsWith("127.0.0.1"));
+    ASSERT_THAT(short_of.start(GetParam(), patient()), StartsWith("127.0.0.1"));
     Peer& known = add();
     Peer& fresh = add();
     const auto with = [&](Peer& other) {

@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "agent/chunk.h"
+#include "agent/direct_path.h"
 #include "core/error.h"
 #include "protocol/framer.h"
 #include "protocol/node.h"
@@ -16,7 +17,9 @@ namespace {
 using namespace protocol;  // NOLINT(google-build-using-namespace)
 
 constexpr std::byte kForeign{0x45};
+constexpr std::uintptr_t kPeerAddress = 4096;
 constexpr std::int64_t kTokens = 7;
+constexpr DirectWish kWish{Path::automatic, true, true, true};
 
 // One layer of full attention and one with a window. The request's tokens are zeros, and all else
 // is foreign: no peer may read or write that.
@@ -40,11 +43,18 @@ class Side {
   }
 
   [[nodiscard]] Config config(Incarnation incarnation) const {
-    return {cache_, incarnation, "h:1", "fuzz", "", Duration(100), Duration(100)};
+    return {cache_,        incarnation,   "h:1", {"fuzz"}, "here",
+            Duration(100), Duration(100), true,  {},       kWish};
   }
   [[nodiscard]] const LocalCache& cache() const { return *cache_; }
   [[nodiscard]] BlockTables tables() const { return tables_; }
+  [[nodiscard]] std::span<const std::byte> bytes() const { return bytes_; }
   [[nodiscard]] bool pristine() const { return bytes_ == pristine_; }
+  [[nodiscard]] bool foreign_is_intact() const {
+    return std::ranges::equal(bytes_, pristine_, [](std::byte now, std::byte was) {
+      return was != kForeign || now == was;
+    });
+  }
 
  private:
   Tables tables_{{3, 0, 2}, {3, 0, 2}};
@@ -77,10 +87,32 @@ const std::string& ticket() {
   return text;
 }
 
+// Decode maps prefill's cache, which is said to be at kPeerAddress. A peer may name any of its own
+// bytes, so what is copied is left to the sanitizers, and decode's copy is thrown away.
+void follow_direct(Node& node, PeerId peer, Time now, const Actions& actions,
+                   Result<Source>& source) {
+  for (const Action& action : actions) {
+    const auto* link = std::get_if<ConnectLink>(&action);
+    if (link == nullptr || !link->source) continue;
+    const auto bytes = prefill().bytes();
+    source = view_source(
+        {{{kPeerAddress, bytes.size(), const_cast<std::byte*>(bytes.data())}}, true}, *link);
+    node.source_opened(peer, source);
+  }
+  while (const auto chunk = node.begin_read(now, peer, 100)) {
+    const Side scratch(DType::float8_e4m3fn, 3);
+    begin_read(*source, scratch.cache(), *chunk);
+    KVLANE_ASSERT(scratch.foreign_is_intact());
+    node.end_read(now, *chunk, {}, "");
+  }
+}
+
 // Returns whether the request succeeded.
 bool feed(Node& node, PeerId peer, std::string_view input, const auto& on_chunk_line) {
   std::istringstream lines{std::string(input)};
   Time now;
+  Actions actions;
+  Result<Source> source;
   for (std::string line; std::getline(lines, line); node.tick(now += Duration(7))) {
     if (line.starts_with('#')) {
       on_chunk_line(line.substr(1));
@@ -88,6 +120,9 @@ bool feed(Node& node, PeerId peer, std::string_view input, const auto& on_chunk_
       KVLANE_ASSERT(encode(decode(encode(*message)).value()) == encode(*message));
       node.receive(now, peer, std::move(*message));
     }
+    Actions latest = node.take_actions();
+    follow_direct(node, peer, now, latest, source);
+    std::ranges::move(latest, std::back_inserter(actions));
     while (const auto chunk = node.begin_gather(now, peer, 100)) {
       std::vector<std::byte> slot(sizeof(ChunkHeader) + chunk->range.bytes);
       pack(prefill().cache(), *chunk, slot, Stores::cached);
@@ -98,7 +133,8 @@ bool feed(Node& node, PeerId peer, std::string_view input, const auto& on_chunk_
   }
   node.close();
   std::vector<End> ends;
-  for (Action& action : node.take_actions()) {
+  std::ranges::move(node.take_actions(), std::back_inserter(actions));
+  for (Action& action : actions) {
     if (const auto* send = std::get_if<Send>(&action)) encode(send->message);
     if (auto* end = std::get_if<End>(&action)) ends.push_back(std::move(*end));
   }
@@ -163,34 +199,47 @@ std::string script(char role, const std::vector<Message>& messages) {
 }
 
 std::vector<std::string> seeds() {
-  const auto hello = [](const Side& side, Incarnation incarnation) {
+  const auto hello = [](const Side& side, Incarnation incarnation, bool direct = false) {
     return Hello{.incarnation = incarnation,
                  .peer_timeout_ms = 40,
-                 .transport = "fuzz",
-                 .cache = side.cache().description};
+                 .transports = {"fuzz"},
+                 .locality = "here",
+                 .cache = side.cache().description,
+                 .direct = direct ? kWish : DirectWish()};
   };
   const Ticket parsed = Ticket::parse(ticket()).value();
   const Plan plan = Plan::make(prefill().cache().description, decode_side().cache()).value();
   const PlanScales scales =
       scales_of(plan, {decode_side().cache().description, *decode_side().cache().scales->get()});
   const protocol::Pull pull{1, 1, kTokens, "", parsed.terms.prompt, parsed.terms.scales, 5};
+  protocol::Pull direct_pull = pull;
+  direct_pull.direct = true;
+  const Offered offered{1, 100, parsed.terms, prefill().cache().scales->get()->values};
+  Placement placement = placement_of(prefill().cache());
+  for (LayerPlacement& layer : placement) {
+    for (PlanePlacement& plane : layer.planes)
+      plane.address += kPeerAddress - std::bit_cast<std::uintptr_t>(prefill().bytes().data());
+  }
 
   Framer caller = framer_for(Handshake::Side::decode);
   caller.send(Heartbeat{});
   caller.receive(framer_for(Handshake::Side::prefill).take_output());
   std::ignore = caller.next();
 
-  return {script('p',
-                 {hello(decode_side(), 2), Claim{1, 1, parsed.key, true}, UsePlan{plan},
-                  UseScales{scales, 5}, LinkAddress{"a"}, pull, Renew{1}, Heartbeat{}, Release{1}}),
-          script('p',
-                 {hello(decode_side(), 2), ClaimById{1, "r", 9}, ClaimById{2, "later", 9},
-                  Release{2, Error{ErrorKind::cancelled, "x"}}, Unclaim{3}, Release{1}, Goodbye{}}),
-          script('d', {hello(prefill(), 1),
-                       Offered{1, 100, parsed.terms, prefill().cache().scales->get()->values},
-                       LinkAddress{"a"}, Heartbeat{2}, Refuse{2}}) +
-              "#100 60\n#0 100\n",
-          "h" + caller.take_output()};
+  return {
+      script('p',
+             {hello(decode_side(), 2), Claim{1, 1, parsed.key, true}, UsePlan{plan},
+              UseScales{scales, 5}, LinkAddress{"a"}, pull, Renew{1}, Heartbeat{}, Release{1}}),
+      script('p',
+             {hello(decode_side(), 2), ClaimById{1, "r", 9}, ClaimById{2, "later", 9},
+              Release{2, Error{ErrorKind::cancelled, "x"}}, Unclaim{3}, Release{1}, Goodbye{}}),
+      script('d', {hello(prefill(), 1), offered, LinkAddress{"a"}, Heartbeat{2}, Refuse{2}}) +
+          "#100 60\n#0 100\n",
+      script('p', {hello(decode_side(), 2, true), Claim{1, 1, parsed.key}, UsePlan{plan},
+                   UseScales{scales, 5}, direct_pull, Confirm{1, 160}, Release{1}}),
+      script('d', {hello(prefill(), 1, true), offered, LinkAddress{"a", placement},
+                   Readable{1, Tables{{3, 0}, {3, 0}}, {{100, 60}, {0, 100}}}, Confirmed{1, 160}}),
+      "h" + caller.take_output()};
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include "core/text.h"
 #include "protocol/requests.h"
 #include "tests/fuzz/targets.h"
-#include "transport/ucx/wire.h"
+#include "transport/wire.h"
 
 namespace kvlane::fuzz {
 namespace {
@@ -51,10 +51,10 @@ bool run_chunk(std::string_view input) {
     KVLANE_ASSERT(header->range.bytes + sizeof(ChunkHeader) == input.size());
     return true;
   }
-  using transport::ucx::LinkAddress;
+  using transport::LinkAddress;
   const auto address = LinkAddress::decode(input);
   KVLANE_ASSERT(!address ||
-                LinkAddress::decode(address->encode()).value().worker == address->worker);
+                LinkAddress::decode(address->encode()).value().encode() == address->encode());
   return address.has_value();
 }
 
@@ -67,7 +67,9 @@ std::vector<std::string> chunk_seeds() {
   std::string chunk(sizeof(ChunkHeader) + 16, '\0');
   pack(cache, {1, {1, 2, 0, 16}, std::make_shared<const Selection>(plan, tables, TokenRange{0, 1})},
        std::as_writable_bytes(std::span(chunk)), Stores::cached);
-  return {chunk, transport::ucx::LinkAddress{.worker = "\x01worker", .ring = {1, 2}}.encode()};
+  return {chunk,
+          transport::LinkAddress{.endpoint = "e", .ring = {1, 2}, .pool = {{64, 64, {3, 4}, "key"}}}
+              .encode()};
 }
 
 }  // namespace

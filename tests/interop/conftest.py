@@ -6,7 +6,7 @@ import pytest
 from demo import fetch_model
 from servers import Server
 
-os.environ["UCX_NET_DEVICES"] = "lo"
+os.environ.update(UCX_NET_DEVICES="lo", FI_TCP_IFACE="lo")
 
 
 @pytest.fixture

@@ -37,6 +37,17 @@ def test_every_byte_survives_both_ways_between_a_stack_and_a_tuple(dtype):
     assert host.dtype == k.dtype == v.dtype == dtype
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_allocation_is_a_tensor_that_peers_map(dtype):
+    cache = torch.from_dlpack(kvlane.allocate((2, 4, 2, 8), dtype))
+    cache[0].view(torch.uint8).fill_(3)
+    with kvlane.Agent(kvlane.Cache([(cache,)])) as agent:
+        pull = agent.pull(agent.offer("r", [0], 4).ticket, [1], 4)
+        pull.wait(60)
+    assert (cache.dtype, pull.transport) == (dtype, "mapped memory")
+    assert (cache.view(torch.uint8) == 3).all()
+
+
 def test_parameters_and_inference_tensors_are_shared_too():
     with torch.inference_mode():
         dst = torch.zeros(2, 2)

@@ -25,7 +25,7 @@ class Network {
         : cache(shape),
           local(cache.local()),
           address(std::move(name)),
-          node({local, incarnation, address, "test", "", kLease, kPeerTimeout}) {}
+          node({local, incarnation, address, {"test"}, "", kLease, kPeerTimeout}) {}
 
     TestCache cache;
     std::shared_ptr<const LocalCache> local;
@@ -185,7 +185,8 @@ class Network {
     host.node.link_opened(open.peer, "link");
   }
   static void carry_out(Host& /*host*/, const protocol::ConnectLink& /*connect*/) {}
-  static void carry_out(Host& /*host*/, const protocol::StartSending& /*start*/) {}
+  static void carry_out(Host& /*host*/, const protocol::WakeLink& /*start*/) {}
+  static void carry_out(Host& /*host*/, const protocol::Served& /*served*/) {}
   static void carry_out(Host& /*host*/, const protocol::Warn& /*warn*/) {}
   void carry_out(Host& /*host*/, const protocol::Arrived& news) {
     for (const std::int64_t layer : news.layers) arrived[news.request].push_back(layer);

@@ -22,14 +22,21 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"(16,"dtype":"float8_e5m2","head_size":1,"heads":1,"packing":"","pairing":"none",)"
        R"("total_heads":1,"whole_blocks":false,"window":1073741824}]],"model":"m",)"
        R"("total_layers":1,"tp_rank":0,"tp_size":1},)"
+       R"("direct":{"mappable":false,"maps":false,"path":"auto","reads":false},)"
        R"("incarnation":18446744073709551615,"locality":"","oldest_version":1,)"
-       R"("peer_timeout_ms":9,"transport":"","type":"hello","version":1,"wanted_incarnation":0})"},
+       R"("peer_timeout_ms":9,"transports":[],"type":"hello","version":1,"wanted_incarnation":0})"},
       {Challenge{{1, 2}}, R"({"nonce":[1,2],"type":"challenge"})"},
       {Proof{1, "ab"}, R"({"signature":"ab","type":"proof","wanted_incarnation":1})"},
       {Heartbeat{3}, R"({"chunks":3,"type":"heartbeat"})"},
       {Goodbye{{ErrorKind::denied, "no"}},
        R"({"error":{"kind":"denied","message":"no"},"type":"goodbye"})"},
-      {LinkAddress{std::string("\0\xFF", 2)}, R"({"address":"00ff","type":"link_address"})"},
+      {LinkAddress{std::string("\0\xFF", 2), {{1, 2, {{3, {4, 5, 6, 7}}}}}},
+       R"({"address":"00ff","placement":[{"blocks":2,"group":1,"planes":[{"address":3,)"
+       R"("strides":[4,5,6,7]}]}],"type":"link_address"})"},
+      {Readable{1, {{2, 3}}, {{4, 5}}},
+       R"({"blocks":[[2,3]],"claim":1,"ranges":[{"bytes":5,"offset":4}],"type":"readable"})"},
+      {Confirm{1, 2}, R"({"bytes":2,"claim":1,"type":"confirm"})"},
+      {Confirmed{1, 2}, R"({"bytes":2,"claim":1,"type":"confirmed"})"},
       {UsePlan{{{Part{.layer = 1, .heads = 2, .unit_bytes = 8, .tile_units = 4, .window = 9}}}},
        R"({"parts":[{"dtype":"uint8","first_head":0,"first_plane":0,"heads":2,"layer":1,"order":)"
        R"(["plane","token","head","dim"],"planes":1,"tile_units":4,"unit_bytes":8,)"
@@ -44,8 +51,8 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"("prompt":5,"scales":9,"tp_size":8,"weights_version":4},"type":"offered"})"},
       {Renew{1}, R"({"claim":1,"type":"renew"})"},
       {protocol::Pull{1, 2, 3, "v", 4, 5, 6},
-       R"({"claim":1,"end_token":3,"first_token":2,"offered_scales":5,"prompt":4,"type":"pull",)"
-       R"("weights_version":"v","wire_scales":6})"},
+       R"({"claim":1,"direct":false,"end_token":3,"first_token":2,"offered_scales":5,"prompt":4,)"
+       R"("type":"pull","weights_version":"v","wire_scales":6})"},
       {Release{1}, R"({"claim":1,"error":null,"type":"release"})"},
       {Release{1, Error{ErrorKind::cancelled, ""}},
        R"({"claim":1,"error":{"kind":"cancelled","message":""},"type":"release"})"},

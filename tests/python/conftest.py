@@ -8,7 +8,7 @@ from seeded_model import write_model
 from servers import Server
 from support import Remote
 
-os.environ["UCX_NET_DEVICES"] = "lo"
+os.environ.update(UCX_NET_DEVICES="lo", FI_TCP_IFACE="lo")
 for name in ("KVLANE_SECRET", "KVLANE_SECRET_FILE", "KVLANE_API_KEY"):
     os.environ.pop(name, None)
 

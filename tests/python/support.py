@@ -1,6 +1,7 @@
 """Caches with known contents, and kvlane in other processes."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -51,8 +52,34 @@ def command(*arguments, status=0, env=None, quiet=True):
     return run.stdout + run.stderr
 
 
+@functools.cache
+def transports():
+    """Those in this build."""
+
+    def is_built_in(transport):
+        try:
+            kvlane.Agent(make_cache(make_arrays(1)), transport=transport).close()
+        except kvlane.Error as error:
+            return "this build has no" not in str(error)
+        return True
+
+    return list(filter(is_built_in, ["ucx", "libfabric"]))
+
+
+def sockets_of(pid):
+    """For each of its TCP sockets: the host in hexadecimal, the port, and whether it listens."""
+    own = {str(fd.readlink()) for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = [path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table]
+    rows = [(*row[1].split(":"), row[3]) for row in rows if f"socket:[{row[9]}]" in own]
+    return [(host, int(port, 16), state == "0A") for host, port, state in rows]
+
+
 class Remote:
-    """Another process, which evaluates expressions on `agent` and `arrays`."""
+    """Another process, which evaluates expressions on `agent` and `arrays`.
+
+    Beside the agent's options it takes `mappable`, and the number of a `user` and group to become.
+    """
 
     def __init__(self, blocks=4, seed=None, env=None, **options):
         self.process = subprocess.Popen(
@@ -74,8 +101,16 @@ class Remote:
 def serve():
     blocks, seed, options = json.loads(sys.argv[1])
     arrays = make_arrays(blocks, seed)
+    if user := options.pop("user", None):
+        make_arrays(1, seed=1)  # That user may be unable to read NumPy's modules.
+        os.setgroups([])
+        os.setgid(user)
+        os.setuid(user)
+    if options.pop("mappable", False):
+        private, arrays = arrays, np.asarray(kvlane.allocate(arrays.shape, arrays.dtype))
+        arrays[:] = private
     # Never closed, as in a program that just ends.
-    names = {"arrays": arrays, "agent": kvlane.Agent(make_cache(arrays), **options)}
+    names = {**globals(), "arrays": arrays, "agent": kvlane.Agent(make_cache(arrays), **options)}
     for line in sys.stdin:
         print(json.dumps(eval(line, names), default=repr), flush=True)
 

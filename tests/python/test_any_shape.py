@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kvlane
-from support import PATIENCE
+from support import PATIENCE, transports
 
 FLOATS = [
     "float32",
@@ -93,7 +93,7 @@ class Side:
         return np.broadcast_to(scales, heads)
 
 
-def allocate(random, count, shape, dtype):
+def allocate(random, count, shape, dtype, mappable):
     """`count` planes in one piece of memory, with any order, gaps and directions."""
     shape = np.array([count, *shape])
     order = [*random.permutation(len(shape) - 1), len(shape) - 1]
@@ -101,6 +101,9 @@ def allocate(random, count, shape, dtype):
         order = random.permutation(len(shape))
     padded = shape + (random.random(len(shape)) < 0.15)
     memory = np.full(2 * GUARD + padded.prod() * np.dtype(dtype).itemsize, POISON, np.uint8)
+    if mappable:
+        memory = np.asarray(kvlane.allocate(memory.shape, memory.dtype))
+        memory[:] = POISON
     steps = np.where(random.random(len(shape)) < 0.1, -1, 1)
 
     def view(of):
@@ -112,7 +115,7 @@ def allocate(random, count, shape, dtype):
 
 
 class Rank:
-    def __init__(self, side, stage, tp_rank):
+    def __init__(self, side, stage, tp_rank, mappable):
         self.side, self.layers, self.tp_rank = side, range(*stage), tp_rank
         self.memories, self.planes = [], {}
         for layer in self.layers:
@@ -121,7 +124,7 @@ class Rank:
             views = []
             for (dtype, size), twins in itertools.groupby(side.planes(kind)):
                 shape = [side.blocks(kind), *tokens, len(self.heads(kind)), size]
-                *memories, pairs = allocate(side.random, len(list(twins)), shape, dtype)
+                *memories, pairs = allocate(side.random, len(list(twins)), shape, dtype, mappable)
                 self.memories.append(memories)
                 views += pairs
             self.planes[layer] = views
@@ -238,8 +241,10 @@ def stream(rank, offer, truth, random):
             offer.mark_ready(num_tokens=end)
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_any_cache_feeds_any_other(seed):
+@pytest.mark.parametrize(
+    ("seed", "path"), list(enumerate(["packed"] * 100 + ["mapped"] * 60 + ["direct"] * 40))
+)
+def test_any_cache_feeds_any_other(seed, path):
     random = np.random.default_rng(seed)
     kinds = [
         str(k)
@@ -249,18 +254,27 @@ def test_any_cache_feeds_any_other(seed):
     model = Model(kinds, *sizes, tokens=int(random.integers(1, 100)))
     prefill = Side(model, random)
     decode = Side(model, random, prefill)
+    if path == "direct":  # It can't convert.
+        decode.dtype, decode.scales = prefill.dtype, prefill.scales
     truth = make_truth(model, prefill, random)
     end = max(1, model.tokens - (0 if "state" in kinds else int(random.integers(4))))
     first = int(random.integers(end)) * int(random.integers(2))
     by_id, streamed, shared_memory = (bool(flag) for flag in random.random(3) < [0.3, 0.5, 0.8])
+    route = {"shared_memory": shared_memory or path == "mapped"}
+    if path == "direct":
+        route |= {"path": path, "transport": str(random.choice(transports()))}
     prompt = random.integers(0, 50000, model.tokens)
 
     with contextlib.ExitStack() as stack:
 
         def start(side, **options):
-            ranks = [Rank(side, stage, r) for stage in side.stages for r in range(side.tp_size)]
+            ranks = [
+                Rank(side, stage, r, path == "mapped")
+                for stage in side.stages
+                for r in range(side.tp_size)
+            ]
             caches = [rank.cache() for rank in ranks]
-            agents = [kvlane.Agent(c, shared_memory=shared_memory, **options) for c in caches]
+            agents = [kvlane.Agent(c, **route, **options) for c in caches]
             return ranks, caches, list(map(stack.enter_context, agents))
 
         def offer_all():
@@ -293,5 +307,7 @@ def test_any_cache_feeds_any_other(seed):
         for handle in pulls + offers:
             handle.wait(PATIENCE)
 
+    if path != "packed":
+        assert all(path in pull.transport for pull in pulls if pull.bytes)
     for rank in targets:
         rank.assert_received(truth, prefill, first, end)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import kvlane
-from support import PATIENCE, make_arrays, make_cache
+from support import PATIENCE, make_arrays, make_cache, sockets_of, transports
 
 
 def pull_and_check(agent, arrays, peer, seed):
@@ -88,15 +88,14 @@ def test_importing_kvlane_leaves_sighup_alone():
     assert run.returncode == -signal.SIGHUP
 
 
-def test_by_default_every_port_is_on_loopback(remote, monkeypatch):
+@pytest.mark.parametrize("transport", transports())
+def test_by_default_every_port_is_on_loopback(remote, monkeypatch, transport):
     monkeypatch.delenv("UCX_NET_DEVICES")
-    peer, arrays = remote(seed=1, shared_memory=False), make_arrays(2)
+    monkeypatch.delenv("FI_TCP_IFACE")
+    peer, arrays = remote(seed=1, shared_memory=False, transport=transport), make_arrays(2)
     with kvlane.Agent(make_cache(arrays)) as agent:
         pull_and_check(agent, arrays, peer, seed=1)
-        sockets = {str(fd.readlink()) for fd in Path(f"/proc/{peer.process.pid}/fd").iterdir()}
-        tables = [path.read_text().splitlines()[1:] for path in Path("/proc/net").glob("tcp*")]
-    rows = [line.split() for table in tables for line in table]
-    hosts = [row[1].split(":")[0] for row in rows if f"socket:[{row[9]}]" in sockets]
+        hosts = [host for host, _, _ in sockets_of(peer.process.pid)]
     assert len(hosts) >= 4  # A listener and a connection each, for control and for data.
     assert set(hosts) == {"0100007F"}
 
@@ -114,7 +113,8 @@ def test_a_client_of_another_protocol_is_told_so_and_harms_nothing(remote, greet
         pull_and_check(agent, arrays, peer, seed=1)
 
 
-def test_an_idle_agent_sleeps(remote, shared_memory):
+@pytest.mark.parametrize("transport", transports())
+def test_an_idle_agent_sleeps(remote, shared_memory, transport):
     def wakeups():
         lines = (
             line.split()
@@ -128,7 +128,7 @@ def test_an_idle_agent_sleeps(remote, shared_memory):
         tasks = Path(f"/proc/{peer.process.pid}/task").iterdir()
         return {(task / "stat").read_text().rpartition(")")[2].split()[0] for task in tasks}
 
-    peer, arrays = remote(seed=1), make_arrays(2)
+    peer, arrays = remote(seed=1, transport=transport), make_arrays(2)
     with kvlane.Agent(make_cache(arrays), shared_memory=shared_memory) as agent:
         pull_and_check(agent, arrays, peer, seed=1)
         time.sleep(0.3)

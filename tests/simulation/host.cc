@@ -1,8 +1,11 @@
 #include "tests/simulation/host.h"
 
+#include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "agent/chunk.h"
+#include "agent/direct_path.h"
 
 namespace kvlane::simulation {
 
@@ -20,8 +23,16 @@ Host::Host(Schedule& schedule, const RankShape& shape, std::string address,
       victim_(victim),
       outlet_(std::move(outlet)),
       epoch_(Duration(schedule.between(0, 1'000'000'000))),
-      node_({memory_.cache(), incarnation, address_, "simulated", "", Duration(kLease),
-             Duration(kPeerTimeout)}) {}
+      node_({memory_.cache(),
+             incarnation,
+             address_,
+             {"simulated"},
+             "here",
+             Duration(kLease),
+             Duration(kPeerTimeout),
+             true,
+             {},
+             shape.direct}) {}
 
 Time Host::now() const { return epoch_ + Duration(schedule_.now()); }
 
@@ -103,6 +114,7 @@ void Host::end(const protocol::End& end) {
               "promise 1: a pull succeeded with wrong values");
   }
   if (request.kind != RequestKind::hold) memory_.free(request.region);
+  if (end.outcome && end.route == "direct") ++direct_pulls_;
   request.on_end(end.outcome);
 }
 
@@ -256,6 +268,25 @@ void Host::insert(PeerId peer, Bytes chunk, Ms time) {
     step([&](Node& node, Time) { node.end_insert(permit, intact, "simulated"); });
   };
   schedule_.after(time, [this, finish] { run(finish); });
+}
+
+std::optional<protocol::Chunk> Host::begin_read(PeerId peer, std::int64_t max_bytes) {
+  std::optional<protocol::Chunk> chunk;
+  step([&](Node& node, Time now) {
+    chunk = node.begin_read(now, peer, max_bytes);
+    if (chunk) begin_copy(*chunk);
+  });
+  return chunk;
+}
+
+void Host::end_read(const protocol::Source& source, const protocol::Chunk& chunk,
+                    const Result<>& outcome) {
+  Request& request = requests_.at(chunk.request);
+  for (const auto& [here, there, bytes] : kvlane::begin_read(source, *memory_.cache(), chunk))
+    std::memcpy(here, std::bit_cast<std::byte*>(there), outcome ? bytes : bytes / 2);
+  require(memory_.changed_only(request.region), "promise 1: a read wrote outside its tokens");
+  --request.copies;
+  step([&](Node& node, Time now) { node.end_read(now, chunk, outcome, "direct"); });
 }
 
 }  // namespace kvlane::simulation

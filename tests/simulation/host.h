@@ -33,6 +33,8 @@ class Host {
   [[nodiscard]] const std::string& address() const { return address_; }
   // Faults strike only victims, and their connections.
   [[nodiscard]] bool victim() const { return victim_; }
+  [[nodiscard]] const LocalCache& cache() const { return *memory_.cache(); }
+  [[nodiscard]] std::int64_t direct_pulls() const { return direct_pulls_; }
   [[nodiscard]] bool dead() const { return dead_; }
   [[nodiscard]] bool idle() const { return dead_ || (requests_.empty() && deferred_.empty()); }
 
@@ -63,6 +65,10 @@ class Host {
   bool gather(protocol::PeerId peer, std::int64_t max_bytes, Ms time,
               std::function<void(Bytes)> send);
   void insert(protocol::PeerId peer, Bytes chunk, Ms time);
+  std::optional<protocol::Chunk> begin_read(protocol::PeerId peer, std::int64_t max_bytes);
+  // It copies what prefill's blocks hold by now. One that fails still writes some of that.
+  void end_read(const protocol::Source& source, const protocol::Chunk& chunk,
+                const Result<>& outcome);
 
  private:
   struct Request {
@@ -93,6 +99,7 @@ class Host {
   protocol::Node node_;
   bool dead_ = false;
   bool closed_ = false;
+  std::int64_t direct_pulls_ = 0;
   Ms frozen_until_ = 0;
   std::deque<std::function<void()>> deferred_;
   protocol::Time timer_at_ = protocol::Time::max();

@@ -32,9 +32,9 @@ void report_crash(int signal) {
 // So that the runs can't become too tame, or too wild, unnoticed.
 bool saw_every_outcome(const Tally& tally) {
   bool all = true;
-  for (const char* outcome :
-       {"pull ok", "pull cancelled", "pull corrupt", "pull denied", "pull expired", "pull mismatch",
-        "pull peer_lost", "pull timed_out", "offer ok", "offer expired", "hold ok"}) {
+  for (const char* outcome : {"pull ok", "pull ok, direct", "pull cancelled", "pull corrupt",
+                              "pull denied", "pull expired", "pull mismatch", "pull peer_lost",
+                              "pull timed_out", "offer ok", "offer expired", "hold ok"}) {
     if (tally.contains(outcome)) continue;
     fmt::print(stderr, "no request ended as \"{}\"\n", outcome);
     all = false;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cache/local_cache.h"
+#include "protocol/direct.h"
 #include "tests/simulation/schedule.h"
 
 namespace kvlane::simulation {
@@ -22,6 +23,7 @@ struct RankShape {
   std::int64_t stages = 1;
   std::int64_t tp_rank = 0;
   std::int64_t stage = 0;
+  protocol::DirectWish direct{};
 };
 
 // A request's place in a cache, and what belongs there.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "agent/direct_path.h"
+
 namespace kvlane::simulation {
 
 using protocol::Node;
@@ -96,15 +98,27 @@ void Network::carry_out(Host& host, protocol::Action& action) {
         send(connection, connection.other(end), std::move(a.message));
       } else if constexpr (std::is_same_v<A, protocol::HangUp>) {
         end.open = false;
+        for (const auto& [id, chunk] : connection.reads) {
+          if (&end == connection.ends.data())
+            end_read(connection, id, schedule_.now() + schedule_.between(0, 20),
+                     Error{ErrorKind::peer_lost, "closed"});
+        }
         reset(connection, connection.other(end));
         if (schedule_.percent(50)) fail_link(connection, connection.other(end));
       } else if constexpr (std::is_same_v<A, protocol::OpenLink>) {
+        connection.mappable = a.direct.map;
         if (strikes(connection, data_.damage)) return fail_link(connection, end);
         happen(schedule_.now() + schedule_.between(0, 2), end, [&end] {
           end.host->step([&](Node& node, Time) { node.link_opened(end.peer, "link"); });
         });
+      } else if constexpr (std::is_same_v<A, protocol::ConnectLink>) {
+        end.linked = true;
+        if (a.source) open_source(connection, a);
+        pump(connection);
+      } else if (&end == connection.ends.data()) {
+        pump_reads(connection);
       } else {
-        (std::is_same_v<A, protocol::ConnectLink> ? end.linked : connection.has_work) = true;
+        connection.has_work = true;
         pump(connection);
       }
     }
@@ -138,6 +152,48 @@ void Network::pump(Connection& connection) {
           pump(connection);
         });
   });
+}
+
+void Network::open_source(Connection& connection, const protocol::ConnectLink& link) {
+  End& decode = connection.ends[0];
+  transport::PeerPool pool{.mapped = connection.mappable};
+  for (const auto& [bytes, shared] : regions_of(connection.ends[1].host->cache()))
+    pool.regions.push_back(
+        {reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size(), bytes.data()});
+  const auto source =
+      schedule_.percent(5) ? Error{ErrorKind::denied, "forbidden"} : view_source(pool, link);
+  connection.source = source.value_or(protocol::Source());
+  happen(schedule_.now() + schedule_.between(0, 2), decode, [&decode, source] {
+    decode.host->step([&](Node& node, Time) { node.source_opened(decode.peer, source); });
+  });
+}
+
+// As a card's do, they go on while prefill is frozen or dead.
+void Network::pump_reads(Connection& connection) {
+  End& decode = connection.ends[0];
+  happen(schedule_.now(), decode, [this, &connection, &decode] {
+    while (decode.open && decode.linked && connection.reads.size() < 4) {
+      const auto chunk = decode.host->begin_read(decode.peer, connection.chunk_bytes);
+      if (!chunk) return;
+      connection.reads.emplace(++connection.last_read, *chunk);
+      if (connection.silent || connection.link_silent || strikes(connection, data_.lose)) continue;
+      const Ms most = strikes(connection, data_.delay) ? kLongestDelay : 0;
+      end_read(
+          connection, connection.last_read, arrival(connection) + schedule_.between(0, most),
+          strikes(connection, data_.damage) ? Error{ErrorKind::peer_lost, "read"} : Result<>());
+    }
+  });
+}
+
+void Network::end_read(Connection& connection, std::int64_t id, Ms time, const Result<>& outcome) {
+  Host& host = *connection.ends[0].host;
+  const auto end = [this, &connection, &host, id, outcome] {
+    const auto read = connection.reads.extract(id);
+    if (read.empty()) return;
+    host.end_read(connection.source, read.mapped(), outcome);
+    pump_reads(connection);
+  };
+  schedule_.at(time, [&host, end] { host.run(end); });
 }
 
 void Network::send_chunk(Connection& connection, Bytes chunk) {

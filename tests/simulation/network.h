@@ -50,6 +50,10 @@ class Network {
     bool link_silent = false;
     // Its messages were lost or out of order. TCP can't do that without failing in the end.
     bool mangled = false;
+    bool mappable = false;
+    protocol::Source source{};
+    std::map<std::int64_t, protocol::Chunk> reads{};  // In flight.
+    std::int64_t last_read = 0;
   };
   // In percent of messages or chunks. Each run has its own, and many are 0.
   struct Rates {
@@ -67,6 +71,9 @@ class Network {
   void reset(Connection& connection, End& end);
   void fail_link(Connection& connection, End& end);
   void pump(Connection& connection);
+  void open_source(Connection& connection, const protocol::ConnectLink& link);
+  void pump_reads(Connection& connection);
+  void end_read(Connection& connection, std::int64_t id, Ms time, const Result<>& outcome);
   void send_chunk(Connection& connection, Bytes chunk);
 
   Schedule& schedule_;

@@ -74,7 +74,10 @@ class World {
     for (Deployment& decode : decodes_)
       route(0, schedule_.pick(prefills_), decode, true, Twist::none);
     settle();
-    for (Host& host : network_.hosts()) host.run([&host] { host.close(); });
+    for (Host& host : network_.hosts()) {
+      host.run([&host] { host.close(); });
+      if (host.direct_pulls() != 0) tally_["pull ok, direct"] += host.direct_pulls();
+    }
   }
 
  private:
@@ -84,6 +87,8 @@ class World {
                     .dtype = schedule_.percent(50) ? DType::float32 : DType::bfloat16,
                     .tp_size = schedule_.percent(35) ? 2 : 1,
                     .stages = schedule_.percent(15) ? 2 : 1};
+    shape.direct = {schedule_.percent(70) ? protocol::Path::direct : protocol::Path::automatic,
+                    schedule_.percent(60), schedule_.percent(25), true};
     deployment.victim = schedule_.percent(50);
     for (shape.stage = 0; shape.stage < shape.stages; ++shape.stage) {
       for (shape.tp_rank = 0; shape.tp_rank < shape.tp_size; ++shape.tp_rank) {

@@ -1,30 +1,62 @@
 #include "transport/ucx/context.h"
 
-#include <sys/eventfd.h>
 #include <unistd.h>
 
-#include <array>
+#include <algorithm>
 #include <cstdlib>
 #include <iterator>
 #include <sstream>
 
-#include "core/descriptor.h"
+#include <fmt/format.h>
+
 #include "core/error.h"
+#include "core/text.h"
+#include "transport/ucx/worker.h"
 
 namespace kvlane::transport::ucx {
+namespace {
+
+struct Mapped final : Registration {
+  Mapped(ucp_context_h in, ucp_mem_h mapped) : context(in), handle(mapped) {}
+  Mapped(const Mapped&) = delete;
+  Mapped& operator=(const Mapped&) = delete;
+  ~Mapped() override { ucp_mem_unmap(context, handle); }
+
+  ucp_context_h context;
+  ucp_mem_h handle;
+};
+
+Result<std::vector<std::string>> list_devices() {
+  KVLANE_ASSIGN(const auto context, Context::create({.loopback_only = false}));
+  return context->devices();
+}
+
+// UCX would only warn, and go on with the others.
+Result<> check_has_devices(const std::vector<std::string>& found,
+                           const std::vector<std::string>& wanted) {
+  for (const std::string& name : wanted) {
+    const std::string ending = fmt::format("/{}", name);
+    if (std::ranges::any_of(found, [&](const auto& one) { return one.ends_with(ending); }))
+      continue;
+    return invalid("devices: UCX has no {}; `kvlane doctor` lists those that it has", quote(name));
+  }
+  return {};
+}
+
+}  // namespace
+
+Library library() {
+  return {"ucx",
+          [](const Options& options) -> Result<std::unique_ptr<Backend>> {
+            KVLANE_ASSIGN(auto context, Context::create(options));
+            return context;
+          },
+          [] { return std::string(ucp_get_version_string()); }, list_devices};
+}
 
 Result<> check(ucs_status_t status, std::string_view what, ErrorKind kind) {
   if (status == UCS_OK) return {};
   return fail(kind, "UCX: {}: {}", what, ucs_status_string(status));
-}
-
-Result<> check_spare_descriptors() {
-  std::array<Descriptor, 64> spare;
-  for (Descriptor& descriptor : spare) {
-    descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
-    if (!descriptor) return errno_error("UCX needs 64 spare descriptors; raise `ulimit -n`");
-  }
-  return {};
 }
 
 std::vector<std::vector<std::string>> printed_words(const std::function<void(FILE*)>& print) {
@@ -46,7 +78,6 @@ std::vector<std::vector<std::string>> printed_words(const std::function<void(FIL
 }
 
 Result<std::unique_ptr<Context>> Context::create(const Options& options) {
-  KVLANE_TRY(check_spare_descriptors());
   ucp_config_t* config = nullptr;
   KVLANE_TRY(check(ucp_config_read(nullptr, nullptr, &config), "can't read its UCX_ variables"));
   const std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> owner(config,
@@ -56,16 +87,15 @@ Result<std::unique_ptr<Context>> Context::create(const Options& options) {
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES;
   params.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
-  ucp_context_h context = nullptr;
-  KVLANE_TRY(
-      check(ucp_init(&params, config, &context), "can't start; check UCX_TLS and UCX_NET_DEVICES"));
-  return std::unique_ptr<Context>(new Context(context, settings, options.staging_bytes));
-}
-
-Context::~Context() {
-  send_.reset();
-  receive_.reset();
-  ucp_cleanup(context_);
+  // Over TCP and shared memory this has UCX serve any address that a peer names.
+  if (options.link_reads) params.features |= UCP_FEATURE_RMA;
+  ucp_context_h handle = nullptr;
+  const ucs_status_t started = ucp_init(&params, config, &handle);
+  if (started == UCS_ERR_NO_DEVICE) KVLANE_TRY(check_has_devices({}, options.devices));
+  KVLANE_TRY(check(started, "can't start; check UCX_TLS and UCX_NET_DEVICES"));
+  std::unique_ptr<Context> context(new Context(handle, settings, options));
+  KVLANE_TRY(check_has_devices(context->devices(), options.devices));
+  return context;
 }
 
 std::vector<std::string> Context::devices() const {
@@ -79,41 +109,47 @@ std::vector<std::string> Context::devices() const {
   return devices;
 }
 
-bool Context::has_gpu_direct() const {
-  static const bool peer_memory = access("/sys/module/nvidia_peermem", F_OK) == 0;
+bool Context::allows_shared_memory() const {
+  return std::ranges::any_of(devices(), [](const std::string& device) {
+    return device.starts_with("sysv/") || device.starts_with("posix/");
+  });
+}
+
+bool Context::knows_cuda() const {
   ucp_context_attr_t attributes{};
   attributes.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
-  return peer_memory && ucp_context_query(context_, &attributes) == UCS_OK &&
+  return ucp_context_query(context_, &attributes) == UCS_OK &&
          (attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1) != 0;
 }
 
-Result<Staging> Context::allocate(std::size_t bytes) {
-  KVLANE_ASSIGN(HostBuffer memory, HostBuffer::allocate(bytes));
+bool Context::has_gpu_direct() const {
+  static const bool peer_memory = access("/sys/module/nvidia_peermem", F_OK) == 0;
+  return peer_memory && knows_cuda();
+}
+
+Result<std::unique_ptr<Registration>> Context::register_memory(const Memory& memory) {
+  const bool cuda = memory.device().kind == DeviceKind::cuda;
+  if (cuda && !knows_cuda()) return fail(ErrorKind::unsupported, "this UCX was built without CUDA");
   ucp_mem_map_params_t params{};
-  params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
+  params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
   params.address = memory.bytes().data();
-  params.length = bytes;
-  ucp_mem_h registration = nullptr;
-  KVLANE_TRY(check(ucp_mem_map(context_, &params, &registration),
-                   "can't register staging memory; check `ulimit -l`"));
-  SlotPool slots(memory.bytes());
-  return Staging{std::move(memory), Registration(registration, Unmap{context_}), std::move(slots)};
+  params.length = memory.bytes().size();
+  params.memory_type = cuda ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+  ucp_mem_h handle = nullptr;
+  KVLANE_TRY(check(ucp_mem_map(context_, &params, &handle),
+                   fmt::format("can't register {}; check `ulimit -l`",
+                               format_bytes(std::ssize(memory.bytes())))));
+  return std::make_unique<Mapped>(context_, handle);
 }
 
-Result<Staging*> Context::staging(Direction direction) {
-  std::optional<Staging>& staging = direction == Direction::send ? send_ : receive_;
-  if (!staging) {
-    const std::size_t bytes = budget_bytes_ / 4 / kSlotBytes * kSlotBytes;
-    KVLANE_ASSIGN(staging, allocate(bytes));
-    pool_bytes_ += bytes;
-  }
-  return &*staging;
+Result<ucp_mem_h> Context::handle_of(Memory& memory) {
+  KVLANE_ASSIGN(const Registration* registration, memory.registration(*this));
+  return static_cast<const Mapped*>(registration)->handle;
 }
 
-bool Context::reserve_ring(std::size_t bytes) {
-  if (ring_bytes_ + bytes > budget_bytes_ / 2) return false;
-  ring_bytes_ += bytes;
-  return true;
+Result<std::unique_ptr<Endpoint>> Context::open_endpoint(Staging& staging) {
+  return open_worker(*this, staging);
 }
 
 }  // namespace kvlane::transport::ucx

@@ -17,6 +17,8 @@ extern "C" {
 #include <ucs/sys/string.h>
 }
 
+#include <fmt/format.h>
+
 #include "core/error.h"
 #include "core/log.h"
 #include "transport/ucx/context.h"
@@ -61,28 +63,44 @@ std::uint32_t loaded_version() {
   return major * 1000 + minor;
 }
 
+Result<> set(ucp_config_t* config, std::string_view name, const std::string& value) {
+  // Before 1.17 this call knows a transport's own settings only without their prefix.
+  if (loaded_version() < 1017 && name.starts_with("TCP_")) name.remove_prefix(4);
+  return check(ucp_config_modify(config, std::string(name).c_str(), value.c_str()), name);
+}
+
 Result<> set_default(ucp_config_t* config, std::string_view name, const std::string& value) {
   if (variable(name) != nullptr) return {};
   if (name.starts_with("MM_") && (variable(fmt::format("POSIX_{}", name.substr(3))) != nullptr ||
                                   variable(fmt::format("SYSV_{}", name.substr(3))) != nullptr)) {
     return {};
   }
-  // Before 1.17 this call knows a transport's own settings only without their prefix.
-  if (loaded_version() < 1017 && name.starts_with("TCP_")) name.remove_prefix(4);
-  return check(ucp_config_modify(config, std::string(name).c_str(), value.c_str()), name);
+  return set(config, name, value);
 }
 
-std::optional<std::uint32_t> size_variable(std::string_view name) {
+Result<> set_devices(ucp_config_t* config, const Options& options) {
+  if (const auto [first, last] = options.ports; first != 0)
+    KVLANE_TRY(set(config, "TCP_PORT_RANGE", fmt::format("{}-{}", first, last)));
+  if (options.devices.empty())
+    return options.loopback_only ? set_default(config, "NET_DEVICES", "lo") : Result<>();
+  KVLANE_TRY(set(config, "NET_DEVICES", fmt::format("{}", fmt::join(options.devices, ","))));
+  if (options.devices.size() == 1) return {};
+  const std::string rails = std::to_string(options.devices.size());
+  if (loaded_version() >= 1014) KVLANE_TRY(set_default(config, "MAX_RMA_RAILS", rails));
+  return set_default(config, "MAX_RNDV_RAILS", rails);
+}
+
+std::optional<std::uint64_t> size_variable(std::string_view name) {
   const char* text = variable(name);
   std::size_t bytes = 0;
   if (text == nullptr || ucs_str_to_memunits(text, &bytes) != UCS_OK) return std::nullopt;
-  return static_cast<std::uint32_t>(std::min<std::size_t>(bytes, UINT32_MAX));
+  return bytes;
 }
 
 // A chunk is one segment, sent straight from its slot and inserted straight from UCX's buffer.
 // UCX won't send larger segments than it can receive, so each default yields to the other setting.
 Result<Settings> set_tcp_segments(ucp_config_t* config) {
-  constexpr std::uint32_t kWanted = kSlotBytes + 1024;
+  constexpr std::uint64_t kWanted = kSlotBytes + 1024;
   const auto receive = size_variable("TCP_RX_SEG_SIZE");
   Settings settings{.version = loaded_version()};
   settings.tcp_send_bytes =
@@ -101,7 +119,7 @@ Result<Settings> configure(ucp_config_t* config, const Options& options) {
     ucs_log_push_handler(forward_log);
     return true;
   }();
-  if (options.loopback_only) KVLANE_TRY(set_default(config, "NET_DEVICES", "lo"));
+  KVLANE_TRY(set_devices(config, options));
   if (!options.shared_memory) KVLANE_TRY(set_default(config, "TLS", "^sm"));
   // Endpoints report errors, and without this UCX then drops shared memory without a word.
   KVLANE_TRY(set_default(config, "MM_ERROR_HANDLING", "y"));

@@ -1,4 +1,5 @@
-// Where kvlane departs from UCX's defaults. A variable that the user has set always wins.
+// Where kvlane departs from UCX's defaults. A variable that the user has set wins over these,
+// and an agent's option over the variable.
 #pragma once
 
 #include <cstdint>
@@ -12,9 +13,9 @@ namespace kvlane::transport::ucx {
 
 // What the two ends of a link must know of each other, because UCX doesn't check it.
 struct Settings {
-  std::uint32_t version = 0;  // Major * 1000 + minor, of the library that was loaded.
-  std::uint32_t tcp_send_bytes = 0;
-  std::uint32_t tcp_receive_bytes = 0;
+  std::uint64_t version = 0;  // Major * 1000 + minor, of the library that was loaded.
+  std::uint64_t tcp_send_bytes = 0;
+  std::uint64_t tcp_receive_bytes = 0;
 };
 
 Result<Settings> configure(ucp_config_t* config, const Options& options);

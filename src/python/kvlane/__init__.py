@@ -8,7 +8,7 @@ from ._errors import Error
 from ._handles import Handle, Hold, Offer, Pull
 from ._loading import ModelInfo, create_shard, inspect_model, load_shard
 from ._shard import ModuleInfo, Shard, Update, fp8_linear
-from ._tensor import Tensor
+from ._tensor import Tensor, allocate
 
 __version__: str = _core.version()
 
@@ -28,6 +28,7 @@ __all__ = [
     "Shard",
     "Tensor",
     "Update",
+    "allocate",
     "create_shard",
     "fp8_linear",
     "insert_blocks_to_device",

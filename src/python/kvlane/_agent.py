@@ -28,6 +28,10 @@ def _to_texts(name: str, values: str | Iterable[str]) -> list[str]:
     return [to_text(f"a {name}", item) for item in items]
 
 
+def _to_optional_text(name: str, value: str | None) -> str:
+    return "" if value is None else to_text(name, value)
+
+
 def _to_tables(blocks: Blocks) -> list[list[int]]:
     items = to_list("blocks", blocks)
     # An element of an array can be iterable by its type, and still be one number.
@@ -62,23 +66,33 @@ class Agent:
         peers: str | Iterable[str] = (),
         secret_file: Path | None = None,
         allow_unauthenticated: bool = False,
+        devices: str | Iterable[str] = (),
+        data_ports: str | None = None,
+        provider: str | None = None,
+        allow_direct: bool = False,
+        path: str = "auto",
     ) -> None:
         if not isinstance(cache, Cache):
             raise invalid(f"cache must be a kvlane.Cache, not {type(cache).__name__}")
-        self._core = _core.Agent.create(
-            cache._core,
-            to_text("listen", listen),
-            "" if advertise is None else to_text("advertise", advertise),
-            to_text("transport", transport),
-            to_flag("shared_memory", shared_memory),
-            to_float("lease_seconds", lease_seconds),
-            to_float("peer_timeout_seconds", peer_timeout_seconds),
-            to_int("staging_bytes", staging_bytes),
-            to_flag("allow_lossy", allow_lossy),
-            _to_texts("peer", peers),
-            b"" if secret_file is None else to_path("secret_file", secret_file),
-            to_flag("allow_unauthenticated", allow_unauthenticated),
-        )
+        options = {
+            "listen": to_text("listen", listen),
+            "advertise": _to_optional_text("advertise", advertise),
+            "transport": to_text("transport", transport),
+            "shared_memory": to_flag("shared_memory", shared_memory),
+            "lease_seconds": to_float("lease_seconds", lease_seconds),
+            "peer_timeout_seconds": to_float("peer_timeout_seconds", peer_timeout_seconds),
+            "staging_bytes": to_int("staging_bytes", staging_bytes),
+            "allow_lossy": to_flag("allow_lossy", allow_lossy),
+            "peers": _to_texts("peer", peers),
+            "secret_file": b"" if secret_file is None else to_path("secret_file", secret_file),
+            "allow_unauthenticated": to_flag("allow_unauthenticated", allow_unauthenticated),
+            "devices": _to_texts("device", devices),
+            "data_ports": _to_optional_text("data_ports", data_ports),
+            "provider": _to_optional_text("provider", provider),
+            "allow_direct": to_flag("allow_direct", allow_direct),
+            "path": to_text("path", path),
+        }
+        self._core = _core.Agent.create(cache._core, options)
         self._device = cache._device
         # This runs at exit too, so that the last releases still reach the peers.
         weakref.finalize(self, self._core.close)

@@ -65,21 +65,7 @@ class Handle:
 @final
 class Agent:
     @staticmethod
-    def create(
-        cache: Cache,
-        listen: str,
-        advertise: str,
-        transport: str,
-        shared_memory: bool,
-        lease_seconds: float,
-        peer_timeout_seconds: float,
-        staging_bytes: int,
-        allow_lossy: bool,
-        peers: Sequence[str],
-        secret_file: bytes,
-        allow_unauthenticated: bool,
-        /,
-    ) -> Agent: ...
+    def create(cache: Cache, options: dict[str, Any], /) -> Agent: ...
     def address(self) -> str: ...
     def offer(
         self,
@@ -142,6 +128,7 @@ class Shard:
         self, module: str, x: Array, rows: int, expert: int | None, threads: int, /
     ) -> Tensor: ...
 
+def allocate(shape: Sequence[int], dtype: str, /) -> Tensor: ...
 def load_shard(
     path: bytes, options: _Options, allocate: _Allocate | None, progress: _Progress | None, /
 ) -> Shard: ...

@@ -1,7 +1,10 @@
 import importlib
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
 
 from . import _core
+from ._arguments import to_indices
+from ._arrays import dtype_name
 from ._errors import invalid
 from ._streams import to_after
 
@@ -58,3 +61,12 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<kvlane.Tensor {self.dtype} {list(self.shape)}>"
+
+
+def allocate(shape: Iterable[SupportsIndex], dtype: object) -> Tensor:
+    """A zeroed array in host memory that peers on this host can map.
+
+    If all of prefill's planes are views of such arrays, a hand-off to those peers is a single copy.
+    `dtype` is a name such as "bfloat16", or NumPy's or PyTorch's type.
+    """
+    return Tensor(_core.allocate(to_indices("shape", shape), dtype_name(dtype)))

@@ -1,0 +1,37 @@
+// The prefill half of a demo or benchmark, and decode's handle on it through a socket.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "cli/side.h"
+#include "core/descriptor.h"
+
+namespace kvlane::cli {
+
+// Obeys a RemotePrefill until that hangs up.
+Result<> serve_prefill(const Descriptor& socket, const AgentOptions& options);
+
+class RemotePrefill {
+ public:
+  static Result<RemotePrefill> start(Descriptor socket, const Workload& workload);
+
+  // Of the first `tokens` in Workload::block_table(seed). Returns the ticket.
+  Result<std::string> offer(const Route& route, std::uint64_t seed, std::int64_t tokens,
+                            bool ready = true);
+  // Marks the last offer's layers one by one. Returns when the last was, by prefill's clock.
+  Result<std::chrono::steady_clock::time_point> pace(double layer_seconds);
+  // Waits for all offers, and fails if one has.
+  Result<Usage> finish();
+  // The workload's number of contiguous bytes, through the socket itself.
+  Result<> stream(std::span<std::byte> into, bool spin);
+
+ private:
+  explicit RemotePrefill(Descriptor socket) : socket_(std::move(socket)) {}
+
+  Descriptor socket_;
+};
+
+}  // namespace kvlane::cli

@@ -1,0 +1,45 @@
+#include "protocol/inflow.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace kvlane::protocol {
+namespace {
+
+// In a long pull, layers are announced about this far apart. Each costs a round trip.
+constexpr std::int64_t kConfirmEveryBytes = 64 << 20;
+
+}  // namespace
+
+std::optional<StreamRange> Inflow::take(std::int64_t max_bytes) {
+  if (granted_.empty()) return std::nullopt;
+  StreamRange& rest = granted_.front();
+  const StreamRange range{
+      rest.offset, source_->align(rest.offset + std::min(rest.bytes, max_bytes)) - rest.offset};
+  rest = {rest.offset + range.bytes, rest.bytes - range.bytes};
+  if (rest.bytes == 0) granted_.pop_front();
+  ++reading_;
+  return range;
+}
+
+void Inflow::read(StreamRange range) {
+  --reading_;
+  read_bytes_ += range.bytes;
+  unasked_.push_back(range);
+}
+
+std::optional<std::int64_t> Inflow::ask() {
+  const bool idle = reading_ == 0 && granted_.empty();
+  if (!asked_.empty() || unasked_.empty() ||
+      !(idle || read_bytes_ - asked_bytes_ >= kConfirmEveryBytes))
+    return std::nullopt;
+  asked_ = std::exchange(unasked_, {});
+  return asked_bytes_ = read_bytes_;
+}
+
+std::vector<StreamRange> Inflow::confirm(std::int64_t bytes) {
+  if (bytes != asked_bytes_) return {};
+  return std::exchange(asked_, {});
+}
+
+}  // namespace kvlane::protocol

@@ -1,0 +1,40 @@
+#include "tests/transport/conformance.h"
+
+#include "tests/support/routes.h"
+#include "tests/transport/strict_provider.h"
+
+namespace kvlane::test {
+namespace {
+
+std::vector<Carrier> carriers() {
+  std::vector<Carrier> all{
+      {"ucx_ring", "ucx shared memory", "ucx", "", true, true},
+      {"ucx_tcp", "ucx tcp/lo", "ucx", "", false},
+      // Peers that could share a ring but don't. The receiver then fetches each chunk, as over
+      // RDMA.
+      {"ucx_shared_memory", "ucx (cma|sysv|posix)/memory.*", "ucx"},
+      {"libfabric_ring", "libfabric shared memory", "libfabric", "", true, true},
+      {"libfabric_tcp", "libfabric tcp/lo", "libfabric", "tcp"},
+      {"libfabric_shm", "libfabric shm/shm", "libfabric", "shm", true, false, false},
+      {"strict_verbs", "libfabric verbs/strict", "libfabric", "verbs", true, false, false, true},
+      {"strict_cxi", "libfabric cxi/strict", "libfabric", "cxi", true, false, false, true}};
+  std::erase_if(all, [](const Carrier& carrier) { return !is_built_in(carrier.library); });
+  return all;
+}
+
+}  // namespace
+
+std::unique_ptr<Transport> Conformance::make_transport(transport::Options options) {
+  options.shared_memory = GetParam().shared_memory;
+  options.staging_bytes = transport::kMinStagingBytes;
+  options.provider = GetParam().provider;
+#ifdef KVLANE_HAS_LIBFABRIC
+  if (GetParam().strict) return must(make_strict_transport(options));
+#endif
+  return must(transport::create(GetParam().library, options));
+}
+
+INSTANTIATE_TEST_SUITE_P(Transports, Conformance, testing::ValuesIn(carriers()),
+                         testing::PrintToStringParamName());
+
+}  // namespace kvlane::test

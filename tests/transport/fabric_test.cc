@@ -1,0 +1,104 @@
+// What only a provider for RDMA cards would show.
+#include "agent/engine.h"
+#include "protocol/requests.h"
+#include "tests/transport/conformance.h"
+#include "tests/transport/strict_provider.h"
+
+namespace kvlane::test {
+namespace {
+
+// An agent with two blocks of `block_bytes`.
+struct Side {
+  Side(std::int64_t block_bytes, const AgentOptions& options) : bytes(2 * block_bytes) {
+    const TensorView array{bytes.data(), DType::uint8, {}, {2, 1, 1, block_bytes}};
+    engine = must(Engine::create(
+        std::make_shared<const LocalCache>(must(LocalCache::create({{{array}}}, {}))), options,
+        make_strict_transport));
+  }
+  Side(const Side&) = delete;
+  Side& operator=(const Side&) = delete;
+  ~Side() { engine->close(); }
+
+  std::vector<std::byte> bytes;
+  std::shared_ptr<Engine> engine;
+};
+
+// Returns the route.
+Result<std::string> hand_off(Side& prefill, Side& decode) {
+  const std::vector<std::int64_t> blocks{1, 0};
+  write_chunk(1, prefill.bytes);
+  std::ranges::fill(decode.bytes, std::byte{});
+  const Offer offer(must(prefill.engine->offer(
+      must(protocol::make_offer(prefill.engine->cache(), "r", blocks, 2, {}, {1, 2})))));
+  const Pull pull(must(decode.engine->pull(must(
+      protocol::make_pull(decode.engine->cache(), std::array{offer.ticket()}, blocks, 2, {})))));
+  const Result<> pulled = pull.wait();
+  EXPECT_EQ(offer.wait().has_value(), pulled.has_value());
+  if (!pulled) return pulled.error();
+  EXPECT_TRUE(prefill.bytes == decode.bytes);
+  return pull.transport();
+}
+
+class Strict : public testing::TestWithParam<std::string> {
+ protected:
+  static AgentOptions options(bool allow_direct) {
+    return {.shared_memory = false, .provider = GetParam(), .allow_direct = allow_direct};
+  }
+  void TearDown() override { EXPECT_EQ(StrictProvider::open_objects, 0); }
+};
+
+TEST_P(Strict, DirectIsChosenOnlyForLongRunsThatBothSidesAllow) {
+  for (const auto& [block_bytes, prefill_allows, decode_allows, direct] :
+       {std::tuple{protocol::kLongRunBytes, true, true, true},
+        {protocol::kLongRunBytes / 2, true, true, false},
+        {protocol::kLongRunBytes, false, true, false},
+        {protocol::kLongRunBytes, true, false, false}}) {
+    Side prefill(block_bytes, options(prefill_allows));
+    Side decode(block_bytes, options(decode_allows));
+    EXPECT_EQ(must(hand_off(prefill, decode)),
+              fmt::format("libfabric {}/strict{}", GetParam(), direct ? " direct" : ""));
+  }
+}
+
+TEST_P(Strict, AnErrorCompletionFailsItsPullAndTheNextOneWorks) {
+  for (const bool direct : {true, false}) {
+    Side prefill(1 << 20, options(direct));
+    Side decode(1 << 20, options(direct));
+    StrictProvider::reads_to_fail = 1;
+    EXPECT_TRUE(fails(hand_off(prefill, decode), ErrorKind::peer_lost, "Input/output error"));
+    must(hand_off(prefill, decode));
+  }
+}
+
+TEST_P(Strict, AGpusMemoryIsRegisteredAsSuchAndSentFromThere) {
+  const auto prefill =
+      must(make_strict_transport({.provider = GetParam(), .device = {DeviceKind::cuda, 0}}));
+  const auto decode = must(make_strict_transport({.provider = GetParam()}));
+  Pair pair(*prefill, *decode, {"libfabric"});
+  pair.connect();
+  const auto run_until = [&](const auto& done) {
+    for (const auto end = Clock::now() + 30s; !done() && Clock::now() < end;) {
+      prefill->progress(false);
+      decode->progress(false);
+    }
+  };
+  run_until([&] { return pair.try_send(16); });
+  ASSERT_TRUE(pair.sender->reads_device_memory());
+
+  const auto chunk = std::make_shared<std::vector<std::byte>>(1000);
+  write_chunk(1, *chunk);
+  pair.lengths.push_back(chunk->size());
+  const int regions = StrictProvider::gpu_regions;
+  ASSERT_TRUE(pair.sender->try_send_from_device(*chunk, chunk));
+  EXPECT_GT(chunk.use_count(), 1);
+  run_until([&] { return chunk.use_count() == 1 && pair.received.size() == 2; });
+  EXPECT_EQ(chunk.use_count(), 1);
+  EXPECT_EQ(pair.received.size(), 2U);
+  EXPECT_EQ(StrictProvider::gpu_regions, regions + 1);
+}
+
+INSTANTIATE_TEST_SUITE_P(Providers, Strict, testing::Values("verbs", "cxi"),
+                         [](const auto& provider) { return provider.param; });
+
+}  // namespace
+}  // namespace kvlane::test

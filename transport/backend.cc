@@ -1,0 +1,29 @@
+#include "transport/backend.h"
+
+#include <sys/eventfd.h>
+
+#include <array>
+
+#include "core/descriptor.h"
+#include "core/error.h"
+
+namespace kvlane::transport {
+
+Result<Registration*> Memory::registration(Backend& backend) {
+  auto found = registrations_.find(&backend);
+  if (found == registrations_.end())
+    found = registrations_.emplace(&backend, backend.register_memory(*this)).first;
+  if (!found->second) return found->second.error();
+  return found->second->get();
+}
+
+Result<> check_spare_descriptors() {
+  std::array<Descriptor, 64> spare;
+  for (Descriptor& descriptor : spare) {
+    descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
+    if (!descriptor) return errno_error("a link needs 64 spare descriptors; raise `ulimit -n`");
+  }
+  return {};
+}
+
+}  // namespace kvlane::transport

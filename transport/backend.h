@@ -1,0 +1,67 @@
+// What a library, UCX or libfabric, supplies. All else about links is common to both.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "transport/transport.h"
+
+namespace kvlane::transport {
+
+class Backend;
+class Endpoint;
+class Staging;
+
+// A library's record of some memory, which it lets go of when this is destroyed.
+class Registration {
+ public:
+  virtual ~Registration() = default;
+};
+
+// Memory that a library reads or writes. It is registered with each when that first needs it.
+class Memory {
+ public:
+  explicit Memory(std::span<std::byte> bytes, Device device = {}, bool writable = true)
+      : bytes_(bytes), device_(device), writable_(writable) {}
+
+  [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] bool writable() const { return writable_; }
+
+  Result<Registration*> registration(Backend& backend);
+
+ private:
+  std::span<std::byte> bytes_;
+  Device device_;
+  bool writable_;
+  // Failures too: they may take seconds, and would only happen again.
+  std::map<const Backend*, Result<std::unique_ptr<Registration>>> registrations_;
+};
+
+// It outlives its endpoints and registrations.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // False if the user has told the library what is to carry the bytes between local peers.
+  [[nodiscard]] virtual bool allows_shared_memory() const = 0;
+  virtual Result<std::unique_ptr<Registration>> register_memory(const Memory& memory) = 0;
+  virtual Result<std::unique_ptr<Endpoint>> open_endpoint(Staging& staging) = 0;
+};
+
+struct Library {
+  std::string name;
+  std::function<Result<std::unique_ptr<Backend>>(const Options&)> start;
+  // Of the library that is loaded, which may be later than the one that kvlane was built with.
+  std::string (*version)() = nullptr;
+  Result<std::vector<std::string>> (*devices)() = nullptr;
+};
+
+// The libraries abort, or fail in ways that don't name the cause, if they run out in mid set-up.
+Result<> check_spare_descriptors();
+
+}  // namespace kvlane::transport

@@ -1,0 +1,61 @@
+// An open device of libfabric's, and the memory that is registered with it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <rdma/fi_domain.h>
+
+#include "transport/backend.h"
+#include "transport/fabric/provider.h"
+
+namespace kvlane::transport::fabric {
+
+Library library();
+// On other functions than the installed library's.
+Library library(const Api& api);
+
+// How a read names the peer's memory.
+struct RemoteKey {
+  std::uint64_t key = 0;
+  std::uint64_t origin = 0;  // The address that the provider counts from.
+};
+
+class Domain {
+ public:
+  static Result<std::shared_ptr<Domain>> open(const Api& api, Provider provider);
+
+  [[nodiscard]] const Api& api() const { return api_; }
+  [[nodiscard]] const Provider& provider() const { return provider_; }
+  [[nodiscard]] fid_fabric* fabric() const { return fabric_.get(); }
+  [[nodiscard]] fid_domain* get() const { return domain_.get(); }
+
+  // For all that a link does with it. With FI_MR_ENDPOINT it takes the endpoint, and is only for
+  // that one.
+  Result<Owned<fid_mr>> register_memory(const Memory& memory, fid_ep* endpoint) const;
+
+  Result<std::string> export_key(fid_mr& region, const Memory& memory) const;
+  Result<RemoteKey> import_key(std::string_view bytes) const;
+  void release_key(const RemoteKey& key) const;
+
+ private:
+  Domain(const Api& api, Provider provider) : api_(api), provider_(std::move(provider)) {}
+
+  const Api& api_;
+  Provider provider_;
+  Owned<fid_fabric> fabric_;
+  Owned<fid_domain> domain_;
+};
+
+// One for each device, all of one provider.
+using Domains = std::vector<std::shared_ptr<Domain>>;
+
+// A region for each domain. With FI_MR_ENDPOINT it has none, and each endpoint registers the memory
+// for itself.
+struct Registered final : Registration {
+  std::vector<Owned<fid_mr>> regions;
+};
+
+}  // namespace kvlane::transport::fabric

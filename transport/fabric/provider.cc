@@ -1,0 +1,159 @@
+#include "transport/fabric/provider.h"
+
+#include <arpa/inet.h>
+#include <netinet/in.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <tuple>
+
+#include "core/error.h"
+#include "core/text.h"
+
+namespace kvlane::transport::fabric {
+namespace {
+
+// Those that are chosen without being named, best first. Not shm: in some versions a peer that
+// stops while it holds that provider's lock stops this agent too.
+constexpr std::array<std::string_view, 4> kPreferred{"efa", "cxi", "verbs", "tcp"};
+
+Info make_hints(const Api& api, bool device_memory) {
+  Info hints(api.dupinfo(nullptr), api.freeinfo);
+  KVLANE_ASSERT(hints != nullptr);
+  hints->ep_attr->type = FI_EP_RDM;
+  hints->caps = FI_MSG | FI_SEND | FI_RECV | FI_RMA | FI_READ | FI_REMOTE_READ;
+  if (device_memory) hints->caps |= FI_HMEM;
+  // All that a provider may ask of us. No order of any kind is asked of it.
+  hints->mode = FI_CONTEXT | FI_CONTEXT2;
+  fi_domain_attr& domain = *hints->domain_attr;
+  domain.mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY |
+                   FI_MR_ENDPOINT | FI_MR_HMEM | FI_MR_RAW;
+  domain.threading = FI_THREAD_SAFE;
+  domain.data_progress = FI_PROGRESS_MANUAL;
+  domain.resource_mgmt = FI_RM_ENABLED;
+  return hints;
+}
+
+// Empty unless it is an IP address.
+std::string address_of(const fi_info& info) {
+  const auto* address = static_cast<const sockaddr*>(info.src_addr);
+  const bool is_socket = info.addr_format == FI_SOCKADDR || info.addr_format == FI_SOCKADDR_IN ||
+                         info.addr_format == FI_SOCKADDR_IN6;
+  if (!is_socket || address == nullptr) return "";
+  const void* host = &static_cast<const sockaddr_in*>(info.src_addr)->sin_addr;
+  if (address->sa_family == AF_INET6)
+    host = &static_cast<const sockaddr_in6*>(info.src_addr)->sin6_addr;
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  inet_ntop(address->sa_family, host, text.data(), text.size());
+  return text.data();
+}
+
+bool is_loopback(std::string_view address) {
+  return address.starts_with("127.") || address == "::1";
+}
+
+bool is_set(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && *value != '\0';
+}
+
+bool is_allowed(const Provider& provider, const Options& options, const std::string& device) {
+  const fi_info& info = *provider.info;
+  if (!options.provider.empty()) {
+    if (options.provider != provider.core() && options.provider != info.fabric_attr->prov_name)
+      return false;
+  } else if (!provider_is_named(options) && std::ranges::count(kPreferred, provider.core()) == 0) {
+    return false;
+  }
+  if (!device.empty())
+    return info.domain_attr->name == device || info.domain_attr->name == device + "-rdm";
+  return !options.loopback_only || provider.core() == "shm" || is_loopback(address_of(info)) ||
+         (provider.core() == "tcp" && is_set("FI_TCP_IFACE"));
+}
+
+// Less is better.
+auto rank(const Provider& provider, const Options& options) {
+  const std::string address = address_of(*provider.info);
+  const std::string_view name = provider.info->fabric_attr->prov_name;
+  return std::tuple(std::ranges::find(kPreferred, provider.core()) - kPreferred.begin(),
+                    name != provider.core(), name.ends_with("ofi_rxd"), address != options.host,
+                    is_loopback(address), address.find(':') != std::string::npos);
+}
+
+Error no_provider(const Options& options, const std::string& device) {
+  const std::string where = !device.empty()         ? fmt::format(" on {}", quote(device))
+                            : options.loopback_only ? " on loopback, where the agent listens,"
+                                                    : "";
+  return fail(ErrorKind::unsupported,
+              "libfabric has no provider{}{} with reliable messages and reads of {}; check "
+              "FI_PROVIDER, and see those that `kvlane doctor` lists",
+              options.provider.empty() ? "" : fmt::format(" {}", quote(options.provider)), where,
+              format_bytes(kSlotBytes));
+}
+
+}  // namespace
+
+std::string_view Provider::core() const {
+  const std::string_view name = info->fabric_attr->prov_name;
+  return name.substr(0, name.find(';'));
+}
+
+std::string Provider::route() const {
+  return fmt::format("{}/{}", core(), info->domain_attr->name);
+}
+
+bool Provider::is_hardware() const {
+  return core() != "tcp" && std::ranges::count(kPreferred, core()) != 0;
+}
+
+bool Provider::has_ports() const { return !is_hardware() && !address_of(*info).empty(); }
+
+bool provider_is_named(const Options& options) {
+  return !options.provider.empty() || is_set("FI_PROVIDER");
+}
+
+Result<std::vector<Provider>> list_providers(const Api& api, const Options& options) {
+  const KeepSignals signals;
+  const std::uint32_t version =
+      std::min<std::uint32_t>(api.version(), FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION));
+  std::vector<Provider> providers;
+  // Those that can reach the cache's GPU come first, and so win among equals.
+  for (const bool device_memory : {true, false}) {
+    if (device_memory && options.device.kind == DeviceKind::cpu) continue;
+    fi_info* found = nullptr;
+    const int code =
+        api.getinfo(version, nullptr, nullptr, 0, make_hints(api, device_memory).get(), &found);
+    if (code == -FI_ENODATA) continue;
+    KVLANE_TRY(api.check(code, "can't list its providers"));
+    const Info all(found, api.freeinfo);
+    for (const fi_info* info = found; info != nullptr; info = info->next) {
+      // No operation is longer than a slot. efa-direct leaves flow control to its user.
+      if (info->ep_attr->max_msg_size >= kSlotBytes &&
+          std::string_view(info->fabric_attr->name) != "efa-direct")
+        providers.push_back({Info(api.dupinfo(info), api.freeinfo)});
+    }
+  }
+  return providers;
+}
+
+Result<std::vector<Provider>> choose_providers(const Api& api, const Options& options) {
+  KVLANE_ASSIGN(const std::vector<Provider> all, list_providers(api, options));
+  Options wanted = options;
+  std::vector<Provider> chosen;
+  for (const std::string& device :
+       options.devices.empty() ? std::vector<std::string>(1) : options.devices) {
+    const Provider* best = nullptr;
+    for (const Provider& one : all) {
+      if (is_allowed(one, wanted, device) &&
+          (best == nullptr || rank(one, options) < rank(*best, options)))
+        best = &one;
+    }
+    if (best == nullptr) return no_provider(wanted, device);
+    chosen.push_back({Info(api.dupinfo(best->info.get()), api.freeinfo)});
+    wanted.provider = best->info->fabric_attr->prov_name;
+  }
+  return chosen;
+}
+
+}  // namespace kvlane::transport::fabric

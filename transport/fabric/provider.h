@@ -1,0 +1,37 @@
+// Which of libfabric's providers and devices an agent uses.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "transport/fabric/api.h"
+#include "transport/transport.h"
+
+namespace kvlane::transport::fabric {
+
+// One provider on one device.
+struct Provider {
+  // Without the layers above it: "verbs" for "verbs;ofi_rxm".
+  [[nodiscard]] std::string_view core() const;
+  // As "efa/rdmap0s6-rdm".
+  [[nodiscard]] std::string route() const;
+  // False for those that are known to read by CPU, or that aren't known at all.
+  [[nodiscard]] bool is_hardware() const;
+  // Its endpoints listen on TCP ports of this host.
+  [[nodiscard]] bool has_ports() const;
+  [[nodiscard]] bool needs(int mr_mode) const {
+    return (info->domain_attr->mr_mode & mr_mode) != 0;
+  }
+
+  Info info;
+};
+
+// All that can do what kvlane asks, in libfabric's order.
+Result<std::vector<Provider>> list_providers(const Api& api, const Options& options);
+// The best that the options and libfabric's variables leave, on each of the options' devices.
+Result<std::vector<Provider>> choose_providers(const Api& api, const Options& options);
+// Whether either of those names a provider.
+bool provider_is_named(const Options& options);
+
+}  // namespace kvlane::transport::fabric

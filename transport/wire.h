@@ -1,0 +1,90 @@
+// What the two ends of a link tell each other. docs/protocol.md describes it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kvlane/result.h"
+#include "memory/shared_buffer.h"
+
+namespace kvlane::transport {
+
+// The header of every message. An unknown type is ignored.
+struct Signal {
+  enum class Type : std::uint32_t {  // NOLINT(performance-enum-size): its size on the wire
+    none = 0,
+    attach = 1,  // To the sender: start. `value` has the bits below.
+    ring = 2,    // To the receiver: the ring's slot `slot` holds `value` bytes.
+    chunk = 3,   // To the receiver: `value` bytes, which take up the window's slot `slot`.
+    credit = 4,  // To the sender: the slots whose bits are set in `value` are free again.
+  };
+  static constexpr std::uint32_t kMappedRing = 1;
+  static constexpr std::uint32_t kCannotFetch = 2;
+
+  Type type{};
+  std::uint32_t slot = 0;
+  std::uint32_t value = 0;
+};
+static_assert(sizeof(Signal) == 12);
+
+// A word that shows whether the kernel lets another process read this one's memory (cma).
+struct ProcessProbe {
+  static ProcessProbe of_this_process();
+  Result<> check_readable() const;
+
+  std::uint64_t pid = 0;
+  std::uint64_t address = 0;
+  std::uint64_t word = 0;
+};
+
+struct LinkAddress {
+  struct Region {
+    std::uint64_t address = 0;
+    std::uint64_t bytes = 0;
+    SharedBuffer::Address shared{};
+    std::string key{};
+  };
+
+  static Result<LinkAddress> decode(std::string_view bytes);
+  [[nodiscard]] std::string encode() const;
+
+  std::string endpoint{};  // The library's own.
+  SharedBuffer::Address ring{};
+  ProcessProbe process{};
+  std::vector<Region> pool{};
+  std::string no_keys{};  // Why the regions lack the keys that were agreed on.
+};
+
+// Addresses and keys are sequences of fields: 64-bit little-endian words, and strings after their
+// length. A reader ignores what follows the fields that it knows.
+class FieldWriter {
+ public:
+  FieldWriter& operator()(std::uint64_t word);
+  FieldWriter& operator()(std::string_view text);
+
+  [[nodiscard]] const std::string& bytes() const { return bytes_; }
+
+ private:
+  std::string bytes_;
+};
+
+class FieldReader {
+ public:
+  explicit FieldReader(std::string_view bytes) : rest_(bytes) {}
+
+  FieldReader& operator()(std::uint64_t& word);
+  FieldReader& operator()(std::string& text);
+
+  // Whether every field so far was there.
+  [[nodiscard]] bool intact() const { return intact_; }
+
+ private:
+  std::string_view take(std::uint64_t bytes);
+
+  std::string_view rest_;
+  bool intact_ = true;
+};
+
+}  // namespace kvlane::transport
