@@ -13,10 +13,8 @@ function(kvlane_test part)
   add_executable(${part}_test ${sources})
   target_link_libraries(${part}_test PRIVATE
     $<IF:$<TARGET_EXISTS:kvlane_${part}>,kvlane_${part},kvlane_agent> kvlane_test_support)
-  # Those time real processes, and count the machine's shared files.
-  string(COMPARE EQUAL ${part} faults alone)
   gtest_discover_tests(${part}_test NO_PRETTY_VALUES DISCOVERY_MODE PRE_TEST
-    PROPERTIES LABELS ${part} RUN_SERIAL ${alone})
+    PROPERTIES LABELS ${part})
 endfunction()
 
 kvlane_test(core core_test.cc)

@@ -19,6 +19,8 @@ struct Signal {
     ring = 2,    // To the receiver: the ring's slot `slot` holds `value` bytes.
     chunk = 3,   // To the receiver: `value` bytes, which take up the window's slot `slot`.
     credit = 4,  // To the sender: the slots whose bits are set in `value` are free again.
+    ask = 5,     // To the sender: `value` bytes of its pool, from the address that follows.
+    answer = 6,  // To the receiver: the bytes for the ask with the same `slot`.
   };
   static constexpr std::uint32_t kMappedRing = 1;
   static constexpr std::uint32_t kCannotFetch = 2;

@@ -138,6 +138,7 @@ void Pulls::on_refuse(const Peer& peer, const Refuse& message) {
 
 void Pulls::on_peer_lost(const Peer& peer, const Error& error) {
   for (const ClaimId claim : claims_on(peer.id)) fail_leg(peer.id, claim, peer.blame(error));
+  stalls_.clear(peer.id);
 }
 
 void Pulls::fail_leg(PeerId peer, ClaimId claim, const Error& error) {

@@ -4,12 +4,14 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <sstream>
 #include <stdexcept>
+#include <thread>
 
 #include <fmt/core.h>
 
@@ -146,7 +148,14 @@ void Faults::TearDown() {
     for (pid_t& field : fields) in >> field;
     EXPECT_FALSE(pids.contains(fields.back())) << "a segment was left: " << line;
   }
-  EXPECT_THAT(list_shared_files(), testing::IsSubsetOf(shared_files_));
+  // Other tests run meanwhile. Our files name their process; UCX's don't, but last only a moment.
+  for (const std::string& name : list_shared_files()) {
+    const auto names = [&](pid_t pid) { return name.find(fmt::format("-{}-", pid)) != name.npos; };
+    if (name.starts_with("ucx") ? shared_files_.contains(name) : std::ranges::none_of(pids, names))
+      continue;
+    std::this_thread::sleep_for(std::chrono::seconds(1));
+    EXPECT_FALSE(list_shared_files().contains(name)) << "a file was left: " << name;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Routes, Faults, testing::ValuesIn(routes()),

@@ -334,8 +334,10 @@ TEST_F(Protocol, OnlyTheRanksThatAreNeededMustAnswer) {
 }
 
 TEST_F(Protocol, APeerThatBreaksTheProtocolLosesOnlyItsConnection) {
-  const protocol::Hello hello{
-      .wanted_incarnation = 1, .peer_timeout_ms = 1000, .cache = decode_.local->description};
+  const protocol::Hello hello{.wanted_incarnation = 1,
+                              .peer_timeout_ms = 1000,
+                              .transports = {"test"},
+                              .cache = decode_.local->description};
   const protocol::UsePlan plan{must(Plan::make(prefill_.local->description, *decode_.local))};
   protocol::Hello no_layers = hello;
   no_layers.cache.layers.clear();

@@ -1,8 +1,10 @@
-// Signals and chunks are active messages, and reads are gets.
+// Signals and chunks are active messages, and reads are gets. Over TCP a read is an ask and its
+// answer: UCX would emulate the get, and abort the pool's process if the reader had just gone.
 #include "transport/ucx/worker.h"
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "core/error.h"
 
@@ -107,10 +109,13 @@ class Worker final : public Endpoint {
     KVLANE_TRY(check(ucp_rkey_pack(context_.get(), handle, &packed, &bytes), "can't make a key"));
     std::string key(static_cast<const char*>(packed), bytes);
     ucp_rkey_buffer_release(packed);
+    exposed_[reinterpret_cast<std::uintptr_t>(memory.bytes().data())] = &memory;
     return key;
   }
 
   Result<> add_key(std::string_view key) override {
+    if (context_.on_gpu() && asks())
+      return kvlane::fail(ErrorKind::unsupported, "TCP can't read into a GPU's memory");
     ucp_rkey_h unpacked = nullptr;
     KVLANE_TRY(check(ucp_ep_rkey_unpack(endpoint_, padded(key).data(), &unpacked),
                      "can't use the peer's key"));
@@ -161,8 +166,57 @@ class Worker final : public Endpoint {
       signal.value = static_cast<std::uint32_t>(bytes);
       return announce({signal, data}) ? UCS_INPROGRESS : UCS_OK;
     }
-    deliver(signal, {static_cast<const std::byte*>(data), bytes});
+    const std::span body(static_cast<const std::byte*>(data), bytes);
+    if (signal.type == Signal::Type::ask) {
+      answer(signal, body);
+    } else if (signal.type == Signal::Type::answer) {
+      on_answer(signal, body);
+    } else {
+      deliver(signal, body);
+    }
     return UCS_OK;
+  }
+
+  void ask(Operation& read) {
+    auto place = std::make_shared<std::uint64_t>(read.transfers[0].run.there);
+    const auto bytes = static_cast<std::uint32_t>(read.transfers[0].run.bytes);
+    asked_[++asks_] = &read;
+    post(add({.kind = Operation::Kind::signal,
+              .signal = {Signal::Type::ask, asks_, bytes},
+              .bytes = std::as_writable_bytes(std::span(place.get(), 1)),
+              .push = true,
+              .keep = place}));
+  }
+
+  void answer(const Signal& ask, std::span<const std::byte> place) {
+    if (!usable()) return;
+    std::uint64_t address = 0;
+    if (place.size() == sizeof address) std::memcpy(&address, place.data(), sizeof address);
+    auto region = exposed_.upper_bound(address);
+    if (region == exposed_.begin() || ask.value > kSlotBytes ||
+        address - (--region)->first > region->second->bytes().size() ||
+        address - region->first + ask.value > region->second->bytes().size()) {
+      return fail({ErrorKind::corrupt, "the peer asked for bytes outside the cache"});
+    }
+    post(add({.kind = Operation::Kind::signal,
+              .signal = {Signal::Type::answer, ask.slot, ask.value},
+              .memory = region->second,
+              .bytes = region->second->bytes().subspan(address - region->first, ask.value),
+              .push = true}));
+  }
+
+  void on_answer(const Signal& answer, std::span<const std::byte> bytes) {
+    const auto found = asked_.find(answer.slot);
+    if (found == asked_.end() || found->second->transfers[0].run.bytes != bytes.size())
+      return fail({ErrorKind::corrupt, "the peer sent bytes that weren't asked for"});
+    Operation& read = *asked_.extract(found).mapped();
+    std::ranges::copy(bytes, read.transfers[0].run.here);
+    complete(read, {});
+  }
+
+  void drop_asks() {
+    for (const auto& [number, read] : std::exchange(asked_, {}))
+      complete(*read, link_status(UCS_ERR_CANCELED));
   }
 
   Result<ucp_request_param_t> params_for(Operation& operation) {
@@ -217,12 +271,18 @@ class Worker final : public Endpoint {
   }
 
   // TCP can only emulate a fetch, at the price of a round trip and a copy.
-  bool on_one_tcp() {
+  bool on_one_tcp() { return asks() && route_.find('+') == std::string::npos; }
+
+  bool asks() {
     if (route_.empty()) route_ = traits().route;
-    return route_.starts_with("tcp/") && route_.find('+') == std::string::npos;
+    return route_.starts_with("tcp/");
   }
 
   bool post(Operation& operation) override {
+    if (operation.kind == Operation::Kind::read && asks()) {
+      ask(operation);
+      return true;
+    }
     auto params = params_for(operation);
     if (!params) {
       complete(operation, params.error());
@@ -232,7 +292,12 @@ class Worker final : public Endpoint {
     return true;
   }
 
-  bool poll() override { return ucp_worker_progress(worker_) != 0; }
+  bool poll() override {
+    const bool any = ucp_worker_progress(worker_) != 0;
+    if (!usable()) drop_asks();
+    return any;
+  }
+
   bool arm() override { return ucp_worker_arm(worker_) == UCS_OK; }
 
   void abort(const std::deque<Announced>& unfetched) override {
@@ -248,6 +313,9 @@ class Worker final : public Endpoint {
   Settings peer_{};
   std::string route_;
   std::vector<ucp_rkey_h> keys_;
+  std::map<std::uintptr_t, Memory*> exposed_;  // By their addresses.
+  std::map<std::uint32_t, Operation*> asked_;
+  std::uint32_t asks_ = 0;
 };
 
 }  // namespace
