@@ -82,8 +82,6 @@ class LinkSender final : public LinkEnd<Sender> {
       if ((signal.value & Signal::kMappedRing) == 0) ring_.reset();
       push_ = (signal.value & Signal::kCannotFetch) != 0;
       free_slots_ = all_slots();
-      // A receiver that only reads would never hear otherwise that the link is up.
-      if (terms_.map || terms_.read) endpoint_.send({});
     } else if (signal.type == Signal::Type::credit) {
       free_slots_ |= signal.value & all_slots();
     }

@@ -213,6 +213,7 @@ class FabricEndpoint final : public Endpoint {
   }
 
   Posted post_read(Rail& rail, std::span<const Transfer> transfers, Request& request) {
+    request.rail = &rail;
     std::array<iovec, kMostRuns> here{};
     std::array<void*, kMostRuns> descriptors{};
     std::array<fi_rma_iov, kMostRuns> there{};
@@ -347,7 +348,15 @@ class FabricEndpoint final : public Endpoint {
 
   // A peer that still reads a slot finds another chunk there, which is not for its claim. Our own
   // reads can't be cancelled: they complete, or end with the endpoint.
-  void abort(const std::deque<Announced>& /*unfetched*/) override { take_back(~0U); }
+  void abort(const std::deque<Announced>& /*unfetched*/) override {
+    take_back(~0U);
+    // 1.17's tcp crashes if it is closed in the middle of a read, but not if the connection ends.
+    for (const Rail& rail : connected_) {
+      const auto reads = [&](const Request& one) { return one.operation && one.rail == &rail; };
+      if (std::ranges::none_of(requests_, reads) || !rail.port->cut()) continue;
+      for (std::size_t i = 0; i < 4 * kRequests; ++i) poll_queue(rail.port->queue());
+    }
+  }
 
   static constexpr std::size_t kRequests = kMostSends + kMostReceives;
 

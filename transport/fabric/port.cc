@@ -2,10 +2,12 @@
 
 #include <netinet/in.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
+#include <filesystem>
 #include <map>
 #include <mutex>
 
@@ -25,11 +27,19 @@ constexpr int kSharedMemoryPermitted = 11;            // FI_OPT_SHARED_MEMORY_PE
 constexpr int kEfaEmulatedRead = -(0xefa << 16) + 1;  // FI_OPT_EFA_EMULATED_READ
 
 constexpr std::string_view kShmScheme = "fi_ns://";
+constexpr std::string_view kShmNames = "fi_ns://kvlane-";
 
 // shm's own names are made of the process id, which two containers with one /dev/shm may share.
 std::string shm_prefix() {
-  return fmt::format("{}kvlane-{:x}-{}-", kShmScheme, ProcessProbe::of_this_process().word,
-                     getpid());
+  return fmt::format("{}{:x}-{}-", kShmNames, ProcessProbe::of_this_process().word, getpid());
+}
+
+// Empty unless it is a socket with such an address.
+std::string name_of(int socket, decltype(getsockname)& ask) {
+  sockaddr_storage address{};
+  socklen_t bytes = sizeof address;
+  if (ask(socket, reinterpret_cast<sockaddr*>(&address), &bytes) != 0) return "";
+  return {reinterpret_cast<const char*>(&address), bytes};
 }
 
 }  // namespace
@@ -165,12 +175,30 @@ Result<> Port::connect(std::string_view address) {
       inserted == 0 ? -FI_EADDRNOTAVAIL : inserted,
       fmt::format("can't reach the peer from {}", provider().route())));
   peer_ = peer;
+  peer_name_ = std::move(name);
   return {};
 }
 
-// The peer has mapped shm's file by now, and a process that is killed would leave it behind.
+// Each end has mapped the other's file by now, and a process that is killed would leave its own.
 void Port::heard_from_peer() {
-  if (!std::exchange(heard_, true) && is_shm()) shm_unlink(name_.c_str() + kShmScheme.size());
+  if (std::exchange(heard_, true) || !is_shm()) return;
+  for (const std::string& name : {name_, peer_name_}) {
+    if (name.starts_with(kShmNames)) shm_unlink(name.c_str() + kShmScheme.size());
+  }
+}
+
+// libfabric has no call for this, so the sockets are found by the two addresses that only this
+// link has.
+bool Port::cut() const {
+  if (provider().core() != "tcp") return false;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+    const int socket = static_cast<int>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
+    const std::string there = name_of(socket, getpeername);
+    if (!there.empty() && (there == peer_name_ || name_of(socket, getsockname) == name_))
+      shutdown(socket, SHUT_RDWR);
+  }
+  return true;
 }
 
 bool Port::arm() const {

@@ -38,6 +38,8 @@ class Port {
   [[nodiscard]] fi_addr_t peer() const { return peer_; }
   // To be called once a message has come.
   void heard_from_peer();
+  // Shuts down its TCP connections, and returns whether it has such.
+  bool cut() const;
 
  private:
   struct Objects {
@@ -62,6 +64,7 @@ class Port {
   std::shared_ptr<Objects> local_peer_;
   int descriptor_ = -1;
   std::string name_;
+  std::string peer_name_;
   fi_addr_t peer_ = FI_ADDR_NOTAVAIL;
   bool heard_ = false;
 };
