@@ -33,7 +33,9 @@ class Host:
         return process
 
     def start(self, *command):
-        return self.spawn("nsenter", "--net", f"--target={self.holder.pid}", *command)
+        # UCX looks for devices in /sys, which shows those of the namespace that mounted it.
+        own_sys = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sys /sys && exec "$@"', "-"]
+        return self.spawn("nsenter", "--net", f"--target={self.holder.pid}", *own_sys, *command)
 
     def run(self, *command):
         process = self.start(*command)

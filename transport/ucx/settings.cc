@@ -120,7 +120,8 @@ Result<Settings> configure(ucp_config_t* config, const Options& options) {
     return true;
   }();
   KVLANE_TRY(set_devices(config, options));
-  if (!options.shared_memory) KVLANE_TRY(set_default(config, "TLS", "^sm"));
+  // posix needs the right to trace the peer, and without it UCX fails the link.
+  KVLANE_TRY(set_default(config, "TLS", options.shared_memory ? "^posix" : "^sm"));
   // Endpoints report errors, and without this UCX then drops shared memory without a word.
   KVLANE_TRY(set_default(config, "MM_ERROR_HANDLING", "y"));
   // The queue's buffers are paid for by every link, and chunks hardly ever use them.

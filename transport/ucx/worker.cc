@@ -2,6 +2,8 @@
 // answer: UCX would emulate the get, and abort the pool's process if the reader had just gone.
 #include "transport/ucx/worker.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <map>
@@ -55,14 +57,12 @@ class Worker final : public Endpoint {
     };
     KVLANE_TRY(check(ucp_worker_set_am_recv_handler(worker, &handler), "can't receive messages"));
 
-    ucp_address_t* address = nullptr;
-    std::size_t address_bytes = 0;
-    KVLANE_TRY(check(ucp_worker_get_address(worker, &address, &address_bytes), "no address"));
     const Settings& own = context_.settings();
-    address_ = FieldWriter()(own.version)(own.tcp_send_bytes)(own.tcp_receive_bytes)(
-                   {reinterpret_cast<const char*>(address), address_bytes})
-                   .bytes();
-    ucp_worker_release_address(worker, address);
+    KVLANE_ASSIGN(const std::string whole, worker_address(0));
+    address_ =
+        FieldWriter()(own.version)(own.tcp_send_bytes)(own.tcp_receive_bytes)(whole)(geteuid())(
+            getegid())(worker_address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY).value_or(""))
+            .bytes();
     return {};
   }
 
@@ -124,10 +124,26 @@ class Worker final : public Endpoint {
   }
 
  private:
+  Result<std::string> worker_address(std::uint32_t flags) const {
+    ucp_worker_attr_t found{};
+    found.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS;
+    found.address_flags = flags;
+    KVLANE_TRY(check(ucp_worker_query(worker_, &found), "no address"));
+    std::string address(reinterpret_cast<const char*>(found.address), found.address_length);
+    ucp_worker_release_address(worker_, found.address);
+    return address;
+  }
+
   Result<> reach(std::string_view address) override {
     std::string worker;
+    std::string by_network;
+    std::uint64_t user = 0;
+    std::uint64_t group = 0;
     FieldReader reader(address);
-    reader(peer_.version)(peer_.tcp_send_bytes)(peer_.tcp_receive_bytes)(worker);
+    reader(peer_.version)(peer_.tcp_send_bytes)(peer_.tcp_receive_bytes)(
+        worker)(user)(group)(by_network);
+    // UCX would take another user's shared memory, and fail on being refused it.
+    if (user != geteuid() && group != getegid() && !by_network.empty()) worker = by_network;
     // A worker address starts with its format's number, and UCX aborts on one that it doesn't know.
     if (!reader.intact() || worker.empty() || (worker.front() & 0x0F) > 1)
       return Error{ErrorKind::corrupt, "the peer's UCX address is malformed"};
