@@ -96,8 +96,10 @@ def test_without_root(remote, capfd, transport, options, reader, route, warning)
 @pytest.mark.skipif("ucx" not in TRANSPORTS, reason="this build has no UCX")
 def test_where_cma_is_forbidden_direct_falls_back(remote, capfd):
     options = {"user": USER, "path": "direct", "transport": "ucx"}
-    assert hand_off(remote(seed=1, **options), remote(**options)) == "ucx shared memory"
-    assert "not direct: can't read the peer's memory by cma" in capfd.readouterr().err
+    route = hand_off(remote(seed=1, **options), remote(**options))
+    # UCX may notice that by itself, and read through its queue.
+    packed = "not direct: can't read the peer's memory by cma" in capfd.readouterr().err
+    assert route == ("ucx shared memory" if packed else "ucx sysv/memory direct")
 
 
 @both_libraries

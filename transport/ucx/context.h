@@ -40,24 +40,18 @@ class Context final : public Backend {
   Result<ucp_mem_h> handle_of(Memory& memory);
 
   [[nodiscard]] bool on_gpu() const { return on_gpu_; }
-  // The user has named several devices, so even TCP should stripe its chunks over them.
-  [[nodiscard]] bool has_rails() const { return rails_; }
   // UCX knows CUDA, and the kernel lets RDMA cards reach a GPU's memory.
   [[nodiscard]] bool has_gpu_direct() const;
 
  private:
   Context(ucp_context_h context, const Settings& settings, const Options& options)
-      : context_(context),
-        settings_(settings),
-        on_gpu_(options.device.kind == DeviceKind::cuda),
-        rails_(options.devices.size() > 1) {}
+      : context_(context), settings_(settings), on_gpu_(options.device.kind == DeviceKind::cuda) {}
 
   [[nodiscard]] bool knows_cuda() const;
 
   ucp_context_h context_;
   Settings settings_;
   bool on_gpu_;
-  bool rails_;
 };
 
 }  // namespace kvlane::transport::ucx

@@ -87,6 +87,7 @@ Result<> set_devices(ucp_config_t* config, const Options& options) {
   if (options.devices.size() == 1) return {};
   const std::string rails = std::to_string(options.devices.size());
   if (loaded_version() >= 1014) KVLANE_TRY(set_default(config, "MAX_RMA_RAILS", rails));
+  KVLANE_TRY(set_default(config, "MAX_EAGER_RAILS", rails));  // TCP's.
   return set_default(config, "MAX_RNDV_RAILS", rails);
 }
 
@@ -99,12 +100,14 @@ std::optional<std::uint64_t> size_variable(std::string_view name) {
 
 // A chunk is one segment, sent straight from its slot and inserted straight from UCX's buffer.
 // UCX won't send larger segments than it can receive, so each default yields to the other setting.
-Result<Settings> set_tcp_segments(ucp_config_t* config) {
+// Several devices take turns by segment, so then a chunk is eight.
+Result<Settings> set_tcp_segments(ucp_config_t* config, bool rails) {
   constexpr std::uint64_t kWanted = kSlotBytes + 1024;
+  const std::uint64_t send = rails ? kSlotBytes / 8 + 1024 : kWanted;
   const auto receive = size_variable("TCP_RX_SEG_SIZE");
   Settings settings{.version = loaded_version()};
   settings.tcp_send_bytes =
-      size_variable("TCP_TX_SEG_SIZE").value_or(std::min(kWanted, receive.value_or(kWanted)));
+      size_variable("TCP_TX_SEG_SIZE").value_or(std::min(send, receive.value_or(send)));
   settings.tcp_receive_bytes = receive.value_or(std::max(kWanted, settings.tcp_send_bytes));
   KVLANE_TRY(set_default(config, "TCP_TX_SEG_SIZE", std::to_string(settings.tcp_send_bytes)));
   KVLANE_TRY(set_default(config, "TCP_RX_SEG_SIZE", std::to_string(settings.tcp_receive_bytes)));
@@ -132,7 +135,7 @@ Result<Settings> configure(ucp_config_t* config, const Options& options) {
   KVLANE_TRY(set_default(config, "KEEPALIVE_INTERVAL", "inf"));
   // Only our own operations then write to our slots, so destroying a worker stops all writes.
   KVLANE_TRY(set_default(config, "RNDV_SCHEME", "get_zcopy"));
-  return set_tcp_segments(config);
+  return set_tcp_segments(config, options.devices.size() > 1);
 }
 
 }  // namespace kvlane::transport::ucx

@@ -22,6 +22,11 @@ Result<> link_status(ucs_status_t status) {
   return check(status, "the link failed", ErrorKind::peer_lost);
 }
 
+void join(std::string& devices, const std::string& device) {
+  if (fmt::format("+{}+", devices).find(fmt::format("+{}+", device)) == std::string::npos)
+    devices += devices.empty() ? device : fmt::format("+{}", device);
+}
+
 class Worker final : public Endpoint {
  public:
   Worker(Context& context, Staging& staging)
@@ -70,23 +75,21 @@ class Worker final : public Endpoint {
   [[nodiscard]] int descriptor() const override { return descriptor_; }
 
   [[nodiscard]] Traits traits() const override {
-    std::string messages;
     std::string reads;
+    std::string segments;
     // "#  lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#0 am"
     for (const auto& words : printed_words([&](FILE* to) { ucp_ep_print_info(endpoint_, to); })) {
       if (words.size() < 3 || !words[1].starts_with("lane[")) continue;
       const std::size_t begin = words[2].find(':') + 1;
       const std::string device = words[2].substr(begin, words[2].rfind('.') - begin);
       for (const std::string& use : words) {
-        if (use == "am") messages = device;
-        if (use.starts_with("rma_bw") && reads.find(device) == std::string::npos)
-          reads += (reads.empty() ? "" : "+") + device;
+        if (use.starts_with("rma_bw")) join(reads, device);
+        if (use == "am" || use.starts_with("am_bw")) join(segments, device);
       }
     }
     const auto reads_by = [&](const char* kind) { return reads.find(kind) != std::string::npos; };
     const bool rdma = reads_by("rc_") || reads_by("dc_");
-    const bool one_tcp = messages.starts_with("tcp/") && !context_.has_rails();
-    return {.route = one_tcp || reads.empty() ? messages : reads,
+    return {.route = reads.empty() || reads.starts_with("tcp/") ? segments : reads,
             .hardware = rdma || (context_.on_gpu() && reads_by("cuda_ipc/")),
             .device_memory = rdma && context_.has_gpu_direct(),
             .cma = reads_by("cma/")};
