@@ -117,7 +117,7 @@ class Worker final : public Endpoint {
   }
 
   Result<> add_key(std::string_view key) override {
-    if (context_.on_gpu() && asks())
+    if (context_.on_gpu() && on_tcp())
       return kvlane::fail(ErrorKind::unsupported, "TCP can't read into a GPU's memory");
     ucp_rkey_h unpacked = nullptr;
     KVLANE_TRY(check(ucp_ep_rkey_unpack(endpoint_, padded(key).data(), &unpacked),
@@ -283,22 +283,20 @@ class Worker final : public Endpoint {
       params.flags = UCP_EP_CLOSE_FLAG_FORCE;
       return ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &params);
     }
-    const bool eager = bytes.empty() || operation.push || (!operation.own_memory && on_one_tcp());
+    const bool eager = bytes.empty() || operation.push || (!operation.own_memory && on_tcp());
     params.flags = eager ? UCP_AM_SEND_FLAG_EAGER : UCP_AM_SEND_FLAG_RNDV;
     return ucp_am_send_nbx(endpoint_, kMessageId, &operation.signal, sizeof(Signal), bytes.data(),
                            bytes.size(), &params);
   }
 
   // TCP can only emulate a fetch, at the price of a round trip and a copy.
-  bool on_one_tcp() { return asks() && route_.find('+') == std::string::npos; }
-
-  bool asks() {
+  bool on_tcp() {
     if (route_.empty()) route_ = traits().route;
     return route_.starts_with("tcp/");
   }
 
   bool post(Operation& operation) override {
-    if (operation.kind == Operation::Kind::read && asks()) {
+    if (operation.kind == Operation::Kind::read && on_tcp()) {
       ask(operation);
       return true;
     }
