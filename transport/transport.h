@@ -14,8 +14,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/system_report.h"
 #include "kvlane/result.h"
-#include "kvlane/system.h"
 #include "kvlane/tensor.h"
 #include "memory/shared_buffer.h"
 

@@ -7,6 +7,6 @@
 #include "kvlane/cache.h"
 #include "kvlane/handles.h"
 #include "kvlane/result.h"
-#include "kvlane/system.h"
 #include "kvlane/tensor.h"
+#include "kvlane/version.h"
 #include "kvlane/weights.h"

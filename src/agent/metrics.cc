@@ -10,7 +10,7 @@
 #include <prometheus/text_serializer.h>
 
 #include "core/error.h"
-#include "kvlane/system.h"
+#include "kvlane/version.h"
 
 namespace kvlane {
 namespace {

@@ -1,4 +1,4 @@
-#include "kvlane/system.h"
+#include "agent/system.h"
 
 #include <fmt/core.h>
 
@@ -7,6 +7,7 @@
 #include "core/thread.h"
 #include "device/gpu.h"
 #include "kernels/copy.h"
+#include "kvlane/version.h"
 #include "protocol/message.h"
 #include "protocol/secret.h"
 #include "transport/transport.h"

@@ -6,8 +6,8 @@
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
 
+#include "agent/system.h"
 #include "core/text.h"
-#include "kvlane/system.h"
 
 namespace kvlane::cli {
 namespace {

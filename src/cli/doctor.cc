@@ -3,11 +3,11 @@
 
 #include <string_view>
 
+#include "agent/system.h"
 #include "cli/commands.h"
 #include "cli/process_pair.h"
 #include "core/error.h"
 #include "core/text.h"
-#include "kvlane/system.h"
 
 namespace kvlane::cli {
 namespace {

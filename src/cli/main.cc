@@ -10,7 +10,7 @@
 #include "cli/geometry.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
-#include "kvlane/system.h"
+#include "kvlane/version.h"
 #include "server/serve.h"
 
 namespace kvlane::cli {

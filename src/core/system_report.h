@@ -1,17 +1,13 @@
-// What this build and this machine offer.
+// What this build and this machine offer, in words for people.
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "kvlane/result.h"
 
 namespace kvlane {
 
-std::string_view version();
-
-// The strings are for people to read; their wording may change.
 struct SystemReport {
   struct Library {
     std::string name;
@@ -26,7 +22,5 @@ struct SystemReport {
   std::vector<Transport> transports;
   std::vector<std::string> devices;  // Where a cache may live.
 };
-
-SystemReport inspect_system();
 
 }  // namespace kvlane
