@@ -41,6 +41,14 @@ struct Walk {
   Tile tile{};
 };
 
+// Stretches of equal length. Row i is at base + i * stride, or with a table at table[i] * stride.
+struct Rows {
+  std::byte* base = nullptr;
+  std::int64_t count = 1;
+  std::int64_t stride_bytes = 0;
+  const std::int64_t* table = nullptr;
+};
+
 // Steps through consecutive walks run by run. It must not be read past their end.
 class Cursor {
  public:
@@ -50,19 +58,28 @@ class Cursor {
   [[nodiscard]] std::byte* data() const { return run_ + consumed_; }
   [[nodiscard]] std::int64_t contiguous() const { return run_bytes_ - consumed_; }
 
-  // How many stretches of `bytes`, which is at most contiguous(), follow at equal distances.
-  [[nodiscard]] Axis repeats(std::int64_t bytes) const {
-    if (contiguous() != bytes) return {contiguous() / bytes, bytes};
-    if (consumed_ != 0 || walk_->tile.depth == 0) return {};
-    const Axis& loop = walk_->tile.loops[0];
-    return {loop.count - counters_[0], loop.stride_bytes};
+  // The stretches of `bytes`, which is at most contiguous(), that follow in one pattern.
+  [[nodiscard]] Rows rows(std::int64_t bytes) const {
+    if (contiguous() != bytes) return {data(), contiguous() / bytes, bytes};
+    if (consumed_ != 0) return {data()};
+    if (walk_->tile.depth != 0) {
+      const Axis& loop = walk_->tile.loops[0];
+      return {data(), loop.count - counters_[0], loop.stride_bytes};
+    }
+    if (walk_->tiles_per_block != 1) return {data()};
+    return {walk_->base, tiles_left_, walk_->block_stride_bytes, walk_->blocks + block_};
   }
 
   // Moves on past `count` of those.
   void advance(std::int64_t bytes, std::int64_t count) {
     if (contiguous() != bytes) return advance(bytes * count);
-    counters_[0] += count - 1;
-    run_ += (count - 1) * walk_->tile.loops[0].stride_bytes;
+    if (walk_->tile.depth != 0) {
+      counters_[0] += count - 1;
+      run_ += (count - 1) * walk_->tile.loops[0].stride_bytes;
+    } else {
+      tiles_left_ -= count - 1;
+      block_ += count - 1;
+    }
     advance(bytes);
   }
 

@@ -13,7 +13,8 @@ namespace {
 // Prefetching doesn't reach into the next batch, so a batch is long; it still fits the L1 cache.
 constexpr std::size_t kBatchRuns = 256;
 
-// Short runs are taken together as rows, up to this many bytes; that is also how far they prefetch.
+// Short runs are taken together as rows. Those at equal distances go up to this many bytes, which
+// is also how far they prefetch.
 constexpr std::int64_t kRowsBytes = 4096;
 
 // The rows of `length` that come next on both sides, or else a run of no bytes.
@@ -21,12 +22,15 @@ cpu::Run find_rows(const Cursor& src, const Cursor& dst, std::int64_t at, std::i
                    std::int64_t left) {
   if (length > kRowsBytes / 4 || length % cpu::kLineBytes != 0 || at % cpu::kWordBytes != 0)
     return {};
-  const Axis from = src.repeats(length);
-  const Axis to = dst.repeats(length);
+  const Rows from = src.rows(length);
+  const Rows to = dst.rows(length);
   if (from.count == 1 || to.count == 1) return {};
-  const std::int64_t rows = std::min({from.count, to.count, std::min(left, kRowsBytes) / length});
-  return {src.data(),        dst.data(),     at, at + rows * length, length,
-          from.stride_bytes, to.stride_bytes};
+  const std::int64_t most = from.table || to.table ? left : std::min(left, kRowsBytes);
+  const std::int64_t rows = std::min({from.count, to.count, most / length});
+  // Too few to prefetch among themselves.
+  if ((from.table || to.table) && rows * length < 2 * kRowsBytes) return {};
+  return {from.base,       to.base,    at,      at + rows * length, length, from.stride_bytes,
+          to.stride_bytes, from.table, to.table};
 }
 
 void transfer(Cursor src, Cursor dst, std::int64_t bytes, Stores stores, cpu::RunningSum* sum) {
@@ -48,7 +52,7 @@ void transfer(Cursor src, Cursor dst, std::int64_t bytes, Stores stores, cpu::Ru
     if (count != 0 && src.data() == src_end && dst.data() == dst_end) {
       batch[count - 1].end += length;
     } else {
-      batch[count++] = {src.data(), dst.data(), at, at + length, 0, 0, 0};
+      batch[count++] = {src.data(), dst.data(), at, at + length, 0, 0, 0, nullptr, nullptr};
     }
     src_end = src.data() + length;
     dst_end = dst.data() + length;

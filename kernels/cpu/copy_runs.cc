@@ -100,6 +100,15 @@ HWY_INLINE Piece next_piece(const Run& run, std::int64_t at, std::int64_t end, c
           ahead->src + (target - ahead->begin), ahead->dst + (target - ahead->begin)};
 }
 
+// A plain prefetch leaves the line in another core's cache too, and the store must then ask again.
+HWY_INLINE void prefetch_to_write(const std::byte* line) {
+#if HWY_ARCH_X86
+  asm volatile("prefetchw (%0)" : : "r"(line));
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 // Copies whole lines, and prefetches as many.
 template <bool kSum, bool kStream>
 HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, const Piece& piece, Vector& keys,
@@ -107,7 +116,7 @@ HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, const Piece& pi
   const auto step = static_cast<std::int64_t>(hn::Lanes(Words())) * kWordBytes;
   for (std::int64_t line = 0; line < piece.bytes; line += kLineBytes) {
     hwy::Prefetch(piece.src_ahead + line);
-    if constexpr (!kStream) hwy::Prefetch(piece.dst_ahead + line);
+    if constexpr (!kStream) prefetch_to_write(piece.dst_ahead + line);
     for (std::int64_t lane = 0; lane < kLineBytes; lane += step) {
       const Vector data = load(Words(), src + line + lane);
       if constexpr (kStream) {
@@ -120,7 +129,7 @@ HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, const Piece& pi
   }
 }
 
-// Each row prefetches the same row of `next`.
+// Each row prefetches the same row of `next`, or with a table a later one of its own run.
 template <bool kSum>
 HWY_INLINE void copy_rows(const Run& run, const Run& next, Stores stores, RunningSum* sum,
                           Vector& words, Vector& products) {
@@ -133,14 +142,26 @@ HWY_INLINE void copy_rows(const Run& run, const Run& next, Stores stores, Runnin
   const bool stream = stores == Stores::streaming &&
                       (reinterpret_cast<std::intptr_t>(run.dst) | run.dst_stride) % kLineBytes == 0;
   const Run rows = run;  // A copy, which the stores can't be taken to change.
-  const Piece first{run.row_bytes, next.src, next.dst};
-  for (std::int64_t at = rows.begin, src = 0, dst = 0; at < rows.end;
-       at += rows.row_bytes, src += rows.src_stride, dst += rows.dst_stride) {
-    const Piece piece{first.bytes, first.src_ahead + src, first.dst_ahead + dst};
+  const std::int64_t count = (rows.end - rows.begin) / rows.row_bytes;
+  const bool listed = rows.src_table != nullptr || rows.dst_table != nullptr;
+  const std::int64_t lead = listed ? kPrefetchBytes / rows.row_bytes : 0;
+  const std::byte* src_ahead = listed ? rows.src : next.src;
+  const std::byte* dst_ahead = listed ? rows.dst : next.dst;
+  const auto src_at = [&](std::int64_t row) {
+    return (rows.src_table ? rows.src_table[row] : row) * rows.src_stride;
+  };
+  const auto dst_at = [&](std::int64_t row) {
+    return (rows.dst_table ? rows.dst_table[row] : row) * rows.dst_stride;
+  };
+  for (std::int64_t row = 0; row < count; ++row) {
+    const std::int64_t later = std::min(row + lead, count - 1);
+    const Piece piece{rows.row_bytes, src_ahead + src_at(later), dst_ahead + dst_at(later)};
+    const std::byte* src = rows.src + src_at(row);
+    std::byte* dst = rows.dst + dst_at(row);
     if (stream) {
-      copy_lines<kSum, true>(rows.src + src, rows.dst + dst, piece, keys, words, products);
+      copy_lines<kSum, true>(src, dst, piece, keys, words, products);
     } else {
-      copy_lines<kSum, false>(rows.src + src, rows.dst + dst, piece, keys, words, products);
+      copy_lines<kSum, false>(src, dst, piece, keys, words, products);
     }
   }
 }

@@ -14,7 +14,8 @@ inline constexpr std::int64_t kLineBytes = 64;
 inline constexpr std::int64_t kWordBytes = 8;
 
 // Positions [begin, end) of a copy, which are contiguous on both sides. Or else, with `row_bytes`,
-// rows of whole lines at equal distances, of which the first begins at a whole word of the copy.
+// rows of whole lines, of which the first begins at a whole word of the copy. Those lie at equal
+// distances, or with a table at such multiples of them.
 struct Run {
   const std::byte* src;
   std::byte* dst;
@@ -23,6 +24,8 @@ struct Run {
   std::int64_t row_bytes;
   std::int64_t src_stride;
   std::int64_t dst_stride;
+  const std::int64_t* src_table;
+  const std::int64_t* dst_table;
 };
 
 // A checksum in the making. `chunk` is the copy's contiguous side, whichever that is.

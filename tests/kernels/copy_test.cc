@@ -57,12 +57,19 @@ struct Scattered {
     constexpr std::array<std::int64_t, 9> kRuns{1, 3, 8, 63, 64, 200, 256, 1100, 4096};
     const std::int64_t run = kRuns[random() % kRuns.size()];
     const auto gap = [&] { return random() % 2 == 0 ? 0 : between(0, 1, random) * 59 + 5; };
-    const Axis inner{between(1, 4, random), run + gap()};
-    const Axis outer{between(1, 3, random), inner.count * inner.stride_bytes + gap()};
-    Walk walk{.tiles_per_block = between(1, 3, random),
+    // Some have many blocks that are one run each.
+    const bool plain = run <= 256 && random() % 2 == 0;
+    const auto up_to = [&](std::int64_t most) { return plain ? 1 : between(1, most, random); };
+    const Axis inner{up_to(4), run + gap()};
+    const Axis outer{up_to(3), inner.count * inner.stride_bytes + gap()};
+    Walk walk{.tiles_per_block = up_to(3),
               .tile_stride_bytes = outer.count * outer.stride_bytes,
               .first_tile = between(0, 3, random),
-              .tiles = between(0, run < 100 ? 60 : 5, random),
+              .tiles = between(0,
+                               plain       ? 300
+                               : run < 100 ? 60
+                                           : 5,
+                               random),
               .tile = Tile::of(std::array{outer, inner, Axis{run, 1}}, 1)};
     walk.block_stride_bytes = walk.tiles_per_block * walk.tile_stride_bytes;
     const std::int64_t blocks = (walk.first_tile + walk.tiles) / walk.tiles_per_block + 1;
