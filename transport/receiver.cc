@@ -13,7 +13,7 @@ namespace kvlane::transport {
 namespace {
 
 // Long enough to be worth several threads, and short enough that other peers hardly wait.
-constexpr std::size_t kMappedReadBytes = std::size_t{16} << 20;
+constexpr std::size_t kMappedReadBytes = std::size_t{32} << 20;
 
 // Which of `regions`, in ascending order, holds `address`, and how many bytes from there on.
 template <class Regions, class Bounds>

@@ -45,10 +45,10 @@ std::size_t pack(const LocalCache& cache, const protocol::Chunk& chunk, std::spa
 }
 
 bool unpack(const LocalCache& cache, const protocol::Chunk& chunk, const ChunkHeader& header,
-            std::span<const std::byte> slot) {
+            std::span<const std::byte> slot, Stores stores) {
   return header.payload_sum == chunk.selection->scatter(cache, header.range.offset,
                                                         slot.subspan(sizeof header),
-                                                        header.payload_seed());
+                                                        header.payload_seed(), stores);
 }
 
 }  // namespace kvlane

@@ -36,6 +36,6 @@ std::size_t pack(const LocalCache& cache, const protocol::Chunk& chunk, std::spa
 
 // Inserts the payload and verifies it. Returns whether it was intact.
 bool unpack(const LocalCache& cache, const protocol::Chunk& chunk, const ChunkHeader& header,
-            std::span<const std::byte> slot);
+            std::span<const std::byte> slot, Stores stores = Stores::cached);
 
 }  // namespace kvlane

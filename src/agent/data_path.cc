@@ -1,7 +1,6 @@
 #include "agent/data_path.h"
 
 #include <algorithm>
-#include <chrono>
 #include <optional>
 #include <utility>
 
@@ -213,13 +212,12 @@ std::size_t DataPath::gather(PeerId peer, Link& link, const transport::Slot& slo
   const auto chunk = next_chunk(peer, link);
   if (!chunk) return 0;
   count(link, chunk->range.bytes);
-  const Stores stores = slot.shared ? link.stores.next() : Stores::cached;
-  const auto start = std::chrono::steady_clock::now();
-  const std::size_t bytes = pack(cache_, *chunk, slot.bytes, stores);
-  if (slot.shared && bytes == slot.bytes.size()) {
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    link.stores.record(taken.count());
-  }
+  std::size_t bytes = 0;
+  const auto write = [&](Stores stores) {
+    bytes = pack(cache_, *chunk, slot.bytes, stores);
+    return bytes;
+  };
+  slot.shared ? link.stores.write_with(write) : void(write(Stores::cached));
   step_([&](Node& node, Time) { node.end_gather(*chunk); });
   return bytes;
 }
@@ -240,11 +238,20 @@ void DataPath::insert(PeerId peer, std::span<const std::byte> bytes) {
       node.end_insert(ended, intact.value_or(false), route);
     });
   };
-  if (!device_) return end(*chunk, unpack(cache_, *chunk, *header, bytes), link.end->route());
-  device_->unpack(*chunk, *header, bytes,
-                  [end, chunk, route = link.end->route()](const Result<bool>& intact) {
-                    end(*chunk, intact, route);
-                  });
+  if (device_) {
+    return device_->unpack(*chunk, *header, bytes,
+                           [end, chunk, route = link.end->route()](const Result<bool>& intact) {
+                             end(*chunk, intact, route);
+                           });
+  }
+  bool intact = false;
+  const auto write = [&](Stores stores) {
+    intact = unpack(cache_, *chunk, *header, bytes, stores);
+    return bytes.size();
+  };
+  const bool small = stores_for(chunk->selection->bytes()) == Stores::cached;
+  small ? void(write(Stores::cached)) : link.stores.write_with(write);
+  end(*chunk, intact, link.end->route());
 }
 
 }  // namespace kvlane

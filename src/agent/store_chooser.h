@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <utility>
 
@@ -8,18 +9,29 @@
 
 namespace kvlane {
 
-// Picks the stores with which to fill a slot that another core will read.
+// Picks the stores with which to write chunks: into a slot that another core will read, or into a
+// cache.
 //
-// If the two cores share a cache, cached stores keep the chunk out of memory altogether. If they
-// don't, every line must first be won back from the reader, and streaming is over twice as fast.
-// Threads move, and a virtual machine hides where they are, so we time both and take the cheaper.
+// If two cores share a cache, cached stores keep a slot out of memory altogether. If they don't,
+// every line must first be won back from the reader, and streaming is over twice as fast. Into
+// memory, streaming is the faster on some processors and the slower on others. Threads move, and a
+// virtual machine hides where they are, so we time both and take the cheaper.
 class StoreChooser {
  public:
   [[nodiscard]] Stores next() const {
     return cached_ != (trial_left_ > 0) ? Stores::cached : Stores::streaming;
   }
 
-  // How long the chunk took that was filled as next() said. For chunks of equal size.
+  // Calls `write` with those. It returns how many bytes it wrote.
+  template <class Write>
+  void write_with(Write write) {
+    const auto start = std::chrono::steady_clock::now();
+    const auto bytes = static_cast<double>(write(next()));
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    if (bytes >= kLeastTimedBytes) record(taken.count() / bytes);
+  }
+
+  // How long a byte took, of a chunk that was written as next() said.
   void record(double seconds) {
     // The first chunks pay for page faults.
     if (++chunks_ < kTrialChunks) return;
@@ -42,6 +54,7 @@ class StoreChooser {
   static constexpr std::int64_t kTrialPeriod = 128;
   // Two laps of the ring: a kind shows its true cost only on slots that it has filled before.
   static constexpr std::int64_t kTrialChunks = 8;
+  static constexpr double kLeastTimedBytes = 100'000;
   static constexpr double kFarDearer = 1.5;
   static constexpr double kUnknown = 1e9;
 

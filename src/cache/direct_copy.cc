@@ -9,7 +9,7 @@ namespace kvlane {
 namespace {
 
 // A thread's share at a time. Waking a thread costs about as much as copying that.
-constexpr std::int64_t kSliceBytes = 512 << 10;
+constexpr std::int64_t kSliceBytes = 256 << 10;
 // Converted values pass through a buffer that stays in the core's own cache.
 constexpr std::int64_t kBufferBytes = 32 << 10;
 

@@ -121,10 +121,11 @@ Checksum Selection::gather(const LocalCache& cache, std::int64_t offset, std::sp
 }
 
 Checksum Selection::scatter(const LocalCache& cache, std::int64_t offset,
-                            std::span<const std::byte> chunk, std::uint64_t seed) const {
+                            std::span<const std::byte> chunk, std::uint64_t seed,
+                            Stores stores) const {
   if (conversion_.empty()) {
     return kvlane::scatter(chunk, walks_over(cache, offset, std::ssize(chunk)),
-                           offset - starts_[part_at(offset)], seed, stores_for(bytes()));
+                           offset - starts_[part_at(offset)], seed, stores);
   }
   convert_in_slices(Direction::scatter, cache, offset,
                     {const_cast<std::byte*>(chunk.data()), chunk.size()});

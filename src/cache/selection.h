@@ -46,7 +46,7 @@ class Selection {
   Checksum gather(const LocalCache& cache, std::int64_t offset, std::span<std::byte> chunk,
                   std::uint64_t seed, Stores stores) const;
   Checksum scatter(const LocalCache& cache, std::int64_t offset, std::span<const std::byte> chunk,
-                   std::uint64_t seed) const;
+                   std::uint64_t seed, Stores stores = Stores::cached) const;
 
   // What a GPU must do for either, where the chunk is in its memory.
   void add_moves(Direction direction, const LocalCache& cache, std::int64_t offset,
