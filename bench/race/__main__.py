@@ -1,0 +1,7 @@
+from .launch import relaunch
+
+relaunch()
+
+from .race import main  # noqa: E402
+
+main()
