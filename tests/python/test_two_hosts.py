@@ -76,7 +76,7 @@ def test_a_link_uses_every_device_that_is_named(hosts, transport, path):
     listener = prefill.start(*bench, "--listen=0.0.0.0:7100")
     assert "Waiting on" in listener.stderr.readline()
 
-    flags = ["--mib=16", "--block-size=64", "--rounds=1", "--json"]
+    flags = ["--mib=32", "--block-size=256", "--rounds=1", "--json"]
     (row,) = json.loads(decode.run(*bench, "--connect=10.0.0.1:7100", *flags))["results"]
 
     assert listener.wait(PATIENCE) == 0

@@ -32,17 +32,27 @@ class FabricBackend final : public Backend {
       if (memory.device().kind != DeviceKind::cpu && (provider.info->caps & FI_HMEM) == 0)
         return fail(ErrorKind::unsupported, "libfabric: {} can't reach a GPU's memory",
                     provider.route());
-      if (provider.needs(FI_MR_ENDPOINT)) continue;
+      if (provider.needs(FI_MR_ENDPOINT) || has_own_domains()) continue;
       KVLANE_ASSIGN(registered->regions.emplace_back(), domain->register_memory(memory, nullptr));
     }
     return registered;
   }
 
   Result<std::unique_ptr<Endpoint>> open_endpoint(Staging& staging) override {
-    return fabric::open_endpoint(*this, domains_, ports_, staging);
+    Domains domains = domains_;
+    for (auto& domain : domains) {
+      if (!has_own_domains()) break;
+      const Api& api = domain->api();
+      Info info(api.dupinfo(domain->provider().info.get()), api.freeinfo);
+      KVLANE_ASSIGN(domain, Domain::open(api, {std::move(info)}));
+    }
+    return fabric::open_endpoint(*this, domains, ports_, staging);
   }
 
  private:
+  // A tcp domain goes on using an endpoint that was closed while a peer was connecting to it.
+  [[nodiscard]] bool has_own_domains() const { return domains_[0]->provider().core() == "tcp"; }
+
   Domains domains_;
   PortRange ports_;
   bool named_;
@@ -121,8 +131,9 @@ Result<Owned<fid_mr>> Domain::register_memory(const Memory& memory, fid_ep* endp
     attributes.requested_key = secure_random() >> (65 - 8 * key_bytes);
     code = open_into(region, [&](auto to) { return fi_mr_regattr(get(), &attributes, 0, to); });
   }
-  if (code == 0 && endpoint != nullptr) code = fi_mr_bind(region.get(), &endpoint->fid, 0);
-  if (code == 0 && endpoint != nullptr) code = fi_mr_enable(region.get());
+  const bool binds = provider_.needs(FI_MR_ENDPOINT);
+  if (code == 0 && binds) code = fi_mr_bind(region.get(), &endpoint->fid, 0);
+  if (code == 0 && binds) code = fi_mr_enable(region.get());
   KVLANE_TRY(api_.check(code, fmt::format("can't register {}; check `ulimit -l`",
                                           format_bytes(std::ssize(memory.bytes())))));
   return region;

@@ -52,8 +52,8 @@ class Domain {
 // One for each device, all of one provider.
 using Domains = std::vector<std::shared_ptr<Domain>>;
 
-// A region for each domain. With FI_MR_ENDPOINT it has none, and each endpoint registers the memory
-// for itself.
+// A region for each domain. With FI_MR_ENDPOINT, or with a domain for each endpoint, it has none,
+// and each endpoint registers the memory for itself.
 struct Registered final : Registration {
   std::vector<Owned<fid_mr>> regions;
 };

@@ -213,7 +213,6 @@ class FabricEndpoint final : public Endpoint {
   }
 
   Posted post_read(Rail& rail, std::span<const Transfer> transfers, Request& request) {
-    request.rail = &rail;
     std::array<iovec, kMostRuns> here{};
     std::array<void*, kMostRuns> descriptors{};
     std::array<fi_rma_iov, kMostRuns> there{};
@@ -350,10 +349,10 @@ class FabricEndpoint final : public Endpoint {
   // reads can't be cancelled: they complete, or end with the endpoint.
   void abort(const std::deque<Announced>& /*unfetched*/) override {
     take_back(~0U);
-    // 1.17's tcp crashes if it is closed in the middle of a read, but not if the connection ends.
+    // If tcp is closed in the middle of a read, 1.17 crashes, and in the middle of accepting, it
+    // leaks the socket. It copes with a connection that ends.
     for (const Rail& rail : connected_) {
-      const auto reads = [&](const Request& one) { return one.operation && one.rail == &rail; };
-      if (std::ranges::none_of(requests_, reads) || !rail.port->cut()) continue;
+      if (!rail.port->cut()) continue;
       for (std::size_t i = 0; i < 4 * kRequests; ++i) poll_queue(rail.port->queue());
     }
   }

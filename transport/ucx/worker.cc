@@ -9,6 +9,7 @@
 #include <map>
 
 #include "core/error.h"
+#include "transport/ucx/lanes.h"
 
 namespace kvlane::transport::ucx {
 namespace {
@@ -20,11 +21,6 @@ std::string padded(std::string_view bytes) { return std::string(bytes) + std::st
 
 Result<> link_status(ucs_status_t status) {
   return check(status, "the link failed", ErrorKind::peer_lost);
-}
-
-void join(std::string& devices, const std::string& device) {
-  if (fmt::format("+{}+", devices).find(fmt::format("+{}+", device)) == std::string::npos)
-    devices += devices.empty() ? device : fmt::format("+{}", device);
 }
 
 class Worker final : public Endpoint {
@@ -74,26 +70,7 @@ class Worker final : public Endpoint {
   [[nodiscard]] std::string address() const override { return address_; }
   [[nodiscard]] int descriptor() const override { return descriptor_; }
 
-  [[nodiscard]] Traits traits() const override {
-    std::string reads;
-    std::string segments;
-    // "#  lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#0 am"
-    for (const auto& words : printed_words([&](FILE* to) { ucp_ep_print_info(endpoint_, to); })) {
-      if (words.size() < 3 || !words[1].starts_with("lane[")) continue;
-      const std::size_t begin = words[2].find(':') + 1;
-      const std::string device = words[2].substr(begin, words[2].rfind('.') - begin);
-      for (const std::string& use : words) {
-        if (use.starts_with("rma_bw")) join(reads, device);
-        if (use == "am" || use.starts_with("am_bw")) join(segments, device);
-      }
-    }
-    const auto reads_by = [&](const char* kind) { return reads.find(kind) != std::string::npos; };
-    const bool rdma = reads_by("rc_") || reads_by("dc_");
-    return {.route = reads.empty() || reads.starts_with("tcp/") ? segments : reads,
-            .hardware = rdma || (context_.on_gpu() && reads_by("cuda_ipc/")),
-            .device_memory = rdma && context_.has_gpu_direct(),
-            .cma = reads_by("cma/")};
-  }
+  [[nodiscard]] Traits traits() const override { return traits_of(endpoint_, context_); }
 
   // UCX would abort on the first segment.
   Result<> check_peer_can_send_chunks() const override {

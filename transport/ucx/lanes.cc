@@ -1,0 +1,36 @@
+#include "transport/ucx/lanes.h"
+
+#include <fmt/core.h>
+
+namespace kvlane::transport::ucx {
+namespace {
+
+void join(std::string& devices, const std::string& device) {
+  if (fmt::format("+{}+", devices).find(fmt::format("+{}+", device)) == std::string::npos)
+    devices += devices.empty() ? device : fmt::format("+{}", device);
+}
+
+}  // namespace
+
+Endpoint::Traits traits_of(ucp_ep_h endpoint, const Context& context) {
+  std::string reads;
+  std::string segments;
+  // "#  lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#0 am"
+  for (const auto& words : printed_words([&](FILE* to) { ucp_ep_print_info(endpoint, to); })) {
+    if (words.size() < 3 || !words[1].starts_with("lane[")) continue;
+    const std::size_t begin = words[2].find(':') + 1;
+    const std::string device = words[2].substr(begin, words[2].rfind('.') - begin);
+    for (const std::string& use : words) {
+      if (use.starts_with("rma_bw")) join(reads, device);
+      if (use == "am" || use.starts_with("am_bw")) join(segments, device);
+    }
+  }
+  const auto reads_by = [&](const char* kind) { return reads.find(kind) != std::string::npos; };
+  const bool rdma = reads_by("rc_") || reads_by("dc_");
+  return {.route = reads.empty() || reads.starts_with("tcp/") ? segments : reads,
+          .hardware = rdma || (context.on_gpu() && reads_by("cuda_ipc/")),
+          .device_memory = rdma && context.has_gpu_direct(),
+          .cma = reads_by("cma/")};
+}
+
+}  // namespace kvlane::transport::ucx
