@@ -57,3 +57,6 @@ FIELD = [
     ),
     Contestant("one TCP stream", "ceiling", (TCP,), TcpStream),
 ]
+
+# These lose at the run lengths of real models, so by default they race only by run length.
+SLOWER = ("default", "cma", "writes", "streamed")

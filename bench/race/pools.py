@@ -1,6 +1,8 @@
 """The two pools that all contestants share, and the check of every byte."""
 
 import ctypes
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -52,22 +54,35 @@ class Pools:
         origin[targets] = sources
         codes = _fp8_codes(work.fp8_scale) if converted and work.fp8_scale else None
 
-        right, step = True, max(1, MIB // 4 // run_bytes)
-        for at in range(0, len(target), step):
+        step = max(1, MIB // 2 // run_bytes)
+        poison = np.full((step, run_bytes), POISON, np.uint8)
+
+        def check(at: int) -> bool:
             found, origins = target[at : at + step], origin[at : at + step]
             written = np.flatnonzero(origins >= 0)
             values = source.take(origins[written], axis=0)
-            expected = np.full_like(found, POISON)
-            expected[written] = values if codes is None else codes.take(values.view(np.uint16))
-            right &= _memcmp(found.ctypes.data, expected.ctypes.data, found.nbytes) == 0
+            expected = values if codes is None else codes.take(values.view(np.uint16))
+            right = _equal(found.take(written, axis=0), expected)
+            found[written] = POISON
+            if right and _equal(found, poison):
+                return True
             found.fill(POISON)
-        return right
+            return False
+
+        # The threads end here, so that no later fork happens beside them.
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            return all(list(threads.map(check, range(0, len(target), step))))
 
     def check_flat_and_poison(self, turn: Turn) -> bool:
         """The same for as many bytes in one run."""
-        right = _memcmp(self.source.ctypes.data, self.target.ctypes.data, turn.bytes) == 0
+        right = _equal(self.target[: turn.bytes], self.source)
         self.target[: turn.bytes].fill(POISON)
-        return bool(right)
+        return right
+
+
+def _equal(found: Array, expected: Array) -> bool:
+    """To the start of `expected`."""
+    return bool(_memcmp(found.ctypes.data, expected.ctypes.data, found.nbytes) == 0)
 
 
 def _fp8_codes(scale: float) -> Array:

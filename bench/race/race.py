@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from .field import FIELD, Contestant
+from .field import FIELD, SLOWER, Contestant
 from .heat import Track
 from .launch import only_loopback, ucx_version
 from .plot import plot
@@ -28,13 +28,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"of {GROUPS}; default: all")
     parser.add_argument("--workloads", default="", help="only those that match this expression")
     parser.add_argument("--contestants", default="", help="likewise")
-    parser.add_argument("--rounds", type=int, default=7, help="default: 7, and 3 for long")
+    parser.add_argument("--everyone", action="store_true", help="the slower set-ups in all groups")
+    parser.add_argument("--rounds", type=int, default=5, help="default: 5, and up to 3 for long")
     parser.add_argument("--mib", type=int, default=256, help="a multiple of 64; default: 256")
     parser.add_argument(
         "--turn-seconds",
         type=float,
-        default=0.5,
-        help="a slower peer is timed on as much as it moves in that time; default: 0.5",
+        default=0.3,
+        help="a slower peer is timed on as much as it moves in that time; default: 0.3",
     )
     parser.add_argument("--out", type=Path, default=Path("build/race"), help="default: build/race")
     options = parser.parse_args()
@@ -90,7 +91,9 @@ def main() -> None:
             continue
         pool_bytes = max(work.pool_bytes for work in chosen)
         rounds = min(options.rounds, 3) if group == "long" else options.rounds
-        with closing(Track(contestants, pool_bytes, options.turn_seconds)) as track:
+        everyone = options.everyone or group == "runs"
+        starters = [one for one in contestants if everyone or not one.name.endswith(SLOWER)]
+        with closing(Track(starters, pool_bytes, options.turn_seconds)) as track:
             for work in chosen:
                 heats.append(summarize(track.race(work, rounds)))
                 print(table(heats[-1]), flush=True)
