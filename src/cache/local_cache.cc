@@ -72,14 +72,20 @@ Result<LocalGroup> measure_group(const Group& group, const std::vector<Layer>& l
                     block_size == kMaxTokens ? 1 : group.window.value_or(kMaxTokens)};
 }
 
+// The heads of a page are KV heads only if its own group says how many there are.
+std::optional<std::int64_t> stated_heads(const Plane& plane, const Group& group,
+                                         const CacheOptions& options) {
+  if (has_tokens(plane)) return group.kv_heads ? group.kv_heads : options.kv_heads;
+  return plane.array.shape.size() == 3 ? group.kv_heads : std::nullopt;
+}
+
 // In the whole model.
 Result<std::int64_t> count_heads(const Plane& plane, const View& view, bool is_first,
                                  std::optional<std::int64_t> kv_heads, std::int64_t tp_size) {
   const std::int64_t heads = view.axes[kHeadAxis].count;
   KVLANE_TRY(check_range("the number of heads here", heads, 1, kMaxHeads));
   // Nothing says that ranks hold the same opaque bytes, so each holds a share of its own.
-  if (!has_tokens(plane)) return heads * tp_size;
-  if (!kv_heads) return heads;
+  if (!kv_heads) return has_tokens(plane) ? heads : heads * tp_size;
   KVLANE_TRY(check_range("kv_heads", *kv_heads, 1, kMaxHeads));
   const std::int64_t share = std::max<std::int64_t>(1, *kv_heads / tp_size);
   // A later plane may have one head for several of the first's, as per-token scales do.
@@ -203,7 +209,7 @@ Result<LocalCache> LocalCache::create(const std::vector<Layer>& layers,
     const std::size_t g = cache.group_of[i];
     for (std::size_t p = 0; p < layers[i].size(); ++p) {
       const std::string where = fmt::format("layer {}, plane {}", i, p);
-      const auto kv_heads = groups[g].kv_heads ? groups[g].kv_heads : options.kv_heads;
+      const auto kv_heads = stated_heads(layers[i][p], groups[g], options);
       KVLANE_TRY(within(where, add_plane(cache, layers[i][p], cache.groups[g], kv_heads)));
       if (cache.writable) cache.writable = within(where, cache.views[i][p].check_writable());
     }

@@ -373,3 +373,15 @@ def test_a_pull_by_id_finds_only_offers_that_allow_it_on_configured_peers(start)
     for handle in (early, decode.pull_by_id("r", prefill.address, [2], 4), offer):
         handle.wait(PATIENCE)
     assert into[:4, 0, 0, 0].astype(int).tolist() == [0, 1, 1, 0]
+
+
+def test_ranks_repeat_a_pages_heads_if_its_group_counts_them(start):
+    def rank(pages, **place):
+        group = Group([0], block_size=4, kv_heads=1)
+        return start(Plane(pages, packing="indexer"), groups=[group], **place)
+
+    computed, empty = np.full((8, 1, 32), 7, np.uint8), np.zeros((8, 1, 32), np.uint8)
+    prefill = [rank(computed, tp_rank=r, tp_size=2) for r in range(2)]
+    pull = rank(empty).pull([agent.offer("r", [0], 4).ticket for agent in prefill], [3], 4)
+    pull.wait(PATIENCE)
+    assert (pull.bytes, empty.sum(), empty[3].sum()) == (32, 7 * 32, 7 * 32)
