@@ -1,6 +1,6 @@
 # The public headers, and the one library that they include.
 add_library(kvlane_api INTERFACE)
-target_include_directories(kvlane_api INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(kvlane_api INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_libraries(kvlane_api INTERFACE tl::expected)
 target_compile_features(kvlane_api INTERFACE cxx_std_20)
 

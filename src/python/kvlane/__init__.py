@@ -1,5 +1,8 @@
 """Moves paged KV caches and loads FP8 weights for disaggregated LLM serving."""
 
+from . import _libraries  # noqa: F401 (It loads _core first, to explain a failure.)
+
+# isort: split
 from . import _core
 from ._agent import Agent, AgentStats
 from ._blocks import insert_blocks_to_device, swap_out_blocks_to_host
