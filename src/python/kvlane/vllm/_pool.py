@@ -1,0 +1,111 @@
+"""One worker's KV cache, described to kvlane."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed import get_pp_group
+from vllm.v1.kv_cache_interface import KVCacheSpec
+
+from .._cache import Cache, Group
+from ._groups import BlockGroup
+from ._messages import Tables
+from ._planes import Layer, attention_layer, state_layer
+from ._settings import unsupported
+
+
+class _Part(NamedTuple):
+    """Layers that one of kvlane's groups can hold; one of vLLM's may need several."""
+
+    group: int
+    split: int
+    kv_heads: int | None
+
+
+def _count_heads(config: VllmConfig, spec: KVCacheSpec) -> int:
+    """In the whole model. Only a rank with one head may share it with others."""
+    shards = config.parallel_config.tensor_parallel_size
+    if spec.num_kv_heads == 1:
+        stated = 1 if "MLA" in type(spec).__name__ else spec.max_tp_shards
+        shards = min(shards, stated or config.model_config.get_total_num_kv_heads())
+    return int(spec.num_kv_heads * shards)
+
+
+def _place_stage(config: VllmConfig, layers: int) -> tuple[int, int]:
+    """Its first layer, and those of all stages. A model's layer may have no cache, or several."""
+    if config.parallel_config.pipeline_parallel_size == 1:
+        return 0, layers
+    stages = get_pp_group()
+    counts = [0] * stages.world_size
+    torch.distributed.all_gather_object(counts, layers, group=stages.cpu_group)
+    return sum(counts[: stages.rank_in_group]), sum(counts)
+
+
+class Pool:
+    def __init__(
+        self,
+        config: VllmConfig,
+        groups: list[BlockGroup],
+        num_blocks: int,
+        views: dict[str, torch.Tensor],
+        label: str,
+    ) -> None:
+        self._layers: list[Layer] = []
+        members: dict[_Part, list[int]] = defaultdict(list)
+        group_of = {name: group for group in groups for name in group.specs}
+        modules = config.compilation_config.static_forward_context
+        if strays := group_of.keys() - modules.keys():
+            raise unsupported(f"the cache {min(strays)}, which belongs to no layer")
+        # In the order in which the model made them, which no grouping or staging changes.
+        for name, module in modules.items():
+            if name not in group_of or getattr(module, "kv_sharing_target_layer_name", None):
+                continue
+            group = group_of[name]
+            spec = group.specs[name]
+            if group.is_state:
+                layer = state_layer(views[name], spec, module, num_blocks)
+            else:
+                layer = attention_layer(name, views[name], spec, module, num_blocks)
+            heads = _count_heads(config, spec) if layer.has_heads else None
+            members[_Part(group.index, layer.split, heads)].append(len(self._layers))
+            self._layers.append(layer)
+
+        def describe(part: _Part) -> Group:
+            group = groups[part.group]
+            size = None if group.is_state else group.block_size // part.split
+            return Group(
+                members[part], window=group.window, block_size=size, kv_heads=part.kv_heads
+            )
+
+        self._parts = list(members)
+        self._scaled = [layer for layer in self._layers if layer.scale_names]
+        self._seen_scales = [layer.scales_on_host() for layer in self._scaled]
+        first_layer, total_layers = _place_stage(config, len(self._layers))
+        parallel = config.parallel_config
+        self.cache = Cache(
+            [layer.planes for layer in self._layers],
+            label,
+            tp_rank=parallel.rank % parallel.tensor_parallel_size,
+            tp_size=parallel.tensor_parallel_size,
+            first_layer=first_layer,
+            total_layers=total_layers,
+            scales=[layer.scales() for layer in self._layers],
+            groups=[describe(part) for part in self._parts],
+        )
+
+    def blocks(self, tables: Tables) -> list[list[int]]:
+        """The scheduler's block tables as the cache's."""
+        return [
+            [block * split + i for block in tables[group] for i in range(split)]
+            if split > 1
+            else tables[group]
+            for group, split, _ in self._parts
+        ]
+
+    def follow_scales(self) -> None:
+        """vLLM doesn't tell a connector when an update of the weights has changed them."""
+        seen = [layer.scales_on_host() for layer in self._scaled]
+        if seen != self._seen_scales:
+            self.cache.set_scales([layer.scales() for layer in self._layers])
+            self._seen_scales = seen
