@@ -120,16 +120,17 @@ need_conda_package() {
   touch "$1/whole"
 }
 
+# need_torch_environment FOLDER REQUIREMENTS CONDA_PACKAGES...
 # PyTorch from conda-forge where micromamba is at hand, since that has a small build for the CPU.
 need_torch_environment() {
-  local requirements=tools/requirements-interop.txt
-  if ! is_current "$1" $requirements && command -v micromamba >/dev/null; then
+  local requirements=$2
+  if ! is_current "$1" "$requirements" && command -v micromamba >/dev/null; then
     say "making the Python environment $1"
     rm -rf "$1"
     micromamba create --yes --quiet --prefix "$1" --override-channels -c conda-forge \
-      python=3.11 pip pytorch-cpu transformers >&2
-    "$1/bin/python" -m pip install --quiet -r $requirements >&2
-    cp $requirements "$1/requirements.txt"
+      python=3.11 pip "${@:3}" >&2
+    "$1/bin/python" -m pip install --quiet -r "$requirements" >&2
+    cp "$requirements" "$1/requirements.txt"
   fi
-  need_venv "$1" $requirements
+  need_venv "$1" "$requirements"
 }

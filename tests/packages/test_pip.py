@@ -1,0 +1,71 @@
+"""Both ways to install with pip, each into a clean environment outside the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+WHEEL = os.environ["KVLANE_TEST_WHEEL"]
+README_EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[0]
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a command with only the new environment and the system on its path."""
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    environment = {
+        k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "LD_LIBRARY_PATH")
+    }
+    # pip clones into TMPDIR. Seen from there, the sources are those that ccache knows.
+    environment |= {"TMPDIR": tmp_path, "CCACHE_BASEDIR": tmp_path, "UCX_NET_DEVICES": "lo"}
+    environment["PATH"] = f"{tmp_path}/env/bin:{environment['PATH']}"
+
+    def run(*command, status=0):
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    run("pip", "install", "pip>=23.1")
+    return run
+
+
+@pytest.mark.parametrize("source", [WHEEL, f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
+def test_the_module_and_the_command_work(run, source):
+    run("pip", "install", "-Cbuild-dir=build", "-Ccmake.define.KVLANE_WERROR=true", source)
+    assert "Requires: \n" in run("pip", "show", "kvlane")
+    version = run("python", "-c", "import kvlane; print(kvlane.__version__)")
+    assert version.strip() in run("kvlane", "--version")
+    assert "GB/s" in run("kvlane", "demo")
+    assert "network        works" in run("kvlane", "doctor")
+    assert "no-such-model" in run("kvlane", "weights", "inspect", "no-such-model", status=1)
+    assert "No module named 'vllm'" in run("python", "-c", "import kvlane.vllm", status=1)
+    run("pip", "install", "numpy")
+    run("python", "-c", README_EXAMPLE)
+
+
+def test_the_wheel_needs_only_ucx_and_the_c_and_cpp_runtimes(run, tmp_path):
+    run("pip", "install", WHEEL)
+    [package] = tmp_path.glob("env/lib/*/site-packages/kvlane")
+
+    def from_the_system(*binaries):
+        return dict(re.findall(rf"(lib[\w+-]+)\S* => (?!{tmp_path})(\S+)", run("ldd", *binaries)))
+
+    needed = from_the_system(*package.glob("_core*.so"), package / "bin/kvlane")
+    beyond_ucx = needed.keys() - from_the_system(needed["libucp"]).keys()
+    assert beyond_ucx <= {"libgcc_s", "libm", "libstdc++", "libucp"}
+
+
+@pytest.mark.skipif(not shutil.which("micromamba"), reason="it needs micromamba")
+def test_the_wheel_runs_on_the_ucx_that_the_docs_install(run, tmp_path):
+    run("pip", "install", WHEEL)
+    [script] = re.findall(r"```sh\n(micromamba .*?)```", (ROOT / "docs/vllm.md").read_text(), re.S)
+    assert re.search(r"ucx +1\.22", run("bash", "-ec", script))
+    modules = {path.name for path in tmp_path.glob("ucx/lib/ucx/*.so.0")}
+    assert {"libuct_cuda.so.0", "libuct_ib.so.0"} <= modules

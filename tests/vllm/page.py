@@ -1,0 +1,15 @@
+"""The tests take their flag from docs/vllm.md."""
+
+import json
+import re
+
+from support import ROOT
+
+PAGE = (ROOT / "docs/vllm.md").read_text()
+
+
+def flags_in(text):
+    return [json.loads(flag) for flag in re.findall(r"--kv-transfer-config '(.*?)'", text, re.S)]
+
+
+FLAG = flags_in(PAGE)[0]

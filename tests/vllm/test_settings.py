@@ -1,0 +1,117 @@
+"""Start-up and settings."""
+
+import contextlib
+import importlib
+import inspect
+import json
+import socket
+import sys
+
+import pytest
+from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
+
+import kvlane
+from engine import hand_off, make_config, prompt_of
+from kvlane.vllm._settings import Settings
+from layers import HEAD_SIZE, Latent, attention
+from page import FLAG
+
+
+def free_ports(count):
+    """The first of so many in a row."""
+    for first in range(21000, 22000, count):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            for port in range(first, first + count):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+    raise AssertionError("no free ports")
+
+
+def test_ports_follow_from_the_rank_and_a_secret_is_used(start, tmp_path):
+    (tmp_path / "secret").write_text("0123456789abcdef" * 2)
+    secret, port = {"secret_file": str(tmp_path / "secret")}, free_ports(2)
+    prefill = start(tp=2, extra={"listen": f"127.0.0.1:{port}", "lease_seconds": 1, **secret})
+    [tickets] = prefill.prefill("unused", prompt_of(20))["kvlane_tickets"]
+    assert [t.split("/")[1] for t in tickets] == [f"127.0.0.1:{port + rank}" for rank in (0, 1)]
+
+    decode = start(extra={"shared_memory": False, **secret})
+    assert hand_off(prefill, decode, prompt_of(40)) == 1
+    assert all("tcp" in transport for transport, _ in decode.seen("received"))
+    stranger = start()
+    assert hand_off(prefill, stranger, prompt_of(40), "denied") is None
+    assert stranger.outcomes("pull") == {"denied": 1}
+
+
+def test_a_data_parallel_rank_takes_the_ports_after_those_before_it(start):
+    port = free_ports(4)
+    engine = start(tp=2, extra={"listen": f"127.0.0.1:{port}"})
+    for rank in engine.ranks:
+        rank.config.parallel_config.data_parallel_index = 1
+        rank.connector.register_kv_caches(rank.views)
+    [tickets] = engine.prefill("request", prompt_of(20))["kvlane_tickets"]
+    assert [t.split("/")[1] for t in tickets] == [f"127.0.0.1:{port + n}" for n in (2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("given", "third"),
+    [
+        ({}, {}),
+        ({"listen": "0.0.0.0:5600"}, {"listen": "0.0.0.0:5602", "advertise": "127.0.0.1"}),
+        ({"listen": "[::]:0", "advertise": "[::1]"}, {"listen": "[::]:0", "advertise": "[::1]"}),
+        ({"listen": "[::1]:70", "advertise": "a:80"}, {"listen": "[::1]:72", "advertise": "a:82"}),
+    ],
+)
+def test_addresses(model_folder, given, third):
+    assert Settings.of(make_config(model_folder(), extra=given)).agent_options(2) == third
+
+
+def test_every_option_of_an_agent_is_taken(start):
+    parameters = list(inspect.signature(kvlane.Agent).parameters.values())[1:]
+    defaults = json.loads(json.dumps({each.name: each.default for each in parameters}))
+    assert hand_off(start(extra=defaults), start(extra=defaults), prompt_of(20)) == 1
+
+
+def test_it_works_inside_a_multi_connector(start):
+    outer = {"kv_connector": "MultiConnector", "kv_connector_module_path": None}
+    prefill, decode = (start(tp=2, transfer=outer, extra={"connectors": [FLAG]}) for _ in range(2))
+    assert hand_off(prefill, decode, prompt_of(40)) == 1
+
+
+def chunked(config, name):
+    return ChunkedLocalAttention(
+        4, HEAD_SIZE, 1.0, 64, cache_config=config.cache_config, prefix=name
+    )
+
+
+def compressed(config, name):
+    return Latent(config, name, tokens_per_state=4)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"extra": {"kv_lease_duration": 5}}, "has 'kv_lease_duration'; .* takes .*lease_seconds"),
+        ({"extra": {"lease_seconds": "30"}}, "lease_seconds must be one number"),
+        ({"extra": {"timeout_seconds": 0}}, "timeout_seconds is 0"),
+        ({"extra": {"model": 7}}, "model must be a str"),
+        ({"extra": {"weights_version": "v" * 513}}, "weights_version may have up to 512 bytes"),
+        ({"extra": {"listen": 5600}}, "listen must be a str"),
+        ({"extra": {"listen": "127.0.0.1:99999"}}, "worker 0 would need port 99999"),
+        ({"extra": {"listen": "0.0.0.0:5600"}}, "secret"),
+        ({"tp": 8, "decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
+        ({"layers": [attention(), chunked]}, r"layers.1.attn\), which has a ChunkedLocalAttention"),
+        ({"layers": [compressed]}, "entries are not one for each token"),
+        ({"layers": [attention("CPU_ATTN")]}, "layers.0.attn, whose pages are opaque"),
+    ],
+)
+def test_start_up_refuses_by_name(start, options, words):
+    with pytest.raises(kvlane.Error, match=words):
+        start(**options)
+
+
+def test_an_older_vllm_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm.v1.metrics.cache_hit_source", None)
+    for name in ("kvlane.vllm", "kvlane.vllm._connector"):
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(ImportError, match=r"doesn't support vLLM 0\.\d+.*cache_hit_source"):
+        importlib.import_module("kvlane.vllm")
