@@ -55,10 +55,10 @@ Engine::Engine(protocol::Config config, Trust trust)
       metrics_(config.transports.front()),
       node_(std::move(config)) {}
 
-Result<std::shared_ptr<Engine>> Engine::create(std::shared_ptr<const LocalCache> cache,
+Result<std::shared_ptr<Engine>> Engine::create(const std::shared_ptr<const LocalCache>& cache,
                                                const AgentOptions& options,
                                                const TransportFactory& make_transport) {
-  KVLANE_ASSIGN(Settings settings, Settings::from(std::move(cache), options));
+  KVLANE_ASSIGN(Settings settings, Settings::from(cache, options));
   protocol::Config& config = settings.protocol;
   KVLANE_ASSIGN(const Address listen, within("listen", Address::parse(options.listen)));
   KVLANE_ASSIGN(Trust trust, Trust::create(options));

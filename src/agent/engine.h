@@ -30,7 +30,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
       std::function<Result<std::unique_ptr<transport::Transport>>(const transport::Options&)>;
 
   // The caller must close the engine before it lets go of it.
-  static Result<std::shared_ptr<Engine>> create(std::shared_ptr<const LocalCache> cache,
+  static Result<std::shared_ptr<Engine>> create(const std::shared_ptr<const LocalCache>& cache,
                                                 const AgentOptions& options,
                                                 const TransportFactory& make_transport);
 

@@ -50,7 +50,7 @@ Result<> check_description(const CacheDescription& description) {
 
 }  // namespace
 
-Result<Settings> Settings::from(std::shared_ptr<const LocalCache> cache,
+Result<Settings> Settings::from(const std::shared_ptr<const LocalCache>& cache,
                                 const AgentOptions& options) {
   protocol::Config config{
       .cache = cache, .incarnation = secure_random(), .allow_lossy = options.allow_lossy};

@@ -11,7 +11,7 @@ namespace kvlane {
 
 // Both lack what is known only once the agent has its port and its transport.
 struct Settings {
-  static Result<Settings> from(std::shared_ptr<const LocalCache> cache,
+  static Result<Settings> from(const std::shared_ptr<const LocalCache>& cache,
                                const AgentOptions& options);
 
   protocol::Config protocol;

@@ -24,9 +24,10 @@ Result<View> view_plane(const PlaneDescription& plane, std::int64_t blocks,
   }
   if (sound) {
     const Extent extent = view.extent();
-    auto window = std::ranges::upper_bound(windows, extent.begin, {},
-                                           [](const Window& one) { return one.there.begin; });
-    if (window != windows.begin() && extent.end <= (--window)->there.end) {
+    const auto after = std::ranges::upper_bound(windows, extent.begin, {},
+                                                [](const Window& one) { return one.there.begin; });
+    if (after != windows.begin() && extent.end <= (after - 1)->there.end) {
+      const auto window = after - 1;
       view.data = window->here + (static_cast<std::intptr_t>(place.address) - window->there.begin);
       return view;
     }

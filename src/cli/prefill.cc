@@ -62,6 +62,8 @@ class Prefill {
       return offer(command);
     } else if (!offers_.empty() && verb == "pace") {
       return pace(command);
+    } else if (verb == "cancel") {
+      for (const Offer& offer : std::exchange(offers_, {})) offer.cancel();
     } else if (side_ && verb == "finish") {
       for (const Offer& offer : std::exchange(offers_, {})) KVLANE_TRY(offer.wait());
       const Usage usage = side_->usage();
@@ -155,6 +157,8 @@ Result<Clock::time_point> RemotePrefill::pace(double layer_seconds) {
   KVLANE_ASSIGN(const std::int64_t ticks, get_integer(reply, "last_mark", 0, kMost));
   return Clock::time_point(Clock::duration(ticks));
 }
+
+void RemotePrefill::cancel() { std::ignore = ask(socket_, {{"do", "cancel"}}); }
 
 Result<Usage> RemotePrefill::finish() {
   KVLANE_ASSIGN(const Json reply, ask(socket_, {{"do", "finish"}}));

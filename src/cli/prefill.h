@@ -25,6 +25,8 @@ class RemotePrefill {
   Result<std::chrono::steady_clock::time_point> pace(double layer_seconds);
   // Waits for all offers, and fails if one has.
   Result<Usage> finish();
+  // Gives those offers up instead.
+  void cancel();
   // The workload's number of contiguous bytes, through the socket itself.
   Result<> stream(std::span<std::byte> into, bool spin);
 

@@ -68,7 +68,12 @@ Result<HandOff> ProcessPair::hand_off(const Variant& variant, std::uint64_t seed
   if (variant.layer_seconds > 0) {
     KVLANE_ASSIGN(start, prefill_->pace(variant.layer_seconds));
   }
-  for (const Pull& pull : pulls) KVLANE_TRY(pull.wait());
+  for (const Pull& pull : pulls) {
+    if (const auto pulled = pull.wait(); !pulled) {
+      prefill_->cancel();  // Or the next hand-off would report this one's failure.
+      return pulled.error();
+    }
+  }
   const std::chrono::duration<double> taken = Clock::now() - start;
 
   KVLANE_TRY(prefill_->finish());

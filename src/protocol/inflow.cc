@@ -31,7 +31,7 @@ void Inflow::read(StreamRange range) {
 std::optional<std::int64_t> Inflow::ask() {
   const bool idle = reading_ == 0 && granted_.empty();
   if (!asked_.empty() || unasked_.empty() ||
-      !(idle || read_bytes_ - asked_bytes_ >= kConfirmEveryBytes))
+      (!idle && read_bytes_ - asked_bytes_ < kConfirmEveryBytes))
     return std::nullopt;
   asked_ = std::exchange(unasked_, {});
   return asked_bytes_ = read_bytes_;

@@ -47,7 +47,7 @@ void bind_tensor(nb::module_& module) {
       .def("to_host", to_host)
       .def("export",
            [](const Tensor& self, bool raw) { return export_array(self.view, self.owner, raw); });
-  nb::class_<Allocation>(module, "Allocation");
+  const nb::class_<Allocation> owner(module, "Allocation");
   module.def("allocate", [](const std::vector<std::int64_t>& shape, std::string_view dtype_name) {
     const DType dtype = unwrap(parse_dtype(dtype_name));
     const Allocation allocation = unwrap(unlocked([&] { return allocate(shape, dtype); }));

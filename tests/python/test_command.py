@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 
 import pytest
 
@@ -70,6 +72,14 @@ def test_doctor_lists_what_works_and_fails_on_what_does_not():
     for words in ("highway", "tcp/lo", "cpu: ", "over ucx shared memory", "over mapped memory"):
         assert words in output
     assert "check UCX_TLS" in command("doctor", status=1, env={"UCX_TLS": "no_such_transport"})
+
+
+@pytest.mark.skipif(len(transports()) < 2, reason="it needs both libraries")
+def test_doctor_does_not_blame_one_library_for_the_other():
+    flags = {"env": os.environ | {"UCX_NET_DEVICES": "nope0"}, "capture_output": True, "text": True}
+    done = subprocess.run([ROOT / "build/kvlane", "doctor"], timeout=60, check=False, **flags)
+    assert "FAILED" in done.stdout
+    assert "works, over libfabric shared memory" in done.stdout
 
 
 @pytest.mark.parametrize(

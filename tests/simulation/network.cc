@@ -97,14 +97,7 @@ void Network::carry_out(Host& host, protocol::Action& action) {
       if constexpr (std::is_same_v<A, protocol::Send>) {
         send(connection, connection.other(end), std::move(a.message));
       } else if constexpr (std::is_same_v<A, protocol::HangUp>) {
-        end.open = false;
-        for (const auto& [id, chunk] : connection.reads) {
-          if (&end == connection.ends.data())
-            end_read(connection, id, schedule_.now() + schedule_.between(0, 20),
-                     Error{ErrorKind::peer_lost, "closed"});
-        }
-        reset(connection, connection.other(end));
-        if (schedule_.percent(50)) fail_link(connection, connection.other(end));
+        hang_up(connection, end);
       } else if constexpr (std::is_same_v<A, protocol::OpenLink>) {
         connection.mappable = a.direct.map;
         if (strikes(connection, data_.damage)) return fail_link(connection, end);
@@ -124,6 +117,17 @@ void Network::carry_out(Host& host, protocol::Action& action) {
     }
   };
   std::visit(handle, action);
+}
+
+void Network::hang_up(Connection& connection, End& end) {
+  end.open = false;
+  for (const auto& [id, chunk] : connection.reads) {
+    if (&end == connection.ends.data())
+      end_read(connection, id, schedule_.now() + schedule_.between(0, 20),
+               Error{ErrorKind::peer_lost, "closed"});
+  }
+  reset(connection, connection.other(end));
+  if (schedule_.percent(50)) fail_link(connection, connection.other(end));
 }
 
 // It may overtake the control connection's last messages.

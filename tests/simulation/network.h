@@ -69,6 +69,7 @@ class Network {
   void happen(Ms time, End& end, std::function<void()> event);
   void send(Connection& connection, End& to, protocol::Message message);
   void reset(Connection& connection, End& end);
+  void hang_up(Connection& connection, End& end);
   void fail_link(Connection& connection, End& end);
   void pump(Connection& connection);
   void open_source(Connection& connection, const protocol::ConnectLink& link);

@@ -195,7 +195,10 @@ int transmit(const Endpoint& endpoint, const Work& work) {
     peer->second->inbox.emplace_back(static_cast<char*>(work.here[0].iov_base),
                                      work.here[0].iov_len);
   for (std::size_t i = 0; const auto& [address, bytes, key] : work.there) {
-    if (StrictProvider::reads_to_fail > 0 && StrictProvider::reads_to_fail-- > 0) return FI_EIO;
+    if (StrictProvider::reads_to_fail > 0) {
+      --StrictProvider::reads_to_fail;
+      return FI_EIO;
+    }
     const auto found = wire().regions.find(endpoint.domain->raw ? key ^ kMappedKeyBit : key);
     if (found == wire().regions.end()) return FI_EACCES;
     const std::byte* from = endpoint.domain->raw ? found->second->bytes.data() + address

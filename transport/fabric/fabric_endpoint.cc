@@ -305,9 +305,10 @@ class FabricEndpoint final : public Endpoint {
   void on_completion(void* context, std::size_t bytes, const Result<>& outcome) {
     if (!outcome) fail(outcome.error());
     // Some providers report an error for no operation in particular.
-    const std::less<const void*> before;
-    if (before(context, &requests_.front()) || before(&requests_.back(), context)) return;
-    Request& request = *static_cast<Request*>(context);
+    auto* const found = static_cast<Request*>(context);
+    const std::less<> before;
+    if (before(found, &requests_.front()) || before(&requests_.back(), found)) return;
+    Request& request = *found;
     if (request.receives) {
       if (outcome) on_message({request.message, std::min(bytes, kMessageBytes)});
       return unposted_.push_back(&request);

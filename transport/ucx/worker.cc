@@ -188,16 +188,19 @@ class Worker final : public Endpoint {
     if (!usable()) return;
     std::uint64_t address = 0;
     if (place.size() == sizeof address) std::memcpy(&address, place.data(), sizeof address);
-    auto region = exposed_.upper_bound(address);
-    if (region == exposed_.begin() || ask.value > kSlotBytes ||
-        address - (--region)->first > region->second->bytes().size() ||
-        address - region->first + ask.value > region->second->bytes().size()) {
-      return fail({ErrorKind::corrupt, "the peer asked for bytes outside the cache"});
-    }
+    const auto outside = [&] {
+      fail({ErrorKind::corrupt, "the peer asked for bytes outside the cache"});
+    };
+    const auto after = exposed_.upper_bound(address);
+    if (after == exposed_.begin() || ask.value > kSlotBytes) return outside();
+    const auto [start, memory] = *std::prev(after);
+    const std::span<std::byte> bytes = memory->bytes();
+    if (address - start > bytes.size() || address - start + ask.value > bytes.size())
+      return outside();
     post(add({.kind = Operation::Kind::signal,
               .signal = {Signal::Type::answer, ask.slot, ask.value},
-              .memory = region->second,
-              .bytes = region->second->bytes().subspan(address - region->first, ask.value),
+              .memory = memory,
+              .bytes = bytes.subspan(address - start, ask.value),
               .push = true}));
   }
 
