@@ -34,6 +34,10 @@ std::string shm_prefix() {
   return fmt::format("{}{:x}-{}-", kShmNames, ProcessProbe::of_this_process().word, getpid());
 }
 
+void remove_shm_file(const std::string& name) {
+  if (name.starts_with(kShmNames)) shm_unlink(name.c_str() + kShmScheme.size());
+}
+
 // Empty unless it is a socket with such an address.
 std::string name_of(int socket, decltype(getsockname)& ask) {
   sockaddr_storage address{};
@@ -67,6 +71,7 @@ Result<std::unique_ptr<Port>> Port::open(std::shared_ptr<Domain> domain, PortRan
 }
 
 Port::~Port() {
+  remove_shm_file(peer_name_);
   if (local_peer_ && peer_ != FI_ADDR_NOTAVAIL)
     fi_av_remove(objects_->addresses.get(), &peer_, 1, 0);
 }
@@ -181,10 +186,9 @@ Result<> Port::connect(std::string_view address) {
 
 // Each end has mapped the other's file by now, and a process that is killed would leave its own.
 void Port::heard_from_peer() {
-  if (std::exchange(heard_, true) || !is_shm()) return;
-  for (const std::string& name : {name_, peer_name_}) {
-    if (name.starts_with(kShmNames)) shm_unlink(name.c_str() + kShmScheme.size());
-  }
+  if (std::exchange(heard_, true)) return;
+  remove_shm_file(name_);
+  remove_shm_file(peer_name_);
 }
 
 // libfabric has no call for this, so the sockets are found by the two addresses that only this
