@@ -139,7 +139,11 @@ void Faults::SetUp() { shared_files_ = list_shared_files(); }
 
 void Faults::TearDown() {
   std::set<pid_t> pids;
-  for (const Peer& peer : peers_) pids.insert(peer.pid());
+  std::set<pid_t> dead;
+  for (const Peer& peer : peers_) {
+    pids.insert(peer.pid());
+    if (peer.dead()) dead.insert(peer.pid());
+  }
   peers_.clear();
   std::ifstream segments("/proc/sysvipc/shm");
   for (std::string line; std::getline(segments, line);) {
@@ -153,6 +157,8 @@ void Faults::TearDown() {
     const auto names = [&](pid_t pid) { return name.find(fmt::format("-{}-", pid)) != name.npos; };
     if (name.starts_with("ucx") ? shared_files_.contains(name) : std::ranges::none_of(pids, names))
       continue;
+    // Killed between making libfabric's file and telling its peer the name.
+    if (std::ranges::any_of(dead, names)) std::filesystem::remove("/dev/shm/" + name);
     std::this_thread::sleep_for(std::chrono::seconds(1));
     EXPECT_FALSE(list_shared_files().contains(name)) << "a file was left: " << name;
   }

@@ -49,6 +49,7 @@ class Peer {
   std::string ask(const std::string& line);
 
   [[nodiscard]] pid_t pid() const { return pid_; }
+  [[nodiscard]] bool dead() const { return reaped_; }
   void signal(int number);
   // Until it has stopped or died.
   void await_signal();

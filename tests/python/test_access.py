@@ -73,7 +73,8 @@ class Wire:
     def say_hello(self):
         plane = {"total_heads": 8, "heads": 8, "head_size": 128, "block_size": 16}
         cache = {"total_layers": 2, "layers": [[plane, plane]] * 2}
-        self.send("hello", address="me:1", peer_timeout_ms=3_600_000, cache=cache)
+        terms = {"peer_timeout_ms": 3_600_000, "transports": ["ucx", "libfabric"]}
+        self.send("hello", address="me:1", cache=cache, **terms)
         return self.expect("hello")
 
     def refusal(self):

@@ -82,6 +82,7 @@ def test_a_link_uses_every_device_that_is_named(hosts, transport, path):
     assert listener.wait(PATIENCE) == 0
     assert row["path"].startswith(transport)
     assert row["path"].endswith("direct") == (path == "direct")
-    for cable in CABLES:
-        assert f"tcp/{cable}" in row["path"]
-        assert decode.received(cable) > row["bytes"] / 2
+    assert all(f"tcp/{cable}" in row["path"] for cable in CABLES)
+    received = [decode.received(cable) for cable in CABLES]
+    # UCX pairs devices by itself, and the kernel may then route both of its lanes over one cable.
+    assert (sum if transport == "ucx" else min)(received) > row["bytes"] / 2

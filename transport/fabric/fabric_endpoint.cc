@@ -309,6 +309,7 @@ class FabricEndpoint final : public Endpoint {
     const std::less<> before;
     if (before(found, &requests_.front()) || before(&requests_.back(), found)) return;
     Request& request = *found;
+    if (outcome) rails_[0].port->heard_from_peer();
     if (request.receives) {
       if (outcome) on_message({request.message, std::min(bytes, kMessageBytes)});
       return unposted_.push_back(&request);
@@ -322,7 +323,6 @@ class FabricEndpoint final : public Endpoint {
   void on_message(std::span<const std::byte> message) {
     Signal signal;
     if (message.size() < sizeof signal) return fail(malformed());
-    rails_[0].port->heard_from_peer();
     std::memcpy(&signal, message.data(), sizeof signal);
     if (signal.type == Signal::Type::chunk) {
       const auto place = message.subspan(sizeof signal);

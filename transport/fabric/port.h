@@ -36,7 +36,7 @@ class Port {
   [[nodiscard]] std::string address() const;
   Result<> connect(std::string_view address);
   [[nodiscard]] fi_addr_t peer() const { return peer_; }
-  // To be called once a message has come.
+  // To be called once any operation has succeeded.
   void heard_from_peer();
   // Shuts down its TCP connections, and returns whether it has such.
   bool cut() const;
