@@ -102,6 +102,14 @@ def test_where_cma_is_forbidden_direct_falls_back(remote, capfd):
     assert route == ("ucx shared memory" if packed else "ucx sysv/memory direct")
 
 
+@as_root
+@pytest.mark.skipif("libfabric" not in TRANSPORTS, reason="this build has no libfabric")
+def test_a_link_that_needs_cma_is_packed_without_it(remote, capfd):
+    options = {"user": USER, "path": "direct", "provider": "shm"}
+    assert hand_off(remote(seed=1, **options), remote(**options)) == "libfabric shm/shm"
+    assert "not direct: can't read the peer's memory by cma" in capfd.readouterr().err
+
+
 @both_libraries
 @pytest.mark.parametrize(
     ("prefill", "decode", "library"),
