@@ -59,4 +59,4 @@ FIELD = [
 ]
 
 # These lose at the run lengths of real models, so by default they race only by run length.
-SLOWER = ("default", "cma", "writes", "streamed")
+SLOWER = ("default", "cma", "writes")
