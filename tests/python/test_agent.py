@@ -235,6 +235,8 @@ def test_bad_requests_are_refused_by_name_and_start_nothing(agent):
         "skip_tokens is 17": lambda: agent.pull(ticket, [1], 16, skip_tokens=17),
         "timeout_seconds is 0": lambda: agent.pull(ticket, [1], 16, timeout_seconds=0),
         "must be one number": lambda: agent.pull(ticket, [1], 16, timeout_seconds=None),
+        "wait must be True or False": lambda: offer.cancel(wait="false"),
+        "dtype '\\ud800' is not valid Unicode": lambda: kvlane.allocate([1], "\ud800"),
         "must be a kvlane.Cache": lambda: kvlane.Agent([(K,)]),
     }.items():
         with refused("invalid_argument", words):

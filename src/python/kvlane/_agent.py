@@ -4,7 +4,17 @@ from types import TracebackType
 from typing import NamedTuple, SupportsIndex, TypeAlias
 
 from . import _core
-from ._arguments import Path, to_flag, to_float, to_indices, to_int, to_list, to_path, to_text
+from ._arguments import (
+    Path,
+    to_flag,
+    to_float,
+    to_indices,
+    to_int,
+    to_list,
+    to_path,
+    to_text,
+    to_texts,
+)
 from ._cache import Cache
 from ._errors import invalid
 from ._handles import Hold, Offer, Pull
@@ -23,9 +33,8 @@ class AgentStats(NamedTuple):
     pinned_blocks: int  # Of running offers and pulls, each counting its own.
 
 
-def _to_texts(name: str, values: str | Iterable[str]) -> list[str]:
-    items = [values] if isinstance(values, str) else to_list(f"{name}s", values)
-    return [to_text(f"a {name}", item) for item in items]
+def _one_or_more(name: str, values: str | Iterable[str]) -> list[str]:
+    return to_texts(name, [values] if isinstance(values, str) else values)
 
 
 def _to_optional_text(name: str, value: str | None) -> str:
@@ -83,10 +92,10 @@ class Agent:
             "peer_timeout_seconds": to_float("peer_timeout_seconds", peer_timeout_seconds),
             "staging_bytes": to_int("staging_bytes", staging_bytes),
             "allow_lossy": to_flag("allow_lossy", allow_lossy),
-            "peers": _to_texts("peer", peers),
+            "peers": _one_or_more("peers", peers),
             "secret_file": b"" if secret_file is None else to_path("secret_file", secret_file),
             "allow_unauthenticated": to_flag("allow_unauthenticated", allow_unauthenticated),
-            "devices": _to_texts("device", devices),
+            "devices": _one_or_more("devices", devices),
             "data_ports": _to_optional_text("data_ports", data_ports),
             "provider": _to_optional_text("provider", provider),
             "allow_direct": to_flag("allow_direct", allow_direct),
@@ -137,7 +146,7 @@ class Agent:
     def hold(self, tickets: str | Iterable[str], *, timeout_seconds: float = 3600) -> Hold:
         """Decode: keeps offers alive while their request queues. One ticket a prefill rank."""
         timeout = to_float("timeout_seconds", timeout_seconds)
-        return Hold(self._core.hold(_to_texts("ticket", tickets), timeout), self)
+        return Hold(self._core.hold(_one_or_more("tickets", tickets), timeout), self)
 
     def pull(
         self,
@@ -157,7 +166,7 @@ class Agent:
         agent's until the pull is done. A pull of no tokens only releases the offers. On a GPU
         nothing is written before `after`: a stream or an event, by default PyTorch's stream.
         """
-        sources = _to_texts("ticket", tickets)
+        sources = _one_or_more("tickets", tickets)
         return self._pull(
             None,
             sources,
@@ -188,7 +197,7 @@ class Agent:
         `peers` has an address for each prefill rank, all among this agent's `peers`. The offers
         must be made with `by_id=True`.
         """
-        label, sources = to_text("request_id", request_id), _to_texts("peer", peers)
+        label, sources = to_text("request_id", request_id), _one_or_more("peers", peers)
         return self._pull(
             label,
             sources,

@@ -54,6 +54,15 @@ def to_text(name: str, value: str) -> str:
     return value
 
 
+def dtype_name(dtype: object) -> str:
+    """Of a name, or of a NumPy, ml_dtypes or PyTorch type."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def to_dtype(name: str, value: object) -> str:
+    return to_text(name, dtype_name(value))
+
+
 def to_path(name: str, value: Path) -> bytes:
     try:
         return os.fsencode(value)
@@ -73,6 +82,10 @@ def to_list(name: str, values: Iterable[Any]) -> list[Any]:
     if isinstance(items, str | bytes | Set | Mapping) or not isinstance(items, Iterable):
         raise invalid(f"{name} must be a list, not {type(items).__name__}")
     return list(items)
+
+
+def to_texts(name: str, values: Iterable[str]) -> list[str]:
+    return [to_text(f"{name}[{i}]", value) for i, value in enumerate(to_list(name, values))]
 
 
 def to_indices(name: str, values: Iterable[SupportsIndex]) -> list[int]:

@@ -4,16 +4,12 @@ import sys
 from typing import Any
 
 from . import _core
+from ._arguments import dtype_name
 from ._errors import Error
 
 # By DLDeviceType in dlpack.h. Pinned memory (3 and 11) is host memory like any other.
 _DEVICES = {1, 2, 3, 11}
 _DEVICE_NAMES = {4: "opencl", 7: "vulkan", 8: "metal", 10: "rocm", 13: "cuda_managed", 14: "xpu"}
-
-
-def dtype_name(dtype: object) -> str:
-    """Of a name, or of a NumPy, ml_dtypes or PyTorch type."""
-    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
 def _check_device(array: Any) -> None:

@@ -3,8 +3,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, SupportsFloat, TypeAlias
 
 from . import _core
-from ._arguments import to_float, to_indices, to_int, to_list, to_optional_int, to_text
-from ._arrays import dtype_name, share
+from ._arguments import to_dtype, to_float, to_indices, to_int, to_list, to_optional_int, to_text
+from ._arrays import share
 from ._errors import invalid
 
 Scales: TypeAlias = Iterable[Iterable[SupportsFloat | Iterable[SupportsFloat]] | None] | None
@@ -76,7 +76,7 @@ def _share_layer(index: int, layer: object) -> list[tuple[_core.Array, str | Non
     return [
         (
             share(f"layer {index}, plane {i}", plane.array),
-            None if plane.dtype is None else to_text("dtype", dtype_name(plane.dtype)),
+            None if plane.dtype is None else to_dtype("dtype", plane.dtype),
             "" if plane.packing is None else to_text("packing", plane.packing),
         )
         for i, plane in enumerate(planes)

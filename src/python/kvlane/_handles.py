@@ -3,7 +3,7 @@ import time
 from typing import TYPE_CHECKING
 
 from . import _core
-from ._arguments import to_float, to_int, to_optional_int
+from ._arguments import to_flag, to_float, to_int, to_optional_int
 from ._errors import Error
 from ._streams import to_after
 
@@ -53,7 +53,7 @@ class Handle:
 
     def cancel(self, wait: bool = True) -> None:
         """Ends it as cancelled, unless it has ended. With `wait`, returns once it is done."""
-        self._core.cancel(bool(wait))
+        self._core.cancel(to_flag("wait", wait))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Handle) and self._core.id() == other._core.id()

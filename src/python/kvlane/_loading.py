@@ -3,8 +3,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from . import _core
-from ._arguments import Path, to_callable, to_int, to_list, to_path, to_text
-from ._arrays import dtype_name, share
+from ._arguments import Path, to_callable, to_dtype, to_int, to_path, to_text, to_texts
+from ._arrays import share
 from ._errors import invalid
 from ._shard import Progress, Shard
 from ._streams import current_stream, to_device
@@ -48,10 +48,6 @@ class ModelInfo:
     fp8_kv_bytes_per_token: int
 
 
-def _to_texts(name: str, values: Iterable[str]) -> list[str]:
-    return [to_text(f"{name}[{i}]", value) for i, value in enumerate(to_list(name, values))]
-
-
 def _to_capability(name: str, value: Any) -> int:
     if isinstance(value, tuple) and len(value) == 2:  # As torch.cuda.get_device_capability() is.
         value = to_int(name, value[0]) * 10 + to_int(name, value[1])
@@ -65,11 +61,11 @@ _OPTIONS: dict[str, tuple[Callable[[str, Any], object], object]] = {
     "ep_rank": (to_int, None),
     "ep_size": (to_int, None),
     "quantization": (to_text, ""),
-    "ignore": (_to_texts, ()),
+    "ignore": (to_texts, ()),
     "execution": (to_text, "auto"),
     "layout": (to_text, "auto"),
     "compute_capability": (_to_capability, None),
-    "fp8_dtype": (lambda name, value: to_text(name, dtype_name(value)), None),
+    "fp8_dtype": (to_dtype, None),
     "device": (lambda name, value: to_text(name, to_device(value)), None),
     "version": (to_text, None),
     "threads": (lambda name, value: to_int(name, value, bits=32), 0),

@@ -3,8 +3,7 @@ from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 from . import _core
-from ._arguments import to_indices
-from ._arrays import dtype_name
+from ._arguments import to_dtype, to_indices
 from ._errors import invalid
 from ._streams import to_after
 
@@ -69,4 +68,4 @@ def allocate(shape: Iterable[SupportsIndex], dtype: object) -> Tensor:
     If all of prefill's planes are views of such arrays, a hand-off to those peers is a single copy.
     `dtype` is a name such as "bfloat16", or NumPy's or PyTorch's type.
     """
-    return Tensor(_core.allocate(to_indices("shape", shape), dtype_name(dtype)))
+    return Tensor(_core.allocate(to_indices("shape", shape), to_dtype("dtype", dtype)))

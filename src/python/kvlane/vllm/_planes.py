@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from .._arrays import dtype_name
+from .._arguments import dtype_name
 from .._cache import Plane
 from ._settings import unsupported
 
