@@ -217,6 +217,12 @@ def test_a_bad_cache_is_refused_by_name(layers, options, words):
         kvlane.Cache(layers, **options)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn"])
+def test_a_tensor_that_cannot_become_a_list_says_so(dtype):
+    with refused("unsupported", f"tolist can't read {dtype}"):
+        kvlane.allocate([2], dtype).tolist()
+
+
 def test_bad_requests_are_refused_by_name_and_start_nothing(agent):
     offer = agent.offer("r", [0], 16)
     ticket, other = offer.ticket, agent.offer("other", [0], 16).ticket

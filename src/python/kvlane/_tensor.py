@@ -4,7 +4,7 @@ from typing import Any, SupportsIndex
 
 from . import _core
 from ._arguments import to_dtype, to_indices
-from ._errors import invalid
+from ._errors import Error, invalid
 from ._streams import to_after
 
 
@@ -38,7 +38,9 @@ class Tensor:
         return self._tensor.address()
 
     def tolist(self) -> Any:
-        """For float32 and int32, such as the KV scales that a `Cache` takes."""
+        """For float32, int32 and uint8, such as the KV scales that a `Cache` takes."""
+        if self.dtype not in ("float32", "int32", "uint8"):
+            raise Error("unsupported", f"tolist can't read {self.dtype}; use numpy.asarray")
         return memoryview(self._on_host().export(False)).tolist()
 
     def __dlpack__(self, **options: Any) -> object:
