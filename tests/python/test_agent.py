@@ -91,7 +91,7 @@ def test_closing_cancels_and_refuses_more(agent):
     agent.close()
     assert agent.poll() == [offer]
     assert offer.error.kind == "cancelled"
-    assert agent.stats() == (0, 0, 0, 0)
+    assert agent.stats() == kvlane.AgentStats(0, 0, 0, 0)
     with refused("invalid_argument", "closed"):
         agent.offer("r", [0], 16)
 
@@ -247,4 +247,5 @@ def test_bad_requests_are_refused_by_name_and_start_nothing(agent):
     }.items():
         with refused("invalid_argument", words):
             call()
-    assert agent.stats()[:3] == (2, 0, 0)
+    stats = agent.stats()
+    assert (stats.requests, stats.peers, stats.staging_bytes) == (2, 0, 0)

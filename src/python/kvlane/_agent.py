@@ -1,7 +1,8 @@
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
 from types import TracebackType
-from typing import NamedTuple, SupportsIndex, TypeAlias
+from typing import SupportsIndex, TypeAlias
 
 from . import _core
 from ._arguments import (
@@ -26,7 +27,8 @@ TokenIds: TypeAlias = Iterable[SupportsIndex] | None
 _HANDLE_TYPES = (Offer, Hold, Pull)  # In the order of kvlane::RequestKind.
 
 
-class AgentStats(NamedTuple):
+@dataclass(frozen=True)
+class AgentStats:
     requests: int  # Offers, holds and pulls that have not ended.
     peers: int  # Control connections.
     staging_bytes: int  # Allocated now.
