@@ -1,7 +1,6 @@
 """The real model behind vllm-router, unmodified, and through the openai client."""
 
 import contextlib
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -11,16 +10,12 @@ from pathlib import Path
 import openai
 import pytest
 
+from fixtures import free_port
 from servers import Server, die_with_parent
 from serving import CHAT, await_idle, eventually
 
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8", "served_model_name": "smol", "threads": 1}
 QUESTIONS = [f"What is the capital of {land}?" for land in ("France", "Japan", "Italy", "Egypt")]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
 
 
 def is_up(url):
@@ -50,10 +45,10 @@ def alone(real_model):
 def fleet(serve, real_model):
     prefills = [serve(real_model, role="prefill", **FP8) for _ in range(2)]
     decodes = [serve(real_model, role="decode", block_size=size, **FP8) for size in (16, 64)]
-    port = free_port()
+    port = str(free_port())
     command = [Path(sys.executable).with_name("vllm-router"), "--vllm-pd-disaggregation"]
     command += ["--policy", "round_robin", "--host", "127.0.0.1", "--port", port]
-    command += ["--prometheus-port", free_port(), "--log-level", "error"]
+    command += ["--prometheus-port", str(free_port()), "--log-level", "error"]
     command += ["--prefill-policy", "round_robin", "--decode-policy", "round_robin"]
     for flag, servers in (("--prefill", prefills), ("--decode", decodes)):
         command += [word for server in servers for word in (flag, server.url)]

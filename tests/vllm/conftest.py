@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from fixtures import real_model  # noqa: F401
+
 # Nothing leaves loopback, and the CUDA wheel runs its scheduler as on a CPU.
 os.environ |= {
     "CUDA_VISIBLE_DEVICES": "",

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,7 +15,7 @@ import pytest
 import torch
 import transformers
 
-from demo import fetch_model
+from fixtures import free_port
 from page import FLAG
 from servers import PATIENCE_SECONDS, Server, die_with_parent
 
@@ -25,11 +24,6 @@ ROUTER = Path(sys.executable).with_name("vllm-router")
 PAD = "Here are some facts about geography, for a quiz that is held each year in spring. " * 4
 QUESTIONS = [f"{land}! {PAD}What is its capital?" for land in ("France", "Japan", "Italy", "Egypt")]
 ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def eventually(condition):
@@ -101,19 +95,11 @@ def fleet(prefill, decode):
             yield router, prefill, decode
 
 
-@pytest.fixture(scope="module")
-def model():
-    folder = fetch_model()
-    if folder is None:
-        pytest.skip("the model can't be had from the hub")
-    return folder
-
-
 @pytest.fixture(scope="class")
-def servers(model, tmp_path_factory):
+def servers(real_model, tmp_path_factory):
     elsewhere = tmp_path_factory.mktemp("mount") / "checkpoint"
-    elsewhere.symlink_to(model)
-    with fleet(vllm(model), vllm(elsewhere, kv_load_failure_policy="recompute")) as started:
+    elsewhere.symlink_to(real_model)
+    with fleet(vllm(real_model), vllm(elsewhere, kv_load_failure_policy="recompute")) as started:
         yield started
 
 
@@ -192,11 +178,11 @@ class TestOnePair:
         assert answers(decode, bodies[5]) == right[5]
 
 
-def test_from_two_pipeline_stages_to_three_tensor_parallel_ranks(model, tmp_path):
+def test_from_two_pipeline_stages_to_three_tensor_parallel_ranks(real_model, tmp_path):
     (tmp_path / "secret").write_text("0123456789abcdef" * 2)
     extra = {"secret_file": str(tmp_path / "secret"), "shared_memory": False}
     shapes = ("--pipeline-parallel-size=2", "--tensor-parallel-size=3")
-    pair = (vllm(model, shape, kv_connector_extra_config=extra) for shape in shapes)
+    pair = (vllm(real_model, shape, kv_connector_extra_config=extra) for shape in shapes)
     with fleet(*pair) as (router, prefill, decode):
         for question in QUESTIONS[:2]:
             assert answers(router, chat(question)) == answers(prefill, chat(question))
