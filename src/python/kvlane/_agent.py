@@ -59,7 +59,7 @@ class Agent:
     """Hands one cache's blocks to other agents, and takes blocks from them.
 
     Safe to use from several threads. `offer`, `hold` and `pull` return at once; an error from them
-    means that nothing was started. docs/api.md explains the options.
+    means that nothing was started. docs/configuration.md explains the options.
     """
 
     def __init__(
