@@ -1,6 +1,7 @@
 #include "device/work.h"
 
 #include <algorithm>
+#include <array>
 #include <deque>
 
 #include "core/error.h"
@@ -69,42 +70,53 @@ Result<> Work::wait() {
   return {};
 }
 
+Result<> overlap(Gpu& gpu, std::span<Stream* const> streams, std::int64_t steps,
+                 const BeginStep& begin) {
+  struct Flight {
+    Flight(Gpu& owner, Stream& stream) : work(owner, stream) {}
+
+    Work work;
+    FinishStep finish;
+  };
+  std::deque<Flight> flights;
+  const auto start = [&](std::int64_t step) -> Result<> {
+    Flight& flight = flights.emplace_back(gpu, *streams[step % std::ssize(streams)]);
+    KVLANE_ASSIGN(flight.finish, begin(flight.work, step));
+    return flight.work.seal();
+  };
+
+  Result<> outcome;
+  for (std::int64_t step = 0; (outcome && step < steps) || !flights.empty(); flights.pop_front()) {
+    while (outcome && step < steps && flights.size() < streams.size()) outcome = start(step++);
+    Flight& oldest = flights.front();
+    if (Result<> waited = oldest.work.wait(); outcome) outcome = std::move(waited);
+    if (outcome) outcome = oldest.finish();
+  }
+  return outcome;
+}
+
 Result<> copy_through_staging(Gpu& gpu, Stream& stream, Direction direction,
                               std::span<const Walk> on_gpu, std::span<const Walk> on_host,
                               std::int64_t bytes, int threads) {
-  struct Piece {
-    Piece(Gpu& owner, Stream& queue, std::int64_t first) : work(owner, queue), offset(first) {}
-
-    Work work;
-    std::int64_t offset;
-    std::span<std::byte> pinned;
-  };
-  std::deque<Piece> pieces;
-  const auto begin = [&](std::int64_t offset) -> Result<> {
+  const auto begin = [&](Work& work, std::int64_t piece) -> Result<FinishStep> {
+    const std::int64_t offset = piece * kPieceBytes;
     const std::int64_t length = std::min(kPieceBytes, bytes - offset);
-    Piece& piece = pieces.emplace_back(gpu, stream, offset);
-    KVLANE_ASSIGN(const Staging staging, piece.work.stage(length));
-    piece.pinned = {staging.host, static_cast<std::size_t>(length)};
+    KVLANE_ASSIGN(const Staging staging, work.stage(length));
+    const std::span pinned(staging.host, static_cast<std::size_t>(length));
     if (direction == Direction::scatter)
-      copy_on_host(Direction::gather, on_host, offset, piece.pinned, threads);
+      copy_on_host(Direction::gather, on_host, offset, pinned, threads);
     cuda::Moves moves;
-    moves.copy_dense(direction, on_gpu, offset, piece.pinned);
-    KVLANE_TRY(piece.work.run(moves, /*crosses_pcie=*/true));
-    return piece.work.seal();
+    moves.copy_dense(direction, on_gpu, offset, pinned);
+    KVLANE_TRY(work.run(moves, /*crosses_pcie=*/true));
+    return FinishStep([=] {
+      if (direction == Direction::gather)
+        copy_on_host(Direction::scatter, on_host, offset, pinned, threads);
+      return Result<>();
+    });
   };
-
   // The stream may yet be filling the host's side, some of which may be pinned.
-  Result<> outcome = direction == Direction::scatter ? stream.finish() : Result<>();
-  for (std::int64_t offset = 0; (outcome && offset < bytes) || !pieces.empty();) {
-    for (; outcome && offset < bytes && pieces.size() < 2; offset += kPieceBytes)
-      outcome = begin(offset);
-    Piece& oldest = pieces.front();
-    if (Result<> waited = oldest.work.wait(); outcome) outcome = std::move(waited);
-    if (outcome && direction == Direction::gather)
-      copy_on_host(Direction::scatter, on_host, oldest.offset, oldest.pinned, threads);
-    pieces.pop_front();
-  }
-  return outcome;
+  if (direction == Direction::scatter) KVLANE_TRY(stream.finish());
+  return overlap(gpu, std::array{&stream, &stream}, divide_up(bytes, kPieceBytes), begin);
 }
 
 Result<> upload(Gpu& gpu, std::span<const std::byte> from, std::byte* to) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -49,6 +50,14 @@ class Work {
   bool idle_ = false;
   bool throttled_ = false;
 };
+
+// Takes `steps` steps, with one under way in each of `streams`, which may repeat. `begin` queues a
+// step's work, and returns what the CPU does once that has run. Steps finish in order, and none
+// does after a failure. Either way, no work is left behind.
+using FinishStep = std::function<Result<>()>;
+using BeginStep = std::function<Result<FinishStep>(Work&, std::int64_t step)>;
+Result<> overlap(Gpu& gpu, std::span<Stream* const> streams, std::int64_t steps,
+                 const BeginStep& begin);
 
 // Gathers walks in the GPU's memory into walks in any host memory, or scatters them back, and
 // returns when that is done. The CPU works on one piece while the GPU works on another.

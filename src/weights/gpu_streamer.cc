@@ -1,6 +1,6 @@
 // The CPU reads one band while the GPU uploads and quantizes those before it.
 #include <algorithm>
-#include <deque>
+#include <array>
 #include <functional>
 
 #include "core/error.h"
@@ -55,13 +55,6 @@ class GpuStreamer final : public Streamer {
     cuda::Band matrix{};
     std::span<float> amax{};  // Of its cells, on the GPU.
   };
-  struct Flight {
-    Flight(Gpu& gpu, Stream& stream) : work(gpu, stream) {}
-
-    Work work;
-    std::int64_t first_cell = 0;
-    std::span<const float> amax;  // On the host.
-  };
   using Visit = std::function<Result<>(Work&, const Band&)>;
   using Found = std::function<Result<>(std::int64_t cell, float amax)>;
 
@@ -100,9 +93,12 @@ class GpuStreamer final : public Streamer {
                          const Found& found) {
     const std::int64_t rows = source.length(0);
     if (source.bytes() == 0) return {};
-    while (streams_.size() < kBandsInFlight) {
-      KVLANE_ASSIGN(auto stream, gpu_.make_stream());
-      streams_.push_back(std::move(stream));
+    std::array<Stream*, kBandsInFlight> streams{};
+    for (std::size_t i = 0; i < kBandsInFlight; ++i) {
+      if (!streams_[i]) {
+        KVLANE_ASSIGN(streams_[i], gpu_.make_stream());
+      }
+      streams[i] = streams_[i].get();
     }
     const std::int64_t multiple = cell ? cell->rows : 1;
     const std::int64_t wanted = std::clamp(source.bytes() / 4, kLeastBandBytes, kMostBandBytes);
@@ -111,33 +107,14 @@ class GpuStreamer final : public Streamer {
     KVLANE_TRY(check_range(source.label() + ": on a GPU, the bytes in one row of blocks",
                            source.bytes() / rows * std::min(rows, band_rows), 0,
                            cuda::kMaxBlockBytes));
-
-    std::deque<Flight> flights;
-    for (std::int64_t row = 0; row < rows || !flights.empty();) {
-      if (row < rows && flights.size() < kBandsInFlight) {
-        Flight& flight = flights.emplace_back(gpu_, *streams_[row / band_rows % kBandsInFlight]);
-        KVLANE_TRY(drained(
-            begin(flight, source, {row, std::min(band_rows, rows - row)}, cell, visit), flights));
-        row += band_rows;
-        continue;
-      }
-      KVLANE_TRY(drained(end(flights.front(), found), flights));
-      flights.pop_front();
-    }
-    return {};
+    return overlap(gpu_, streams, divide_up(rows, band_rows), [&](Work& work, std::int64_t band) {
+      const std::int64_t row = band * band_rows;
+      return begin(work, source, {row, std::min(band_rows, rows - row)}, cell, visit, found);
+    });
   }
 
-  // After a failure, too, nothing may go on writing.
-  static Result<> drained(Result<> outcome, std::deque<Flight>& flights) {
-    for (Flight& flight : flights) {
-      if (!outcome) std::ignore = flight.work.wait();
-    }
-    return outcome;
-  }
-
-  Result<> begin(Flight& flight, const Source& source, Range rows, std::optional<Block> cell,
-                 const Visit& visit) {
-    Work& work = flight.work;
+  Result<FinishStep> begin(Work& work, const Source& source, Range rows, std::optional<Block> cell,
+                           const Visit& visit, const Found& found) {
     KVLANE_ASSIGN(const std::byte* data, bring(work, source.narrow(0, rows)));
     const Shape shape =
         source.shape().size() == 1 ? Shape{1, rows.count} : Shape{rows.count, source.length(1)};
@@ -155,16 +132,13 @@ class GpuStreamer final : public Streamer {
     if (format) KVLANE_TRY(work.launch(cuda::Amax(band.matrix, band.amax.data())));
     if (visit) KVLANE_TRY(visit(work, band));
     KVLANE_TRY(work.copy(results.host, results.device, band.amax.size_bytes()));
-    flight.first_cell = rows.first / block.rows * across;
-    flight.amax = {reinterpret_cast<const float*>(results.host), cells};
-    return work.seal();
-  }
-
-  static Result<> end(Flight& flight, const Found& found) {
-    KVLANE_TRY(flight.work.wait());
-    for (std::int64_t cell = flight.first_cell; const float amax : flight.amax)
-      KVLANE_TRY(found(cell++, amax));
-    return {};
+    const std::int64_t first_cell = rows.first / block.rows * across;
+    const std::span on_host(reinterpret_cast<const float*>(results.host), cells);
+    return FinishStep([&found, first_cell, on_host]() -> Result<> {
+      for (std::int64_t next = first_cell; const float largest : on_host)
+        KVLANE_TRY(found(next++, largest));
+      return {};
+    });
   }
 
   // Dense, on the GPU. What is there already never touches the host.
@@ -186,7 +160,7 @@ class GpuStreamer final : public Streamer {
 
   Gpu& gpu_;
   int threads_;
-  std::vector<std::unique_ptr<Stream>> streams_;
+  std::array<std::unique_ptr<Stream>, kBandsInFlight> streams_;
 };
 
 }  // namespace

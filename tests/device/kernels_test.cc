@@ -180,6 +180,26 @@ TEST(Kernels, AccessesAreAsWideAsAlignmentAllows) {
   }
 }
 
+TEST(Overlap, StepsFinishInOrderAndAFailureLeavesNoWorkBehind) {
+  const DeviceBytes array(Bytes(5, std::byte{1}));
+  const auto even = must(gpu().make_stream());
+  const auto odd = must(gpu().make_stream());
+  std::vector<std::int64_t> finished;
+  const auto begin = [&](Work& work, std::int64_t step) -> Result<FinishStep> {
+    KVLANE_TRY(work.zero(&array.span()[step], 1));
+    return FinishStep([&finished, step] {
+      finished.push_back(step);
+      return check_range("the step", step, 0, 0);
+    });
+  };
+  EXPECT_FALSE(overlap(gpu(), std::array{even.get(), odd.get()}, 5, begin));
+  EXPECT_EQ(finished, (std::vector<std::int64_t>{0, 1}));
+  // The third was queued when the second failed.
+  Bytes expected(3);
+  expected.resize(5, std::byte{1});
+  EXPECT_EQ(array.read(), expected);
+}
+
 TEST(LateGpuDeathTest, TheHostFaultsOnItsMemoryAndSeesNothingWithoutAWait) {
   NEED_LATE_GPU();
   const DeviceBytes array(Bytes(8, std::byte{1}));
