@@ -31,9 +31,10 @@ const Json& field(const Json& object, std::string_view key);
 // Short and printable, for messages.
 std::string describe(const Json& value);
 
-// These take `fallback` for an absent key; without one, that is an error.
 Result<std::int64_t> to_integer(const Json& value, std::string_view what, std::int64_t least,
                                 std::int64_t most);
+
+// These take `fallback` for an absent key; without one, that is an error.
 Result<std::int64_t> get_integer(const Json& object, std::string_view key, std::int64_t least,
                                  std::int64_t most, std::optional<std::int64_t> fallback = {});
 Result<double> get_positive(const Json& object, std::string_view key,

@@ -43,7 +43,7 @@ Result<Request> Request::parse(const ShardOptions& options) {
                 name(request.fp8_dtype));
   }
   KVLANE_TRY(check_label("version", options.version.value_or("")));
-  KVLANE_ASSIGN(request.threads, count_threads(options.threads));
+  KVLANE_TRY(count_threads(options.threads));
   return request;
 }
 

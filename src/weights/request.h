@@ -35,7 +35,6 @@ struct Request {
   LayoutKind layout = LayoutKind::automatic;
   std::optional<int> compute_capability;
   DType fp8_dtype = DType::float8_e4m3fn;
-  int threads = 1;
 };
 
 // 0 means the default.
