@@ -33,7 +33,8 @@ struct ShardOptions {
   std::optional<std::int64_t> tp_size{};
   std::optional<std::int64_t> ep_rank{};  // With ep_size above 1, a rank holds whole experts.
   std::optional<std::int64_t> ep_size{};
-  // "fp8_tensor", "fp8_channel" (or "fp8") or "fp8_block". Empty: as the checkpoint is.
+  // "fp8_tensor", "fp8_channel" or "fp8_block"; or "fp8" for the config's own scheme, or else per
+  // channel. Empty: as the checkpoint is.
   std::string quantization{};
   std::vector<std::string> ignore{};        // Modules that `quantization` leaves alone.
   std::string execution = "auto";           // Or "w8a8" or "weight_only".
@@ -64,8 +65,9 @@ struct ShardState;
 struct UpdateState;
 }  // namespace weights
 
-// Writes new weights into a shard's storage. An error that is found before a call's first write
-// leaves the update as it was. Any other error, or dropping the last copy, aborts it.
+// Writes new weights into a shard's storage. A call that is refused for a name, shape, dtype or
+// scale, or for a folder's headers, leaves the update as it was. A weight that can't be read or
+// stored aborts it, as does dropping the last copy.
 class Update {
  public:
   // One whole tensor, unsharded, under its name in the checkpoint. It isn't used after the call.
@@ -113,7 +115,8 @@ class Shard {
 // From a Hugging Face folder, or from a file that Shard::save wrote.
 Result<Shard> load_shard(const std::filesystem::path& path, const ShardOptions& options = {});
 
-// From the folder's config.json alone. The shard is unusable until an update has filled it.
+// From the folder's config.json alone. The shard is unusable until an update has filled it, so the
+// options' `version` and `progress` play no part.
 Result<Shard> create_shard(const std::filesystem::path& folder, const ShardOptions& options = {});
 
 struct LinearOptions {
