@@ -39,8 +39,8 @@ class LinkReceiver final : public LinkEnd<Receiver> {
   Result<> connect(std::string_view peer_address) override {
     KVLANE_ASSIGN(peer_, LinkAddress::decode(peer_address));
     KVLANE_TRY(endpoint_.connect(peer_.endpoint));
-    if (terms_.same_host && peer_.ring.token != 0) {
-      auto ring = SharedBuffer::map(peer_.ring, kRingBytes);
+    if (terms_.same_host && peer_.ring_slots != 0) {
+      auto ring = SharedBuffer::map(peer_.ring, peer_.ring_slots * kSlotBytes);
       ring ? void(ring_ = std::move(*ring)) : log_no_ring(ring.error());
     }
     std::uint32_t how = Signal::kMappedRing;
@@ -128,7 +128,7 @@ class LinkReceiver final : public LinkEnd<Receiver> {
   void on_signal(const Signal& signal, std::span<const std::byte> data) override {
     const bool in_ring = signal.type == Signal::Type::ring;
     if (!in_ring && signal.type != Signal::Type::chunk) return;
-    if (!endpoint_.usable() || signal.slot >= window_slots(in_ring) ||
+    if (!endpoint_.usable() || signal.slot >= (ring_ ? peer_.ring_slots : kWindowSlots) ||
         in_ring != ring_.has_value() || signal.value > kSlotBytes) {
       return endpoint_.fail({ErrorKind::corrupt, "the peer sent a chunk outside its window"});
     }

@@ -17,31 +17,34 @@ namespace kvlane::transport {
 
 // With no network between the ends, half of the window keeps both busy.
 inline constexpr std::size_t kRingSlots = kWindowSlots / 2;
-inline constexpr std::size_t kRingBytes = kRingSlots * kSlotBytes;
 
 class Ring {
  public:
+  // Once the budget is spent, it has only the one slot that a link may have of its own. By then
+  // there are other links to fill the sender's waits.
   static Result<std::unique_ptr<Ring>> allocate(Staging& staging) {
-    if (!staging.reserve_ring(kRingBytes))
-      return fail(ErrorKind::exhausted, "all rings are in use; a larger staging_bytes gives more");
     std::unique_ptr<Ring> ring(new Ring(staging));
-    KVLANE_ASSIGN(ring->memory_, SharedBuffer::allocate(kRingBytes));
+    KVLANE_ASSIGN(ring->memory_, SharedBuffer::allocate(ring->slots() * kSlotBytes));
+    KVLANE_TRY(ring->memory_.commit());
     return ring;
   }
   Ring(const Ring&) = delete;
   Ring& operator=(const Ring&) = delete;
-  ~Ring() { staging_.release_ring(kRingBytes); }
+  ~Ring() {
+    if (budgeted_) staging_.release_ring(kRingSlots * kSlotBytes);
+  }
 
+  [[nodiscard]] std::size_t slots() const { return budgeted_ ? kRingSlots : 1; }
   [[nodiscard]] const SharedBuffer& memory() const { return memory_; }
 
  private:
-  explicit Ring(Staging& staging) : staging_(staging) {}
+  explicit Ring(Staging& staging)
+      : staging_(staging), budgeted_(staging.reserve_ring(kRingSlots * kSlotBytes)) {}
 
   Staging& staging_;
+  bool budgeted_;
   SharedBuffer memory_;
 };
-
-inline std::size_t window_slots(bool ring) { return ring ? kRingSlots : kWindowSlots; }
 
 inline void log_no_ring(const Error& error) {
   log(LogLevel::warning, "a peer on this host takes a slower path than shared memory: {}",

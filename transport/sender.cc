@@ -51,6 +51,7 @@ class LinkSender final : public LinkEnd<Sender> {
     if (!ring) return log_no_ring(ring.error());
     ring_ = std::move(*ring);
     address_.ring = ring_->memory().address();
+    address_.ring_slots = ring_->slots();
   }
 
   void add_pool() {
@@ -75,7 +76,9 @@ class LinkSender final : public LinkEnd<Sender> {
     return true;
   }
 
-  [[nodiscard]] std::uint32_t all_slots() const { return (1U << window_slots(!!ring_)) - 1; }
+  [[nodiscard]] std::uint32_t all_slots() const {
+    return (1U << (ring_ ? ring_->slots() : kWindowSlots)) - 1;
+  }
 
   void on_signal(const Signal& signal, std::span<const std::byte> /*data*/) override {
     if (signal.type == Signal::Type::attach && !std::exchange(attached_, true)) {

@@ -15,7 +15,8 @@ namespace {
 
 // For both directions. `resize` runs once the number of regions is known.
 void fields(auto& f, auto& m, auto regions, const auto& resize) {
-  f(m.endpoint)(m.ring.segment)(m.ring.token)(m.process.pid)(m.process.address)(m.process.word);
+  f(m.endpoint)(m.ring.segment)(m.ring.token)(m.ring_slots);
+  f(m.process.pid)(m.process.address)(m.process.word);
   f(m.no_keys)(regions);
   resize(regions);
   for (auto& region : m.pool)
@@ -55,7 +56,7 @@ Result<LinkAddress> LinkAddress::decode(std::string_view bytes) {
     sound = sound && region.address >= end && region.address < kLimit && region.bytes < kLimit;
     end = region.address + region.bytes;
   }
-  if (sound && reader.intact()) return address;
+  if (sound && address.ring_slots <= kWindowSlots && reader.intact()) return address;
   return fail(ErrorKind::corrupt, "the peer's link address is malformed");
 }
 

@@ -54,6 +54,7 @@ struct LinkAddress {
 
   std::string endpoint{};  // The library's own.
   SharedBuffer::Address ring{};
+  std::uint64_t ring_slots = 0;  // 0 without a ring.
   ProcessProbe process{};
   std::vector<Region> pool{};
   std::string no_keys{};  // Why the regions lack the keys that were agreed on.

@@ -68,7 +68,8 @@ std::vector<std::string> chunk_seeds() {
   pack(cache, {1, {1, 2, 0, 16}, std::make_shared<const Selection>(plan, tables, TokenRange{0, 1})},
        std::as_writable_bytes(std::span(chunk)), Stores::cached);
   return {chunk,
-          transport::LinkAddress{.endpoint = "e", .ring = {1, 2}, .pool = {{64, 64, {3, 4}, "key"}}}
+          transport::LinkAddress{
+              .endpoint = "e", .ring = {1, 2}, .ring_slots = 4, .pool = {{64, 64, {3, 4}, "key"}}}
               .encode()};
 }
 

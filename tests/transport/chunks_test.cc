@@ -77,7 +77,7 @@ TEST_P(Conformance, AStalledReceiverStopsItsSenderAndNoOther) {
 TEST_P(Conformance, StalledReceiversThatHoldEverySlotStopNoOther) {
   const auto c = make_transport();
   std::vector<std::unique_ptr<Pair>> stalled;
-  for (int i = 0; i < 8; ++i) {  // There are 4 slots, and 2 rings.
+  for (int i = 0; i < 8; ++i) {  // There are 4 slots, and 2 whole rings.
     Pair& pair = *stalled.emplace_back(std::make_unique<Pair>(*a_, *c, terms()));
     pair.connect();
     ASSERT_TRUE(run_until([&] {
@@ -123,6 +123,8 @@ TEST_P(Conformance, MoreLinksThanSlotsShareTheStaging) {
     }
     return std::ranges::all_of(pairs, [](const auto& pair) { return pair->received.size() == 10; });
   }));
+  for (const auto& pair : pairs)
+    EXPECT_THAT(pair->receiver->route(), testing::MatchesRegex(GetParam().reported));
   EXPECT_LE(a_->staging_bytes(), transport::kMinStagingBytes);
   EXPECT_LE(b_->staging_bytes(), transport::kMinStagingBytes);
 }
