@@ -17,15 +17,20 @@ enum class RequestKind : std::uint8_t { offer, hold, pull };
 // The enumerator's own spelling.
 std::string_view name(RequestKind kind);
 
+class Engine;
 struct RequestState;
 
 // A request that an agent is working on, or has ended. Copies refer to the same request, may be
 // used from any thread and may outlive the agent. Dropping them doesn't stop the work.
 class Handle {
  public:
-  explicit Handle(std::shared_ptr<RequestState> state) : state_(std::move(state)) {}
-
   [[nodiscard]] RequestKind kind() const;
+  // The same request as an Offer, a Hold or a Pull, if that is its kind.
+  template <class Request>
+  [[nodiscard]] Result<Request> as() const {
+    if (kind() == Request::kKind) return Request(*this);
+    return Error{ErrorKind::invalid_argument, "the request is of another kind"};
+  }
   // Never reused within the process, unlike request_id, which is only a label.
   [[nodiscard]] std::uint64_t id() const;
   [[nodiscard]] const std::string& request_id() const;
@@ -43,6 +48,9 @@ class Handle {
   [[nodiscard]] const RequestState& state() const { return *state_; }
 
  private:
+  friend class Engine;
+  explicit Handle(std::shared_ptr<RequestState> state) : state_(std::move(state)) {}
+
   std::shared_ptr<RequestState> state_;
 };
 
@@ -55,32 +63,40 @@ struct Readiness {
 // Succeeds when every reader has taken the blocks, or needed none of them.
 class Offer : public Handle {
  public:
-  explicit Offer(const Handle& offer) : Handle(offer) {}
-
   // What decode needs in order to pull: printable ASCII that JSON doesn't escape.
   [[nodiscard]] const std::string& ticket() const;
   // For an offer that wasn't made ready: those tokens are written, and won't change. News renews
   // the lease. Once the offer has ended, it does nothing.
   Result<> mark_ready(const Readiness& ready = {}) const;
+
+ private:
+  friend class Handle;
+  static constexpr RequestKind kKind = RequestKind::offer;
+  explicit Offer(const Handle& offer) : Handle(offer) {}
 };
 
 // Succeeds when a pull of the same tickets takes over. Cancelling it only stops the renewals.
 class Hold : public Handle {
- public:
+ private:
+  friend class Handle;
+  static constexpr RequestKind kKind = RequestKind::hold;
   explicit Hold(const Handle& hold) : Handle(hold) {}
 };
 
 // Succeeds when every requested token has been written and verified.
 class Pull : public Handle {
  public:
-  explicit Pull(const Handle& pull) : Handle(pull) {}
-
   // Like wait, but succeeds as soon as that one of the cache's layers is written and verified.
   Result<> wait_layer(std::int64_t layer, std::optional<double> timeout_seconds = {}) const;
 
   // Once done: the KV bytes received, and what carried them, such as "ucx tcp/lo".
   [[nodiscard]] std::int64_t bytes() const;
   [[nodiscard]] std::string transport() const;
+
+ private:
+  friend class Handle;
+  static constexpr RequestKind kKind = RequestKind::pull;
+  explicit Pull(const Handle& pull) : Handle(pull) {}
 };
 
 }  // namespace kvlane

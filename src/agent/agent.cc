@@ -17,7 +17,7 @@ Result<Request> start(Engine& engine, RequestKind kind,
                       Result<Handle> (Engine::*submit)(Spec, const After&), Result<Spec> spec,
                       const After& after = {}) {
   const Result<Handle> handle = spec ? (engine.*submit)(std::move(*spec), after) : spec.error();
-  if (handle) return Request(*handle);
+  if (handle) return handle->as<Request>();
   engine.metrics().refused(kind, handle.error().kind);
   return handle.error();
 }

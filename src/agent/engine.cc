@@ -203,7 +203,7 @@ void Engine::end(protocol::End end) {
     log_lines_.emplace_back(level, describe_end(*request, end.outcome, taken.count()));
   }
   if (ended_.size() == kMaxEnded) ended_.pop_front();
-  ended_.emplace_back(request);
+  ended_.push_back(Handle(request));
   {
     const std::scoped_lock lock(request->mutex);
     request->end = std::move(end);

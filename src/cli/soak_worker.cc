@@ -188,13 +188,13 @@ class Worker {
     if (!entry) return fail(ErrorKind::corrupt, "request {} ended twice", handle.request_id());
     const auto& [note, same, blocks, cancel_at] = entry.mapped();
     const Result<> outcome = handle.wait(0);
-    const bool pulled = handle.kind() == RequestKind::pull;
+    const Result<Pull> pulled = handle.as<Pull>();
     KVLANE_TRY(
         pool_.check(blocks, {note.request, note.skip_tokens, note.tokens}, outcome || !pulled));
     pool_.give_back(blocks);
     Note ended{Note::Type::ended, note.request};
     if (!outcome) ended.failure = outcome.error().kind;
-    if (outcome && pulled) ended.bytes = Pull(handle).bytes();
+    if (outcome && pulled) ended.bytes = pulled->bytes();
     return tell(socket_, ended, outcome ? "" : outcome.error().message);
   }
 

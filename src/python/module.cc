@@ -109,8 +109,9 @@ Agent make_agent(const Cache& cache, const nb::dict& given) {
 
 // True on success, and false while it is still running.
 bool wait_for(const Handle& handle, Optional layer, double seconds) {
+  const auto pull = layer ? std::optional(unwrap(handle.as<Pull>())) : std::nullopt;
   const Result<> waited = unlocked(
-      [&] { return layer ? Pull(handle).wait_layer(*layer, seconds) : handle.wait(seconds); });
+      [&] { return pull && layer ? pull->wait_layer(*layer, seconds) : handle.wait(seconds); });
   if (waited) return true;
   if (waited.error().kind != ErrorKind::still_running) raise(waited.error());
   return false;
@@ -127,7 +128,7 @@ void bind_handle(nb::module_& module) {
       .def(
           "mark_ready",
           [](const Handle& self, Optional layer, Optional num_tokens, const AfterArguments& after) {
-            unwrap(Offer(self).mark_ready({layer, num_tokens, to_after(after)}));
+            unwrap(unwrap(self.as<Offer>()).mark_ready({layer, num_tokens, to_after(after)}));
           },
           nb::arg().none(), nb::arg().none(), nb::arg())
       .def("error",
@@ -136,9 +137,9 @@ void bind_handle(nb::module_& module) {
              const Result<> outcome = self.wait();
              return outcome ? nb::none() : to_exception(outcome.error());
            })
-      .def("ticket", [](const Handle& self) { return Offer(self).ticket(); })
-      .def("bytes", [](const Handle& self) { return Pull(self).bytes(); })
-      .def("transport", [](const Handle& self) { return Pull(self).transport(); });
+      .def("ticket", [](const Handle& self) { return unwrap(self.as<Offer>()).ticket(); })
+      .def("bytes", [](const Handle& self) { return unwrap(self.as<Pull>()).bytes(); })
+      .def("transport", [](const Handle& self) { return unwrap(self.as<Pull>()).transport(); });
 }
 
 // With a request id, `sources` are addresses, and otherwise tickets.

@@ -101,6 +101,8 @@ TEST_P(Agents, HandOffWritesTheRequestedTokensAndNothingElse) {
   EXPECT_EQ(prefill.agent.poll(), std::vector<Handle>{offer});
   EXPECT_EQ(decode.agent.poll(), std::vector<Handle>{pulled});
   EXPECT_TRUE(decode.agent.poll().empty());
+  EXPECT_EQ(Handle(offer).as<Offer>().value().ticket(), offer.ticket());
+  EXPECT_EQ(Handle(offer).as<Pull>().error().kind, ErrorKind::invalid_argument);
 }
 
 TEST_P(Agents, ManyRequestsEachLargerThanTheStaging) {

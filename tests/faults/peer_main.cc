@@ -136,7 +136,7 @@ class Server {
       fill(slot, request.prompt);
       request.handle = engine_->offer(
           protocol::make_offer(cache, "r", blocks, kTokens, {}, {1, request.prompt}).value());
-      return Offer(request.handle.value()).ticket();
+      return request.handle.value().as<Offer>().value().ticket();
     }
     const PullOptions options{.timeout_seconds = read<double>(in)};
     auto spec = protocol::make_pull(cache, std::array{read<std::string>(in)}, blocks, kTokens,
@@ -150,7 +150,7 @@ class Server {
     const auto& [prompt, handle] = requests_.at(slot);
     const Result<> outcome = handle ? handle->wait(read<double>(in)) : handle.error();
     if (!outcome && outcome.error().kind == ErrorKind::still_running) return outcome.error();
-    if (outcome && handle->kind() == RequestKind::pull) route_ = Pull(*handle).transport();
+    if (outcome && handle->kind() == RequestKind::pull) route_ = handle->as<Pull>()->transport();
     const bool wrong = outcome && !holds(slot, prompt);
     fill(slot, 0);
     KVLANE_TRY(Result<>(outcome));
