@@ -200,9 +200,11 @@ Result<std::vector<float>> Decoder::logits(Path path, std::vector<float> hidden)
 
 // Every rank loads before any commits, so a failure can't leave whole shards of two versions.
 Result<> Decoder::update(const std::filesystem::path& folder, const std::string& version) {
-  // A folder of some tensors needs no config.
-  if (const auto theirs = Architecture::read(folder);
-      theirs && theirs->label() != architecture().label())
+  // A folder of some tensors needs no config. One that this decoder can't run is another model's,
+  // though its tensors may have the same names and shapes.
+  const auto theirs = Architecture::read(folder);
+  if (!theirs && theirs.error().kind == ErrorKind::unsupported) return theirs.error();
+  if (theirs && theirs->label() != architecture().label())
     return fail(ErrorKind::mismatch, "its config.json describes {}, but this model is {}",
                 theirs->label(), architecture().label());
   std::vector<Update> updates;

@@ -139,6 +139,24 @@ def test_a_config_that_gives_other_kv_is_another_model(serve, tmp_path, change):
         decode.ask("/update_weights", {"folder": "other", "version": "1"})
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "another"}, '"another"'),
+        ({"hidden_act": "gelu"}, '"gelu"'),
+        ({"rope_scaling": {"rope_type": "longrope"}}, '"longrope"'),
+    ],
+)
+def test_a_model_that_it_cannot_run_is_no_update(serve, tmp_path, change, words):
+    config = write_model(tmp_path / "other", seed=1) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    server, body = serve(update_root=tmp_path), {"prompt": "abc"}
+    right = answer(server, body)
+    with rejected(400, words):
+        server.ask("/update_weights", {"folder": "other", "version": "1"})
+    assert answer(server, body) == right
+
+
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
 def test_a_failed_hand_off_is_recomputed_or_fails_the_request(serve, tmp_path, policy):
     prefill, decode = serve(role="prefill"), serve(role="decode", tp=3, on_hand_off_failure=policy)
