@@ -93,9 +93,10 @@ void HandOffs::hold(const Task& task) {
 }
 
 void HandOffs::release(const std::optional<Tickets>& tickets) {
+  if (!tickets) return;
+  // Requests that are refused never wake the scheduler, so it can't be left to that.
   forget_ended();
-  if (tickets)
-    std::ignore = on_every_rank([&](Agent& agent) { return agent.pull(*tickets, {}, 0); });
+  std::ignore = on_every_rank([&](Agent& agent) { return agent.pull(*tickets, {}, 0); });
 }
 
 Result<> HandOffs::reload_scales(const model::Decoder& decoder) {
