@@ -100,7 +100,7 @@ Result<> measure_idle(ProcessPair& pair, BenchReport& report) {
 
 Result<> measure_hand_offs(const BenchOptions& options, BenchReport& report) {
   KVLANE_ASSIGN(const auto pair, ProcessPair::start(report.workload, options.agent));
-  std::vector<Route> routes{{.mapped = true}, {}, {.shared_memory = false}};
+  std::vector<Route> routes = local_routes();
   const bool both = options.agent.transport == "auto" && options.agent.provider.empty();
   if (both) routes.push_back({.transport = "libfabric", .shared_memory = false});
   for (const Route& route : routes) {

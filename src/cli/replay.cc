@@ -177,13 +177,13 @@ Result<> replay(const BenchOptions& options) {
                               {"skipped", skipped / tokens},
                               {"gb", gb}};
   std::string table = fmt::format(
-      "{}: {} requests at {:.3g} of their lengths; {:.0f}% of the tokens are skipped, and {:.2f} "
-      "GB "
-      "move\n\n{:<26}{:>9}{:>9}{:>9}{:>12}\n",
-      workload.geometry.name, requests.size(), factor, 100 * skipped / tokens, gb, "path", "p50 ms",
-      "p99 ms", "GB/s", "CPU s/GB");
+      "{}: {} requests at {:.3g} of their lengths; {:.0f}% of the tokens are skipped, "
+      "and {:.2f} GB move\n\n",
+      workload.geometry.name, requests.size(), factor, 100 * skipped / tokens, gb);
+  table +=
+      fmt::format("{:<26}{:>9}{:>9}{:>9}{:>12}\n", "path", "p50 ms", "p99 ms", "GB/s", "CPU s/GB");
   KVLANE_ASSIGN(const auto pair, ProcessPair::start(workload, options.agent));
-  for (const Route& route : {Route{.mapped = true}, Route{}, Route{.shared_memory = false}}) {
+  for (const Route& route : local_routes()) {
     KVLANE_ASSIGN(const Figures figures, Replay(*pair, route, requests).run());
     const auto ms = [&](std::size_t percent) {
       return 1e3 * figures.seconds[divide_up(std::ssize(requests) * percent, 100) - 1];

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "cli/pool.h"
 #include "kvlane/agent.h"
@@ -29,6 +30,11 @@ struct Route {
 
   friend auto operator<=>(const Route&, const Route&) = default;
 };
+
+// Those between two processes on one host: a mapped cache, shared memory, and the network.
+inline std::vector<Route> local_routes() {
+  return {{.mapped = true}, {}, {.shared_memory = false}};
+}
 
 struct Usage {
   std::int64_t staging_bytes = 0;  // The most that one agent has.
