@@ -72,12 +72,9 @@ Result<Geometry> Geometry::load(const std::string& name_or_path) {
 }
 
 Result<Geometry> Geometry::parse(std::string_view toml, const std::string& name) {
-  if (toml.starts_with("\xFF\xFE") || toml.starts_with("\xFE\xFF")) {
-    return invalid("{}: the file is UTF-16; TOML must be saved as UTF-8", name);
-  }
   toml::table table;
   try {
-    table = toml::parse(toml);
+    table = toml::parse(to_utf8(std::string(toml)));
   } catch (const toml::parse_error& error) {
     return invalid("{}, line {}: {}", name, error.source().begin.line,
                    printable(error.description()));

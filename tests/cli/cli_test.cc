@@ -20,6 +20,9 @@ TEST(Geometries, AFileSavedOnWindowsReadsTheSame) {
   const auto* text =
       "\xEF\xBB\xBFlayers = 2\r\nplanes=2\r\n\r\nkv_heads = 3 \r\nhead_size = 4\r\ndtype = 'fp8'";
   EXPECT_EQ(must(Geometry::parse(text, "f")).token_bytes(), 48);
+  std::string utf16 = "\xFF\xFE";
+  for (const char letter : std::string_view(text).substr(3)) utf16 += {letter, '\0'};
+  EXPECT_EQ(must(Geometry::parse(utf16, "f")).token_bytes(), 48);
 }
 
 TEST(Geometries, ErrorsNameTheLineAndTheCause) {
@@ -30,7 +33,6 @@ TEST(Geometries, ErrorsNameTheLineAndTheCause) {
   EXPECT_TRUE(refused("layers = 2.5", "f, line 1: layers must be a whole number"));
   EXPECT_TRUE(refused("\nlayers = ", "f, line 2: "));
   EXPECT_TRUE(refused("layers = 2", "f: planes is missing"));
-  EXPECT_TRUE(refused("\xFF\xFEl", "UTF-16"));
   EXPECT_TRUE(fails(Geometry::load("/"), ErrorKind::invalid_argument, "llama-3.1-8b"));
 }
 
