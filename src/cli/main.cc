@@ -96,7 +96,8 @@ void add_model_options(CLI::App& command, WeightsOptions& options) {
   command.add_option("--tp", shard.tp_size, "Tensor-parallel ranks");
   command.add_option("--ep", shard.ep_size, "Expert-parallel ranks");
   command.add_option("--quantization", shard.quantization,
-                     "fp8_tensor, fp8_channel (or fp8) or fp8_block [as the checkpoint is]");
+                     "fp8_tensor, fp8_channel or fp8_block; or fp8, for the config's own scheme or "
+                     "else fp8_channel [as the checkpoint is]");
   command.add_option("--ignore", shard.ignore, "A module to leave unquantized; may be repeated")
       ->allow_extra_args(false);
   command.add_option("--layout", shard.layout, "plain or marlin [plain, or by compute capability]");
