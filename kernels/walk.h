@@ -57,6 +57,7 @@ class Cursor {
   // The bytes from here to the end of the current run.
   [[nodiscard]] std::byte* data() const { return run_ + consumed_; }
   [[nodiscard]] std::int64_t contiguous() const { return run_bytes_ - consumed_; }
+  [[nodiscard]] std::int64_t run_bytes() const { return run_bytes_; }
 
   // The stretches of `bytes`, which is at most contiguous(), that follow in one pattern.
   [[nodiscard]] Rows rows(std::int64_t bytes) const {

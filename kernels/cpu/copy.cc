@@ -17,6 +17,9 @@ constexpr std::size_t kBatchRuns = 256;
 // is also how far they prefetch.
 constexpr std::int64_t kRowsBytes = 4096;
 
+// On longer runs the hardware's own prefetcher gets up to speed.
+constexpr std::int64_t kShortRunBytes = 32768;
+
 // The rows of `length` that come next on both sides, or else a run of no bytes.
 cpu::Run find_rows(const Cursor& src, const Cursor& dst, std::int64_t at, std::int64_t length,
                    std::int64_t left) {
@@ -29,8 +32,16 @@ cpu::Run find_rows(const Cursor& src, const Cursor& dst, std::int64_t at, std::i
   const std::int64_t rows = std::min({from.count, to.count, most / length});
   // Too few to prefetch among themselves.
   if ((from.table || to.table) && rows * length < 2 * kRowsBytes) return {};
-  return {from.base,       to.base,    at,      at + rows * length, length, from.stride_bytes,
-          to.stride_bytes, from.table, to.table};
+  return {from.base,
+          to.base,
+          at,
+          at + rows * length,
+          length,
+          from.stride_bytes,
+          to.stride_bytes,
+          from.table,
+          to.table,
+          src.run_bytes() <= kShortRunBytes};
 }
 
 void transfer(Cursor src, Cursor dst, std::int64_t bytes, Stores stores, cpu::RunningSum* sum) {
@@ -50,9 +61,13 @@ void transfer(Cursor src, Cursor dst, std::int64_t bytes, Stores stores, cpu::Ru
       continue;
     }
     if (count != 0 && src.data() == src_end && dst.data() == dst_end) {
-      batch[count - 1].end += length;
+      cpu::Run& run = batch[count - 1];
+      run.end += length;
+      run.short_source = run.short_source && run.end - run.begin <= kShortRunBytes;
     } else {
-      batch[count++] = {src.data(), dst.data(), at, at + length, 0, 0, 0, nullptr, nullptr};
+      batch[count++] = {
+          src.data(), dst.data(), at,      at + length, 0,
+          0,          0,          nullptr, nullptr,     src.run_bytes() <= kShortRunBytes};
     }
     src_end = src.data() + length;
     dst_end = dst.data() + length;

@@ -88,6 +88,7 @@ struct Piece {
   std::int64_t bytes;
   const std::byte* src_ahead;
   const std::byte* dst_ahead;
+  bool short_source;
 };
 
 // For the lines [at, end) of `run`. It moves `ahead` on, no further than `last`.
@@ -95,9 +96,10 @@ HWY_INLINE Piece next_piece(const Run& run, std::int64_t at, std::int64_t end, c
                             const Run* last) {
   const std::int64_t target = run.begin + at + kPrefetchBytes;
   while (ahead != last && ahead->end <= target) ++ahead;
-  if (target >= ahead->end) return {end - at, run.src + at, run.dst + at};
+  if (target >= ahead->end) return {end - at, run.src + at, run.dst + at, false};
   return {std::min(end - at, (ahead->end - target + kLineBytes - 1) & -kLineBytes),
-          ahead->src + (target - ahead->begin), ahead->dst + (target - ahead->begin)};
+          ahead->src + (target - ahead->begin), ahead->dst + (target - ahead->begin),
+          ahead->short_source};
 }
 
 // A plain prefetch leaves the line in another core's cache too, and the store must then ask again.
@@ -109,13 +111,13 @@ HWY_INLINE void prefetch_to_write(const std::byte* line) {
 #endif
 }
 
-// Copies whole lines, and prefetches as many.
-template <bool kSum, bool kStream>
-HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, const Piece& piece, Vector& keys,
-                           Vector& words, Vector& products) {
+// Copies whole lines, and prefetches as many, into the cache of that level.
+template <bool kSum, bool kStream, int kLevel>
+HWY_INLINE void copy_lines_as(const std::byte* src, std::byte* dst, Piece piece, Vector& keys,
+                              Vector& words, Vector& products) {
   const auto step = static_cast<std::int64_t>(hn::Lanes(Words())) * kWordBytes;
   for (std::int64_t line = 0; line < piece.bytes; line += kLineBytes) {
-    hwy::Prefetch(piece.src_ahead + line);
+    __builtin_prefetch(piece.src_ahead + line, 0, /*locality=*/4 - kLevel);
     if constexpr (!kStream) prefetch_to_write(piece.dst_ahead + line);
     for (std::int64_t lane = 0; lane < kLineBytes; lane += step) {
       const Vector data = load(Words(), src + line + lane);
@@ -126,6 +128,20 @@ HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, const Piece& pi
       }
       if constexpr (kSum) accumulate(data, keys, words, products);
     }
+  }
+}
+
+// The L2 cache can wait for more lines at once than the L1, which is what short runs need. On long
+// ones, prefetches into it only get in the way of the hardware's.
+template <bool kSum>
+HWY_INLINE void copy_lines(const std::byte* src, std::byte* dst, const Piece& piece, bool stream,
+                           Vector& keys, Vector& words, Vector& products) {
+  if (piece.short_source) {
+    stream ? copy_lines_as<kSum, true, 2>(src, dst, piece, keys, words, products)
+           : copy_lines_as<kSum, false, 2>(src, dst, piece, keys, words, products);
+  } else {
+    stream ? copy_lines_as<kSum, true, 1>(src, dst, piece, keys, words, products)
+           : copy_lines_as<kSum, false, 1>(src, dst, piece, keys, words, products);
   }
 }
 
@@ -155,14 +171,10 @@ HWY_INLINE void copy_rows(const Run& run, const Run& next, Stores stores, Runnin
   };
   for (std::int64_t row = 0; row < count; ++row) {
     const std::int64_t later = std::min(row + lead, count - 1);
-    const Piece piece{rows.row_bytes, src_ahead + src_at(later), dst_ahead + dst_at(later)};
-    const std::byte* src = rows.src + src_at(row);
-    std::byte* dst = rows.dst + dst_at(row);
-    if (stream) {
-      copy_lines<kSum, true>(src, dst, piece, keys, words, products);
-    } else {
-      copy_lines<kSum, false>(src, dst, piece, keys, words, products);
-    }
+    const Piece piece{rows.row_bytes, src_ahead + src_at(later), dst_ahead + dst_at(later),
+                      rows.short_source};
+    copy_lines<kSum>(rows.src + src_at(row), rows.dst + dst_at(row), piece, stream, keys, words,
+                     products);
   }
 }
 
@@ -202,11 +214,7 @@ void copy_all(std::span<const Run> runs, Stores stores, RunningSum* sum) {
     }
     for (std::int64_t at = head; at < tail;) {
       const Piece piece = next_piece(run, at, tail, ahead, &runs.back());
-      if (stream) {
-        copy_lines<kSum, true>(run.src + at, run.dst + at, piece, keys, words, products);
-      } else {
-        copy_lines<kSum, false>(run.src + at, run.dst + at, piece, keys, words, products);
-      }
+      copy_lines<kSum>(run.src + at, run.dst + at, piece, stream, keys, words, products);
       at += piece.bytes;
     }
     if (tail != bytes) std::memmove(run.dst + tail, run.src + tail, bytes - tail);

@@ -26,6 +26,7 @@ struct Run {
   std::int64_t dst_stride;
   const std::int64_t* src_table;
   const std::int64_t* dst_table;
+  bool short_source;  // The source is in runs so short that reading them is bound by latency.
 };
 
 // A checksum in the making. `chunk` is the copy's contiguous side, whichever that is.
