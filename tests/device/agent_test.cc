@@ -220,8 +220,9 @@ TEST_P(DeviceAgents, ALinkThatReadsDeviceMemoryIsGivenThat) {
     return sent;
   };
   const auto prefill = start(prefill_.cache, fault);
-  const Offer offered(must(prefill->offer(
-      must(protocol::make_offer(prefill->cache(), "request", from_, kTokens, {}, {1, 2})))));
+  const Offer offered = must(must(prefill->offer(must(protocol::make_offer(
+                                      prefill->cache(), "request", from_, kTokens, {}, {1, 2}))))
+                                 .as<Offer>());
   EXPECT_TRUE(pull(offered).wait(kPatience));
   prefill->close();
   EXPECT_TRUE(arrived());

@@ -28,10 +28,13 @@ Result<std::string> hand_off(Side& prefill, Side& decode) {
   const std::vector<std::int64_t> blocks{1, 0};
   write_chunk(1, prefill.bytes);
   std::ranges::fill(decode.bytes, std::byte{});
-  const Offer offer(must(prefill.engine->offer(
-      must(protocol::make_offer(prefill.engine->cache(), "r", blocks, 2, {}, {1, 2})))));
-  const Pull pull(must(decode.engine->pull(must(
-      protocol::make_pull(decode.engine->cache(), std::array{offer.ticket()}, blocks, 2, {})))));
+  const Offer offer = must(must(prefill.engine->offer(must(protocol::make_offer(
+                                    prefill.engine->cache(), "r", blocks, 2, {}, {1, 2}))))
+                               .as<Offer>());
+  const Pull pull =
+      must(must(decode.engine->pull(must(protocol::make_pull(
+                    decode.engine->cache(), std::array{offer.ticket()}, blocks, 2, {}))))
+               .as<Pull>());
   const Result<> pulled = pull.wait();
   EXPECT_EQ(offer.wait().has_value(), pulled.has_value());
   if (!pulled) return pulled.error();
