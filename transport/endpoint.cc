@@ -197,6 +197,8 @@ void Endpoint::close() {
 }
 
 void Endpoint::progress(Clock::time_point now) {
+  // UCX would still answer a peer's greeting, and 1.13 aborts if destroyed in the midst of it.
+  if (finished(now)) return;
   if (const auto interval = poll_interval(now); interval && now - polled_at_ >= *interval)
     parked_ = false;
   if (!parked_) {

@@ -29,11 +29,19 @@ class Fault {
     pid_t victim = 0;
   };
 
-  // Counted from 1, and from now.
+  // Counted from 1, and from now. A signal at a negative one comes before the next link connects.
   void arm(std::int64_t chunk, Kind kind) {
     const std::scoped_lock lock(mutex_);
-    strikes_at_ = chunks_ + chunk;
+    strikes_at_ = chunk < 0 ? chunk : chunks_ + chunk;
     kind_ = std::move(kind);
+  }
+
+  void before_connecting() {
+    const std::scoped_lock lock(mutex_);
+    if (strikes_at_ >= 0) return;
+    strikes_at_ = 0;
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));  // For the other end to connect.
+    signal();
   }
 
   // What befalls the next chunk.
@@ -119,7 +127,10 @@ class FaultyTransport final : public transport::Transport {
     End(std::unique_ptr<Interface> real, Fault& fault) : real_(std::move(real)), fault_(fault) {}
 
     [[nodiscard]] std::string address() const override { return real_->address(); }
-    Result<> connect(std::string_view peer) override { return real_->connect(peer); }
+    Result<> connect(std::string_view peer) override {
+      fault_.before_connecting();
+      return real_->connect(peer);
+    }
     [[nodiscard]] const std::string& route() const override { return real_->route(); }
 
    protected:

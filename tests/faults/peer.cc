@@ -111,8 +111,9 @@ bool Peer::exit() {
 void Faults::strike(Peer& prefill, Peer& decode, int signal, std::int64_t chunk) {
   if (chunk == 0) return prefill.signal(signal);
   // On the direct path only decode knows how far it has come.
-  GetParam().packed() ? prefill.fault(chunk, "signal", signal)
-                      : decode.fault(chunk, "signal", signal, prefill.pid());
+  GetParam().packed() || chunk == kConnecting
+      ? prefill.fault(chunk, "signal", signal)
+      : decode.fault(chunk, "signal", signal, prefill.pid());
 }
 
 Peer& Faults::spawn() { return peers_.emplace_back(); }

@@ -18,7 +18,8 @@
 namespace kvlane::test {
 
 inline constexpr double kPatience = 60;
-inline constexpr std::int64_t kLastChunk = 17;  // Of every request.
+inline constexpr std::int64_t kLastChunk = 17;   // Of every request.
+inline constexpr std::int64_t kConnecting = -1;  // A moment before the first chunk.
 
 struct Offered {
   std::uint64_t prompt = 0;
@@ -44,8 +45,8 @@ class Peer {
   // See faulty_transport.h.
   void fault(std::int64_t chunk, std::string_view kind, std::int64_t argument = 0,
              pid_t victim = 0);
-  // The others: "cancel SLOT", "close", "chunks", "route" (of the last pull), "descriptors SPARE",
-  // "isolate DEVICE" (into a network namespace of its own) and "run COMMAND".
+  // The others: "cancel SLOT", "close", "chunks", "peers", "route" (of the last pull), "descriptors
+  // SPARE", "isolate DEVICE" (into a network namespace of its own) and "run COMMAND".
   std::string ask(const std::string& line);
 
   [[nodiscard]] pid_t pid() const { return pid_; }

@@ -48,6 +48,7 @@ class Server {
     if (verb == "offer" || verb == "pull") return request(verb == "offer", in);
     if (verb == "wait") return wait(in);
     if (verb == "chunks") return std::to_string(fault_.chunks());
+    if (verb == "peers") return std::to_string(engine_->stats().peers);
     if (verb == "route") return route_;
     if (verb == "idle") return idle();
     if (verb == "descriptors") {

@@ -23,8 +23,12 @@ TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
   for (const int signal : {SIGKILL, SIGSTOP}) {
     Peer& decode = add(options_for(signal));
     Peer& bystander = add();
-    for (const auto& [connected, chunk] :
-         {std::pair{false, 0L}, {true, 0L}, {false, 1L}, {true, 9L}, {true, kLastChunk}}) {
+    for (const auto& [connected, chunk] : {std::pair{false, 0L},
+                                           {true, 0L},
+                                           {false, kConnecting},
+                                           {false, 1L},
+                                           {true, 9L},
+                                           {true, kLastChunk}}) {
       SCOPED_TRACE(testing::Message() << "signal " << signal << " at chunk " << chunk);
       Peer& prefill = add();
       ASSERT_TRUE(!connected || hands_off(prefill, decode));
@@ -33,9 +37,10 @@ TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
       decode.pull(offered);
       decode.pull(bystander.offer(), 1);
       if (chunk != 0) prefill.await_signal();
-      // All of its bytes may be on their way by then.
+      // All of its bytes may be on their way by then, and a mapped cache needs no link.
+      const bool may_succeed = chunk == kLastChunk || (chunk == kConnecting && GetParam().mapped);
       EXPECT_THAT(decode.wait(0, deadline_for(signal)),
-                  AnyOf(StartsWith("peer_lost"), chunk == kLastChunk ? "ok" : ""));
+                  AnyOf(StartsWith("peer_lost"), may_succeed ? "ok" : ""));
       EXPECT_EQ(decode.wait(1), "ok");
       EXPECT_EQ(bystander.wait(), "ok");
       prefill.signal(SIGCONT);
@@ -49,7 +54,9 @@ TEST_P(Faults, DecodeIsKilledOrFrozenDuringATransferOrBeforeItsRelease) {
   for (const int signal : {SIGKILL, SIGSTOP}) {
     Peer& prefill = add(options_for(signal));
     Peer& bystander = add();
-    for (const std::int64_t chunk : {1L, kLastChunk}) {
+    for (const std::int64_t chunk : {kConnecting, 1L, kLastChunk}) {
+      // A decode that reads claims nothing before it has connected, so that is the lease's case.
+      if (chunk == kConnecting && !GetParam().packed()) continue;
       SCOPED_TRACE(testing::Message() << "signal " << signal << " at chunk " << chunk);
       Peer& decode = add();
       decode.fault(chunk, "signal", signal);
@@ -62,6 +69,8 @@ TEST_P(Faults, DecodeIsKilledOrFrozenDuringATransferOrBeforeItsRelease) {
       // The blocks have been reused, so it may succeed only on what was read before.
       decode.signal(SIGCONT);
       EXPECT_THAT(decode.wait(), AnyOf(StartsWith("peer_lost"), chunk == kLastChunk ? "ok" : ""));
+      // Until it has read that it was dropped, a pull would take the old connection.
+      while (decode.ask("peers") != "0") continue;
       EXPECT_TRUE(hands_off(prefill, decode));
     }
   }

@@ -1,11 +1,13 @@
 #include "transport/fabric/port.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstring>
 #include <filesystem>
 #include <map>
@@ -14,6 +16,7 @@
 #include <rdma/fi_cm.h>
 #include <rdma/fi_eq.h>
 
+#include "core/descriptor.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
@@ -37,6 +40,13 @@ std::string shm_prefix() {
 void remove_shm_file(const std::string& name) {
   if (name.starts_with(kShmNames)) shm_unlink(name.c_str() + kShmScheme.size());
 }
+
+bool is_shm_file_gone(const std::string& name) {
+  return name.starts_with(kShmNames) &&
+         !Descriptor(shm_open(name.c_str() + kShmScheme.size(), O_RDONLY, 0)) && errno == ENOENT;
+}
+
+Error peer_closed() { return {ErrorKind::peer_lost, "the peer has closed its link"}; }
 
 // Empty unless it is a socket with such an address.
 std::string name_of(int socket, decltype(getsockname)& ask) {
@@ -172,7 +182,7 @@ Result<> Port::connect(std::string_view address) {
   }
   if (is_shm() && name.starts_with(shm_prefix())) {
     local_peer_ = local_shm(name, nullptr);
-    if (!local_peer_) return fail(ErrorKind::peer_lost, "the peer has closed its link");
+    if (!local_peer_) return peer_closed();
   }
   fi_addr_t peer = FI_ADDR_NOTAVAIL;
   const int inserted = fi_av_insert(objects_->addresses.get(), name.c_str(), 1, &peer, 0, nullptr);
@@ -180,6 +190,8 @@ Result<> Port::connect(std::string_view address) {
       inserted == 0 ? -FI_EADDRNOTAVAIL : inserted,
       fmt::format("can't reach the peer from {}", provider().route())));
   peer_ = peer;
+  // shm in 1.17 takes the address of a file that is gone, and crashes on that peer's greeting.
+  if (!local_peer_ && is_shm_file_gone(name)) return peer_closed();
   peer_name_ = std::move(name);
   return {};
 }

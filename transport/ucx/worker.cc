@@ -15,6 +15,8 @@ namespace kvlane::transport::ucx {
 namespace {
 
 constexpr unsigned kMessageId = 0;
+// Reads from a peer that was killed may never complete, and its pulls must fail within a second.
+constexpr std::chrono::milliseconds kCloseTime{500};
 
 // UCX takes no length, and would read past an address or a key that was cut short.
 std::string padded(std::string_view bytes) { return std::string(bytes) + std::string(1 << 16, 0); }
@@ -26,7 +28,7 @@ Result<> link_status(ucs_status_t status) {
 class Worker final : public Endpoint {
  public:
   Worker(Context& context, Staging& staging)
-      : Endpoint(staging, /*runs_per_read=*/1, std::chrono::seconds(1)), context_(context) {}
+      : Endpoint(staging, /*runs_per_read=*/1, kCloseTime), context_(context) {}
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() override {
@@ -142,10 +144,12 @@ class Worker final : public Endpoint {
     const std::uint64_t there = peer_.version;
     const std::uint64_t here = context_.settings().version;
     ucp_ep_h endpoint = nullptr;
-    KVLANE_TRY(check(ucp_ep_create(worker_, &params, &endpoint),
-                     fmt::format("can't reach the peer, with version {}.{} there and {}.{} here; "
-                                 "compare that, the devices and UCX_TLS",
-                                 there / 1000, there % 1000, here / 1000, here % 1000)));
+    const ucs_status_t status = ucp_ep_create(worker_, &params, &endpoint);
+    if (status == UCS_ERR_SHMEM_SEGMENT) return link_status(status);  // Its queue is gone.
+    KVLANE_TRY(
+        check(status, fmt::format("can't reach the peer, with version {}.{} there and {}.{} here; "
+                                  "compare that, the devices and UCX_TLS",
+                                  there / 1000, there % 1000, here / 1000, here % 1000)));
     endpoint_ = endpoint;
     return {};
   }
@@ -300,6 +304,7 @@ class Worker final : public Endpoint {
   void abort(const std::deque<Announced>& unfetched) override {
     for (const Announced& chunk : unfetched) ucp_am_data_release(worker_, chunk.descriptor);
     if (endpoint_ != nullptr) post(add({Operation::Kind::close}));
+    drop_asks();
   }
 
   Context& context_;
