@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <numeric>
 
 #include <fmt/core.h>
 
@@ -57,9 +58,16 @@ HWY_INLINE void accumulate(Vector data, Vector& keys, Vector& words, Vector& pro
   keys = hn::Add(keys, hn::Set(Words(), hn::Lanes(Words()) * kChecksumStep));
 }
 
+// Modulo 2^64. With AVX-512, SumOfLanes is an intrinsic that GCC writes with signed additions.
+HWY_INLINE std::uint64_t wrapping_sum(Vector x) {
+  alignas(kLineBytes) std::array<std::uint64_t, kLineBytes / kWordBytes> lanes{};
+  hn::Store(x, Words(), lanes.data());
+  return std::accumulate(lanes.begin(), lanes.begin() + hn::Lanes(Words()), std::uint64_t{0});
+}
+
 HWY_INLINE void fold(Vector words, Vector products, Checksum& into) {
-  into.words += hn::GetLane(hn::SumOfLanes(Words(), words));
-  into.products += hn::GetLane(hn::SumOfLanes(Words(), products));
+  into.words += wrapping_sum(words);
+  into.products += wrapping_sum(products);
 }
 
 // Reads the chunk up to `end` in a pass of its own, for bytes that a copy didn't add on its way.
