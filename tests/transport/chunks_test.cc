@@ -110,6 +110,27 @@ TEST_P(Conformance, ConnectingToAnEndThatHasGoneHarmsNothing) {
   }
 }
 
+TEST_P(Conformance, LinksThatEndWhileConnectingLeaveNoDescriptor) {
+  const auto descriptors = [] {
+    return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+  };
+  Pair first(*a_, *b_, terms());  // The library has now opened all that it keeps.
+  first.connect();
+  ASSERT_TRUE(deliver(first, 2));
+  const auto before = descriptors();
+  for (int round = 0; round < 8; ++round) {
+    Pair pair(*a_, *b_, terms());
+    pair.connect();
+    for (int step = 0; step < round / 2; ++step) {
+      a_->progress(false);
+      b_->progress(false);
+    }
+    round % 2 == 0 ? pair.sender.reset() : pair.receiver.reset();
+  }
+  EXPECT_TRUE(run_until([&] { return descriptors() <= before; }, 10s))
+      << descriptors() - before << " are left";
+}
+
 TEST_P(Conformance, MoreLinksThanSlotsShareTheStaging) {
   std::vector<std::unique_ptr<Pair>> pairs;
   for (int i = 0; i < 12; ++i) {

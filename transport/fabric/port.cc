@@ -56,6 +56,12 @@ std::string name_of(int socket, decltype(getsockname)& ask) {
   return {reinterpret_cast<const char*>(&address), bytes};
 }
 
+bool listens(int socket) {
+  int yes = 0;
+  socklen_t bytes = sizeof yes;
+  return getsockopt(socket, SOL_SOCKET, SO_ACCEPTCONN, &yes, &bytes) == 0 && yes != 0;
+}
+
 }  // namespace
 
 Result<std::unique_ptr<Port>> Port::open(std::shared_ptr<Domain> domain, PortRange range) {
@@ -211,7 +217,8 @@ bool Port::cut() const {
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
     const int socket = static_cast<int>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
     const std::string there = name_of(socket, getpeername);
-    if (!there.empty() && (there == peer_name_ || name_of(socket, getsockname) == name_))
+    const bool here = name_of(socket, getsockname) == name_;
+    if (there.empty() ? here && listens(socket) : here || there == peer_name_)
       shutdown(socket, SHUT_RDWR);
   }
   return true;

@@ -38,7 +38,7 @@ class Port {
   [[nodiscard]] fi_addr_t peer() const { return peer_; }
   // To be called once any operation has succeeded.
   void heard_from_peer();
-  // Shuts down its TCP connections, and returns whether it has such.
+  // Shuts down its TCP connections and accepts no more. Returns whether it has such.
   bool cut() const;
 
  private:
