@@ -18,6 +18,13 @@
 namespace kvlane::test {
 namespace {
 
+// Stretches the tests' times. Under ThreadSanitizer, libfabric takes over a second to connect.
+#ifdef __SANITIZE_THREAD__
+constexpr int kSlowdown = 5;
+#else
+constexpr int kSlowdown = 1;
+#endif
+
 std::set<std::string> list_shared_files() {
   std::set<std::string> names;
   for (const auto& entry : std::filesystem::directory_iterator("/dev/shm")) {
@@ -70,7 +77,8 @@ std::string Peer::ask(const std::string& line) {
 std::string Peer::start(const Route& route, const AgentOptions& options) {
   return ask(fmt::format(R"(start {} "{}" {:d} {} {:d} {} {} {})", route.transport, route.provider,
                          route.shared_memory, route.path, route.mapped, options.listen,
-                         options.lease_seconds, options.peer_timeout_seconds));
+                         options.lease_seconds * kSlowdown,
+                         options.peer_timeout_seconds * kSlowdown));
 }
 
 Offered Peer::offer(int slot) {
@@ -84,10 +92,11 @@ void Peer::pull(const Offered& offered, int slot, double timeout_seconds) {
 }
 
 std::string Peer::wait(int slot, double seconds) {
-  return ask(fmt::format("wait {} {}", slot, seconds));
+  return ask(fmt::format("wait {} {}", slot, seconds * kSlowdown));
 }
 
 void Peer::fault(std::int64_t chunk, std::string_view kind, std::int64_t argument, pid_t victim) {
+  if (kind == "slow") argument *= kSlowdown;
   ask(fmt::format("fault {} {} {} {}", chunk, kind, argument, victim));
 }
 

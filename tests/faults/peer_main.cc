@@ -21,6 +21,11 @@
 #include "protocol/requests.h"
 #include "tests/faults/faulty_transport.h"
 
+#ifdef __SANITIZE_THREAD__
+extern "C" void AnnotateBenignRaceSized(const char* file, int line, const volatile void* memory,
+                                        std::size_t bytes, const char* reason);
+#endif
+
 namespace kvlane::test {
 namespace {
 
@@ -95,6 +100,7 @@ class Server {
     in >> options.transport >> std::quoted(options.provider) >> options.shared_memory >>
         options.path >> mapped >> options.listen >> options.lease_seconds >>
         options.peer_timeout_seconds;
+    direct_ = options.path == "direct";
     TensorView array{nullptr, DType::bfloat16, {}, {kSlots * kBlocks, 16, 8, 128}};
     if (mapped) {
       KVLANE_ASSIGN(allocation_, allocate(array.shape, array.dtype));
@@ -134,6 +140,12 @@ class Server {
     std::iota(blocks.rbegin(), blocks.rend(), slot * kBlocks);
     const LocalCache& cache = engine_->cache();
     if (offer) {
+#ifdef __SANITIZE_THREAD__
+      if (direct_) {
+        AnnotateBenignRaceSized(__FILE__, __LINE__, &words_[slot * kSlotWords], kSlotWords * 8,
+                                "the link may serve a read after its offer, which fails the pull");
+      }
+#endif
       fill(slot, request.prompt);
       request.handle = engine_->offer(
           protocol::make_offer(cache, "r", blocks, kTokens, {}, {1, request.prompt}).value());
@@ -177,6 +189,7 @@ class Server {
 
   std::vector<std::string> devices_;
   std::string route_ = "none";
+  bool direct_ = false;
   Allocation allocation_;
   std::vector<std::uint64_t> own_words_;
   std::span<std::uint64_t> words_;  // One of those two.
