@@ -110,14 +110,15 @@ TEST_P(Conformance, ConnectingToAnEndThatHasGoneHarmsNothing) {
   }
 }
 
+std::ptrdiff_t open_descriptors() {
+  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
+}
+
 TEST_P(Conformance, LinksThatEndWhileConnectingLeaveNoDescriptor) {
-  const auto descriptors = [] {
-    return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
-  };
   Pair first(*a_, *b_, terms());  // The library has now opened all that it keeps.
   first.connect();
   ASSERT_TRUE(deliver(first, 2));
-  const auto before = descriptors();
+  const auto before = open_descriptors();
   for (int round = 0; round < 8; ++round) {
     Pair pair(*a_, *b_, terms());
     pair.connect();
@@ -127,8 +128,8 @@ TEST_P(Conformance, LinksThatEndWhileConnectingLeaveNoDescriptor) {
     }
     round % 2 == 0 ? pair.sender.reset() : pair.receiver.reset();
   }
-  EXPECT_TRUE(run_until([&] { return descriptors() <= before; }, 10s))
-      << descriptors() - before << " are left";
+  EXPECT_TRUE(run_until([&] { return open_descriptors() <= before; }, 10s))
+      << open_descriptors() - before << " are left";
 }
 
 TEST_P(Conformance, MoreLinksThanSlotsShareTheStaging) {
@@ -148,10 +149,6 @@ TEST_P(Conformance, MoreLinksThanSlotsShareTheStaging) {
     EXPECT_THAT(pair->receiver->route(), testing::MatchesRegex(GetParam().reported));
   EXPECT_LE(a_->staging_bytes(), transport::kMinStagingBytes);
   EXPECT_LE(b_->staging_bytes(), transport::kMinStagingBytes);
-}
-
-std::ptrdiff_t open_descriptors() {
-  return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
 }
 
 TEST_P(Conformance, LinksDestroyedInMidStreamGiveEverythingBack) {
