@@ -12,6 +12,7 @@ import time
 from collections import Counter, deque
 
 import torch
+import vllm
 from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer import kv_transfer_state
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -37,6 +38,7 @@ from layers import Mamba
 from page import FLAG
 
 PATIENCE = 30
+RELEASE = vllm.__version_tuple__[:2]
 kv_cache_utils.init_none_hash(sha256)
 
 
@@ -55,6 +57,16 @@ def make_config(folder, tp=1, extra=None, transfer=None, overlap=False, **option
     return config
 
 
+def plan_caches(config, needs):
+    """The scheduler's plan, and each worker's."""
+    groups = planning.get_global_kv_cache_groups(config, needs)
+    arguments = config, needs, [1 << 30] * len(needs), groups
+    if RELEASE >= (0, 36):
+        return planning.plan_kv_cache(*arguments)
+    plans = planning.get_kv_cache_configs(*arguments)
+    return kv_cache_utils.generate_scheduler_kv_cache_config(plans), plans
+
+
 class Rank:
     def __init__(self, config, rank, layers):
         self.config = copy.copy(config)
@@ -69,18 +81,24 @@ class Rank:
 
     def start(self, plan, layout, kernel_block_size):
         self.plan = plan
-        self.connector = KVConnectorFactory.create_connector(
-            self.config, KVConnectorRole.WORKER, plan
-        )
+        with set_current_vllm_config(self.config):
+            self.connector = KVConnectorFactory.create_connector(
+                self.config, KVConnectorRole.WORKER, plan
+            )
         sizes = [kernel_block_size or group.block_size for group in plan.kv_cache_groups]
         self.views = allocate_kv_cache(
             plan, "cpu", layout, sizes, lambda size: torch.full([size], -1, dtype=torch.int8)
         )
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
-        self.runner = ActiveKVConnector(self.config, self.views)
+        if RELEASE < (0, 36):
+            self.runner = ActiveKVConnector(self.config, self.views)
+        else:
+            self.runner = ActiveKVConnector(self.config, plan, self.views, None)
 
     def prepare(self, step):
         """What the model runner does to blocks before a forward pass."""
+        if RELEASE >= (0, 36):
+            self.runner.handle_preemptions(step)
         for name, view in self.views.items():
             pages = view.unflatten(0, (self.plan.num_blocks, -1))
             if not isinstance(self.layers[name], Mamba):
@@ -141,9 +159,7 @@ class Engine:
             cache.mamba_block_size = cache.block_size if cache.enable_prefix_caching else 208
         self.ranks = [Rank(config, r, layers) for r in range(config.parallel_config.world_size)]
         needs = [rank.needs for rank in self.ranks]
-        groups = planning.get_global_kv_cache_groups(config, needs)
-        plans = planning.get_kv_cache_configs(config, needs, [1 << 30] * len(needs), groups)
-        plan = kv_cache_utils.generate_scheduler_kv_cache_config(plans)
+        plan, plans = plan_caches(config, needs)
         config.cache_config.num_gpu_blocks = plan.num_blocks
         block_size, plan.hash_block_size = kv_cache_utils.resolve_kv_cache_block_sizes(plan, config)
         self.hasher = kv_cache_utils.get_request_block_hasher(plan.hash_block_size, sha256)

@@ -13,3 +13,4 @@ def flags_in(text):
 
 
 FLAG = flags_in(PAGE)[0]
+MULTI = {"kv_connector": "MultiConnector", "kv_connector_module_path": None}

@@ -3,12 +3,15 @@
 import time
 
 import pytest
+from vllm.distributed.kv_transfer.kv_connector.utils import get_transferred_mrope_position_delta
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
+import kvlane
 from engine import hand_off, prompt_of, run
-from layers import Mamba, attention
+from layers import Mamba, attention, set_scales
+from page import FLAG, MULTI
 
 PROMPT = prompt_of(70)
 TOKEN_BYTES = 1024
@@ -122,6 +125,40 @@ def test_media_are_part_of_the_prompt(start, media, computed, pulls):
     assert (decode.computed["request"], decode.outcomes("pull")) == (computed, pulls)
 
 
+RECOMPUTE = {"kv_load_failure_policy": "recompute"}
+
+
+@pytest.mark.parametrize(
+    ("options", "sampling"),
+    [
+        ({"transfer": RECOMPUTE}, {}),
+        ({"transfer": RECOMPUTE | MULTI, "extra": {"connectors": [FLAG]}}, {}),
+        ({}, {"prompt_logprobs": 1}),
+    ],
+)
+def test_a_prompt_that_has_lost_its_media_is_never_computed(pair, logged, options, sampling):
+    prefill, decode = pair({"media": True}, **options)
+    params = prefill.prefill("request", PROMPT, mm_features=image("cat"))
+    decode.add("request", PROMPT, params, sampling=sampling)
+    run(prefill, decode)
+    assert (reason(decode, "request"), decode.computed["request"]) == ("error", 0)
+    assert prefill.outcomes("offer") == {"ok": 2}
+    assert logged("prefill was given this prompt's media, and decode was not")
+
+
+def test_prefills_mrope_delta_shifts_no_other_prompt(pair):
+    prefill, decode = pair({"media": True}, media=True)
+    for rank in prefill.ranks:
+        rank.runner.record_mrope_position_delta("request", -6)
+    params = prefill.prefill("request", PROMPT, mm_features=image("cat"))
+    assert params["mrope_position_delta"] == -6
+    other = decode.add("other", PROMPT[::-1], params)
+    decode.add("request", PROMPT, params, mm_features=image("cat"))
+    run(prefill, decode)
+    assert decode.computed == {"other": 70, "request": 1}
+    assert get_transferred_mrope_position_delta(decode.config, other.sampling_params) is None
+
+
 def test_a_nixl_prefills_prompt_is_computed(start):
     decode = start()
     theirs = {"remote_block_ids": [[1, 2]], "remote_host": "127.0.0.1", "remote_port": 5600}
@@ -225,6 +262,40 @@ def test_a_failed_pull_costs_only_its_request(start, layers, fault, policy, comp
     assert decode.outcomes("pull").keys() == {"ok", fault}
     assert reason(decode, "lost") == {"fail": "error", "recompute": "length"}[policy]
     assert (decode.computed["lost"], decode.computed["sound"]) == (computed, 1)
+
+
+def name_a_bad_block(rank):
+    rank.connector._worker._pool.blocks = lambda tables: [[10**6] * 5]
+
+
+def spoil_a_scale(rank):
+    set_scales(rank.layers["model.layers.0.attn"], -1.0, 1.0)
+
+
+@pytest.mark.parametrize("ranks", [[0], [1], [0, 1]], ids=str)
+@pytest.mark.parametrize("spoil", [name_a_bad_block, spoil_a_scale])
+def test_a_pull_that_raises_after_the_hold_releases_prefills_blocks(start, spoil, ranks):
+    prefill = start(tp=2, extra={"lease_seconds": 3600})
+    decode = start([attention(scales=(1.0, 1.0))] * 2, tp=2, kv_cache_dtype="fp8")
+    for rank in ranks:
+        spoil(decode.ranks[rank])
+    assert hand_off(prefill, decode, PROMPT) is None
+    assert decode.outcomes("pull")["invalid_argument"] == len(ranks)
+    assert (prefill.outcomes("offer"), decode.outcomes("hold")) == ({"ok": 2}, {"ok": 1})
+
+
+@pytest.mark.parametrize("abort", [False, True])
+def test_if_even_a_release_raises_the_lease_frees_prefills_blocks(start, monkeypatch, abort):
+    def refuse(*arguments, **options):
+        raise kvlane.Error("exhausted", "no room")
+
+    prefill, decode = start(extra={"lease_seconds": 1}), start()
+    monkeypatch.setattr(kvlane.Agent, "pull", refuse)
+    decode.add("request", PROMPT, prefill.prefill("request", PROMPT))
+    if abort:
+        decode.abort("request")
+    run(prefill, decode)
+    assert prefill.outcomes("offer") == {"expired": 1}
 
 
 @pytest.mark.parametrize("steps", range(5))

@@ -8,13 +8,15 @@ import socket
 import sys
 
 import pytest
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 
 import kvlane
-from engine import hand_off, make_config, prompt_of
+from engine import RELEASE, hand_off, make_config, prompt_of
+from kvlane.vllm import KvlaneConnector
 from kvlane.vllm._settings import Settings
 from layers import HEAD_SIZE, Latent, attention
-from page import FLAG
+from page import FLAG, MULTI
 
 
 def free_ports(count):
@@ -72,8 +74,7 @@ def test_every_option_of_an_agent_is_taken(start):
 
 
 def test_it_works_inside_a_multi_connector(start):
-    outer = {"kv_connector": "MultiConnector", "kv_connector_module_path": None}
-    prefill, decode = (start(tp=2, transfer=outer, extra={"connectors": [FLAG]}) for _ in range(2))
+    prefill, decode = (start(tp=2, transfer=MULTI, extra={"connectors": [FLAG]}) for _ in range(2))
     assert hand_off(prefill, decode, prompt_of(40)) == 1
 
 
@@ -107,6 +108,42 @@ def compressed(config, name):
 def test_start_up_refuses_by_name(start, options, words):
     with pytest.raises(kvlane.Error, match=words):
         start(**options)
+
+
+@pytest.mark.skipif(RELEASE < (0, 36), reason="this vLLM has no checksums")
+@pytest.mark.parametrize(("outer", "extra"), [({}, {}), (MULTI, {"connectors": [FLAG]})])
+def test_vllms_own_checksums_are_refused(start, monkeypatch, outer, extra):
+    on_a_gpu = "vllm.distributed.kv_transfer.kv_checksum.checksum.kv_checksum_platform_supported"
+    monkeypatch.setattr(on_a_gpu, lambda: True)
+    with pytest.raises(kvlane.Error, match="doesn't support enable_kv_checksum"):
+        start(transfer=outer | {"enable_kv_checksum": True}, extra=extra)
+
+
+# Each was read, and its default is right for the connector.
+INHERITED_HOOKS = """
+    bind_connector_metadata bind_gpu_block_pool bind_kv_cache_manager checkpoint_prepare
+    checkpoint_restore clear_connector_metadata finish_forward get_block_ids_with_load_errors
+    get_external_cache_hit_sources get_finished get_finished_count get_handshake_metadata
+    get_kv_connector_kv_cache_events get_loadable_window_group_ids
+    get_loaded_kv_cache_group_ids_for_prefix get_mem_pool_context get_required_kvcache_layout
+    handle_preemptions has_connector_metadata has_pending_block_frees has_unordered_loads
+    load_range_alignment on_kv_cache_ready only_restores_canonical_kv
+    register_finished_partial_tail requests_sliding_window_replay requires_piecewise_for_cudagraph
+    reset_capture_state role set_host_xfer_buffer_ops set_xfer_handshake_metadata
+    set_xfer_handshake_metadata_pp_aware supports_checkpoint supports_load_range
+    supports_lookahead_block_hashes supports_sleep_mode take_events
+    update_state_after_alloc_for_range
+"""
+
+
+def test_no_hook_is_new_or_gone():
+    """Either would pass silently: a default that is wrong here, or an override never called."""
+    theirs, ours = (
+        {name for name in vars(kind) if not name.startswith("_")}
+        for kind in (KVConnectorBase_V1, KvlaneConnector)
+    )
+    assert theirs - ours - set(INHERITED_HOOKS.split()) == set()
+    assert ours - theirs == {"request_finished_all_groups"}  # From SupportsHMA.
 
 
 def test_an_older_vllm_is_named(monkeypatch):

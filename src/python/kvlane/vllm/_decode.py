@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.v1.request import Request
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output.request import StructuredOutputRequest
 
+from .._errors import Error
 from ._groups import BlockGroup, tables_of
 from ._messages import Cancel, Command, Hold, Pull, Release
 from ._metrics import Stats
@@ -25,6 +28,16 @@ class _Job:
     tickets: list[str]  # None are its own if prefill had fewer samples.
     family: str  # The same for all samples of a prompt.
     skip_tokens: int = 0
+
+
+def _fail(request: Request, error: Error) -> None:
+    """Ends a new request with an error, which a failed pull does not under `recompute`.
+
+    vLLM has no hook for that, but it ends a request whose grammar turns out to be an exception.
+    """
+    request.structured_output_request = StructuredOutputRequest(StructuredOutputsParams(regex=""))
+    request.structured_output_request.grammar = error
+    request.status = RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
 
 
 class Decode:
@@ -46,6 +59,10 @@ class Decode:
         if not asks_for(request, "do_remote_prefill") or asks_for(request, "do_remote_decode"):
             return
         name, params = request.request_id, Params.parse(request.kv_transfer_params)
+        if params is not None:
+            # vLLM would shift this request's M-RoPE positions by that of prefill's prompt. Decode
+            # takes no prompt without its media, and works the shift out from those.
+            request.kv_transfer_params.pop("mrope_position_delta", None)
         if request.abort_immediately:
             # That is how the API server passes on the parameters of a request that it has refused.
             self._release_all(name, params.tickets if params else [])
@@ -55,17 +72,19 @@ class Decode:
 
     def _accept(self, request: Request, params: Params | None) -> str | None:
         """Holds the request's offers, or returns why it won't pull them."""
-        if params is None or not any(params.tickets):
+        if params is None:
             return "no_tickets"
         name, prompt = request.request_id, stamp(request, params.num_tokens)
-        # A request that has lost its media is not one to compute here. Its pull fails by name.
-        if not (
-            0 < params.num_tokens < request.num_prompt_tokens and params.prompt.startswith(prompt)
-        ):
-            return "other_prompt"  # The offers are left alone, for another prompt of the same call.
-
         sample = sample_of(request)[1]
         given = params.tickets if sample is None else params.tickets[sample : sample + 1]
+        if params.prompt.startswith(f"{prompt}+media:"):
+            self._release_all(name, given)
+            self._refuse_without_media(request)
+            return None
+        if not any(params.tickets):
+            return "no_tickets"
+        if not (0 < params.num_tokens < request.num_prompt_tokens and params.prompt == prompt):
+            return "other_prompt"  # The offers are left alone, for another prompt of the same call.
         if not (self._is_consumer and can_hand_off(request)):
             self._release_all(name, given)
             return "must_compute"
@@ -77,6 +96,14 @@ class Decode:
             return "no_tickets"
         self._commands.append(Hold(name, own))
         return None
+
+    def _refuse_without_media(self, request: Request) -> None:
+        """Computed here, its placeholders would pass for text. Pulled, its KV would be cached as
+        that of any media of the same size."""
+        error = Error("mismatch", "prefill was given this prompt's media, and decode was not")
+        logger.warning("Request %r: %s", request.request_id, error)
+        self._stats.ended("pull", error, 0)
+        _fail(request, error)
 
     def _release_all(self, request_id: str, samples: list[list[str]]) -> None:
         """Those that no request has taken."""

@@ -10,7 +10,7 @@ from ._messages import Tables
 from ._settings import unsupported
 
 # By exact name, since a subclass may keep other tokens. vLLM 0.32 tells groups apart by their
-# specs, and 0.35 by their managers.
+# specs, and later ones by their managers.
 _FULL = ("FullAttentionManager", "FullAttentionSpec", "MLAAttentionSpec")
 _WINDOW = ("SlidingWindowManager", "SlidingWindowSpec", "SlidingWindowMLASpec")
 _STATE = ("MambaManager", "MambaSpec")

@@ -53,7 +53,7 @@ class Release:
 
 @dataclass(frozen=True)
 class Cancel:
-    """Ends the request's offer or pull, if it has one that still runs."""
+    """Ends the request's offer, hold or pull, if it has one that still runs."""
 
     request_id: str
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm import __version__ as vllm_version
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.utils.network_utils import get_ip
 
@@ -31,6 +31,11 @@ def _check_supported(config: VllmConfig) -> None:
     warned_of_sleep = hasattr(KVConnectorBase_V1, "unregister_kv_caches")
     if config.model_config.enable_sleep_mode and not warned_of_sleep:
         raise unsupported(f"--enable-sleep-mode on vLLM {vllm_version}")
+    # vLLM compares whole blocks of one type, so it would fail short prompts, windows and
+    # conversions. A MultiConnector's child sees the server's own setting only in the current one.
+    for each in filter(None, (config, get_current_vllm_config_or_none())):
+        if getattr(each.kv_transfer_config, "enable_kv_checksum", False):
+            raise unsupported("enable_kv_checksum", "; leave it out")
 
 
 def _default_label(config: VllmConfig) -> str:

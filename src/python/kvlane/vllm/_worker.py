@@ -35,7 +35,7 @@ class Worker:
         self._pool = pool
         self._stats = stats
         self._running: dict[handles.Handle, _Started] = {}
-        self._transfers: dict[str, handles.Handle] = {}  # Each request's running offer or pull.
+        self._transfers: dict[str, handles.Handle] = {}  # Each request's offer, hold or pull.
         self._kept: set[str] = set()
         self._unready: list[handles.Offer] = []
         self._tickets: list[tuple[str, int, str]] = []
@@ -77,10 +77,18 @@ class Worker:
         except Error as error:
             logger.warning("Request %r: %s", command.request_id, error)
             self._end(started, error)
+            self._give_up(command)
             return
         self._running[handle] = started
-        if isinstance(command, Offer | Pull):
+        if not isinstance(command, Release):
             self._transfers[command.request_id] = handle
+
+    def _give_up(self, command: Offer | Hold | Pull | Release) -> None:
+        """A call that raised has told prefill nothing, and has left the request's hold running."""
+        if isinstance(command, Pull):
+            self._start(Release(command.request_id, command.tickets))
+        elif isinstance(command, Release) and command.request_id in self._transfers:
+            self._transfers[command.request_id].cancel(wait=False)  # Then the lease frees them.
 
     def _call(self, command: Offer | Hold | Pull | Release) -> handles.Handle:
         if self._agent is None:
