@@ -27,10 +27,12 @@ def die_with_parent() -> None:
 class Server(contextlib.AbstractContextManager["Server"]):
     """Keywords are its flags. It takes a free port, and can't outlive this process."""
 
+    command = COMMAND
+
     def __init__(self, env: dict[str, str] | None = None, **options: object) -> None:
         flags = [f"--{k.replace('_', '-')}={v}" for k, v in {"port": 0, **options}.items()]
         self.process = subprocess.Popen(
-            [COMMAND, "serve", *flags],
+            [self.command, "serve", *flags],
             stdout=subprocess.PIPE,
             text=True,
             env={**os.environ, **(env or {})},

@@ -134,3 +134,10 @@ need_torch_environment() {
   fi
   need_venv "$1" "$requirements"
 }
+
+# need_overlay FOLDER BASE. An environment that sees BASE's packages, and whose own come first.
+need_overlay() {
+  local where='import sysconfig; print(sysconfig.get_path("purelib"))'
+  "$1/bin/python" -c '' 2>/dev/null || "$2/bin/python" -m venv --clear --without-pip "$1"
+  "$2/bin/python" -c "$where" >"$("$1/bin/python" -c "$where")/base.pth"
+}

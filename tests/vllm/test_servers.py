@@ -9,7 +9,6 @@ import sys
 import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -20,7 +19,6 @@ from page import FLAG
 from servers import PATIENCE_SECONDS, Server, die_with_parent
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-ROUTER = Path(sys.executable).with_name("vllm-router")
 PAD = "Here are some facts about geography, for a quiz that is held each year in spring. " * 4
 QUESTIONS = [f"{land}! {PAD}What is its capital?" for land in ("France", "Japan", "Italy", "Egypt")]
 ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
@@ -90,7 +88,7 @@ def fleet(prefill, decode):
         eventually(lambda: prefill.is_up() and decode.is_up())
         flags = ["--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url]
         flags += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
-        with Program(ROUTER, *flags, "--log-level=error") as router:
+        with Program("vllm-router", *flags, "--log-level=error") as router:
             eventually(router.is_up)
             yield router, prefill, decode
 
@@ -149,6 +147,16 @@ class TestOnePair:
         before = prefill.ended("offer", "ok")
         with pytest.raises(urllib.error.HTTPError, match="400"):
             decode.ask(CHAT, prefill.prefill(CHAT, chat("Hello!")) | {"max_tokens": 9999})
+        eventually(lambda: prefill.ended("offer", "ok") == before + 1)
+
+    def test_a_prompt_without_its_media_is_not_recomputed(self, servers):
+        _, prefill, decode = servers
+        before = prefill.ended("offer", "ok")
+        body = prefill.prefill(CHAT, chat("What is in this picture?"))
+        body["kv_transfer_params"]["kvlane_prompt"] += "+media:" + "0" * 32  # The model takes none.
+        with pytest.raises(urllib.error.HTTPError):
+            decode.ask(CHAT, body)
+        eventually(lambda: decode.ended("pull", "mismatch") == 1)
         eventually(lambda: prefill.ended("offer", "ok") == before + 1)
 
     def test_prefill_is_killed_midway(self, servers):
