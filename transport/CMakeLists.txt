@@ -4,7 +4,8 @@ kvlane_part(transport
   LIBRARIES ${CMAKE_DL_LIBS})
 
 if(KVLANE_HAS_UCX)
-  target_sources(kvlane_transport PRIVATE ucx/context.cc ucx/lanes.cc ucx/settings.cc ucx/worker.cc)
+  target_sources(kvlane_transport PRIVATE
+    ucx/context.cc ucx/lanes.cc ucx/listeners.cc ucx/settings.cc ucx/worker.cc)
   target_link_libraries(kvlane_transport PRIVATE PkgConfig::ucx)
   set_property(SOURCE transport.cc APPEND PROPERTY COMPILE_DEFINITIONS KVLANE_HAS_UCX)
 endif()

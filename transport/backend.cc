@@ -2,6 +2,7 @@
 
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <array>
 
 #include "core/descriptor.h"
@@ -15,6 +16,13 @@ Result<Registration*> Memory::registration(Backend& backend) {
     found = registrations_.emplace(&backend, backend.register_memory(*this)).first;
   if (!found->second) return found->second.error();
   return found->second->get();
+}
+
+bool names_log_file(const char* setting) {
+  constexpr std::array<std::string_view, 5> kStreams{"", "stdout", "stderr", "/dev/stdout",
+                                                     "/dev/stderr"};
+  const std::string_view name = setting == nullptr ? "" : setting;
+  return std::ranges::count(kStreams, name) == 0;
 }
 
 Result<> check_spare_descriptors() {

@@ -61,6 +61,10 @@ struct Library {
   Result<std::vector<std::string>> (*devices)() = nullptr;
 };
 
+// Whether a library's setting for where it logs names a file, and not a standard stream. If not,
+// its lines go into kvlane's log, where they can't block the thread that made them.
+bool names_log_file(const char* setting);
+
 // The libraries abort, or fail in ways that don't name the cause, if they run out in mid set-up.
 Result<> check_spare_descriptors();
 

@@ -106,6 +106,9 @@ class Agent {
                           const BlockTables& blocks, std::int64_t num_tokens,
                           const PullOptions& options = {});
 
+  // Fails in a forked child, as offer, hold and pull do. There the next four return nothing.
+  Result<> check_process() const;
+
   // The requests that have ended since the last call, oldest first; at most the last 100,000.
   [[nodiscard]] std::vector<Handle> poll();
 

@@ -14,8 +14,10 @@ namespace {
 // A call that starts nothing counts as a failed request too.
 template <class Request, class Spec>
 Result<Request> start(Engine& engine, RequestKind kind,
-                      Result<Handle> (Engine::*submit)(Spec, const After&), Result<Spec> spec,
+                      Result<Handle> (Engine::*submit)(Spec, const After&), const auto& make_spec,
                       const After& after = {}) {
+  KVLANE_TRY(engine.check_process());
+  Result<Spec> spec = make_spec();
   const Result<Handle> handle = spec ? (engine.*submit)(std::move(*spec), after) : spec.error();
   if (handle) return handle->as<Request>();
   engine.metrics().refused(kind, handle.error().kind);
@@ -49,23 +51,27 @@ const std::string& Agent::address() const { return engine_->address(); }
 
 Result<Offer> Agent::offer(std::string_view request_id, const BlockTables& blocks,
                            std::int64_t num_tokens, const OfferOptions& options) {
-  return start<Offer>(*engine_, RequestKind::offer, &Engine::offer,
-                      protocol::make_offer(engine_->cache(), request_id, blocks, num_tokens,
-                                           options, {secure_random(), secure_random()}),
-                      options.after);
+  const auto make_spec = [&] {
+    return protocol::make_offer(engine_->cache(), request_id, blocks, num_tokens, options,
+                                {secure_random(), secure_random()});
+  };
+  return start<Offer>(*engine_, RequestKind::offer, &Engine::offer, make_spec, options.after);
 }
 
 Result<Hold> Agent::hold(std::span<const std::string> tickets, const HoldOptions& options) {
-  return start<Hold>(*engine_, RequestKind::hold, &Engine::pull,
-                     protocol::make_hold(tickets, options, engine_->trust().secret()));
+  const auto make_spec = [&] {
+    return protocol::make_hold(tickets, options, engine_->trust().secret());
+  };
+  return start<Hold>(*engine_, RequestKind::hold, &Engine::pull, make_spec);
 }
 
 Result<Pull> Agent::pull(std::span<const std::string> tickets, const BlockTables& blocks,
                          std::int64_t num_tokens, const PullOptions& options) {
-  return start<Pull>(*engine_, RequestKind::pull, &Engine::pull,
-                     protocol::make_pull(engine_->cache(), tickets, blocks, num_tokens, options,
-                                         engine_->trust().secret()),
-                     options.after);
+  const auto make_spec = [&] {
+    return protocol::make_pull(engine_->cache(), tickets, blocks, num_tokens, options,
+                               engine_->trust().secret());
+  };
+  return start<Pull>(*engine_, RequestKind::pull, &Engine::pull, make_spec, options.after);
 }
 
 Result<Pull> Agent::pull_by_id(std::string_view request_id, std::span<const std::string> peers,
@@ -79,14 +85,17 @@ Result<Pull> Agent::pull_by_id(std::string_view request_id, std::span<const std:
     return protocol::make_pull_by_id(engine_->cache(), request_id, addresses, blocks, num_tokens,
                                      options);
   };
-  return start<Pull>(*engine_, RequestKind::pull, &Engine::pull, make_spec(), options.after);
+  return start<Pull>(*engine_, RequestKind::pull, &Engine::pull, make_spec, options.after);
 }
+
+Result<> Agent::check_process() const { return engine_->check_process(); }
 
 std::vector<Handle> Agent::poll() { return engine_->poll(); }
 
 AgentStats Agent::stats() const { return engine_->stats(); }
 
 std::string Agent::metrics() const {
+  if (!check_process()) return "";
   engine_->metrics().set(stats());
   return Metrics::render(std::array<const Metrics*, 1>{&engine_->metrics()}, /*with_ranks=*/false);
 }
@@ -94,6 +103,7 @@ std::string Agent::metrics() const {
 std::string Agent::metrics_of(std::span<const Agent> ranks) {
   std::vector<const Metrics*> all;
   for (const Agent& agent : ranks) {
+    if (!agent.check_process()) return "";
     agent.engine_->metrics().set(agent.stats());
     all.push_back(&agent.engine_->metrics());
   }

@@ -18,6 +18,7 @@
 
 #include "agent/control_channel.h"
 #include "core/error.h"
+#include "core/fork.h"
 #include "protocol/framer.h"
 
 namespace kvlane {
@@ -28,6 +29,10 @@ using AsioError = boost::system::error_code;
 
 // A program that the host starts must not keep our sockets open after we have died.
 inline void close_on_exec(int descriptor) { fcntl(descriptor, F_SETFD, FD_CLOEXEC); }
+
+inline std::optional<SocketAddress> socket_address(const Tcp::endpoint& endpoint) {
+  return SocketAddress::of(endpoint.data(), endpoint.size());
+}
 
 // Of `kind`, unless a limit was reached.
 inline Error socket_error(ErrorKind kind, std::string_view what, AsioError error) {
@@ -125,6 +130,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       self->connect(endpoints, false);
     });
     close_on_exec(socket_.native_handle());
+    dialed_ = {socket_address(socket_.local_endpoint(ignored)), socket_address(first)};
   }
 
   void begin() {
@@ -223,6 +229,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   protocol::Framer framer_;
   Gate gate_;  // Until the caller has passed it.
   protocol::PeerId peer_ = 0;
+  ParentOnlySockets dialed_;  // The listener's entry covers a socket that was accepted.
   Tcp::socket socket_;
   Tcp::resolver resolver_;
   asio::steady_timer timer_;  // For the proof, and then for the hang-up.

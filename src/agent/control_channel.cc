@@ -48,6 +48,7 @@ class AsioChannel final : public ControlChannel {
     acceptor_.non_blocking(true);
     acceptor_.bind(wanted);
     const Tcp::endpoint local = acceptor_.local_endpoint();
+    listening_ = {socket_address(local), std::nullopt};
     bound_ = {address_of(local), local.address().is_loopback(), local.address().is_unspecified()};
   }
 
@@ -96,6 +97,8 @@ class AsioChannel final : public ControlChannel {
   void stop() override {
     post([this] {
       AsioError ignored;
+      // A child that is between fork and exec still has the socket, and would keep it listening.
+      shutdown(acceptor_.native_handle(), SHUT_RDWR);
       acceptor_.close(ignored);
       timer_.cancel();
       accept_pause_.cancel();
@@ -197,6 +200,7 @@ class AsioChannel final : public ControlChannel {
   Events events_;
   std::mutex mutex_;  // For posted_.
   std::vector<std::function<void()>> posted_;
+  ParentOnlySockets listening_;
   asio::io_context io_{1};
   Tcp::acceptor acceptor_{io_};
   Tcp::endpoint caller_;

@@ -122,7 +122,7 @@ Result<> Engine::start(std::unique_ptr<ControlChannel> control,
 }
 
 void Engine::step(const std::function<void(Node&, Time)>& event) {
-  std::unique_lock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   event(node_, std::chrono::steady_clock::now());
   for (protocol::Action& action : node_.take_actions()) carry_out(std::move(action));
   // Moved only forward: a tick that comes early finds nothing due, and sets it again.
@@ -130,10 +130,6 @@ void Engine::step(const std::function<void(Node&, Time)>& event) {
     timer_at_ = next;
     control_->set_timer(next);
   }
-  // Standard error can block.
-  const auto lines = std::exchange(log_lines_, {});
-  lock.unlock();
-  for (const auto& [level, text] : lines) log_line(level, text);
 }
 
 void Engine::carry_out(protocol::Action action) {
@@ -179,7 +175,7 @@ void Engine::log_about_peer(LogLevel level, std::string text) {
   }
   if (peer_lines_ == kLinesInTenSeconds) return;
   if (++peer_lines_ == kLinesInTenSeconds) text += " (more such lines are left out for up to 10 s)";
-  log_lines_.emplace_back(level, std::move(text));
+  queue_log_line(level, text);
 }
 
 void Engine::arrive(const protocol::Arrived& arrived) {
@@ -200,13 +196,14 @@ void Engine::end(protocol::End end) {
   metrics_.ended(request->kind, end, taken.count());
   const bool routine = end.outcome || end.outcome.error().kind == ErrorKind::cancelled;
   if (const LogLevel level = routine ? LogLevel::debug : LogLevel::warning; log_enabled(level)) {
-    log_lines_.emplace_back(level, describe_end(*request, end.outcome, taken.count()));
+    queue_log_line(level, describe_end(*request, end.outcome, taken.count()));
   }
   if (ended_.size() == kMaxEnded) ended_.pop_front();
   ended_.push_back(Handle(request));
   {
     const std::scoped_lock lock(request->mutex);
     request->end = std::move(end);
+    request->done = true;
   }
   request->ended.notify_all();
   request->progressed.notify_all();
@@ -254,7 +251,7 @@ Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id, Tok
     pinned_blocks_ += request->blocks;
     metrics_.started(kind);
     if (log_enabled(LogLevel::debug))
-      log_lines_.emplace_back(LogLevel::debug, describe(*request) + " began");
+      queue_log_line(LogLevel::debug, describe(*request) + " began");
   });
   if (!begun) return begun.error();
   return Handle(std::move(request));
@@ -300,6 +297,7 @@ void Engine::cancel(protocol::Serial serial) {
 }
 
 std::vector<Handle> Engine::poll() {
+  if (!check_process()) return {};
   const std::scoped_lock lock(mutex_);
   std::vector<Handle> ended(std::move_iterator(ended_.begin()), std::move_iterator(ended_.end()));
   ended_.clear();
@@ -307,6 +305,7 @@ std::vector<Handle> Engine::poll() {
 }
 
 AgentStats Engine::stats() {
+  if (!check_process()) return {};
   const std::scoped_lock lock(mutex_);
   return {.requests = static_cast<std::int64_t>(node_.requests()),
           .peers = static_cast<std::int64_t>(node_.peers()),
@@ -320,7 +319,7 @@ Result<> Engine::check_process() const {
 }
 
 void Engine::close() {
-  // A forked child has none of our threads to wait for, and our sockets are still the parent's.
+  // A forked child has none of our threads to wait for, and the libraries' state is the parent's.
   if (!check_process()) {
     leaked_ = shared_from_this();
     return;
@@ -336,6 +335,7 @@ void Engine::close() {
     const auto control = std::move(control_);
     lock.unlock();
   });
+  flush_log();
 }
 
 }  // namespace kvlane

@@ -87,7 +87,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::unordered_map<protocol::Serial, std::shared_ptr<RequestState>> running_;
   std::int64_t pinned_blocks_ = 0;
   std::deque<Handle> ended_;
-  std::vector<std::pair<LogLevel, std::string>> log_lines_;
   protocol::Time peer_lines_since_;
   int peer_lines_ = 0;
 };

@@ -8,20 +8,23 @@
 #include "agent/engine.h"
 #include "agent/request_state.h"
 #include "core/error.h"
+#include "core/log.h"
 
 namespace kvlane {
 namespace {
 
 // The request's outcome, or success if `reached` holds before it has one.
 template <class Condition>
-Result<> wait_until(const RequestState& state, std::condition_variable& signal,
+Result<> wait_until(const RequestState& request, std::condition_variable& signal,
                     std::optional<double> timeout_seconds, Condition reached) {
   if (timeout_seconds && std::isnan(*timeout_seconds)) return invalid("timeout_seconds is NaN");
-  const auto engine = state.engine.lock();
-  const Result<> usable = engine ? engine->check_process() : Result<>();
-  std::unique_lock lock(state.mutex);
-  const auto is_over = [&] { return state.end.has_value() || reached(); };
-  if (!is_over()) KVLANE_TRY(usable);
+  if (request.done) return request.end->outcome;
+  if (const auto engine = request.engine.lock()) KVLANE_TRY(engine->check_process());
+  // A child that is forked meanwhile must never destroy the signal, which would wait for this
+  // thread. This copy is never let go of there.
+  const auto state = request.shared_from_this();
+  std::unique_lock lock(state->mutex);
+  const auto is_over = [&] { return state->done || reached(); };
   if (timeout_seconds) {
     // A clock's ticks can't count up to infinity.
     signal.wait_for(lock, std::chrono::duration<double>(std::clamp(*timeout_seconds, 0.0, 1e9)),
@@ -30,7 +33,13 @@ Result<> wait_until(const RequestState& state, std::condition_variable& signal,
     signal.wait(lock, is_over);
   }
   if (!is_over()) return Error{ErrorKind::still_running, "the request is still running"};
-  return state.end ? state.end->outcome : Result<>();
+  return state->done ? state->end->outcome : Result<>();
+}
+
+// The request's lines come before its outcome, since the program may then end with _exit.
+Result<> logged(Result<> outcome) {
+  if (outcome || outcome.error().kind != ErrorKind::still_running) flush_log();
+  return outcome;
 }
 
 }  // namespace
@@ -45,13 +54,10 @@ std::uint64_t Handle::id() const { return state_->serial; }
 
 const std::string& Handle::request_id() const { return state_->request_id; }
 
-bool Handle::done() const {
-  const std::scoped_lock lock(state_->mutex);
-  return state_->end.has_value();
-}
+bool Handle::done() const { return state_->done; }
 
 Result<> Handle::wait(std::optional<double> timeout_seconds) const {
-  return wait_until(*state_, state_->ended, timeout_seconds, [] { return false; });
+  return logged(wait_until(*state_, state_->ended, timeout_seconds, [] { return false; }));
 }
 
 void Handle::cancel(bool wait) const {
@@ -69,20 +75,12 @@ Result<> Offer::mark_ready(const Readiness& ready) const {
 Result<> Pull::wait_layer(std::int64_t layer, std::optional<double> timeout_seconds) const {
   const RequestState& request = state();
   KVLANE_TRY(check_range("layer", layer, 0, request.layers - 1));
-  return wait_until(request, request.progressed, timeout_seconds,
-                    [&] { return request.arrived[layer]; });
+  return logged(wait_until(request, request.progressed, timeout_seconds,
+                           [&] { return request.arrived[layer]; }));
 }
 
-std::int64_t Pull::bytes() const {
-  const std::scoped_lock lock(state().mutex);
-  const auto& end = state().end;
-  return end ? end->bytes : 0;
-}
+std::int64_t Pull::bytes() const { return done() ? state().end->bytes : 0; }
 
-std::string Pull::transport() const {
-  const std::scoped_lock lock(state().mutex);
-  const auto& end = state().end;
-  return end ? end->route : "";
-}
+std::string Pull::transport() const { return done() ? state().end->route : ""; }
 
 }  // namespace kvlane

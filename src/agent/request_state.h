@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
@@ -15,7 +16,7 @@ namespace kvlane {
 class Engine;
 
 // What a request's handles share.
-struct RequestState {
+struct RequestState : std::enable_shared_from_this<RequestState> {
   // Fixed before the first handle is made.
   RequestKind kind = RequestKind::offer;
   protocol::Serial serial = 0;
@@ -29,6 +30,8 @@ struct RequestState {
   mutable std::mutex mutex;
   mutable std::condition_variable ended;
   std::optional<protocol::End> end;
+  // From then on `end` is fixed, and is read without the mutex, which a forked child may find held.
+  std::atomic<bool> done = false;
   // A pull's layers. They have their own signal, so that those who wait for the end sleep on.
   mutable std::condition_variable progressed;
   std::vector<bool> arrived;

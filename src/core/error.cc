@@ -2,9 +2,10 @@
 
 #include <array>
 #include <cerrno>
-#include <cstdio>
 #include <cstdlib>
 #include <system_error>
+
+#include "core/log.h"
 
 namespace kvlane {
 namespace {
@@ -66,7 +67,9 @@ Result<> check_range(std::string_view what, std::int64_t value, std::int64_t lea
 }
 
 void assertion_failed(const char* condition, const char* file, int line) {
-  fmt::print(stderr, "kvlane bug: {}:{}: {} is false\n", file, line, condition);
+  queue_log_line(LogLevel::error,
+                 fmt::format("kvlane bug: {}:{}: {} is false", file, line, condition));
+  drain_log();
   std::abort();
 }
 

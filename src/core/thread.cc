@@ -11,6 +11,11 @@
 #include "core/error.h"
 
 namespace kvlane {
+namespace {
+
+thread_local bool own_thread = false;
+
+}  // namespace
 
 Result<std::thread> start_thread(const char* name, std::function<void()> body) {
   try {
@@ -20,12 +25,15 @@ Result<std::thread> start_thread(const char* name, std::function<void()> body) {
       for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGPROF}) sigdelset(&signals, fault);
       pthread_sigmask(SIG_BLOCK, &signals, nullptr);
       pthread_setname_np(pthread_self(), name);
+      own_thread = true;
       body();
     });
   } catch (const std::system_error& error) {
     return fail(ErrorKind::exhausted, "can't start the thread {}: {}", name, error.what());
   }
 }
+
+bool on_own_thread() { return own_thread; }
 
 int available_cores() {
   cpu_set_t cores;

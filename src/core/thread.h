@@ -10,6 +10,9 @@ namespace kvlane {
 // Starts a named thread (15 characters at most) that leaves signals to the host program's threads.
 Result<std::thread> start_thread(const char* name, std::function<void()> body);
 
+// Whether start_thread started the calling thread.
+bool on_own_thread();
+
 // The cores that this process may run on.
 int available_cores();
 

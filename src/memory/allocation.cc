@@ -4,18 +4,15 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 
 #include "core/error.h"
+#include "core/fork.h"
 #include "memory/shared_buffer.h"
 
 namespace kvlane {
 namespace {
 
-struct Allocations {
-  std::mutex mutex;
-  std::map<std::intptr_t, std::weak_ptr<const SharedBuffer>> by_start;
-};
+using Allocations = std::map<std::intptr_t, std::weak_ptr<const SharedBuffer>>;  // By their starts.
 
 // Never destroyed, since another thread may still allocate while the program exits.
 Allocations& allocations() {
@@ -35,16 +32,16 @@ Result<Allocation> allocate(const std::vector<std::int64_t>& shape, DType dtype)
   auto owner = std::make_shared<const SharedBuffer>(std::move(memory));
   std::byte* data = owner->bytes().data();
 
-  auto& [mutex, by_start] = allocations();
-  const std::scoped_lock lock(mutex);
+  const auto lock = lock_process_tables();
+  Allocations& by_start = allocations();
   std::erase_if(by_start, [](const auto& entry) { return entry.second.expired(); });
   by_start[reinterpret_cast<std::intptr_t>(data)] = owner;
   return Allocation{{data, dtype, {}, shape}, std::move(owner)};
 }
 
 std::shared_ptr<const SharedBuffer> find_allocation(const Extent& extent) {
-  auto& [mutex, by_start] = allocations();
-  const std::scoped_lock lock(mutex);
+  const auto lock = lock_process_tables();
+  const Allocations& by_start = allocations();
   auto found = by_start.upper_bound(extent.begin);
   if (found == by_start.begin()) return nullptr;
   auto buffer = (--found)->second.lock();

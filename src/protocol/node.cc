@@ -16,8 +16,8 @@ constexpr bool kFromPrefill = std::is_same_v<M, Refuse> || std::is_same_v<M, Off
 
 }  // namespace
 
-Result<> Node::admit_request() const {
-  if (requests() >= kMaxRequests) {
+Result<> Node::admit_request(bool needs_room) const {
+  if (needs_room && requests() >= kMaxRequests) {
     return fail(ErrorKind::exhausted, "the agent has reached its limit of {} requests in flight",
                 kMaxRequests);
   }
@@ -26,7 +26,7 @@ Result<> Node::admit_request() const {
 }
 
 Result<std::string> Node::offer(Time now, Serial serial, OfferSpec spec) {
-  KVLANE_TRY(admit_request());
+  KVLANE_TRY(admit_request(/*needs_room=*/true));
   const Ticket ticket{.address = config_.address,
                       .incarnation = config_.incarnation,
                       .offer = serial,
@@ -66,7 +66,8 @@ void Node::abort(Serial serial, const Error& error) {
 }
 
 Result<> Node::pull(Time now, Serial serial, PullSpec spec) {
-  KVLANE_TRY(admit_request());
+  // A release takes no place, and the pull of a held request takes its hold's.
+  KVLANE_TRY(admit_request(!spec.is_release() && !pulls_.hold_for(spec)));
   pulls_.add(now, serial, std::move(spec));
   return {};
 }

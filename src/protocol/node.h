@@ -78,7 +78,7 @@ class Node {
   [[nodiscard]] std::size_t peers() const { return peers_.size(); }
 
  private:
-  Result<> admit_request() const;
+  Result<> admit_request(bool needs_room) const;
   Result<> dispatch(Time now, Peer& peer, Message& message);
 
   Config config_;

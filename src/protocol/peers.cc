@@ -41,8 +41,8 @@ Result<std::shared_ptr<const Plan>> make_plan(const Hello& prefill, const Config
 
 }  // namespace
 
-Result<Peer*> Peers::add(Time now, std::string address) {
-  if (peers_.size() >= kMaxPeers) {
+Result<Peer*> Peers::add(Time now, std::string address, bool beyond_limit) {
+  if (!beyond_limit && peers_.size() >= kMaxPeers) {
     return fail(ErrorKind::exhausted, "the agent has reached its limit of {} peers", kMaxPeers);
   }
   Peer& peer = peers_[++last_id_];
@@ -53,11 +53,12 @@ Result<Peer*> Peers::add(Time now, std::string address) {
   return &peer;
 }
 
-Result<PeerId> Peers::dial(Time now, const std::string& address, Incarnation incarnation) {
+Result<PeerId> Peers::dial(Time now, const std::string& address, Incarnation incarnation,
+                           bool beyond_limit) {
   if (const auto found = dialed_.find({address, incarnation}); found != dialed_.end()) {
     return found->second;
   }
-  KVLANE_ASSIGN(Peer * peer, add(now, address));
+  KVLANE_ASSIGN(Peer * peer, add(now, address, beyond_limit));
   peer->dialed = true;
   peer->wanted_incarnation = incarnation;
   dialed_[{address, incarnation}] = peer->id;
@@ -67,7 +68,7 @@ Result<PeerId> Peers::dial(Time now, const std::string& address, Incarnation inc
 }
 
 Result<PeerId> Peers::accept(Time now, std::string address) {
-  KVLANE_ASSIGN(const Peer* peer, add(now, std::move(address)));
+  KVLANE_ASSIGN(const Peer* peer, add(now, std::move(address), /*beyond_limit=*/false));
   return peer->id;
 }
 

@@ -74,7 +74,8 @@ class Peers {
   Peers(const Config& config, Actions& actions) : config_(config), actions_(actions) {}
 
   // The connection to that agent, which is opened if there is none.
-  Result<PeerId> dial(Time now, const std::string& address, Incarnation incarnation);
+  Result<PeerId> dial(Time now, const std::string& address, Incarnation incarnation,
+                      bool beyond_limit);
   Result<PeerId> accept(Time now, std::string address);
 
   // Null once the peer has been removed.
@@ -104,7 +105,7 @@ class Peers {
   void remove(PeerId id, const Error& reason);
 
  private:
-  Result<Peer*> add(Time now, std::string address);
+  Result<Peer*> add(Time now, std::string address, bool beyond_limit);
   void send_hello(const Peer& peer);
   [[nodiscard]] bool is_on_this_host(const Hello& hello) const;
   void open_link(Peer& peer, std::string transport);

@@ -15,6 +15,9 @@
 namespace kvlane::protocol {
 
 struct PullSpec {
+  // A pull of no tokens, which ends at once.
+  [[nodiscard]] bool is_release() const { return !hold && tokens.size() == 0; }
+
   // By id, a ticket has only its address and request id until prefill has told the rest.
   std::vector<Ticket> tickets{};
   bool by_id = false;

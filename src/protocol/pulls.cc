@@ -19,8 +19,8 @@ void Pulls::add(Time now, Serial serial, PullSpec spec) {
   schedule_renewal(now, request);
   if (request.spec.hold) {
     holds_.insert(hold_key(request.spec, serial));
-  } else {
-    take_over_hold(request.spec);
+  } else if (const auto hold = hold_for(request.spec)) {
+    finish(requests_.at(*hold), {});
   }
   review(request);
 }
@@ -28,7 +28,8 @@ void Pulls::add(Time now, Serial serial, PullSpec spec) {
 void Pulls::open_leg(Time now, Request& request, const Ticket& ticket) {
   Leg& leg = request.legs.emplace_back();
   leg.claim = ++last_claim_;
-  const auto peer = peers_.dial(now, ticket.address, ticket.incarnation);
+  const auto peer = peers_.dial(now, ticket.address, ticket.incarnation,
+                                /*beyond_limit=*/request.spec.is_release());
   if (!peer) {
     leg.error = peer.error();
     return;
@@ -58,11 +59,11 @@ void Pulls::close_leg(const Request& request, Leg& leg, const Result<>& outcome)
   }
 }
 
-void Pulls::take_over_hold(const PullSpec& pull) {
+std::optional<Serial> Pulls::hold_for(const PullSpec& pull) const {
   const auto oldest = holds_.lower_bound(hold_key(pull, 0));
-  if (oldest != holds_.end() && *oldest == hold_key(pull, oldest->second)) {
-    finish(requests_.at(oldest->second), {});
-  }
+  if (pull.hold || oldest == holds_.end() || *oldest != hold_key(pull, oldest->second))
+    return std::nullopt;
+  return oldest->second;
 }
 
 void Pulls::schedule_renewal(Time now, Request& request) {
@@ -152,7 +153,7 @@ void Pulls::fail_leg(PeerId peer, ClaimId claim, const Error& error) {
 }
 
 void Pulls::review(Request& request) {
-  if (!request.spec.hold && request.spec.tokens.size() == 0) return finish(request, {});
+  if (request.spec.is_release()) return finish(request, {});
   // A peer that has not said hello may turn out to have nothing for this rank.
   for (const Leg& leg : request.legs) {
     if (leg.error && (request.spec.hold || leg.needed)) return finish(request, *leg.error);

@@ -28,6 +28,8 @@ class Pulls {
   void open_gate(Serial serial);
   void cancel(Serial serial, const Error& reason);
   void cancel_all(const Error& reason);
+  // The hold that this pull would take over.
+  [[nodiscard]] std::optional<Serial> hold_for(const PullSpec& pull) const;
   [[nodiscard]] std::size_t size() const { return requests_.size(); }
 
   // Its hello has come, or its link has tried to open its pool.
@@ -66,7 +68,6 @@ class Pulls {
   std::pair<Request*, Leg*> find_leg(PeerId peer, ClaimId claim);
   [[nodiscard]] std::vector<ClaimId> claims_on(PeerId peer) const;
   void fail_leg(PeerId peer, ClaimId claim, const Error& error);
-  void take_over_hold(const PullSpec& pull);
   void schedule_renewal(Time now, Request& request);
 
   bool goes_direct(const Leg& leg, Peer& peer);

@@ -154,6 +154,11 @@ Handle pull(Agent& agent, const std::optional<std::string>& request_id, const Ti
                            : agent.pull(sources, blocks, num_tokens, options)));
 }
 
+Agent& usable(Agent& agent) {
+  unwrap(agent.check_process());
+  return agent;
+}
+
 void bind_agent(nb::module_& module) {
   nb::class_<Agent>(module, "Agent")
       .def_static("create", make_agent, nb::keep_alive<0, 1>())
@@ -172,14 +177,14 @@ void bind_agent(nb::module_& module) {
            })
       .def("pull", pull, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg())
-      .def("poll", &Agent::poll)
+      .def("poll", [](Agent& self) { return usable(self).poll(); })
       .def("stats",
-           [](const Agent& self) {
-             const AgentStats stats = self.stats();
+           [](Agent& self) {
+             const AgentStats stats = usable(self).stats();
              return std::tuple(stats.requests, stats.peers, stats.staging_bytes,
                                stats.pinned_blocks);
            })
-      .def("metrics", &Agent::metrics)
+      .def("metrics", [](Agent& self) { return usable(self).metrics(); })
       .def("close", [](Agent& self) { unlocked([&] { self.close(); }); });
 }
 

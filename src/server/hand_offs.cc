@@ -79,12 +79,18 @@ Result<Transfer> HandOffs::offer(const Task& task, model::Blocks blocks,
 Result<Transfer> HandOffs::pull(const Task& task, model::Blocks blocks,
                                 const std::string& version) {
   if (task.tickets->empty()) return invalid("kv_transfer_params has no kvlane_tickets for it");
-  return on_every_rank([&](Agent& agent) {
-    return agent.pull(*task.tickets, blocks, std::ssize(task.prompt) - 1,
-                      {.weights_version = version,
-                       .timeout_seconds = timeout_seconds_,
-                       .token_ids = task.prompt});
+  std::size_t started = 0;
+  auto transfer = on_every_rank([&](Agent& agent) {
+    auto pull = agent.pull(*task.tickets, blocks, std::ssize(task.prompt) - 1,
+                           {.weights_version = version,
+                            .timeout_seconds = timeout_seconds_,
+                            .token_ids = task.prompt});
+    started += pull ? 1 : 0;
+    return pull;
   });
+  // A pull that didn't start neither ends the hold nor counts as the offers' reader.
+  release_from(started, *task.tickets);
+  return transfer;
 }
 
 // Whatever is wrong with the tickets, the pull will say.
@@ -96,7 +102,14 @@ void HandOffs::release(const std::optional<Tickets>& tickets) {
   if (!tickets) return;
   // Requests that are refused never wake the scheduler, so it can't be left to that.
   forget_ended();
-  std::ignore = on_every_rank([&](Agent& agent) { return agent.pull(*tickets, {}, 0); });
+  release_from(0, *tickets);
+}
+
+// Tickets that one rank can't read, no rank can.
+void HandOffs::release_from(std::size_t first_rank, const Tickets& tickets) {
+  for (Agent& agent : std::span(agents_).subspan(first_rank)) {
+    if (!agent.pull(tickets, {}, 0)) return;
+  }
 }
 
 Result<> HandOffs::reload_scales(const model::Decoder& decoder) {

@@ -41,6 +41,7 @@ class HandOffs {
   void release(const std::optional<Tickets>& tickets);
   [[nodiscard]] std::string metrics() const { return Agent::metrics_of(agents_); }
 
+  // If it can't start, the offers are released.
   Result<Transfer> pull(const Task& task, model::Blocks blocks, const std::string& version);
   Result<> reload_scales(const model::Decoder& decoder);
   // Transfers keep their own handles, so the agents' lists of ended ones only take up memory.
@@ -48,6 +49,7 @@ class HandOffs {
 
  private:
   Result<Transfer> on_every_rank(const auto& begin);
+  void release_from(std::size_t first_rank, const Tickets& tickets);
 
   double timeout_seconds_ = 0;
   std::vector<Cache> caches_;

@@ -12,8 +12,6 @@
 
 namespace kvlane::server {
 
-inline constexpr std::size_t kMaxConnections = 4096;
-
 struct HttpRequest {
   std::string method;
   std::string path;  // Without its query.
@@ -50,7 +48,8 @@ class HttpServer {
     std::function<void()> on_signal;  // SIGTERM or SIGINT.
   };
 
-  // Takes the port. Nobody can connect to it before run.
+  // Takes the port, to which nobody can connect before run. It also raises the process's limit of
+  // descriptors as far as it may.
   static Result<std::unique_ptr<HttpServer>> bind(const Options& options);
   virtual ~HttpServer() = default;
 

@@ -21,6 +21,7 @@ namespace kvlane::server {
 namespace asio = boost::asio;
 namespace http = boost::beast::http;
 using Tcp = asio::ip::tcp;
+using Clock = std::chrono::steady_clock;
 using AsioError = boost::system::error_code;
 
 // It reads on while a request is being answered, which is how a hang-up is noticed.
@@ -52,6 +53,24 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
     if (state_ == State::receiving) return close();
     last_call_ = true;
     expire_after(std::chrono::seconds(2));
+  }
+
+  void close() {
+    closed_ = true;
+    AsioError ignored;
+    socket_.close(ignored);
+    timer_.cancel();
+  }
+
+  // Since when it has waited for a request of which no byte has come.
+  [[nodiscard]] std::optional<Clock::time_point> idle_since() const {
+    if (closed_ || state_ != State::receiving || parser_->got_some() || !input_.empty())
+      return std::nullopt;
+    return awaited_since_;
+  }
+  [[nodiscard]] bool has_unread_input() const {
+    AsioError ignored;
+    return socket_.available(ignored) != 0;
   }
 
   [[nodiscard]] bool gone() const override { return closed_; }
@@ -103,6 +122,7 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
   // The time is for the whole request, so one that trickles in is cut off too.
   void await_request() {
     state_ = State::receiving;
+    awaited_since_ = Clock::now();
     streaming_ = head_only_ = continued_ = false;
     parser_.emplace();
     parser_->eager(true);
@@ -199,13 +219,6 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
     read();
   }
 
-  void close() {
-    closed_ = true;
-    AsioError ignored;
-    socket_.close(ignored);
-    timer_.cancel();
-  }
-
   const HttpServer::Options& options_;
   const HttpServer::Events& events_;
   const Tcp::socket::executor_type executor_;
@@ -213,6 +226,7 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
   asio::steady_timer timer_;
   std::optional<http::request_parser<http::string_body>> parser_;
   State state_ = State::receiving;
+  Clock::time_point awaited_since_;
   unsigned version_ = 11;
   std::atomic<bool> closed_ = false;
   bool keep_alive_ = true;

@@ -94,6 +94,7 @@ std::vector<Setting> settings_of(Options& o) {
       {"host", &o.host, "For HTTP"},
       {"port", &o.port, "For HTTP; 0 takes a free one", {}, 0, 65535},
       {"api_key", &o.api_key, "That requests must bear [KVLANE_API_KEY, or none]"},
+      {"update_key", &o.update_key, "That /update_weights needs [KVLANE_UPDATE_KEY, or api_key]"},
       {"max_body_bytes", &o.max_body_bytes, "Of a request", {}, 1, 1 << 30},
       {"idle_seconds", &o.idle_seconds, "For a client to send a request, or to read on"},
       {"drain_seconds", &o.drain_seconds, "For requests and offers to end after SIGTERM"},

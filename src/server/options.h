@@ -24,6 +24,7 @@ struct Options {
   std::string host = "127.0.0.1";
   std::int64_t port = 8000;
   std::string api_key{};
+  std::string update_key{};
   std::int64_t max_body_bytes = 8 << 20;
   double idle_seconds = 60;
   double drain_seconds = 30;

@@ -19,13 +19,17 @@ std::string dump(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
-std::string error_body(int status, std::string_view code, const std::string& message) {
+std::string error_body(int status, std::string_view code, const std::string& message,
+                       std::string_view param = {}) {
   const char* type = status >= 500   ? "server_error"
                      : status == 429 ? "rate_limit_error"
                      : status == 401 ? "authentication_error"
                                      : "invalid_request_error";
-  return dump(
-      {{"error", {{"message", message}, {"type", type}, {"param", nullptr}, {"code", code}}}});
+  return dump({{"error",
+                {{"message", message},
+                 {"type", type},
+                 {"param", param.empty() ? Json() : Json(param)},
+                 {"code", code}}}});
 }
 
 class Reply final : public Listener {
@@ -45,6 +49,7 @@ class Reply final : public Listener {
 
   void on_prompt(std::size_t index, const Tokens& prompt,
                  const std::vector<Scored>& scores) override {
+    if (format_.chat && format_.stream) return send_roles(prompt);
     Choice& choice = choices_[index];
     choice.prompt = prompt;
     TextStream echo({});
@@ -148,7 +153,7 @@ class Reply final : public Listener {
               Json::array();
       for (const auto& [token, logprob] : entry.scored.top) top.push_back(describe(token, logprob));
     }
-    return {{"content", content}};
+    return {{"content", content}, {"refusal", nullptr}};
   }
 
   [[nodiscard]] Json text_logprobs(const std::vector<Entry>& entries) const {
@@ -172,7 +177,7 @@ class Reply final : public Listener {
     Json json{{"index", index}, {"logprobs", nullptr}, {"finish_reason", nullptr}};
     if (format_.chat) {
       Json& message = json[format_.stream ? "delta" : "message"] = {{"content", choice.text}};
-      if (!choice.prompt.empty()) message["role"] = "assistant";
+      if (!choice.prompt.empty()) message.update({{"role", "assistant"}, {"refusal", nullptr}});
     } else {
       json["text"] = choice.text;
     }
@@ -201,6 +206,7 @@ class Reply final : public Listener {
       choice.erase("prompt_token_ids");
     }
     body["choices"] = std::move(choices);
+    if (format_.stream && format_.stream_usage) body["usage"] = nullptr;
     return body;
   }
 
@@ -216,6 +222,16 @@ class Reply final : public Listener {
     Json tickets = Json::array();
     for (const Choice& choice : choices_) tickets.push_back(choice.finish->tickets);
     return {{"do_remote_prefill", true}, {"do_remote_decode", false}, {"kvlane_tickets", tickets}};
+  }
+
+  // OpenAI's client takes a choice's first chunk for an empty one, and needs those in their order,
+  // whichever choice starts first.
+  void send_roles(const Tokens& prompt) {
+    if (streaming_) return;
+    for (std::size_t index = 0; index < choices_.size(); ++index) {
+      choices_[index].prompt = prompt;
+      send_chunk(envelope(Json::array({take(index)})));
+    }
   }
 
   void send_chunk(const Json& chunk) {
@@ -242,8 +258,8 @@ class Reply final : public Listener {
 }  // namespace
 
 void respond_with_error(Exchange& exchange, int status, std::string_view code,
-                        const std::string& message) {
-  exchange.respond(status, "application/json", error_body(status, code, message));
+                        const std::string& message, std::string_view param) {
+  exchange.respond(status, "application/json", error_body(status, code, message, param));
 }
 
 std::shared_ptr<Listener> make_reply(const Request& request, std::string id, const Served& served,

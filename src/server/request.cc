@@ -5,14 +5,12 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "server/fields.h"
 
 namespace kvlane::server {
 namespace {
 
 using weights::field;
-using weights::get_flag;
-using weights::get_integer;
 using weights::Json;
 
 constexpr std::int64_t kMaxChoices = 256;
@@ -22,50 +20,12 @@ constexpr std::int64_t kMaxStops = 64;
 constexpr std::int64_t kMaxMessages = 4096;
 constexpr std::int64_t kMaxCount = std::int64_t{1} << 40;
 
-// Ignoring one of these would give an answer that the client didn't ask for.
-Result<> refuse_unsupported(const Json& body) {
-  static const Json neutral{{"presence_penalty", 0},
-                            {"frequency_penalty", 0},
-                            {"repetition_penalty", 1},
-                            {"min_p", 0},
-                            {"best_of", 1},
-                            {"use_beam_search", false},
-                            {"suffix", ""},
-                            {"logit_bias", nullptr},
-                            {"tools", nullptr},
-                            {"functions", nullptr},
-                            {"structured_outputs", nullptr},
-                            {"guided_json", nullptr},
-                            {"guided_choice", nullptr},
-                            {"guided_regex", nullptr},
-                            {"guided_grammar", nullptr},
-                            {"allowed_token_ids", nullptr},
-                            {"bad_words", nullptr},
-                            {"prompt_logprobs", nullptr},
-                            {"continue_final_message", false},
-                            {"add_generation_prompt", true},
-                            {"include_stop_str_in_output", false},
-                            {"response_format", {{"type", "text"}}}};
-  for (const auto& [key, value] : neutral.items()) {
-    if (!field(body, key).empty() && field(body, key) != value)
-      return fail(ErrorKind::unsupported, "{} is not supported", key);
-  }
-  return {};
-}
-
-Result<double> get_real(const Json& body, std::string_view key, double most, double fallback) {
-  const Json& value = field(body, key);
-  if (value.is_null()) return fallback;
-  if (value.is_number() && value >= 0 && value <= most) return value.get<double>();
-  return invalid("{} must be a number from 0 to {}, not {}", key, most, weights::describe(value));
-}
-
-Result<Sampling> read_sampling(const Json& body) {
+Result<Sampling> read_sampling(Fields& body) {
   Sampling sampling;
-  KVLANE_ASSIGN(sampling.temperature, get_real(body, "temperature", 100, 1));
-  KVLANE_ASSIGN(sampling.top_p, get_real(body, "top_p", 1, 1));
-  KVLANE_ASSIGN(sampling.top_k, get_integer(body, "top_k", -1, kMaxCount, 0));
-  const Json& seed = field(body, "seed");
+  KVLANE_ASSIGN(sampling.temperature, body.real("temperature", 100, 1));
+  KVLANE_ASSIGN(sampling.top_p, body.real("top_p", 1, 1));
+  KVLANE_ASSIGN(sampling.top_k, body.integer("top_k", -1, kMaxCount, 0));
+  const Json& seed = body["seed"];
   if (!seed.is_null() && !seed.is_number_integer())
     return invalid("seed must be a whole number, not {}", weights::describe(seed));
   sampling.seed = seed.is_null() ? secure_random() : seed.get<std::uint64_t>();
@@ -108,36 +68,47 @@ Result<std::string> read_content(const Json& content) {
   return text;
 }
 
-Result<Tokens> read_chat(const Json& body, const Served& served) {
+Result<model::ChatMessage> read_message(const Json& message) {
+  KVLANE_ASSIGN(std::string role, weights::get_text(message, "role"));
+  if (role == "developer") role = "system";
+  if (role != "system" && role != "user" && role != "assistant")
+    return fail(ErrorKind::unsupported,
+                "a message's role must be system, user or assistant; one is {}", quote(role));
+  for (const char* key : {"tool_calls", "function_call", "audio", "refusal"}) {
+    if (!field(message, key).empty() && field(message, key) != "")
+      return fail(ErrorKind::unsupported, "a message with {} is not supported", key);
+  }
+  KVLANE_ASSIGN(std::string content, read_content(field(message, "content")));
+  return model::ChatMessage{std::move(role), std::move(content)};
+}
+
+// Unset: as the template has it.
+Result<std::optional<bool>> read_thinking(Fields& body) {
+  KVLANE_ASSIGN(const bool thinking, body.flag_in("chat_template_kwargs", "enable_thinking"));
+  if (!field(body["chat_template_kwargs"], "enable_thinking").is_null())
+    return std::optional(thinking);
+  return body["reasoning_effort"] == "none" ? std::optional(false) : std::nullopt;
+}
+
+Result<Tokens> read_chat(Fields& body, const Served& served) {
+  KVLANE_ASSIGN(const std::optional<bool> thinking, read_thinking(body));
+  const Json& given = body["messages"];
   if (!served.chat)
     return fail(ErrorKind::unsupported, "{}; use /v1/completions", served.chat.error().message);
-  const Json& given = field(body, "messages");
   if (!given.is_array() || given.empty() || std::ssize(given) > kMaxMessages)
     return invalid("messages must be a list of 1 to {}", kMaxMessages);
   std::vector<model::ChatMessage> messages;
   for (const Json& message : given) {
-    KVLANE_ASSIGN(std::string role, weights::get_text(message, "role"));
-    if (role == "developer") role = "system";
-    if ((role != "system" && role != "user" && role != "assistant") ||
-        !field(message, "tool_calls").empty())
-      return fail(
-          ErrorKind::unsupported,
-          "a message's role must be system, user or assistant, without tool calls; one is {}",
-          quote(role));
-    KVLANE_ASSIGN(std::string content, read_content(field(message, "content")));
-    messages.push_back({std::move(role), std::move(content)});
+    KVLANE_ASSIGN(messages.emplace_back(), read_message(message));
   }
-  const Json& thinking = field(field(body, "chat_template_kwargs"), "enable_thinking");
-  KVLANE_ASSIGN(const std::string text,
-                served.chat->render(
-                    messages, thinking.is_null() ? std::nullopt : std::optional(thinking == true)));
+  KVLANE_ASSIGN(const std::string text, served.chat->render(messages, thinking));
   return encode(text, /*framed=*/false, served);
 }
 
-Result<std::vector<Tokens>> read_prompts(const Json& body, bool chat, const Served& served) {
+Result<std::vector<Tokens>> read_prompts(Fields& body, bool chat, const Served& served) {
   std::vector<Tokens> prompts;
-  const Json& given = field(body, "prompt");
-  KVLANE_ASSIGN(const bool framed, get_flag(body, "add_special_tokens", true));
+  KVLANE_ASSIGN(const bool framed, body.flag("add_special_tokens", true));
+  const Json& given = body["prompt"];
   if (chat || !given.is_array() || given.empty() || given[0].is_number()) {
     KVLANE_ASSIGN(prompts.emplace_back(),
                   chat ? read_chat(body, served) : read_prompt(given, framed, served));
@@ -151,22 +122,21 @@ Result<std::vector<Tokens>> read_prompts(const Json& body, bool chat, const Serv
   return prompts;
 }
 
-Result<Format> read_format(const Json& body, bool chat, const Served& served) {
+Result<Format> read_format(Fields& body, bool chat, const Served& served) {
   Format format{.chat = chat};
-  KVLANE_ASSIGN(format.stream, get_flag(body, "stream", false));
-  KVLANE_ASSIGN(format.stream_usage,
-                get_flag(field(body, "stream_options"), "include_usage", false));
-  KVLANE_ASSIGN(format.echo, chat ? false : get_flag(body, "echo", false));
-  const Json& logprobs = field(body, "logprobs");
-  KVLANE_ASSIGN(format.logprobs, chat ? get_flag(body, "logprobs", false)
-                                      : !logprobs.is_null() && logprobs != false);
-  KVLANE_ASSIGN(format.token_ids, get_flag(body, "return_token_ids", false));
-  KVLANE_ASSIGN(format.ids_as_tokens, get_flag(body, "return_tokens_as_token_ids", false));
-  KVLANE_ASSIGN(const bool skips, get_flag(body, "skip_special_tokens", true));
+  KVLANE_ASSIGN(format.stream, body.flag("stream", false));
+  KVLANE_ASSIGN(format.stream_usage, body.flag_in("stream_options", "include_usage"));
+  KVLANE_ASSIGN(format.echo, body.flag("echo", false));
+  const Json& logprobs = body["logprobs"];
+  KVLANE_ASSIGN(format.logprobs,
+                chat ? body.flag("logprobs", false) : !logprobs.is_null() && logprobs != false);
+  KVLANE_ASSIGN(format.token_ids, body.flag("return_token_ids", false));
+  KVLANE_ASSIGN(format.ids_as_tokens, body.flag("return_tokens_as_token_ids", false));
+  KVLANE_ASSIGN(const bool skips, body.flag("skip_special_tokens", true));
   format.special_tokens = !skips;
   format.token_ids |= !served.tokenizer;
   format.ids_as_tokens |= !served.tokenizer;
-  KVLANE_ASSIGN(format.stops, weights::get_texts(body, "stop"));
+  KVLANE_ASSIGN(format.stops, weights::get_texts(body.holding("stop"), "stop"));
   std::erase(format.stops, "");
   KVLANE_TRY(check_range("the number of stop strings", std::ssize(format.stops), 0, kMaxStops));
   for (const std::string& stop : format.stops) KVLANE_TRY(check_label("a stop string", stop));
@@ -177,54 +147,61 @@ Result<Format> read_format(const Json& body, bool chat, const Served& served) {
 }
 
 // What all of a request's tasks have in common.
-Result<Task> read_task(const Json& body, const Format& format, const Served& served) {
+Result<Task> read_task(Fields& body, const Format& format, const Served& served) {
   Task task;
   KVLANE_ASSIGN(task.sampling, read_sampling(body));
-  KVLANE_ASSIGN(task.min_tokens, get_integer(body, "min_tokens", 0, kMaxCount, 0));
-  if (format.logprobs) {
+  KVLANE_ASSIGN(task.min_tokens, body.integer("min_tokens", 0, kMaxCount, 0));
+  if (format.chat || format.logprobs) {
     KVLANE_ASSIGN(task.top_logprobs,
-                  get_integer(body, format.chat ? "top_logprobs" : "logprobs", 0, kMaxLogprobs, 0));
+                  body.integer(format.chat ? "top_logprobs" : "logprobs", 0, kMaxLogprobs, 0));
   }
+  if (task.top_logprobs != 0 && !format.logprobs)
+    return invalid("top_logprobs needs logprobs to be true");
   task.scores_prompt = format.echo && format.logprobs;
   KVLANE_ASSIGN(task.stop_tokens,
-                weights::get_integers(body, "stop_token_ids", 0, served.vocabulary - 1));
+                weights::get_integers(body.holding("stop_token_ids"), "stop_token_ids", 0,
+                                      served.vocabulary - 1));
   KVLANE_TRY(
       check_range("the number of stop_token_ids", std::ssize(task.stop_tokens), 0, kMaxStops));
-  KVLANE_ASSIGN(const bool endless, get_flag(body, "ignore_eos", false));
+  KVLANE_ASSIGN(const bool endless, body.flag("ignore_eos", false));
   if (!endless)
     task.stop_tokens.insert(task.stop_tokens.end(), served.end_tokens.begin(),
                             served.end_tokens.end());
 
-  const Json& transfer = field(body, "kv_transfer_params");
-  KVLANE_ASSIGN(task.offers, get_flag(transfer, "do_remote_decode", false));
-  KVLANE_ASSIGN(const bool pulls, get_flag(transfer, "do_remote_prefill", false));
+  KVLANE_ASSIGN(task.offers, body.flag_in("kv_transfer_params", "do_remote_decode"));
+  KVLANE_ASSIGN(const bool pulls, body.flag_in("kv_transfer_params", "do_remote_prefill"));
   if (pulls) task.tickets.emplace();
   if (served.role == (task.offers ? "decode" : "") || served.role == (pulls ? "prefill" : "")) {
+    body.blame("kv_transfer_params");
     return invalid("this server's role is {}, so kv_transfer_params can't ask it to do_remote_{}",
                    served.role, served.role);
   }
   return task;
 }
 
-Result<std::int64_t> read_max_tokens(const Json& body, bool chat, const Tokens& prompt,
+Result<std::int64_t> read_max_tokens(Fields& body, bool chat, const Tokens& prompt,
                                      const Served& served) {
+  const char* const source = chat ? "messages" : "prompt";
+  body.blame(source);
   if (prompt.empty()) return invalid("the prompt has no tokens");
   if (std::ranges::max(prompt) >= served.vocabulary)
     return invalid("the prompt has a token that the model lacks");
   const std::int64_t room = served.context - std::ssize(prompt);
   const std::int64_t fallback = std::clamp<std::int64_t>(room, 1, chat ? 1024 : 16);
-  KVLANE_ASSIGN(const std::int64_t older, get_integer(body, "max_tokens", 0, kMaxCount, fallback));
+  KVLANE_ASSIGN(const std::int64_t older, body.integer("max_tokens", 0, kMaxCount, fallback));
   KVLANE_ASSIGN(const std::int64_t wanted,
-                get_integer(body, "max_completion_tokens", 0, kMaxCount, older));
+                body.integer("max_completion_tokens", 0, kMaxCount, older));
   if (wanted <= room) return wanted;
+  if (body["max_completion_tokens"].is_null()) body.blame("max_tokens");
+  if (room < 1) body.blame(source);
   return invalid(
       "the maximum context length is {} tokens, but the prompt has {} and max_tokens is {}",
       served.context, prompt.size(), wanted);
 }
 
 // Tickets that aren't there make a hand-off that fails, not a request that is wrong.
-Tickets read_tickets(const Json& body, std::size_t index) {
-  const Json& all = field(field(body, "kv_transfer_params"), "kvlane_tickets");
+Tickets read_tickets(const Json& transfer, std::size_t index) {
+  const Json& all = field(transfer, "kvlane_tickets");
   Tickets tickets;
   if (!all.is_array() || index >= all.size()) return tickets;
   for (const Json& ticket : all[index])
@@ -232,27 +209,26 @@ Tickets read_tickets(const Json& body, std::size_t index) {
   return tickets;
 }
 
-}  // namespace
-
-Result<Request> Request::parse(std::string_view text, bool chat, const Served& served) {
-  KVLANE_ASSIGN(const Json body, within("the body", weights::parse_object(text)));
-  KVLANE_ASSIGN(const std::string name, weights::get_text(body, "model", served.name));
+Result<Request> read_request(Fields& body, bool chat, const Served& served) {
+  KVLANE_ASSIGN(const std::string name,
+                weights::get_text(body.holding("model"), "model", served.name));
   if (!served.any_name && name != served.name)
     return fail(ErrorKind::mismatch, "the model {} does not exist; this server has {}", quote(name),
                 quote(served.name));
-  KVLANE_TRY(refuse_unsupported(body));
+  KVLANE_TRY(body.refuse_unsupported(chat));
 
   Request request;
   KVLANE_ASSIGN(request.format, read_format(body, chat, served));
   KVLANE_ASSIGN(const Task common, read_task(body, request.format, served));
   KVLANE_ASSIGN(const auto prompts, read_prompts(body, chat, served));
   KVLANE_ASSIGN(const std::int64_t samples,
-                get_integer(body, "n", 1, kMaxChoices / std::ssize(prompts), 1));
+                body.integer("n", 1, kMaxChoices / std::ssize(prompts), 1));
   std::int64_t scores = 0;
   for (const Tokens& prompt : prompts) {
     KVLANE_ASSIGN(const std::int64_t max_tokens, read_max_tokens(body, chat, prompt, served));
     scores += samples * (max_tokens + (common.scores_prompt ? std::ssize(prompt) : 0)) *
               (common.top_logprobs + 1);
+    body.blame("logprobs");
     if (request.format.logprobs && scores > kMaxScores)
       return invalid("the answer could hold more than {} log-probabilities; ask for fewer",
                      kMaxScores);
@@ -265,18 +241,31 @@ Result<Request> Request::parse(std::string_view text, bool chat, const Served& s
       task.sampling.seed += sample * 0x9E3779B97F4A7C15;
       // A lone token has no KV before it.
       if (task.tickets)
-        task.tickets =
-            prompt.size() > 1 ? std::optional(read_tickets(body, task.index)) : std::nullopt;
+        task.tickets = prompt.size() > 1
+                           ? std::optional(read_tickets(body["kv_transfer_params"], task.index))
+                           : std::nullopt;
     }
   }
   return request;
+}
+
+}  // namespace
+
+tl::expected<Request, Refusal> Request::parse(std::string_view text, bool chat,
+                                              const Served& served) {
+  const auto json = within("the body", weights::parse_object(text));
+  if (!json) return tl::unexpected(Refusal{json.error(), ""});
+  Fields body(*json);
+  auto request = read_request(body, chat, served);
+  if (!request) return tl::unexpected(Refusal{request.error(), body.param()});
+  return std::move(*request);
 }
 
 std::vector<Tickets> tickets_in(std::string_view text) {
   std::vector<Tickets> all;
   const auto body = weights::parse_object(text);
   for (std::int64_t index = 0; body && index < kMaxChoices; ++index) {
-    if (Tickets tickets = read_tickets(*body, index); !tickets.empty())
+    if (Tickets tickets = read_tickets(field(*body, "kv_transfer_params"), index); !tickets.empty())
       all.push_back(std::move(tickets));
   }
   return all;

@@ -39,9 +39,14 @@ struct Format {
   std::vector<std::string> stops{};
 };
 
+struct Refusal {
+  Error error;        // A `mismatch` means that the request is for another model.
+  std::string param;  // The field at fault, if it is one.
+};
+
 struct Request {
-  // A `mismatch` means that it is for another model.
-  static Result<Request> parse(std::string_view text, bool chat, const Served& served);
+  static tl::expected<Request, Refusal> parse(std::string_view text, bool chat,
+                                              const Served& served);
 
   Format format;
   std::vector<Task> tasks;  // One for each choice, as yet without an id or a listener.

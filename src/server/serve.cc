@@ -1,13 +1,14 @@
 #include "server/serve.h"
 
+#include <unistd.h>
+
 #include <csignal>
-#include <cstdio>
-#include <cstdlib>
 
 #include "core/error.h"
 #include "core/log.h"
 #include "core/numbers.h"
 #include "core/text.h"
+#include "core/thread.h"
 #include "core/thread_pool.h"
 #include "server/reply.h"
 #include "server/service.h"
@@ -19,10 +20,7 @@ Result<> complete(Options& options) {
   if (options.model.empty())
     return invalid("give the model's folder, with --model or in the config");
   KVLANE_TRY(check_label("weights_version", options.weights_version));
-  if (const char* key = std::getenv("KVLANE_API_KEY"); key != nullptr && options.api_key.empty())
-    options.api_key = key;
-  // No header can end so, and a key that came from a file often does.
-  options.api_key.erase(options.api_key.find_last_not_of(" \r\n") + 1);
+  KVLANE_TRY(complete_keys(options));
   if (options.update_root.empty()) return {};
   std::error_code error;
   const auto root = std::filesystem::canonical(options.update_root, error);
@@ -103,8 +101,11 @@ Result<> serve(Options options) {
     http->set_alarm(std::chrono::duration<double>(options.drain_seconds), [&] { drain(true); });
   };
   return http->run(std::move(events), [&] {
-    fmt::print("kvlane serves {} as {} on {}\n", printable(served.name), options.role, http->url());
-    std::fflush(stdout);
+    const auto line = fmt::format("kvlane serves {} as {} on {}\n", printable(served.name),
+                                  options.role, http->url());
+    // Standard output may be a pipe that is full.
+    if (auto thread = start_thread("kvlane-ready", [line] { write_all(STDOUT_FILENO, line); }))
+      thread->detach();
   });
 }
 

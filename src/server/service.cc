@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstdlib>
 
 #include <openssl/crypto.h>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "core/random.h"
 #include "core/text.h"
 #include "server/reply.h"
@@ -20,6 +22,20 @@ using weights::Json;
 void respond_with(Exchange& exchange, const Json& json) {
   exchange.respond(200, "application/json",
                    json.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+void complete_key(std::string& key, const char* variable) {
+  if (const char* given = std::getenv(variable); given != nullptr && key.empty()) key = given;
+  // No header can end so, and a key that came from a file often does.
+  key.erase(key.find_last_not_of(" \r\n") + 1);
+}
+
+bool is_authorized(std::string_view header, const std::string& key) {
+  constexpr std::string_view kScheme = "bearer ";
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  return key.empty() || (header.size() == kScheme.size() + key.size() &&
+                         std::ranges::equal(header.substr(0, kScheme.size()), kScheme, {}, lower) &&
+                         CRYPTO_memcmp(&header[kScheme.size()], key.data(), key.size()) == 0);
 }
 
 // One answer for a folder that is outside and for one that isn't there, so neither can be probed.
@@ -46,6 +62,19 @@ Result<WeightsUpdate> parse_update(std::string_view text, const std::string& roo
 
 }  // namespace
 
+Result<> complete_keys(Options& options) {
+  complete_key(options.api_key, "KVLANE_API_KEY");
+  complete_key(options.update_key, "KVLANE_UPDATE_KEY");
+  if (!options.update_key.empty() && options.update_key == options.api_key)
+    return invalid("update_key equals api_key, so every client would have it; give another");
+  if (!options.update_root.empty() && options.update_key.empty()) {
+    log(LogLevel::warning,
+        "whoever may ask for a completion may also post /update_weights, even through a router; "
+        "set update_key");
+  }
+  return {};
+}
+
 void Service::handle(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
   struct Route {
     std::string_view path;
@@ -69,19 +98,14 @@ void Service::handle(const HttpRequest& request, const std::shared_ptr<Exchange>
   if (request.method != route->method)
     return respond_with_error(*exchange, 405, "method_not_allowed",
                               fmt::format("{} takes {}", route->path, route->method));
-  if (route->needs_key && !is_authorized(request.authorization))
+  const bool own_key = route->answer == &Service::update && !options_.update_key.empty();
+  if (route->needs_key &&
+      !is_authorized(request.authorization, own_key ? options_.update_key : options_.api_key)) {
     return respond_with_error(*exchange, 401, "invalid_api_key",
-                              "send this server's API key, as Authorization: Bearer KEY");
+                              fmt::format("send this server's {} key, as Authorization: Bearer KEY",
+                                          own_key ? "update" : "API"));
+  }
   (this->*route->answer)(request, exchange);
-}
-
-bool Service::is_authorized(std::string_view header) const {
-  constexpr std::string_view kScheme = "bearer ";
-  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
-  const std::string& key = options_.api_key;
-  return key.empty() || (header.size() == kScheme.size() + key.size() &&
-                         std::ranges::equal(header.substr(0, kScheme.size()), kScheme, {}, lower) &&
-                         CRYPTO_memcmp(&header[kScheme.size()], key.data(), key.size()) == 0);
 }
 
 bool Service::refuses_work(Exchange& exchange) const {
@@ -126,12 +150,13 @@ void Service::complete(const HttpRequest& request, Reply exchange) {
   auto parsed = Request::parse(request.body, chat, served_);
   if (!parsed) {
     release();
-    const auto& [kind, message] = parsed.error();
+    const auto& [kind, message] = parsed.error().error;
+    const std::string& param = parsed.error().param;
     if (kind == ErrorKind::mismatch)
-      return respond_with_error(*exchange, 404, "model_not_found", message);
+      return respond_with_error(*exchange, 404, "model_not_found", message, param);
     return respond_with_error(*exchange, 400,
                               kind == ErrorKind::unsupported ? "unsupported" : "invalid_request",
-                              message);
+                              message, param);
   }
   // A router gives both legs one id, which then shows in both servers' logs.
   const std::string label = request.request_id.empty()

@@ -10,6 +10,9 @@
 
 namespace kvlane::server {
 
+// Takes the keys that the options lack from the environment, and checks them.
+Result<> complete_keys(Options& options);
+
 class Service {
  public:
   Service(const Options& options, const Served& served, Scheduler& scheduler, HandOffs& hand_offs,
@@ -27,7 +30,6 @@ class Service {
  private:
   using Reply = const std::shared_ptr<Exchange>&;
 
-  [[nodiscard]] bool is_authorized(std::string_view header) const;
   [[nodiscard]] bool refuses_work(Exchange& exchange) const;
   void health(const HttpRequest& request, Reply exchange);
   void metrics(const HttpRequest& request, Reply exchange);

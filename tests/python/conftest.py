@@ -9,7 +9,7 @@ from servers import Server
 from support import Remote
 
 os.environ.update(UCX_NET_DEVICES="lo", FI_TCP_IFACE="lo")
-for name in ("KVLANE_SECRET", "KVLANE_SECRET_FILE", "KVLANE_API_KEY"):
+for name in ("KVLANE_SECRET", "KVLANE_SECRET_FILE", "KVLANE_API_KEY", "KVLANE_UPDATE_KEY"):
     os.environ.pop(name, None)
 
 

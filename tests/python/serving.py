@@ -1,7 +1,9 @@
 """What the server's tests share."""
 
 import contextlib
+import http.client
 import json
+import socket
 import time
 import urllib.error
 
@@ -45,3 +47,27 @@ def await_idle(*servers):
     """Until none has a block in use or pinned."""
     for name in ("kvlane_server_used_blocks", "kvlane_pinned_blocks", "kvlane_running_requests"):
         eventually(lambda name=name: not any(server.metric(name) for server in servers))
+
+
+def connect(server):
+    host, port = server.url.removeprefix("http://").split(":")
+    return socket.create_connection((host, int(port)), PATIENCE)
+
+
+def post(body, version="1.1", headers=""):
+    text = json.dumps(body)
+    return (
+        f"POST {TEXT} HTTP/{version}\r\n{headers}Content-Length: {len(text)}\r\n\r\n{text}".encode()
+    )
+
+
+def begin(server, body):
+    client = connect(server)
+    client.sendall(post(body))
+    return client
+
+
+def read_response(client):
+    response = http.client.HTTPResponse(client)
+    response.begin()
+    return response.status, response.read()

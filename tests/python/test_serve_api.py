@@ -123,11 +123,11 @@ def test_chat_goes_through_the_template(server):
     prompt = [257, *b"user\nhi\nyou", 258, 10, 257, *b"assistant\n"]
     tokens, scores = answer(server, {"prompt": prompt})
     assert reply["prompt_token_ids"] == prompt
-    assert choice["message"] == {"role": "assistant", "content": text_of(tokens)}
+    assert choice["message"] == {"role": "assistant", "content": text_of(tokens), "refusal": None}
     content = choice["logprobs"]["content"]
     assert [(c["logprob"], len(c["top_logprobs"])) for c in content] == [(s, 3) for s in scores]
     deltas = [chunk["choices"][0]["delta"] for chunk in server.stream(CHAT, body)]
-    assert [delta.get("role") for delta in deltas] == ["assistant"] + [None] * 12
+    assert [delta.get("role") for delta in deltas] == ["assistant"] + [None] * 13
     assert "".join(delta["content"] for delta in deltas) == text_of(tokens)
 
 

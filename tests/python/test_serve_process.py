@@ -1,11 +1,8 @@
 """The server's connections, limits, options and end."""
 
-import http.client
-import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,32 +10,20 @@ from pathlib import Path
 import pytest
 
 from checkpoints import make_config, write_folder
-from serving import ENDLESS, GREEDY, TEXT, answer, await_idle, eventually, rejected
+from serving import (
+    ENDLESS,
+    GREEDY,
+    TEXT,
+    answer,
+    await_idle,
+    begin,
+    connect,
+    eventually,
+    post,
+    read_response,
+    rejected,
+)
 from support import PATIENCE, ROOT, command
-
-
-def connect(server):
-    host, port = server.url.removeprefix("http://").split(":")
-    return socket.create_connection((host, int(port)), PATIENCE)
-
-
-def post(body, version="1.1", headers=""):
-    text = json.dumps(body)
-    return (
-        f"POST {TEXT} HTTP/{version}\r\n{headers}Content-Length: {len(text)}\r\n\r\n{text}".encode()
-    )
-
-
-def begin(server, body):
-    client = connect(server)
-    client.sendall(post(body))
-    return client
-
-
-def read_response(client):
-    response = http.client.HTTPResponse(client)
-    response.begin()
-    return response.status, response.read()
 
 
 def test_a_full_pool_queues_up_to_the_limit_and_a_hang_up_frees_its_blocks(serve):

@@ -3,11 +3,35 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cstdlib>
+
+#include <rdma/fi_ext.h>
 
 #include "core/error.h"
+#include "core/log.h"
+#include "transport/backend.h"
 
 namespace kvlane::transport::fabric {
 namespace {
+
+// FI_LOG_LEVEL has chosen these lines, and by default there are none.
+void forward_log(const fi_provider* provider, fi_log_level level, fi_log_subsys /*part*/,
+                 const char* function, int /*line*/, const char* message) {
+  std::string_view text = message;
+  if (text.ends_with('\n')) text.remove_suffix(1);
+  queue_log_line(level == FI_LOG_WARN ? LogLevel::warning : LogLevel::debug,
+                 fmt::format("libfabric: {}: {}: {}", provider->name, function, text));
+}
+
+// It fails, and changes nothing, if the host program has taken libfabric's log for itself.
+void take_log(decltype(&fi_open) open) {
+  static fi_ops_log ops{sizeof ops, nullptr, nullptr, forward_log};
+  static fid_logging ours{{FI_CLASS_LOG, nullptr, nullptr}, &ops};
+  fid* logging = nullptr;
+  if (open(FI_VERSION(1, 17), "logging", nullptr, 0, 0, &logging, nullptr) != 0) return;
+  fi_import_fid(logging, &ours.fid, 0);
+  fi_close(logging);
+}
 
 Result<Api> load_once() {
   const KeepSignals signals;
@@ -24,6 +48,8 @@ Result<Api> load_once() {
     function = reinterpret_cast<F>(dlsym(library, name));
     complete = complete && function != nullptr;
   };
+  decltype(&fi_open) open = nullptr;
+  find(open, "fi_open");
   find(api.version, "fi_version");
   find(api.getinfo, "fi_getinfo");
   find(api.dupinfo, "fi_dupinfo");
@@ -32,6 +58,7 @@ Result<Api> load_once() {
   find(api.strerror, "fi_strerror");
   if (!complete || api.version() < FI_VERSION(1, 17))
     return fail(ErrorKind::unsupported, "the installed libfabric is older than 1.17");
+  if (!names_log_file(std::getenv("FI_LOG_LOCATION"))) take_log(open);
   return api;
 }
 

@@ -12,7 +12,6 @@
 #include <cstring>
 #include <filesystem>
 #include <map>
-#include <mutex>
 #include <thread>
 
 #include <rdma/fi_cm.h>
@@ -152,14 +151,14 @@ Result<> Port::read_name() {
                                            "no address"));
   name_.resize(bytes);
   if (is_shm()) local_shm(name_, objects_);
+  if (provider().has_ports()) listening_ = {SocketAddress::of(name_.data(), bytes), std::nullopt};
   return {};
 }
 
 std::shared_ptr<Port::Objects> Port::local_shm(const std::string& name,
                                                const std::shared_ptr<Objects>& objects) {
-  static auto& mutex = *new std::mutex;
+  const auto lock = lock_process_tables();
   static auto& known = *new std::map<std::string, std::weak_ptr<Objects>>;
-  const std::scoped_lock lock(mutex);
   std::erase_if(known, [](const auto& entry) { return entry.second.expired(); });
   if (objects) known[name] = objects;
   return known[name].lock();
@@ -192,6 +191,7 @@ Result<> Port::connect(std::string_view address) {
     local_peer_ = local_shm(name, nullptr);
     if (!local_peer_) return peer_closed();
   }
+  if (provider().has_ports()) dialed_ = {std::nullopt, SocketAddress::of(name.data(), name.size())};
   fi_addr_t peer = FI_ADDR_NOTAVAIL;
   const int inserted = fi_av_insert(objects_->addresses.get(), name.c_str(), 1, &peer, 0, nullptr);
   KVLANE_TRY(objects_->domain->api().check(

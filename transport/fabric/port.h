@@ -8,6 +8,7 @@
 
 #include <rdma/fi_endpoint.h>
 
+#include "core/fork.h"
 #include "transport/fabric/domain.h"
 
 namespace kvlane::transport::fabric {
@@ -59,6 +60,8 @@ class Port {
   static std::shared_ptr<Objects> local_shm(const std::string& name,
                                             const std::shared_ptr<Objects>& objects);
 
+  ParentOnlySockets listening_;
+  ParentOnlySockets dialed_;
   std::shared_ptr<Objects> objects_;
   // shm uses the memory of a peer in its own process without mapping it, so that must stay open.
   std::shared_ptr<Objects> local_peer_;

@@ -78,6 +78,9 @@ std::vector<std::vector<std::string>> printed_words(const std::function<void(FIL
 }
 
 Result<std::unique_ptr<Context>> Context::create(const Options& options) {
+  take_log();
+  // Now, so that "auto" takes another library.
+  if (!options.shared_memory || !options.loopback_only) KVLANE_TRY(check_can_use_tcp());
   ucp_config_t* config = nullptr;
   KVLANE_TRY(check(ucp_config_read(nullptr, nullptr, &config), "can't read its UCX_ variables"));
   const std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> owner(config,

@@ -30,16 +30,20 @@ const char* variable(std::string_view name) {
   return std::getenv(fmt::format("UCX_{}", name).c_str());
 }
 
-// UCX logs to standard output, which is the host program's.
+// UCX logs to standard output, which is the host program's and can block.
 ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
                               ucs_log_level_t level, const ucs_log_component_config_t* /*by*/,
                               const char* format, va_list arguments) {
+  if (level == UCS_LOG_LEVEL_FATAL) return UCS_LOG_FUNC_RC_CONTINUE;
   std::array<char, 1024> text{};
   std::ignore = std::vsnprintf(text.data(), text.size(), format, arguments);
   // That is its word for our defaults for a transport that UCX_TLS has left out.
   const bool harmless = std::string_view(text.data()).starts_with("invalid configuration");
-  log(harmless || level > UCS_LOG_LEVEL_WARN ? LogLevel::debug : LogLevel::warning, "UCX: {}",
-      text.data());
+  const LogLevel ours =
+      harmless || level > UCS_LOG_LEVEL_WARN ? LogLevel::debug : LogLevel::warning;
+  // Whoever sets UCX's own level wants those lines, whatever kvlane's is.
+  if (log_enabled(ours) || variable("LOG_LEVEL") != nullptr)
+    queue_log_line(ours, fmt::format("UCX: {}", text.data()));
   return UCS_LOG_FUNC_RC_STOP;
 }
 
@@ -116,12 +120,15 @@ Result<Settings> set_tcp_segments(ucp_config_t* config, bool rails) {
 
 }  // namespace
 
-Result<Settings> configure(ucp_config_t* config, const Options& options) {
+void take_log() {
   [[maybe_unused]] static const bool forwarding = [] {
-    if (variable("LOG_LEVEL") != nullptr || variable("LOG_FILE") != nullptr) return false;
+    if (names_log_file(variable("LOG_FILE"))) return false;
     ucs_log_push_handler(forward_log);
     return true;
   }();
+}
+
+Result<Settings> configure(ucp_config_t* config, const Options& options) {
   KVLANE_TRY(set_devices(config, options));
   // posix needs the right to trace the peer, and without it UCX fails the link.
   KVLANE_TRY(set_default(config, "TLS", options.shared_memory ? "^posix" : "^sm"));

@@ -20,4 +20,7 @@ struct Settings {
 
 Result<Settings> configure(ucp_config_t* config, const Options& options);
 
+// Sends UCX's lines to kvlane's log from then on.
+void take_log();
+
 }  // namespace kvlane::transport::ucx

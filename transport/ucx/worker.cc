@@ -5,11 +5,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <map>
 
 #include "core/error.h"
 #include "transport/ucx/lanes.h"
+#include "transport/ucx/listeners.h"
 
 namespace kvlane::transport::ucx {
 namespace {
@@ -17,6 +19,10 @@ namespace {
 constexpr unsigned kMessageId = 0;
 // Reads from a peer that was killed may never complete, and its pulls must fail within a second.
 constexpr std::chrono::milliseconds kCloseTime{500};
+
+// A forked child never destroys its parent's workers.
+std::atomic<int> workers = 0;
+std::atomic<pid_t> first_workers_process = 0;
 
 // UCX takes no length, and would read past an address or a key that was cut short.
 std::string padded(std::string_view bytes) { return std::string(bytes) + std::string(1 << 16, 0); }
@@ -28,12 +34,16 @@ Result<> link_status(ucs_status_t status) {
 class Worker final : public Endpoint {
  public:
   Worker(Context& context, Staging& staging)
-      : Endpoint(staging, /*runs_per_read=*/1, kCloseTime), context_(context) {}
+      : Endpoint(staging, /*runs_per_read=*/1, kCloseTime), context_(context) {
+    if (workers == 0) first_workers_process = getpid();
+    ++workers;
+  }
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker() override {
     for (ucp_rkey_h key : keys_) ucp_rkey_destroy(key);
     if (worker_ != nullptr) ucp_worker_destroy(worker_);
+    --workers;
   }
 
   Result<> start() {
@@ -62,6 +72,8 @@ class Worker final : public Endpoint {
 
     const Settings& own = context_.settings();
     KVLANE_ASSIGN(const std::string whole, worker_address(0));
+    for (const SocketAddress& own_end : listeners_of(whole, whole))
+      sockets_.emplace_back(own_end, std::nullopt);
     address_ =
         FieldWriter()(own.version)(own.tcp_send_bytes)(own.tcp_receive_bytes)(whole)(geteuid())(
             getegid())(worker_address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY).value_or(""))
@@ -129,6 +141,8 @@ class Worker final : public Endpoint {
     // A worker address starts with its format's number, and UCX aborts on one that it doesn't know.
     if (!reader.intact() || worker.empty() || (worker.front() & 0x0F) > 1)
       return Error{ErrorKind::corrupt, "the peer's UCX address is malformed"};
+    for (const SocketAddress& far_end : listeners_of(worker, address_))
+      sockets_.emplace_back(std::nullopt, far_end);
     worker = padded(worker);
 
     ucp_ep_params_t params{};
@@ -151,6 +165,7 @@ class Worker final : public Endpoint {
                                   "compare that, the devices and UCX_TLS",
                                   there / 1000, there % 1000, here / 1000, here % 1000)));
     endpoint_ = endpoint;
+    if (auto usable = check_can_use_tcp(); !usable && on_tcp()) return usable;
     return {};
   }
 
@@ -308,6 +323,7 @@ class Worker final : public Endpoint {
   }
 
   Context& context_;
+  std::vector<ParentOnlySockets> sockets_;
   ucp_worker_h worker_ = nullptr;
   ucp_ep_h endpoint_ = nullptr;
   std::string address_;
@@ -321,6 +337,13 @@ class Worker final : public Endpoint {
 };
 
 }  // namespace
+
+Result<> check_can_use_tcp() {
+  if (workers == 0 || first_workers_process == getpid()) return {};
+  return fail(ErrorKind::unsupported,
+              "UCX can't use the network in a process that was forked while its parent had a UCX "
+              "link; fork earlier, start the process with spawn, or use libfabric");
+}
 
 Result<std::unique_ptr<Endpoint>> open_worker(Context& context, Staging& staging) {
   auto worker = std::make_unique<Worker>(context, staging);
