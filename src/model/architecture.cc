@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
+#include <utility>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "core/text.h"
+#include "weights/defaults.h"
 #include "weights/json.h"
 #include "weights/model.h"
 
@@ -29,6 +33,13 @@ constexpr std::array kFamilies{Family{"llama", 2048, false, false}, Family{"mist
 
 Result<std::vector<std::int64_t>> read_windows(const Json& config, const Family& family,
                                                std::int64_t layers) {
+  KVLANE_ASSIGN(const auto kinds, weights::get_texts(config, "layer_types"));
+  for (const std::string& kind : kinds) {
+    if (kind == "full_attention" || kind == "attention" || kind == "sliding_attention") continue;
+    return fail(ErrorKind::unsupported,
+                "layer_types has {}; only full_attention and sliding_attention are supported",
+                quote(kind));
+  }
   std::vector<std::int64_t> windows(layers, kMaxContext);
   KVLANE_ASSIGN(const bool asked, weights::get_flag(config, "use_sliding_window", false));
   if (!family.can_slide || (!family.always_slides && !asked)) return windows;
@@ -38,27 +49,50 @@ Result<std::vector<std::int64_t>> read_windows(const Json& config, const Family&
                             config.contains("sliding_window") ? kMaxContext : 4096));
   KVLANE_ASSIGN(const std::int64_t first,
                 get_integer(config, "max_window_layers", 0, kMaxContext, 28));
-  KVLANE_ASSIGN(const auto kinds, weights::get_texts(config, "layer_types"));
+  if (!kinds.empty() && std::ssize(kinds) < layers)
+    return invalid("layer_types lists {} layers of {}", kinds.size(), layers);
   for (std::int64_t layer = 0; layer < layers; ++layer) {
-    if (family.always_slides ||
-        (layer < std::ssize(kinds) ? kinds[layer] == "sliding_attention" : layer >= first)) {
+    if (kinds.empty() ? family.always_slides || layer >= first
+                      : kinds[layer] == "sliding_attention")
       windows[layer] = window;
-    }
   }
   return windows;
 }
 
-Result<> add_end_tokens(const Json& config, Architecture& model) {
-  const Json& ids = field(config, "eos_token_id");
-  for (const Json& id : ids.is_array() || ids.is_null() ? ids : Json::array({ids})) {
-    KVLANE_ASSIGN(const std::int64_t token,
-                  weights::to_integer(id, "eos_token_id", -1, kMaxContext));
-    if (token >= 0 && token < model.vocabulary) model.end_tokens.push_back(token);
+// transformers takes these from the config of any family.
+Result<> check_general_keys(const Json& config, const Family& family) {
+  KVLANE_TRY(weights::check_describable(config));
+  for (const auto& [key, usual] : {std::pair("is_causal", true), {"is_encoder_decoder", false}}) {
+    KVLANE_ASSIGN(const bool value, weights::get_flag(config, key, usual));
+    if (value != usual) return fail(ErrorKind::unsupported, "{} {} is not supported", key, value);
+  }
+  for (const std::string_view key : {"attention_chunk_size", "num_kv_shared_layers"}) {
+    if (!field(config, key).is_null() && field(config, key) != 0)
+      return fail(ErrorKind::unsupported, "{} is not supported", key);
+  }
+  if (!family.can_slide && !field(config, "sliding_window").is_null()) {
+    log(LogLevel::warning, "sliding_window is ignored, as by transformers' attention for {}",
+        family.name);
   }
   return {};
 }
 
-Result<Architecture> parse(const Json& config) {
+// Which layers have a window, unless they are the last ones: a hexadecimal digit for every four.
+std::string pattern_of(const std::vector<std::int64_t>& windows) {
+  if (std::ranges::is_sorted(windows, std::greater())) return "";
+  std::string pattern = " in ";
+  for (std::size_t first = 0; first < windows.size(); first += 4) {
+    int digit = 0;
+    for (std::size_t i = first; i < first + 4; ++i)
+      digit = 2 * digit + (i < windows.size() && windows[i] != kMaxContext ? 1 : 0);
+    pattern += fmt::format("{:x}", digit);
+  }
+  return pattern;
+}
+
+}  // namespace
+
+Result<Architecture> Architecture::parse(const Json& config) {
   KVLANE_ASSIGN(const weights::Model parsed, weights::Model::parse(config));
   const auto* family = std::ranges::find(kFamilies, parsed.type, &Family::name);
   if (family == kFamilies.end()) {
@@ -70,10 +104,12 @@ Result<Architecture> parse(const Json& config) {
   if (activation != "silu" && activation != "swish")
     return fail(ErrorKind::unsupported, "hidden_act {} is not supported; only silu is",
                 quote(activation));
+  KVLANE_TRY(check_general_keys(config, *family));
 
   Architecture model;
   model.family = parsed.type;
-  model.dtype = parsed.dtype;
+  if (!field(config, "dtype").is_null() || !field(config, "torch_dtype").is_null())
+    model.dtype = parsed.dtype;
   model.layers = parsed.dims.layers;
   model.hidden = parsed.dims.hidden;
   model.kv_heads = parsed.dims.kv_heads;
@@ -85,31 +121,17 @@ Result<Architecture> parse(const Json& config) {
   model.norm_epsilon = static_cast<float>(epsilon);
   KVLANE_ASSIGN(model.rope, Rope::parse(config, model.head_size, model.context));
   KVLANE_ASSIGN(model.windows, read_windows(config, *family, model.layers));
-  KVLANE_TRY(add_end_tokens(config, model));
-  return model;
-}
-
-}  // namespace
-
-Result<Architecture> Architecture::read(const std::filesystem::path& folder) {
-  const auto label = [&](const char* file) { return printable((folder / file).native()); };
-  KVLANE_ASSIGN(const Json config, weights::read_object(folder / "config.json"));
-  KVLANE_ASSIGN(Architecture model, within(label("config.json"), parse(config)));
-  if (weights::is_present(folder / "generation_config.json")) {
-    KVLANE_ASSIGN(const Json generation, weights::read_object(folder / "generation_config.json"));
-    KVLANE_TRY(within(label("generation_config.json"), add_end_tokens(generation, model)));
-  }
   return model;
 }
 
 std::string Architecture::label() const {
   const std::int64_t window = std::ranges::min(windows);
-  return fmt::format(
-      "{} with {} layers of width {}, {} tokens, RoPE {}, epsilon {}{}", family, layers, hidden,
-      vocabulary, rope.label(), norm_epsilon,
-      window == kMaxContext
-          ? ""
-          : fmt::format(", {} windows of {}", std::ranges::count(windows, window), window));
+  return fmt::format("{} with {} layers of width {}, {} tokens, RoPE {}, epsilon {}{}", family,
+                     layers, hidden, vocabulary, rope.label(), norm_epsilon,
+                     window == kMaxContext
+                         ? ""
+                         : fmt::format(", {} windows of {}{}", std::ranges::count(windows, window),
+                                       window, pattern_of(windows)));
 }
 
 }  // namespace kvlane::model

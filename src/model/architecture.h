@@ -2,10 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include <nlohmann/json_fwd.hpp>
 
 #include "kvlane/result.h"
 #include "kvlane/tensor.h"
@@ -15,13 +16,13 @@ namespace kvlane::model {
 
 struct Architecture {
   // Refuses by name what the decoder can't run.
-  static Result<Architecture> read(const std::filesystem::path& folder);
+  static Result<Architecture> parse(const nlohmann::json& config);
 
   // Equal for models that compute the same KV from the same weights.
   [[nodiscard]] std::string label() const;
 
   std::string family;
-  DType dtype = DType::bfloat16;
+  std::optional<DType> dtype;  // Unset: that of its weights.
   std::int64_t layers = 0;
   std::int64_t hidden = 0;
   std::int64_t kv_heads = 0;

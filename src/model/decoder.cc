@@ -8,7 +8,12 @@
 
 #include "core/error.h"
 #include "core/float_format.h"
+#include "core/text.h"
 #include "kernels/activation.h"
+#include "model/generation.h"
+#include "model/model_files.h"
+#include "weights/json.h"
+#include "weights/shard_state.h"
 
 namespace kvlane::model {
 namespace {
@@ -21,24 +26,38 @@ void add_to(std::vector<float>& sum, const std::vector<float>& part) {
 
 }  // namespace
 
-Result<Decoder> Decoder::load(const std::filesystem::path& folder, const DecoderOptions& options) {
+Result<Decoder> Decoder::load(const std::filesystem::path& path, const DecoderOptions& options) {
   Decoder decoder;
   decoder.threads_ = options.threads;
-  KVLANE_ASSIGN(decoder.model_, Architecture::read(folder));
+  const Watch watch(path, options.tp_size);
+  KVLANE_ASSIGN(const ModelFiles files, ModelFiles::open(path, options.tp_size));
+  Architecture& model = decoder.model_;
+  KVLANE_ASSIGN(model, within(files.config_label, Architecture::parse(*files.config)));
+  KVLANE_ASSIGN(model.end_tokens,
+                read_end_tokens(folder_of(path), *files.config, model.vocabulary));
   if (options.cache_dtype && !float_format(*options.cache_dtype))
     return invalid("a KV cache can't be of {}", name(*options.cache_dtype));
-  while (std::ssize(decoder.ranks_) < options.tp_size)
-    KVLANE_TRY(decoder.add_rank(folder, options));
+  for (const std::filesystem::path& rank : files.ranks) KVLANE_TRY(decoder.add_rank(rank, options));
+  KVLANE_TRY(watch.check());
+  for (std::size_t rank = 1; rank < files.ranks.size(); ++rank) {
+    if (hash_norms(decoder.ranks_[rank]) == hash_norms(decoder.ranks_[0])) continue;
+    return fail(ErrorKind::mismatch,
+                "{} and {} hold different norms, so they are not the ranks of one model",
+                printable(files.ranks[rank].native()), printable(files.ranks[0].native()));
+  }
   return decoder;
 }
 
-Result<> Decoder::add_rank(const std::filesystem::path& folder, const DecoderOptions& options) {
-  KVLANE_ASSIGN(const Shard shard, load_shard(folder, {.tp_rank = std::ssize(ranks_),
-                                                       .tp_size = options.tp_size,
-                                                       .quantization = options.quantization,
-                                                       .execution = options.execution,
-                                                       .layout = "plain",
-                                                       .threads = threads_}));
+Result<> Decoder::add_rank(const std::filesystem::path& path, const DecoderOptions& options) {
+  KVLANE_ASSIGN(const Shard shard, load_shard(path, {.tp_rank = std::ssize(ranks_),
+                                                     .tp_size = options.tp_size,
+                                                     .quantization = options.quantization,
+                                                     .execution = options.execution,
+                                                     .layout = "plain",
+                                                     .fp8_dtype = DType::float8_e4m3fn,
+                                                     .threads = threads_}));
+  // Where the config leaves their number out, the files have a say in it.
+  model_.kv_heads = weights::ShardState::of(shard).blueprint.model.dims.kv_heads;
   KVLANE_ASSIGN(const Tensors tensors, shard.tensors());
   const auto modules = shard.modules();
   // The ranks' results are summed where columns are split, so only one adds the bias.
@@ -57,12 +76,12 @@ Result<> Decoder::add_rank(const std::filesystem::path& folder, const DecoderOpt
                       matrix(in + "self_attn.qkv_proj"), matrix(in + "self_attn.o_proj", true),
                       matrix(in + "mlp.gate_up_proj"), matrix(in + "mlp.down_proj", true)});
   }
-  KVLANE_ASSIGN(
-      PagedCache cache,
-      PagedCache::allocate({model_.layers, options.blocks, options.block_size,
-                            std::max<std::int64_t>(1, model_.kv_heads / options.tp_size),
-                            model_.head_size, options.cache_dtype.value_or(model_.dtype)}));
   const Projection embedding = matrix("model.embed_tokens");
+  const DType dtype = options.cache_dtype.value_or(model_.dtype.value_or(embedding.matrix().dtype));
+  KVLANE_ASSIGN(PagedCache cache,
+                PagedCache::allocate({model_.layers, options.blocks, options.block_size,
+                                      std::max<std::int64_t>(1, model_.kv_heads / options.tp_size),
+                                      model_.head_size, dtype}));
   ranks_.push_back({shard, tensors, embedding,
                     modules.contains("lm_head") ? matrix("lm_head") : embedding, std::move(layers),
                     std::move(cache)});
@@ -86,9 +105,9 @@ void Decoder::load_kv_scales(Rank& rank) {
   rank.cache.set_scales(std::move(scales));
 }
 
-std::string Decoder::fingerprint() const {
+std::uint64_t Decoder::hash_norms(const Rank& rank) {
   std::uint64_t hash = 0;
-  for (const LayerWeights& layer : ranks_.front().layers) {
+  for (const LayerWeights& layer : rank.layers) {
     for (const TensorView& norm : {layer.attention_norm, layer.mlp_norm}) {
       for (const float value : floats_of(norm)) {
         hash = (hash + std::bit_cast<std::uint32_t>(value) + 1) * 0x9E3779B97F4A7C15;
@@ -96,7 +115,12 @@ std::string Decoder::fingerprint() const {
       }
     }
   }
-  return fmt::format("{:016x}", hash);
+  return hash;
+}
+
+std::string Decoder::fingerprint() const {
+  const std::string version = ranks_.front().shard.version();
+  return version.empty() ? fmt::format("{:016x}", hash_norms(ranks_.front())) : version;
 }
 
 void Decoder::normalize(std::span<float> rows, const std::vector<float>& weight) const {
@@ -198,20 +222,28 @@ Result<std::vector<float>> Decoder::logits(Path path, std::vector<float> hidden)
   return all;
 }
 
+// A folder of some tensors needs no config. One that this decoder can't run is another model's,
+// though its tensors may have the same names and shapes.
+Result<> Decoder::check_config(const std::filesystem::path& folder) const {
+  const auto config = weights::read_object(folder / "config.json");
+  if (!config || !(config->contains("model_type") || config->contains("architectures"))) return {};
+  KVLANE_ASSIGN(const Architecture theirs,
+                within(printable((folder / "config.json").native()), Architecture::parse(*config)));
+  if (theirs.label() == model_.label()) return {};
+  return fail(ErrorKind::mismatch, "its config.json describes {}, but this model is {}",
+              theirs.label(), model_.label());
+}
+
 // Every rank loads before any commits, so a failure can't leave whole shards of two versions.
 Result<> Decoder::update(const std::filesystem::path& folder, const std::string& version) {
-  // A folder of some tensors needs no config. One that this decoder can't run is another model's,
-  // though its tensors may have the same names and shapes.
-  const auto theirs = Architecture::read(folder);
-  if (!theirs && theirs.error().kind == ErrorKind::unsupported) return theirs.error();
-  if (theirs && theirs->label() != architecture().label())
-    return fail(ErrorKind::mismatch, "its config.json describes {}, but this model is {}",
-                theirs->label(), architecture().label());
+  KVLANE_TRY(check_config(folder));
+  const Watch watch(folder, std::ssize(ranks_));
   std::vector<Update> updates;
   for (Rank& rank : ranks_) {
     KVLANE_ASSIGN(Update update, rank.shard.update(version));
     KVLANE_TRY(updates.emplace_back(std::move(update)).load(folder));
   }
+  KVLANE_TRY(watch.check());
   for (Update& update : updates) KVLANE_TRY(update.commit());
   for (Rank& rank : ranks_) load_kv_scales(rank);
   return {};

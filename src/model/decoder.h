@@ -28,11 +28,12 @@ struct DecoderOptions {
 
 class Decoder {
  public:
-  static Result<Decoder> load(const std::filesystem::path& folder, const DecoderOptions& options);
+  // `path` is what ModelFiles takes.
+  static Result<Decoder> load(const std::filesystem::path& path, const DecoderOptions& options);
 
   [[nodiscard]] const Architecture& architecture() const { return model_; }
   [[nodiscard]] const PagedCache& cache(std::int64_t rank) const { return ranks_[rank].cache; }
-  // Of the norms' weights, which no quantization or split changes.
+  // The version that shard files brought, or else a hash of the norms' weights.
   [[nodiscard]] std::string fingerprint() const;
 
   // Stores the pieces' KV, and returns their last hidden states: [tokens, hidden].
@@ -64,7 +65,10 @@ class Decoder {
     PagedCache cache;
   };
 
-  Result<> add_rank(const std::filesystem::path& folder, const DecoderOptions& options);
+  Result<> add_rank(const std::filesystem::path& path, const DecoderOptions& options);
+  // No quantization or split changes it.
+  static std::uint64_t hash_norms(const Rank& rank);
+  Result<> check_config(const std::filesystem::path& folder) const;
   static void load_kv_scales(Rank& rank);
   void normalize(std::span<float> rows, const std::vector<float>& weight) const;
   Result<std::vector<float>> attention(Path path, Rank& rank, std::int64_t layer,

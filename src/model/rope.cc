@@ -30,14 +30,26 @@ struct Base {
   double theta;
   double head_size;
   double context;
+  const Json& config;
 };
+
+// The config's own key overrides the section's.
+Result<double> get_trained(const Json& section, const Base& base) {
+  constexpr std::string_view kKey = "original_max_position_embeddings";
+  return get_positive(field(base.config, kKey).is_null() ? section : base.config, kKey,
+                      base.context);
+}
+
+// 0 counts as absent.
+Result<double> get_nonzero(const Json& section, std::string_view key, double fallback) {
+  return field(section, key) == 0 ? fallback : get_positive(section, key, fallback);
+}
 
 Result<Scaling> llama3(const Json& section, const Base& base) {
   KVLANE_ASSIGN(const double factor, get_positive(section, "factor"));
   KVLANE_ASSIGN(const double low, get_positive(section, "low_freq_factor"));
   KVLANE_ASSIGN(const double high, get_positive(section, "high_freq_factor"));
-  KVLANE_ASSIGN(const double trained,
-                get_positive(section, "original_max_position_embeddings", base.context));
+  KVLANE_ASSIGN(const double trained, get_trained(section, base));
   return Scaling{.factor = factor, .slowed = [=](double /*index*/, double frequency) {
                    const double turns = trained * frequency / kTurn;
                    return turns <= low ? 1 : turns >= high ? 0 : (high - turns) / (high - low);
@@ -45,21 +57,22 @@ Result<Scaling> llama3(const Json& section, const Base& base) {
 }
 
 Result<Scaling> yarn(const Json& section, const Base& base) {
-  KVLANE_ASSIGN(const double trained,
-                get_positive(section, "original_max_position_embeddings", base.context));
+  KVLANE_ASSIGN(const double trained, get_trained(section, base));
   KVLANE_ASSIGN(const double factor, get_positive(section, "factor", base.context / trained));
-  KVLANE_ASSIGN(const double fast, get_positive(section, "beta_fast", 32));
-  KVLANE_ASSIGN(const double slow, get_positive(section, "beta_slow", 1));
-  KVLANE_ASSIGN(const bool truncate, weights::get_flag(section, "truncate", true));
+  KVLANE_ASSIGN(const double fast, get_nonzero(section, "beta_fast", 32));
+  KVLANE_ASSIGN(const double slow, get_nonzero(section, "beta_slow", 1));
+  // Null turns it off, which an absent key doesn't.
+  KVLANE_ASSIGN(const bool truncate,
+                weights::get_flag(section, "truncate", !section.contains("truncate")));
 
   const auto gain_for = [&](double weight) {
     return 1 + 0.1 * weight * std::log(std::max(1.0, factor));
   };
-  const auto some = get_positive(section, "mscale");
-  const auto all = get_positive(section, "mscale_all_dim");
+  KVLANE_ASSIGN(const double some, get_nonzero(section, "mscale", 0));
+  KVLANE_ASSIGN(const double all, get_nonzero(section, "mscale_all_dim", 0));
   KVLANE_ASSIGN(const double gain,
                 get_positive(section, "attention_factor",
-                             some && all ? gain_for(*some) / gain_for(*all) : gain_for(1)));
+                             some != 0 && all != 0 ? gain_for(some) / gain_for(all) : gain_for(1)));
 
   // The index of the frequency that makes that many turns in the trained context.
   const auto index_of = [&](double turns) {
@@ -95,6 +108,12 @@ Result<Scaling> read_scaling(const Json& section, const Base& base) {
 Result<Rope> Rope::parse(const Json& config, std::int64_t head_size, std::int64_t& context) {
   const char* key = field(config, "rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
   const Json& section = field(config, key);
+  if (!section.empty() && !section.is_object())
+    return invalid("{} must be an object, not {}", key, weights::describe(section));
+  for (const char* kind : {"full_attention", "sliding_attention"}) {
+    if (section.contains(kind))
+      return fail(ErrorKind::unsupported, "{} for each kind of layer is not supported", key);
+  }
   for (const Json* place : {&config, &section}) {
     KVLANE_ASSIGN(const double share, get_positive(*place, "partial_rotary_factor", 1));
     if (share != 1 || head_size % 2 != 0)
@@ -103,7 +122,7 @@ Result<Rope> Rope::parse(const Json& config, std::int64_t head_size, std::int64_
   }
   KVLANE_ASSIGN(const double outer_theta, get_positive(config, "rope_theta", 10000));
   KVLANE_ASSIGN(const double theta, within(key, get_positive(section, "rope_theta", outer_theta)));
-  const Base base{theta, static_cast<double>(head_size), static_cast<double>(context)};
+  const Base base{theta, static_cast<double>(head_size), static_cast<double>(context), config};
   KVLANE_ASSIGN(const Scaling scaling, within(key, read_scaling(section, base)));
 
   Rope rope;

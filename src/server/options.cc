@@ -89,7 +89,7 @@ std::vector<Setting> settings_of(Options& o) {
   AgentOptions& agent = o.agent;
   return {
       {"role", &o.role, "What it does in hand-offs", {"prefill", "decode", "both"}},
-      {"model", &o.model, "A Hugging Face model's folder"},
+      {"model", &o.model, "A Hugging Face model's folder, a shard file, or a folder of those"},
       {"served_model_name", &o.served_model_name, "The name that requests must give [any]"},
       {"host", &o.host, "For HTTP"},
       {"port", &o.port, "For HTTP; 0 takes a free one", {}, 0, 65535},

@@ -10,6 +10,7 @@
 #include "core/text.h"
 #include "core/thread.h"
 #include "core/thread_pool.h"
+#include "model/model_files.h"
 #include "server/reply.h"
 #include "server/service.h"
 
@@ -53,8 +54,8 @@ Served describe(const model::Architecture& model, const Options& options) {
       .vocabulary = model.vocabulary,
       .context = std::min(model.context, options.cache_tokens),
       .end_tokens = model.end_tokens,
-      .tokenizer = model::Tokenizer::load(options.model),
-      .chat = model::ChatTemplate::load(options.model)};
+      .tokenizer = model::Tokenizer::load(model::folder_of(options.model)),
+      .chat = model::ChatTemplate::load(model::folder_of(options.model))};
   if (!served.tokenizer) {
     log(LogLevel::warning, "{}; only prompts of token ids will work",
         served.tokenizer.error().message);

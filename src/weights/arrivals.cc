@@ -24,9 +24,9 @@ Range held_of(const Route& route, const Module& module) {
 Owed everything(const Blueprint& blueprint) {
   Owed owed;
   for (const ShardModule& module : blueprint.modules) {
-    owed.emplace_back(count_pieces(module), (module.weight ? kWeight : 0) |
-                                                (module.vector ? kVector : 0) |
-                                                (module.input_scale ? kInputScale : 0));
+    owed.emplace_back(count_pieces(module),
+                      (module.weight ? kWeight : 0) | (module.vector ? kVector : 0) |
+                          (blueprint.needs_input_scale(module) ? kInputScale : 0));
   }
   return owed;
 }
@@ -56,13 +56,16 @@ Marks Arrivals::lacking(std::int64_t module, std::int64_t piece) const {
   return (main | tallies_[module].owed[piece] | ((given & kFp8) != 0 ? kScale : 0)) & ~given;
 }
 
+std::string Arrivals::part_of(const Module& module, std::int64_t piece) const {
+  if (blueprint_->model.family->fused_on_disk) return module.fused_name;
+  const std::int64_t parts = std::ssize(module.parts);
+  return module.part_name(module.held_experts.first + piece / parts, piece % parts);
+}
+
 std::string Arrivals::name_of(std::int64_t module, std::int64_t piece, Marks marks) const {
   const ShardModule& of = blueprint_->modules[module];
   if (of.is_vector()) return quote(of.name);
-  const std::int64_t parts = std::ssize(of.parts);
-  const std::string name = blueprint_->model.family->fused_on_disk
-                               ? of.fused_name
-                               : of.part_name(of.held_experts.first + piece / parts, piece % parts);
+  const std::string name = part_of(of, piece);
   if ((marks & kWeight) != 0) return quote(name + ".weight");
   if ((marks & kScale) != 0) return quote(name + ".weight_scale") + " (or _inv)";
   return quote(name + ((marks & kVector) != 0 ? ".bias" : ".input_scale"));
@@ -151,7 +154,21 @@ Result<> Arrivals::check_whole(std::int64_t module, bool owed_too) const {
   if (blueprint_->modules[module].format.shared_scale) {
     KVLANE_TRY(check_together(module, kWeight, "one scale covers both"));
   }
+  if (!blueprint_->needs_input_scale(blueprint_->modules[module])) return {};
   return check_together(module, kInputScale, "the larger one counts");
+}
+
+void Arrivals::warn_of_absent(Warnings& warnings) const {
+  for (std::size_t i = 0; i < tallies_.size(); ++i) {
+    const ShardModule& module = blueprint_->modules[i];
+    if (!module.input_scale) continue;
+    for (std::int64_t piece = 0; piece < std::ssize(tallies_[i].given); ++piece) {
+      if ((tallies_[i].given[piece] & kInputScale) != 0) continue;
+      warnings.add(
+          "the config announces input scales, which this path doesn't use, and these are absent",
+          part_of(module, piece) + ".input_scale");
+    }
+  }
 }
 
 Owed Arrivals::owed_after_failure() const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "weights/blueprint.h"
+#include "weights/warnings.h"
 
 namespace kvlane::weights {
 
@@ -37,6 +38,8 @@ class Arrivals {
 
   // Fails if the module is left half given, or with `owed_too` if it lacks anything that is owed.
   Result<> check_whole(std::int64_t module, bool owed_too) const;
+  // Of input scales that the shard has a place for, and that haven't come.
+  void warn_of_absent(Warnings& warnings) const;
   // What would be owed if the load ended here, unfinished.
   [[nodiscard]] Owed owed_after_failure() const;
 
@@ -49,6 +52,7 @@ class Arrivals {
 
   [[nodiscard]] std::vector<std::int64_t> pieces_of(const Route& route) const;
   [[nodiscard]] Marks lacking(std::int64_t module, std::int64_t piece) const;
+  [[nodiscard]] std::string part_of(const Module& module, std::int64_t piece) const;
   [[nodiscard]] std::string name_of(std::int64_t module, std::int64_t piece, Marks marks) const;
   [[nodiscard]] std::optional<std::string> first_missing(std::int64_t module) const;
   Result<> check_together(std::int64_t module, Marks mark, std::string_view reason) const;

@@ -3,10 +3,8 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/log.h"
 #include "core/text.h"
 #include "kernels/marlin.h"
-#include "weights/json.h"
 
 namespace kvlane::weights {
 namespace {
@@ -48,6 +46,7 @@ void add_tensors(ShardModule& module, Blueprint& blueprint) {
   module.scale = add("weight_scale", layout.scale_dtype, grid);
   if (module.format.scheme->activations == Activations::fixed) {
     module.input_scale = add("input_scale", DType::float32, {});
+    blueprint.tensors.back().padded |= !blueprint.needs_input_scale(module);
   }
 }
 
@@ -72,8 +71,12 @@ Result<> add_kv_scales(Blueprint& blueprint) {
 Result<Blueprint> Blueprint::make(const Model& model, const std::vector<Module>& modules,
                                   const Formats& formats, const Request& request) {
   KVLANE_ASSIGN(const Target target, Target::choose(request, model, formats));
-  Blueprint blueprint{model, request.ranks, target, Names(model, modules),
-                      formats.kv_scales_per_head};
+  Blueprint blueprint{model,
+                      request.ranks,
+                      target,
+                      Names(model, modules),
+                      formats.kv_scales_per_head,
+                      formats.kv_scales_announced};
   for (std::size_t i = 0; i < modules.size(); ++i) {
     KVLANE_ASSIGN(const Layout layout, Layout::of(modules[i], formats.modules[i], target));
     blueprint.modules.push_back({modules[i], formats.modules[i], layout});
@@ -88,31 +91,6 @@ Result<Blueprint> Blueprint::make(const Model& model, const std::vector<Module>&
     add_tensor({"marlin_workspace", DType::int32, {kMarlinWorkspace}, true}, blueprint);
   }
   return blueprint;
-}
-
-Result<Config> Config::read(const Path& folder) {
-  if (!is_folder(folder)) {
-    return fail(is_present(folder) ? ErrorKind::invalid_argument : ErrorKind::io,
-                "{}: no such folder; give a model's folder on this machine",
-                printable(folder.native()));
-  }
-  const Path file = folder / "config.json";
-  KVLANE_ASSIGN(const Json json, read_object(file));
-  Config config;
-  KVLANE_ASSIGN(config.declared, Declared::read(json, folder));
-  KVLANE_ASSIGN(config.model, within(printable(file.native()), Model::parse(json)));
-  return config;
-}
-
-Result<Blueprint> Config::plan(const Request& request, std::span<const Source> tensors) const {
-  KVLANE_ASSIGN(const auto modules, split_model(model, request.ranks));
-  for (const std::string& entry : request.ignore_entries) {
-    NameList alone;
-    if (!alone.add({entry}) || names_any(alone, modules)) continue;
-    log(LogLevel::warning, "ignore: {} names no module of this model", quote(entry));
-  }
-  KVLANE_ASSIGN(const Formats formats, choose_formats(model, modules, declared, request, tensors));
-  return Blueprint::make(model, modules, formats, request);
 }
 
 }  // namespace kvlane::weights

@@ -4,11 +4,9 @@
 #include <array>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
-#include "weights/dialects.h"
 #include "weights/layout.h"
 #include "weights/names.h"
 
@@ -38,26 +36,21 @@ struct Blueprint {
   static Result<Blueprint> make(const Model& model, const std::vector<Module>& modules,
                                 const Formats& formats, const Request& request);
 
+  // A weight-only path leaves the module's input scales unused, so they can't hold up a load.
+  [[nodiscard]] bool needs_input_scale(const ShardModule& module) const {
+    return target.activations_of(module.format) == Activations::fixed;
+  }
+
   Model model;
   Ranks ranks;
   Target target;
   Names names;
   bool kv_scales_per_head = false;
+  bool kv_scales_announced = false;
   std::vector<ShardModule> modules{};
   std::vector<std::array<TensorId, 3>> kv_scales{};  // Each layer's q, k and v.
   std::vector<TensorSpec> tensors{};
   std::int64_t bytes = 0;
-};
-
-// A folder's config.json, with hf_quant_config.json where that counts.
-struct Config {
-  static Result<Config> read(const Path& folder);
-
-  // For the checkpoint with those tensors, or without any for the one that the config announces.
-  Result<Blueprint> plan(const Request& request, std::span<const Source> tensors) const;
-
-  Model model;
-  Declared declared;
 };
 
 }  // namespace kvlane::weights

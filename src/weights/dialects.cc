@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "core/text.h"
 #include "weights/choice.h"
 #include "weights/json.h"
@@ -97,6 +98,10 @@ Result<> read_fp8(const Json& json, Declared& declared) {
   Scheme scheme{.activations = inputs == "static" ? Activations::fixed : Activations::dynamic,
                 .power_of_two = scales == "ue8m0"};
   KVLANE_TRY(read_block(json, "weight_block_size", scheme));
+  KVLANE_ASSIGN(const bool dequantize, get_flag(json, "dequantize", false));
+  if (dequantize) scheme.activations = Activations::wide;
+  if (!field(json, "modules_to_convert").empty())
+    return refuse(json, "modules_to_convert", "wide embeddings");
   return apply_to_all(scheme, declared);
 }
 
@@ -147,7 +152,14 @@ Result<Scheme> read_group(const Json& group) {
 Result<> read_compressed_tensors(const Json& json, Declared& declared) {
   for (const auto& [name, group] : field(json, "config_groups").items()) {
     if (!group.is_object()) return invalid("config_groups holds {}, not a group", describe(group));
-    if (field(group, "weights").is_null()) continue;
+    const bool has_weights = !field(group, "weights").is_null();
+    // Configs use these to describe the KV cache's scales, which load all the same.
+    for (const std::string_view key : {"output_activations", "input_activations"}) {
+      if (field(group, key).is_null() || (has_weights && key == "input_activations")) continue;
+      log(LogLevel::warning, "config_groups: {} has {}, which kvlane's arithmetic leaves wide",
+          quote(name), key);
+    }
+    if (!has_weights) continue;
     Declared::Group& added = declared.groups.emplace_back();
     KVLANE_ASSIGN(added.scheme, within(printable(name), read_group(group)));
     KVLANE_ASSIGN(const auto targets, get_texts(group, "targets"));
@@ -209,6 +221,12 @@ const Json& find_section(const Json& config) {
 }
 
 }  // namespace
+
+bool Declared::quantizes_head() const {
+  const auto names_head = [](const Group& group) { return group.targets.matches("lm_head"); };
+  return dialect == "compressed-tensors" && !ignore.matches("lm_head") &&
+         std::ranges::any_of(groups, names_head);
+}
 
 Result<Declared> Declared::read(const Json& config, const Path& folder) {
   const std::string label = printable((folder / "config.json").native());

@@ -17,6 +17,9 @@ struct Declared {
   // From `config`, or else from the folder's hf_quant_config.json. Errors name the file.
   static Result<Declared> read(const nlohmann::json& config, const Path& folder);
 
+  // Only compressed-tensors treats the output head as it does any other matrix.
+  [[nodiscard]] bool quantizes_head() const;
+
   struct Group {
     NameList targets;
     Scheme scheme;

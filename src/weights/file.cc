@@ -6,8 +6,11 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstdio>
+#include <ctime>
 #include <string_view>
+#include <thread>
 
 #include "core/error.h"
 #include "core/random.h"
@@ -17,6 +20,10 @@ namespace kvlane::weights {
 namespace {
 
 constexpr std::string_view kPointerStart = "version https://git-lfs";
+
+std::chrono::duration<long double> since_epoch(const timespec& time) {
+  return std::chrono::duration<long double>(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
 
 Result<> check_path(const Path& path) {
   if (path.native().find('\0') == std::string::npos) return {};
@@ -73,9 +80,10 @@ Result<File> File::open(const Path& path) {
     return fail(ErrorKind::io, "{}: it is a link to a file that doesn't exist", file.label_);
   }
   if (!S_ISREG(status.st_mode)) return invalid("{}: it is not a regular file", file.label_);
-  file.size_ = status.st_size;
+  file.path_ = path;
+  file.opened_ = status;
   KVLANE_ASSIGN(const std::string start,
-                file.read_text(0, std::min(file.size_, std::ssize(kPointerStart))));
+                file.read_text(0, std::min(file.size(), std::ssize(kPointerStart))));
   if (start == kPointerStart) {
     return fail(ErrorKind::corrupt, "{}: it is a Git LFS pointer, not the file; run git lfs pull",
                 file.label_);
@@ -99,6 +107,44 @@ Result<std::string> File::read_text(std::int64_t offset, std::int64_t bytes) con
   std::string text(bytes, '\0');
   KVLANE_TRY(read(offset, std::as_writable_bytes(std::span(text))));
   return text;
+}
+
+void File::await_next_tick() const {
+  using namespace std::chrono_literals;
+  // A file server's clock may be far ahead of this one, so the wait is bounded.
+  for (int waits = 0; waits < 20; ++waits) {
+    timespec now{};
+    clock_gettime(CLOCK_REALTIME_COARSE, &now);
+    if (since_epoch(now) > since_epoch(opened_.st_ctim)) return;
+    std::this_thread::sleep_for(1ms);
+  }
+}
+
+bool File::is_in_place() const {
+  struct stat named{};
+  return stat(path_.c_str(), &named) == 0 && named.st_dev == opened_.st_dev &&
+         named.st_ino == opened_.st_ino;
+}
+
+Result<> File::check_unchanged() const {
+  struct stat now{};
+  if (fstat(descriptor_.get(), &now) != 0) return errno_error(label_);
+  // A writer can set the modification time back, but not the change time. A new name, link, mode
+  // or owner moves that too.
+  const bool explained = now.st_nlink != opened_.st_nlink || now.st_mode != opened_.st_mode ||
+                         now.st_uid != opened_.st_uid || now.st_gid != opened_.st_gid ||
+                         !is_in_place();
+  if (now.st_size == opened_.st_size && since_epoch(now.st_mtim) == since_epoch(opened_.st_mtim) &&
+      (explained || since_epoch(now.st_ctim) == since_epoch(opened_.st_ctim))) {
+    return {};
+  }
+  return fail(ErrorKind::corrupt,
+              "{}: it was changed while being read; load it again once it is whole", label_);
+}
+
+Result<> File::check_in_place() const {
+  if (is_in_place()) return check_unchanged();
+  return fail(ErrorKind::corrupt, "{}: it was replaced while being read; load it again", label_);
 }
 
 Result<> replace_file(const Path& path, const Contents& contents) {

@@ -1,6 +1,8 @@
 // Reading files at any offset, and replacing them atomically. Errors name the file.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -26,14 +28,25 @@ class File {
   static Result<File> open(const Path& path);
 
   [[nodiscard]] const std::string& label() const { return label_; }  // The path, printable.
-  [[nodiscard]] std::int64_t size() const { return size_; }
+  [[nodiscard]] std::int64_t size() const { return opened_.st_size; }
   Result<> read(std::int64_t offset, std::span<std::byte> bytes) const;
   Result<std::string> read_text(std::int64_t offset, std::int64_t bytes) const;
 
+  // Times are stamped in ticks. This waits out the tick of the file's last change, so that the
+  // checks below see any later change.
+  void await_next_tick() const;
+  // Fails if the file has been written since it was opened. It may have been renamed or replaced.
+  Result<> check_unchanged() const;
+  // Also fails if its path now leads to another file.
+  Result<> check_in_place() const;
+
  private:
+  [[nodiscard]] bool is_in_place() const;
+
   Descriptor descriptor_;
   std::string label_;
-  std::int64_t size_ = 0;
+  Path path_;
+  struct stat opened_{};
 };
 
 // Hands a file's bytes to `write`, piece by piece. It may be asked twice.

@@ -46,31 +46,45 @@ struct Listed {
   std::string unnamed;
 };
 
+// Experts named w1 and w3 have no "gate" in them, though the name for their stack has.
+std::vector<std::string> whole_names(const Module& module) {
+  if (module.experts != 0 && !module.parts[0].name.ends_with("_proj")) return {module.name};
+  return {module.name, module.fused_name};
+}
+
+std::vector<std::string> part_names(const Module& module) {
+  std::vector<std::string> names;
+  for (std::int64_t expert = 0; expert < std::max<std::int64_t>(module.experts, 1); ++expert) {
+    for (std::int64_t part = 0; part < std::ssize(module.parts); ++part)
+      names.push_back(module.part_name(expert, part));
+  }
+  return names;
+}
+
 Listed find_in(std::initializer_list<const NameList*> lists, const Module& module,
                bool fused_first) {
   const auto matches = [&](const std::string& name) {
-    return std::ranges::any_of(lists,
-                               [&](auto* list) { return !list->empty() && list->matches(name); });
+    return std::ranges::any_of(lists, [&](auto* list) { return list->matches(name); });
   };
-  // Experts named w1 and w3 have no "gate" in them, though the name for their stack has.
-  const bool renamed = module.experts != 0 && !module.parts[0].name.ends_with("_proj");
-  const bool whole = matches(module.name) || (!renamed && matches(module.fused_name));
+  const bool whole = std::ranges::any_of(whole_names(module), matches);
   if (whole && fused_first) return {module.name, ""};
   Listed listed;
-  for (std::int64_t expert = 0; expert < std::max<std::int64_t>(module.experts, 1); ++expert) {
-    for (std::int64_t part = 0; part < std::ssize(module.parts); ++part) {
-      std::string name = module.part_name(expert, part);
-      std::string& example = matches(name) ? listed.named : listed.unnamed;
-      if (example.empty()) example = std::move(name);
-    }
+  for (std::string& name : part_names(module)) {
+    std::string& example = matches(name) ? listed.named : listed.unnamed;
+    if (example.empty()) example = std::move(name);
   }
   return whole && listed.named.empty() ? Listed{module.name, ""} : listed;
 }
 
 class Chooser {
  public:
-  Chooser(const Model& model, const Declared& declared, const Request& request, bool any_fp8)
-      : model_(model), declared_(declared), request_(request), any_fp8_(any_fp8) {}
+  Chooser(const Model& model, const Declared& declared, const Request& request, bool any_fp8,
+          bool wide_dtypes)
+      : model_(model),
+        declared_(declared),
+        request_(request),
+        any_fp8_(any_fp8),
+        wide_dtypes_(wide_dtypes) {}
 
   Result<Format> choose(const Module& module, const Seen& seen) {
     Format format;
@@ -86,6 +100,9 @@ class Chooser {
     } else if (module.role == Role::linear) {
       KVLANE_ASSIGN(format.scheme, from_config(module, seen.weight != nullptr));
       separate = seen.weight == nullptr && !declared_.groups.empty() && !fused_on_disk();
+    } else if (module.name == "lm_head" && seen.weight == nullptr && declared_.quantizes_head() &&
+               !request_.ignore.matches(module.name)) {
+      format.scheme = declared_scheme(module);
     }
     if (!format.scheme) return format;
     const Granularity granularity = format.scheme->granularity;
@@ -101,8 +118,9 @@ class Chooser {
   }
 
  private:
-  static DType wide_dtype(const Source* tensor, DType fallback) {
-    return tensor != nullptr && is_wide(tensor->dtype()) ? tensor->dtype() : fallback;
+  DType wide_dtype(const Source* tensor, DType fallback) const {
+    return wide_dtypes_ && tensor != nullptr && is_wide(tensor->dtype()) ? tensor->dtype()
+                                                                         : fallback;
   }
 
   bool fused_on_disk() const { return model_.family->fused_on_disk; }
@@ -158,6 +176,7 @@ class Chooser {
   const Declared& declared_;
   const Request& request_;
   bool any_fp8_;  // In the files.
+  bool wide_dtypes_;
   bool warned_ = false;
 };
 
@@ -165,31 +184,36 @@ class Chooser {
 
 Result<Formats> choose_formats(const Model& model, const std::vector<Module>& modules,
                                const Declared& declared, const Request& request,
-                               std::span<const Source> tensors) {
-  Formats formats{.modules = {}, .kv_scales_per_head = declared.kv_scales_per_head};
+                               const Evidence& files) {
+  Formats formats{{}, declared.kv_scales_per_head, declared.kv_scales};
   const Names names(model, modules);
   std::vector<Seen> seen(modules.size());
-  for (const Source& tensor : tensors) {
+  for (const Source& tensor : files.tensors) {
     KVLANE_ASSIGN(const Route route, names.find(tensor));
     if (route.slot == Slot::kv_scale) {
       formats.kv_scales_per_head |= count_elements(tensor.shape()) > 1;
-    } else if (route.slot != Slot::skipped) {
+    } else if (route.is_for_module()) {
       KVLANE_TRY(note(tensor, route, modules[route.module], seen[route.module]));
     }
   }
   const bool any_fp8 = std::ranges::any_of(seen, [](const Seen& module) {
     return module.weight != nullptr && is_fp8(module.weight->dtype());
   });
-  Chooser chooser(model, declared, request, any_fp8);
+  Chooser chooser(model, declared, request, any_fp8, files.wide_dtypes);
   for (std::size_t i = 0; i < modules.size(); ++i) {
     KVLANE_ASSIGN(formats.modules.emplace_back(), chooser.choose(modules[i], seen[i]));
   }
   return formats;
 }
 
-bool names_any(const NameList& list, const std::vector<Module>& modules) {
-  return std::ranges::any_of(
-      modules, [&](const Module& module) { return !find_in({&list}, module, true).named.empty(); });
+NameList::Entries list_unused(const NameList& list, const std::vector<Module>& modules) {
+  NameList::Entries unused = list.entries();
+  for (const Module& module : modules) {
+    if (unused.empty()) break;
+    for (const std::string& name : whole_names(module)) list.strike(name, unused);
+    for (const std::string& name : part_names(module)) list.strike(name, unused);
+  }
+  return unused;
 }
 
 }  // namespace kvlane::weights

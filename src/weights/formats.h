@@ -22,14 +22,20 @@ struct Format {
 struct Formats {
   std::vector<Format> modules;
   bool kv_scales_per_head = false;
+  bool kv_scales_announced = false;
 };
 
-// Without `tensors`, the config alone decides.
+// What the files say. Where they say nothing, the config decides.
+struct Evidence {
+  std::span<const Source> tensors{};
+  bool wide_dtypes = false;  // Whether wide tensors keep their dtypes, or take the config's.
+};
+
 Result<Formats> choose_formats(const Model& model, const std::vector<Module>& modules,
                                const Declared& declared, const Request& request,
-                               std::span<const Source> tensors);
+                               const Evidence& files);
 
-// Whether `list` names any part of any module.
-bool names_any(const NameList& list, const std::vector<Module>& modules);
+// The entries of `list` that name no part of any module.
+NameList::Entries list_unused(const NameList& list, const std::vector<Module>& modules);
 
 }  // namespace kvlane::weights

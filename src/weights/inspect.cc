@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "kvlane/weights.h"
-#include "weights/blueprint.h"
+#include "weights/config.h"
 
 namespace kvlane {
 namespace weights {
@@ -80,17 +80,17 @@ Result<std::int64_t> count_kv_elements(const Model& model, const Ranks& ranks) {
 Result<ModelInfo> inspect(const Path& folder, const ShardOptions& options) {
   KVLANE_ASSIGN(const Request request, Request::parse(options));
   KVLANE_ASSIGN(const Config config, Config::read(folder));
-  KVLANE_ASSIGN(const Blueprint blueprint, config.plan(request, {}));
-  KVLANE_ASSIGN(const std::int64_t kv_elements, count_kv_elements(config.model, request.ranks));
-  ModelInfo info{.model_type = config.model.type,
-                 .layers = config.model.dims.layers,
-                 .dtype = config.model.dtype,
-                 .dialect = config.declared.dialect,
-                 .kv_scales = config.declared.kv_scales,
+  KVLANE_ASSIGN(const Blueprint blueprint, config.plan_empty(request));
+  KVLANE_ASSIGN(const std::int64_t kv_elements, count_kv_elements(blueprint.model, request.ranks));
+  ModelInfo info{.model_type = blueprint.model.type,
+                 .layers = blueprint.model.dims.layers,
+                 .dtype = blueprint.model.dtype,
+                 .dialect = config.declared().dialect,
+                 .kv_scales = config.declared().kv_scales,
                  .unquantized = list_unquantized(blueprint.modules),
                  .tp_sizes = list_tp_sizes(blueprint, request),
                  .weight_bytes = blueprint.bytes,
-                 .kv_bytes_per_token = kv_elements * element_bytes(config.model.dtype),
+                 .kv_bytes_per_token = kv_elements * element_bytes(blueprint.model.dtype),
                  .fp8_kv_bytes_per_token = kv_elements};
   for (const ShardModule& module : blueprint.modules) {
     if (!module.format.scheme) continue;

@@ -4,11 +4,12 @@
 
 #include <cstdint>
 #include <map>
-#include <span>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "weights/arrivals.h"
+#include "weights/checkpoint.h"
 #include "weights/kv_scales.h"
 #include "weights/scales.h"
 
@@ -31,31 +32,47 @@ struct Admitted {
 
 class Intake {
  public:
-  Intake(const Blueprint& blueprint, const Owed& owed)
-      : blueprint_(&blueprint), arrivals_(blueprint, owed), kv_scales_(blueprint) {}
+  // `storage` holds what was pushed, so it is needed only for that.
+  Intake(const Blueprint& blueprint, const Owed& owed, const Storage* storage = nullptr)
+      : blueprint_(&blueprint),
+        storage_(storage),
+        arrivals_(blueprint, owed),
+        kv_scales_(blueprint) {}
 
   // A failure changes nothing.
   Result<Admitted> admit(const Source& source, Origin origin);
-  // The order in which to admit them, if all would pass and leave no module half given. Errors name
-  // the `checkpoint`.
-  Result<std::vector<const Source*>> rehearse(std::span<const Source> sources, Origin origin,
-                                              const Path& checkpoint) const;
+  // Fails unless all of the checkpoint's tensors would pass, and leave no module half given.
+  Result<> rehearse(const Checkpoint& checkpoint, Origin origin) const;
   Result<> check_whole() const;
   // The input and KV scales, once all is whole.
-  Result<> write_scales(Storage& storage) const;
+  Result<> write_scales(Storage& storage);
+  // Logs what wasn't taken as given, and after a shard's first load also what it still lacks.
+  void warn(bool first_load);
 
   [[nodiscard]] const Arrivals& arrivals() const { return arrivals_; }
 
  private:
+  // Of a tied embedding and head, the one that came first, and was written.
+  struct Tied {
+    bool is_head = false;
+    std::optional<Source> in_file;
+    bool alone = true;
+  };
+
+  [[nodiscard]] bool is_second_of_tied(const Route& route) const;
+  Result<> admit_second_of_tied(const Source& source, const Route& route, Origin origin);
   Result<> admit_scales(const Source& source, Origin origin, Admitted& admitted);
   Result<> admit_input_scales(const Source& source, const Route& route);
+  void warn_of_head();
 
   const Blueprint* blueprint_;
+  const Storage* storage_;
   Arrivals arrivals_;
   KvScales kv_scales_;
   std::map<ExpertId, float> input_scales_;
   std::map<ExpertId, float> shared_scales_;
-  bool head_stood_in_ = false;
+  std::optional<Tied> tied_;
+  Warnings warnings_;
 };
 
 // One expert's share of a tensor.

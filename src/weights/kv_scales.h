@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "weights/storage.h"
+#include "weights/warnings.h"
 
 namespace kvlane::weights {
 
@@ -17,8 +18,11 @@ class KvScales {
 
   // From a checkpoint, a layer's k scale stands for its absent q and v scales. Pushed alone, it
   // takes along only those that equal the old k scale.
-  Result<> stage(const Route& route, const Source& source, bool from_checkpoint);
-  Result<> write(Storage& storage) const;
+  Result<> stage(const Route& route, const Source& source, bool from_checkpoint,
+                 Warnings& warnings);
+  Result<> write(Storage& storage, Warnings& warnings) const;
+  // Of those that the config announces.
+  void warn_of_absent(Warnings& warnings) const;
 
  private:
   struct Layer {

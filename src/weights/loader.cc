@@ -1,6 +1,7 @@
 #include "weights/loader.h"
 
 #include <algorithm>
+#include <span>
 
 #include "core/error.h"
 #include "core/float_format.h"
@@ -12,7 +13,7 @@ Loader::Loader(const Blueprint& blueprint, Storage storage, const Owed& owed, in
     : blueprint_(blueprint),
       storage_(std::move(storage)),
       progress_(std::move(progress)),
-      intake_(blueprint, owed),
+      intake_(blueprint, owed, &storage_),
       streamer_(Streamer::create(storage_, threads)) {}
 
 Result<> Loader::take(const Source& source, Origin origin) {
@@ -23,7 +24,12 @@ Result<> Loader::take(const Source& source, Origin origin) {
   for (const auto& small : {module.scale, module.vector}) {
     if (small) KVLANE_TRY(storage_.fetch(*small));
   }
-  KVLANE_TRY(write(source, admitted));
+  // A view of the very storage that it goes into would change while it is read.
+  const bool aliased =
+      module.weight && source.overlaps(Extent::of(storage_.data(*module.weight),
+                                                  blueprint_.tensors[*module.weight].bytes()));
+  KVLANE_ASSIGN(const Source steady, aliased ? source.keep() : Result<Source>(source));
+  KVLANE_TRY(write(steady, admitted));
   for (const auto& small : {module.scale, module.vector}) {
     if (small && admitted.completes) KVLANE_TRY(storage_.put_back(*small));
   }
@@ -35,20 +41,25 @@ Result<> Loader::take(const Source& source, Origin origin) {
   return {};
 }
 
-Result<> Loader::take_all(std::span<const Source* const> sources, Origin origin) {
-  for (const Source* source : sources) {
-    Result<> taken = take(*source, origin);
-    is_broken_ |= !taken;
-    KVLANE_TRY(taken);
+Result<> Loader::take_all(const Checkpoint& checkpoint, Origin origin) {
+  checkpoint.warnings.log();
+  Result<> taken;
+  for (const Source& source : checkpoint.tensors) {
+    if (taken) taken = take(source, origin);
   }
-  return {};
+  for (const auto& file : checkpoint.files) {
+    if (taken) taken = file->check_unchanged();
+  }
+  is_broken_ |= !taken;
+  return taken;
 }
 
-Result<> Loader::finish() {
+Result<> Loader::finish(bool first_load) {
   KVLANE_TRY(intake_.check_whole());
   const Result<> written = intake_.write_scales(storage_);
   Result<> put = written ? storage_.put_back_all() : written;
   has_written_ |= !put;
+  if (put) intake_.warn(first_load);
   return put;
 }
 

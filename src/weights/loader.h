@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <span>
 #include <utility>
 #include <vector>
 
@@ -19,9 +18,9 @@ class Loader {
          Progress progress);
 
   Result<> take(const Source& source, Origin origin);
-  // For tensors that have been rehearsed.
-  Result<> take_all(std::span<const Source* const> sources, Origin origin);
-  Result<> finish();
+  // For a checkpoint that has been rehearsed.
+  Result<> take_all(const Checkpoint& checkpoint, Origin origin);
+  Result<> finish(bool first_load);
 
   [[nodiscard]] const Intake& intake() const { return intake_; }
   [[nodiscard]] bool has_written() const { return has_written_; }

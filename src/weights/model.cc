@@ -117,4 +117,13 @@ Result<Model> Model::parse(const Json& config) {
   return model;
 }
 
+void Model::untie() {
+  dims.tied = 0;
+  dims.untied = 1;
+  was_tied = true;
+  Json json = Json::parse(config);
+  json["tie_word_embeddings"] = false;
+  config = json.dump();
+}
+
 }  // namespace kvlane::weights

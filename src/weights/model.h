@@ -18,10 +18,14 @@ inline constexpr std::int64_t kMaxExperts = 4096;
 struct Model {
   static Result<Model> parse(const nlohmann::json& config);
 
+  // Gives the model a head of its own, although the config ties it to the embedding.
+  void untie();
+
   const Family* family = nullptr;
   std::string type;
   Dims dims;
   DType dtype = DType::bfloat16;
+  bool was_tied = false;
   std::vector<bool> sparse;   // For each layer: whether it has experts,
   std::vector<bool> indexed;  // and whether an indexer.
   std::string config;         // As JSON, less what it says of quantization.

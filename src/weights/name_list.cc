@@ -2,7 +2,6 @@
 
 #include <fnmatch.h>
 
-#include <algorithm>
 #include <array>
 
 #define PCRE2_CODE_UNIT_WIDTH 8
@@ -37,45 +36,60 @@ bool matches_pattern(const pcre2_code* code, const std::string& name) {
   return found >= 0;
 }
 
+// The tensor, or any of the modules that it lies in.
+bool matches_glob(const std::string& glob, const std::string& tensor) {
+  return fnmatch(glob.c_str(), tensor.c_str(), 0) == 0 ||
+         fnmatch((glob + ".*").c_str(), tensor.c_str(), 0) == 0;
+}
+
 }  // namespace
 
 Result<> NameList::add(const std::vector<std::string>& entries) {
   for (const std::string& entry : entries) {
-    if (entry == "Linear") {
-      all_ = true;
-    } else if (entry.starts_with("re:")) {
-      KVLANE_ASSIGN(auto pattern, compile(entry));
-      patterns_.push_back(std::move(pattern));
+    if (!entries_.insert(entry).second) continue;
+    if (entry.starts_with("re:")) {
+      KVLANE_ASSIGN(auto code, compile(entry));
+      outlines_.add_regex(std::string_view(entry).substr(3), patterns_.size());
+      patterns_.push_back({entry, std::move(code)});
     } else if (entry.find_first_of("*?[") != std::string::npos) {
-      globs_.insert(globs_.end(), {entry, entry + ".*"});
+      outlines_.add_glob(entry, patterns_.size());
+      patterns_.push_back({entry, nullptr});
     } else if (const auto first = entry.find_first_not_of('.'); first != std::string::npos) {
-      components_.insert(entry.substr(first, entry.find_last_not_of('.') + 1 - first));
+      components_.emplace(entry.substr(first, entry.find_last_not_of('.') + 1 - first), entry);
     }
   }
   return {};
 }
 
-bool NameList::empty() const {
-  return !all_ && components_.empty() && globs_.empty() && patterns_.empty();
-}
-
-bool NameList::matches(const std::string& module) const {
-  if (all_) return true;
+std::vector<std::string_view> NameList::matching(const std::string& module) const {
+  std::vector<std::string_view> found;
+  if (names_all()) found.emplace_back("Linear");
   // Some lists name the tensor instead of its module.
   const std::string tensor = module + ".weight";
   const std::string ended = tensor + '.';
   for (std::size_t begin = 0; begin < module.size(); begin = ended.find('.', begin) + 1) {
     for (auto end = ended.find('.', begin); end != std::string::npos;
          end = ended.find('.', end + 1)) {
-      if (components_.contains(std::string_view(ended).substr(begin, end - begin))) return true;
+      auto [at, last] = components_.equal_range(std::string_view(ended).substr(begin, end - begin));
+      for (; at != last; ++at) found.emplace_back(at->second);
     }
   }
-  const auto by_glob = [&](const std::string& glob) {
-    return fnmatch(glob.c_str(), module.c_str(), 0) == 0 ||
-           fnmatch(glob.c_str(), tensor.c_str(), 0) == 0;
-  };
-  const auto by_pattern = [&](const auto& code) { return matches_pattern(code.get(), module); };
-  return std::ranges::any_of(globs_, by_glob) || std::ranges::any_of(patterns_, by_pattern);
+  for (const std::size_t number : outlines_.find(tensor)) {
+    const auto& [entry, code] = patterns_[number];
+    if (code ? matches_pattern(code.get(), module) : matches_glob(entry, tensor))
+      found.emplace_back(entry);
+  }
+  return found;
+}
+
+bool NameList::matches(const std::string& module) const {
+  return !empty() && !matching(module).empty();
+}
+
+void NameList::strike(const std::string& module, Entries& entries) const {
+  for (const std::string_view entry : matching(module)) {
+    if (const auto found = entries.find(entry); found != entries.end()) entries.erase(found);
+  }
 }
 
 }  // namespace kvlane::weights

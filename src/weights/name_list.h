@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstddef>
+#include <functional>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -7,6 +10,7 @@
 #include <vector>
 
 #include "kvlane/result.h"
+#include "weights/outlines.h"
 
 struct pcre2_real_code_8;
 
@@ -17,19 +21,32 @@ namespace kvlane::weights {
 //   a glob for a name or its parent:                    "*.self_attn"
 //   a regular expression, anchored at the start:        "re:.*gate$"
 //   the class of every module:                          "Linear"
+// A name is tried only against the entries that come near it, so a long list costs little more.
 class NameList {
  public:
   Result<> add(const std::vector<std::string>& entries);
 
-  [[nodiscard]] bool empty() const;
-  [[nodiscard]] bool names_all() const { return all_; }
+  [[nodiscard]] bool empty() const { return entries_.empty(); }
+  [[nodiscard]] bool names_all() const { return entries_.contains("Linear"); }
   [[nodiscard]] bool matches(const std::string& module) const;
 
+  using Entries = std::set<std::string, std::less<>>;
+  [[nodiscard]] const Entries& entries() const { return entries_; }
+  // Removes from `entries` those that match.
+  void strike(const std::string& module, Entries& entries) const;
+
  private:
-  bool all_ = false;
-  std::set<std::string, std::less<>> components_;
-  std::vector<std::string> globs_;
-  std::vector<std::shared_ptr<pcre2_real_code_8>> patterns_;
+  struct Pattern {
+    std::string entry;
+    std::shared_ptr<pcre2_real_code_8> code;  // Null for a glob.
+  };
+
+  [[nodiscard]] std::vector<std::string_view> matching(const std::string& module) const;
+
+  Entries entries_;
+  std::multimap<std::string, std::string, std::less<>> components_;  // To their entries.
+  std::vector<Pattern> patterns_;
+  Outlines outlines_;  // Of the patterns, by their numbers.
 };
 
 }  // namespace kvlane::weights

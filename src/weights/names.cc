@@ -53,10 +53,25 @@ constexpr auto kKvSpellings = std::to_array<std::pair<std::string_view, Range>>(
     {"qkv_proj.v_scale", kV},
 });
 
-// Caches, calibration statistics, and the zero points of symmetric schemes.
-constexpr auto kSkippedEndings = std::to_array<std::string_view>(
-    {"rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "_zero_point",
-     "._amax", ".input_scale_ub", ".prob_output_scale", ".prob_scale"});
+constexpr std::string_view kRotary = "skipped, as RoPE is computed from the config";
+constexpr std::string_view kUnused = "skipped, as a shard has no place for such statistics";
+constexpr auto kSkippedEndings = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"rotary_emb.inv_freq", kRotary},
+    {"rotary_emb.cos_cached", kRotary},
+    {"rotary_emb.sin_cached", kRotary},
+    {"._amax", kUnused},
+    {".input_scale_ub", kUnused},
+    {".prob_output_scale", kUnused},
+    {".prob_scale", kUnused},
+});
+
+// Of DistributedDataParallel, torch.compile, activation checkpointing, FSDP and PEFT.
+constexpr auto kWrappers =
+    std::to_array<std::string_view>({".module.", "._orig_mod.", "._checkpoint_wrapped_module.",
+                                     "._fsdp_wrapped_module.", ".base_model.model."});
+
+constexpr auto kAdapterMarks = std::to_array<std::string_view>(
+    {".lora_", ".base_layer.", ".modules_to_save.", ".original_module."});
 
 constexpr auto kSynonyms = std::to_array<std::pair<std::string_view, std::string_view>>({
     {".block_sparse_moe.", ".mlp."},
@@ -85,6 +100,17 @@ std::optional<std::int64_t> take_number(std::string& name, std::string_view mark
 }
 
 }  // namespace
+
+std::string plain_name(std::string name) {
+  name.insert(0, 1, '.');
+  for (const std::string_view wrapper : kWrappers) {
+    for (auto at = name.find(wrapper); at != std::string::npos; at = name.find(wrapper, at))
+      name.erase(at, wrapper.size() - 1);
+  }
+  const bool bare =
+      name.starts_with(".layers.") || name.starts_with(".embed_tokens.") || name == ".norm.weight";
+  return bare ? "model" + name : name.substr(1);
+}
 
 Names::Names(const Model& model, const std::vector<Module>& modules)
     : experts_(model.dims.experts), skipped_layers_{model.dims.layers, model.dims.extra_layers} {
@@ -118,7 +144,7 @@ Names::Names(const Model& model, const std::vector<Module>& modules)
 
 void Names::add_module(const std::string& name, Route route, bool has_bias) {
   const auto add = [&](std::string_view suffix, Slot slot) {
-    route.slot = route.stands_in && slot != Slot::weight ? Slot::skipped : slot;
+    route.slot = slot;
     routes_[canonical(name + std::string(suffix))] = route;
   };
   for (const auto& [suffix, slot] : kSuffixes) add(suffix, slot);
@@ -127,23 +153,42 @@ void Names::add_module(const std::string& name, Route route, bool has_bias) {
   for (const auto& [suffix, slot] : kStackedSuffixes) add(suffix, slot);
 }
 
-Result<Route> Names::find(const Source& source) const {
-  std::string name = source.name();
+std::optional<Route> Names::look_up(std::string name) const {
+  if (name.find('#') != std::string::npos) return std::nullopt;
   const std::optional<std::int64_t> expert = take_number(name, ".experts.");
   const auto found = routes_.find(canonical(name));
-  if (found != routes_.end() && expert.value_or(-1) < experts_ &&
-      source.name().find('#') == std::string::npos) {
-    Route route = found->second;
-    route.experts.first = expert.value_or(0);
-    return route;
+  if (found == routes_.end() || expert.value_or(-1) >= experts_) return std::nullopt;
+  Route route = found->second;
+  route.experts.first = expert.value_or(0);
+  return route;
+}
+
+// The way out for an unknown name, if there is one.
+std::string Names::advise(const std::string& name) const {
+  for (const std::string_view mark : kAdapterMarks) {
+    if (name.find(mark) == std::string::npos) continue;
+    return "; it is of a model with an adapter, which PEFT's merge_and_unload() merges. If the "
+           "weights hold the adapter already, leave its tensors out and strip \".base_layer\"";
   }
+  for (auto dot = name.find('.'); dot < kMaxLabelBytes; dot = name.find('.', dot + 1)) {
+    if (look_up(plain_name(name.substr(dot + 1))))
+      return fmt::format("; if it is this model's, strip {}", quote(name.substr(0, dot + 1)));
+  }
+  return "";
+}
+
+Result<Route> Names::find(const Source& source) const {
+  std::string name = plain_name(source.name());
+  if (const std::optional<Route> route = look_up(name)) return *route;
   const std::int64_t layer = take_number(name, "model.layers.").value_or(-1);
-  if ((layer >= skipped_layers_.first && layer < skipped_layers_.end()) ||
-      std::ranges::any_of(kSkippedEndings, [&](auto ending) { return name.ends_with(ending); })) {
-    return Route{};
+  if (layer >= skipped_layers_.first && layer < skipped_layers_.end())
+    return Route{.reason = "skipped, as a prediction layer after num_hidden_layers"};
+  if (name.ends_with("_zero_point")) return Route{.slot = Slot::zero_point};
+  for (const auto& [ending, reason] : kSkippedEndings) {
+    if (name.ends_with(ending)) return Route{.reason = reason};
   }
-  return fail(ErrorKind::mismatch, "{} is unknown: the model of config.json has no such tensor",
-              source.label());
+  return fail(ErrorKind::mismatch, "{} is unknown: the model of config.json has no such tensor{}",
+              source.label(), advise(source.name()));
 }
 
 }  // namespace kvlane::weights

@@ -29,7 +29,6 @@ Result<Request> Request::parse(const ShardOptions& options) {
                   choose<Granularity>("quantization", options.quantization, kQuantizationNames));
   }
   KVLANE_TRY(within("ignore", request.ignore.add(options.ignore)));
-  request.ignore_entries = options.ignore;
   KVLANE_ASSIGN(request.execution,
                 choose<Execution>("execution", options.execution, kExecutionNames));
   KVLANE_ASSIGN(request.layout, choose<LayoutKind>("layout", options.layout, kLayoutNames));

@@ -4,9 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <string_view>
-#include <vector>
 
 #include "kvlane/weights.h"
 #include "weights/modules.h"
@@ -30,7 +28,6 @@ struct Request {
   bool quantize = false;
   std::optional<Granularity> granularity;  // Unset: the checkpoint's, or else channel.
   NameList ignore;
-  std::vector<std::string> ignore_entries;
   Execution execution = Execution::automatic;
   LayoutKind layout = LayoutKind::automatic;
   std::optional<int> compute_capability;

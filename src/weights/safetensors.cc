@@ -108,6 +108,7 @@ Result<> check_offsets(std::vector<Entry>& entries, std::int64_t data_bytes) {
 Result<Safetensors> parse_header(const std::shared_ptr<const File>& file, std::string_view text) {
   KVLANE_ASSIGN(const Json header, within("its header", parse_object(text)));
   Safetensors result;
+  result.file = file;
   for (const auto& [key, value] : field(header, kMetadataKey).items()) {
     if (value.is_string()) result.metadata.emplace(key, value.get<std::string>());
   }
@@ -121,9 +122,9 @@ Result<Safetensors> parse_header(const std::shared_ptr<const File>& file, std::s
   for (Entry& entry : entries) {
     // No reader takes int32, which so stands for the dtypes that have no DType.
     const auto& [name, bits, dtype] = *entry.type;
-    result.tensors.push_back(Source::in_file(std::move(entry.name), file, data + entry.begin,
-                                             dtype.value_or(DType::int32), entry.shape,
-                                             std::string(dtype ? "" : name)));
+    result.tensors.push_back(Source::in_file(
+        std::move(entry.name), file, data + entry.begin, dtype.value_or(DType::int32), entry.shape,
+        dtype ? Foreign{} : Foreign{name, entry.end - entry.begin}));
   }
   return result;
 }
@@ -163,8 +164,9 @@ Result<Safetensors> Safetensors::open(const Path& path) {
   }
   KVLANE_ASSIGN(const std::string text, file->read_text(kLengthBytes, header_bytes));
   auto parsed = parse_header(file, text);
-  if (parsed) return parsed;
-  return fail(ErrorKind::corrupt, "{}: {}", file->label(), parsed.error().message);
+  if (!parsed) return fail(ErrorKind::corrupt, "{}: {}", file->label(), parsed.error().message);
+  file->await_next_tick();
+  return parsed;
 }
 
 Result<> write_safetensors(const Path& path, const std::map<std::string, TensorView>& tensors,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,7 @@ struct Safetensors {
   // Reads and checks the header only.
   static Result<Safetensors> open(const Path& path);
 
+  std::shared_ptr<const File> file;
   std::vector<Source> tensors;  // In the order of their bytes.
   Metadata metadata;
 };

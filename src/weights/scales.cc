@@ -11,16 +11,6 @@ namespace {
 // Half of float32's range, so that a scale may be doubled.
 constexpr float kMostScale = std::numeric_limits<float>::max() / 2;
 
-Result<std::vector<float>> read_at_least(const Source& source, float least) {
-  KVLANE_ASSIGN(std::vector<float> values, source.read_floats());
-  for (const float value : values) {
-    if (value >= least && value <= kMostScale) continue;
-    return fail(ErrorKind::corrupt, "{} holds {}; a scale must be positive and finite",
-                source.label(), value);
-  }
-  return values;
-}
-
 }  // namespace
 
 Granularity granularity_of(const Shape& shape, std::int64_t rows) {
@@ -45,12 +35,19 @@ Result<Scales> Scales::read(const Source& source, const Scheme& scheme, std::int
                 format_shape(grid));
   }
   // Other tools give an all-zero block the scale 0.
-  KVLANE_ASSIGN(scales.values, read_at_least(source, 0));
+  KVLANE_ASSIGN(scales.values, source.read_floats());
+  for (const float value : scales.values) KVLANE_TRY(check_scale(source, value, /*or_zero=*/true));
   return scales;
 }
 
-Result<std::vector<float>> read_divisors(const Source& source) {
-  return read_at_least(source, std::numeric_limits<float>::min());
+bool is_divisor(float scale) {
+  return scale >= std::numeric_limits<float>::min() && scale <= kMostScale;
+}
+
+Result<> check_scale(const Source& source, float value, bool or_zero) {
+  if (is_divisor(value) || (or_zero && value >= 0 && value <= kMostScale)) return {};
+  return fail(ErrorKind::corrupt, "{} holds {}; a scale must be positive and finite",
+              source.label(), value);
 }
 
 }  // namespace kvlane::weights

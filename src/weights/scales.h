@@ -30,7 +30,9 @@ struct Scales {
 // What a scale of that shape looks like, for a matrix of `rows` rows.
 Granularity granularity_of(const Shape& shape, std::int64_t rows);
 
-// Input and KV scales, which are divided by.
-Result<std::vector<float>> read_divisors(const Source& source);
+// Input and KV scales are divided by. One that was never calibrated is 0, and can't be.
+bool is_divisor(float scale);
+// Fails for a value that is neither that nor, with `or_zero`, next to 0.
+Result<> check_scale(const Source& source, float value, bool or_zero);
 
 }  // namespace kvlane::weights

@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "weights/checkpoint.h"
+#include "weights/config.h"
 #include "weights/loader.h"
 #include "weights/shard_file.h"
 #include "weights/shard_state.h"
@@ -53,16 +53,16 @@ Result<Shard> load_shard(const std::filesystem::path& path, const ShardOptions& 
     return ShardState::wrap(std::move(state));
   }
   KVLANE_ASSIGN(const auto config, weights::Config::read(path));
-  KVLANE_ASSIGN(const auto tensors, weights::open_checkpoint(path));
-  KVLANE_ASSIGN(auto blueprint, config.plan(request, tensors));
+  KVLANE_ASSIGN(const auto checkpoint, weights::Checkpoint::open(path));
+  KVLANE_ASSIGN(auto blueprint, config.plan(request, checkpoint.tensors));
   const weights::Owed owed = weights::everything(blueprint);
   const auto origin = weights::Origin::own_checkpoint;
-  KVLANE_ASSIGN(const auto order, weights::Intake(blueprint, owed).rehearse(tensors, origin, path));
+  KVLANE_TRY(weights::Intake(blueprint, owed).rehearse(checkpoint, origin));
 
   KVLANE_ASSIGN(auto state, ShardState::create(std::move(blueprint), options));
   weights::Loader loader(state->blueprint, state->storage, owed, state->threads, options.progress);
-  KVLANE_TRY(loader.take_all(order, origin));
-  KVLANE_TRY(loader.finish());
+  KVLANE_TRY(loader.take_all(checkpoint, origin));
+  KVLANE_TRY(loader.finish(/*first_load=*/true));
   state->health = Health::whole;
   state->version = options.version.value_or("");
   return ShardState::wrap(std::move(state));
@@ -71,7 +71,7 @@ Result<Shard> load_shard(const std::filesystem::path& path, const ShardOptions& 
 Result<Shard> create_shard(const std::filesystem::path& folder, const ShardOptions& options) {
   KVLANE_ASSIGN(const auto request, weights::Request::parse(options));
   KVLANE_ASSIGN(const auto config, weights::Config::read(folder));
-  KVLANE_ASSIGN(auto blueprint, config.plan(request, {}));
+  KVLANE_ASSIGN(auto blueprint, config.plan_empty(request));
   KVLANE_ASSIGN(auto state, ShardState::create(std::move(blueprint), options));
   state->owed = weights::everything(state->blueprint);
   return ShardState::wrap(std::move(state));

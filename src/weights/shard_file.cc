@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/float_format.h"
+#include "core/log.h"
 #include "core/text.h"
 #include "weights/checkpoint.h"
 #include "weights/choice.h"
@@ -172,6 +173,19 @@ Result<> check_tensors(const Blueprint& blueprint, Tensors unclaimed) {
   return fail(ErrorKind::corrupt, "{} is unknown", quote(unclaimed.begin()->first));
 }
 
+// A shard that was made for a weight-only path has 0 for the input scales that it was never given.
+Result<> check_input_scales(const Blueprint& blueprint, const Tensors& tensors) {
+  for (const ShardModule& module : blueprint.modules) {
+    if (!blueprint.needs_input_scale(module)) continue;
+    const Source& scales = *tensors.at(blueprint.tensors[*module.input_scale].name);
+    KVLANE_ASSIGN(const std::vector<float> values, scales.read_floats());
+    if (std::ranges::min(values) > 0) continue;
+    return fail(ErrorKind::mismatch, "{} lacks a valid scale, so execution must be weight_only",
+                scales.label());
+  }
+  return {};
+}
+
 // Renaming onto a device would replace the device, and a checkpoint may be its owner's only copy.
 Result<> check_replaceable(const Path& path) {
   const bool hides_index =
@@ -192,6 +206,11 @@ Result<> check_replaceable(const Path& path) {
 
 Result<> write_shard_file(const Path& path, const ShardState& shard) {
   KVLANE_TRY(within(printable(path.native()), check_replaceable(path)));
+  if (path.filename() == "model.safetensors") {
+    log(LogLevel::warning,
+        "{}: other programs take a file of this name for a checkpoint, which a shard file is not",
+        printable(path.native()));
+  }
   const Blueprint& blueprint = shard.blueprint;
   Json schemes = Json::object();
   Json block_sizes = Json::object();
@@ -227,6 +246,7 @@ Result<std::shared_ptr<ShardState>> read_shard_file(const Path& path, const Shar
   KVLANE_ASSIGN(Blueprint blueprint,
                 within(label, read_blueprint(metadata, tensors, options, std::move(request))));
   KVLANE_TRY(within(label, check_tensors(blueprint, tensors)));
+  KVLANE_TRY(check_input_scales(blueprint, tensors));
   KVLANE_ASSIGN(const std::string version, get_text(metadata, "weights_version", ""));
 
   KVLANE_ASSIGN(auto shard, ShardState::create(std::move(blueprint), options));
@@ -247,6 +267,7 @@ Result<std::shared_ptr<ShardState>> read_shard_file(const Path& path, const Shar
       return fail(ErrorKind::cancelled, "the load was cancelled");
     }
   }
+  KVLANE_TRY(file.file->check_unchanged());
   shard->health = Health::whole;
   shard->version = options.version.value_or(version);
   return shard;

@@ -1,5 +1,6 @@
 #include "weights/source.h"
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -30,17 +31,18 @@ Result<Source> Source::in_memory(std::string name, const TensorView& tensor) {
   KVLANE_ASSIGN(source.gpu_, within(source.label(), Gpu::open(view.device)));
   if (source.gpu_ != nullptr) KVLANE_TRY(within(source.label(), source.gpu_->check_holds(view)));
   source.dtype_ = view.dtype;
+  source.extent_ = view.extent();
   source.axes_ = std::move(view.axes);
   source.memory_ = view.data;
   return source;
 }
 
 Source Source::in_file(std::string name, std::shared_ptr<const File> file, std::int64_t offset,
-                       DType dtype, const Shape& shape, std::string foreign_dtype) {
+                       DType dtype, const Shape& shape, Foreign foreign) {
   Source source;
   source.name_ = std::move(name);
   source.dtype_ = dtype;
-  source.foreign_dtype_ = std::move(foreign_dtype);
+  source.foreign_ = foreign;
   source.offset_ = offset;
   source.file_ = std::move(file);
   source.make_dense(shape);
@@ -58,7 +60,7 @@ std::string Source::label() const {
 }
 
 std::string_view Source::dtype_name() const {
-  return foreign_dtype_.empty() ? kvlane::name(dtype_) : foreign_dtype_;
+  return foreign_.dtype.empty() ? kvlane::name(dtype_) : foreign_.dtype;
 }
 
 Shape Source::shape() const {
@@ -68,6 +70,16 @@ Shape Source::shape() const {
 }
 
 std::int64_t Source::bytes() const { return count_elements(shape()) * element_bytes(dtype_); }
+
+bool Source::overlaps(const Extent& memory) const {
+  return extent_.begin < memory.end && memory.begin < extent_.end;
+}
+
+Source Source::renamed(std::string name) const {
+  Source other = *this;
+  other.name_ = std::move(name);
+  return other;
+}
 
 Source Source::narrow(std::size_t axis, Range range) const {
   KVLANE_ASSERT(range.count == 0 || (range.first >= 0 && range.end() <= length(axis)));
@@ -177,6 +189,14 @@ Result<std::vector<float>> Source::read_floats() const {
   }
   convert(raw.data(), dtype_, values.data(), DType::float32, std::ssize(values));
   return values;
+}
+
+Result<bool> Source::is_zero() const {
+  const bool foreign = !foreign_.dtype.empty();
+  std::vector<std::byte> raw(foreign ? foreign_.bytes : bytes());
+  KVLANE_TRY(foreign ? file_->read(offset_, raw) : read(raw.data()));
+  if (float_format(dtype_)) return amax(raw.data(), dtype_, count_elements(shape())) == 0;
+  return std::ranges::count(raw, std::byte{0}) == std::ssize(raw);
 }
 
 }  // namespace kvlane::weights

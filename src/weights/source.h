@@ -33,13 +33,19 @@ struct Range {
   std::int64_t count = 0;
 };
 
+// Of a tensor in a file, whose dtype DType has no word for.
+struct Foreign {
+  std::string_view dtype{};
+  std::int64_t bytes = 0;
+};
+
 // Narrowing one reads nothing, so only the slice that is wanted is ever copied.
 class Source {
  public:
   static Result<Source> in_memory(std::string name, const TensorView& tensor);
-  // Dense. `foreign_dtype` names the file's dtype if DType has no word for it.
+  // Dense.
   static Source in_file(std::string name, std::shared_ptr<const File> file, std::int64_t offset,
-                        DType dtype, const Shape& shape, std::string foreign_dtype = {});
+                        DType dtype, const Shape& shape, Foreign foreign = {});
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] std::string label() const;  // The file, if any, and the name.
@@ -50,7 +56,9 @@ class Source {
   [[nodiscard]] std::int64_t bytes() const;
   [[nodiscard]] Gpu* gpu() const { return gpu_; }  // That holds it, if any.
   [[nodiscard]] Walk walk() const;                 // Of one in memory.
+  [[nodiscard]] bool overlaps(const Extent& memory) const;
 
+  [[nodiscard]] Source renamed(std::string name) const;
   [[nodiscard]] Source narrow(std::size_t axis, Range range) const;
   [[nodiscard]] Source select(std::int64_t index) const;  // Along the first axis, which it loses.
   [[nodiscard]] Source flattened() const;                 // Of a dense one.
@@ -63,6 +71,7 @@ class Source {
   Result<> read_in_parallel(std::byte* dense, int threads, const Check& check = {}) const;
   // For scales. It takes uint8 as e8m0.
   Result<std::vector<float>> read_floats() const;
+  Result<bool> is_zero() const;  // Throughout, in any dtype.
 
  private:
   void make_dense(const Shape& shape);
@@ -70,11 +79,12 @@ class Source {
 
   std::string name_;
   DType dtype_ = DType::uint8;
-  std::string foreign_dtype_;
+  Foreign foreign_;
   std::vector<Axis> axes_;
   std::int64_t offset_ = 0;  // From the file's start, or from `memory_`.
   std::shared_ptr<const File> file_;
   std::byte* memory_ = nullptr;
+  Extent extent_{};  // Of the caller's memory.
   Gpu* gpu_ = nullptr;
   std::shared_ptr<HostBuffer> kept_;
 };

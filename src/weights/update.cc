@@ -4,7 +4,7 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "device/gpu.h"
-#include "weights/checkpoint.h"
+#include "weights/config.h"
 #include "weights/loader.h"
 #include "weights/shard_state.h"
 
@@ -33,7 +33,7 @@ struct UpdateState {
   }
 
   Result<> commit() {
-    Result<> finished = loader->finish();
+    Result<> finished = loader->finish(fills_shard);
     const std::unique_lock lock(shard->mutex);
     if (!finished) {
       if (shard->health == Health::damaged) {
@@ -68,6 +68,7 @@ struct UpdateState {
 
   std::shared_ptr<ShardState> shard;
   std::string version;
+  bool fills_shard = false;  // It was empty.
   std::recursive_mutex mutex;
   bool in_call = false;
   bool abort_asked = false;
@@ -98,6 +99,7 @@ Result<Update> Shard::update(std::string version, Progress progress, const After
                          [&self = *update, progress = std::move(progress)](auto... event) {
                            return (!progress || progress(event...)) && !self.abort_asked;
                          });
+  update->fills_shard = state_->health == weights::Health::empty;
   state_->updating = true;
   return Update(std::move(update));
 }
@@ -113,9 +115,10 @@ Result<> Update::push(std::string_view name, const TensorView& tensor, const Aft
 Result<> Update::load(const std::filesystem::path& folder) {
   return state_->run([&]() -> Result<> {
     const auto origin = weights::Origin::checkpoint;
-    KVLANE_ASSIGN(const auto tensors, weights::open_checkpoint(folder));
-    KVLANE_ASSIGN(const auto order, state_->loader->intake().rehearse(tensors, origin, folder));
-    return state_->loader->take_all(order, origin);
+    KVLANE_ASSIGN(auto checkpoint, weights::Checkpoint::open(folder));
+    KVLANE_TRY(weights::reconcile(state_->shard->blueprint, checkpoint));
+    KVLANE_TRY(state_->loader->intake().rehearse(checkpoint, origin));
+    return state_->loader->take_all(checkpoint, origin);
   });
 }
 

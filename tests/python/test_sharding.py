@@ -7,7 +7,6 @@ import kvlane
 from checkpoints import (
     BF16,
     FAMILIES,
-    FP8,
     LAYER,
     fuse_on_disk,
     make_config,
@@ -175,29 +174,6 @@ def test_experts_stacked_in_one_tensor_are_never_read_transposed(tmp_path, granu
         each = [stacked.pop(f"{LAYER}mlp.experts.{e}.{part}.weight") for e in range(4)]
         stacked[f"{LAYER}mlp.experts.{part}"] = np.stack(each)
     check_every_rank(write_folder(tmp_path, config, stacked), config, tensors, granularity)
-
-
-def test_a_tied_head_is_the_embedding_whichever_the_files_hold(tmp_path):
-    config = make_config("qwen2", num_hidden_layers=1)
-    tensors = make_weights(config)
-    expected = expected_shard(config, tensors, 1, 2)
-    embedding = tensors.pop("model.embed_tokens.weight")
-    head, other = {"lm_head.weight": embedding}, {"lm_head.weight": -embedding}
-    own = {"model.embed_tokens.weight": embedding}
-    for on_disk in (tensors | head, other | tensors | own, own | other | tensors):
-        write_folder(tmp_path, config, on_disk)
-        assert_holds(kvlane.load_shard(tmp_path, tp_rank=1, tp_size=2), expected)
-        shard = kvlane.create_shard(tmp_path, tp_rank=1, tp_size=2)
-        with shard.update("") as update:
-            for name, tensor in on_disk.items():
-                update.push(name, tensor)
-        assert_holds(shard, expected)
-    write_folder(tmp_path, config, {"lm_head.weight": embedding.astype(FP8)} | own | tensors)
-    assert_holds(kvlane.load_shard(tmp_path, tp_rank=1, tp_size=2), expected)
-    with refused("mismatch", "has shape [3, 256]"):
-        kvlane.load_shard(
-            write_folder(tmp_path, config, own | tensors | {"lm_head.weight": embedding[:3]})
-        )
 
 
 def test_the_prediction_layer_and_rotary_caches_are_skipped(tmp_path):

@@ -119,7 +119,7 @@ def load_shard(
 def create_shard(
     folder: Path, *, allocate: Allocate | None = None, **options: "Unpack[Options]"
 ) -> Shard:
-    """Makes a shard from the folder's config.json alone, for an update to fill."""
+    """Makes a shard for an update to fill. Of the folder, it needs only config.json."""
     path = to_path("folder", folder)
     return Shard(_core.create_shard(path, _checked(options), _sharing(allocate), None))
 
