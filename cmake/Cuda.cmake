@@ -17,9 +17,10 @@ elseif(KVLANE_CUDA AND NOT KVLANE_CUDA STREQUAL "AUTO")
                       "nvcc on the PATH, or set CUDAToolkit_ROOT")
 endif()
 
-# kvlane_fatbin(<output> <source>): machine code for each architecture that the toolkit knows, and
-# PTX of the last for later ones.
-function(kvlane_fatbin output source)
+# kvlane_fatbin(<name> <source>): makes <name>.cc, whose array <name> holds machine code for each
+# architecture that the toolkit knows, and PTX of the last for later ones.
+function(kvlane_fatbin name source)
+  set(output ${CMAKE_CURRENT_BINARY_DIR}/${name}.fatbin)
   execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code OUTPUT_VARIABLE known)
   foreach(architecture 80 89 90 100)
     if(known MATCHES "sm_${architecture}\n")
@@ -40,4 +41,6 @@ function(kvlane_fatbin output source)
             ${flags} -gencode=arch=${last},code=${last} ${expected}
             -I${PROJECT_SOURCE_DIR} -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_SOURCE_DIR}/include
             -MD -MF ${output}.d -o ${output} ${source})
+  add_custom_command(OUTPUT ${name}.cc DEPENDS ${output} VERBATIM
+    COMMAND ${CUDAToolkit_BIN_DIR}/bin2c --type longlong --name ${name} ${output} > ${name}.cc)
 endfunction()

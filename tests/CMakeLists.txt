@@ -9,7 +9,7 @@ target_link_libraries(kvlane_test_support PUBLIC kvlane_cache kvlane_flags GTest
 
 # kvlane_test(<part> <files in its folder>): one program for each part, with the part as its label.
 function(kvlane_test part)
-  list(TRANSFORM ARGN PREPEND ${part}/ OUTPUT_VARIABLE sources)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/tests/${part}/ OUTPUT_VARIABLE sources)
   add_executable(${part}_test ${sources})
   target_link_libraries(${part}_test PRIVATE
     $<IF:$<TARGET_EXISTS:kvlane_${part}>,kvlane_${part},kvlane_agent> kvlane_test_support)
@@ -34,9 +34,7 @@ endif()
 kvlane_test(protocol node_test.cc room_test.cc streaming_test.cc wire_test.cc)
 kvlane_test(agent agent_test.cc control_channel_test.cc fork_test.cc link_format_test.cc
                   scenarios_test.cc)
-kvlane_test(device agent_test.cc blocks_test.cc kernels_test.cc late_gpu.cc rig.cc weights_test.cc)
-target_link_libraries(device_test PRIVATE kvlane_agent kvlane_weights ${CMAKE_DL_LIBS})
-set_source_files_properties(device/late_gpu.cc PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off")
+add_subdirectory(device)
 kvlane_test(faults link_test.cc peer.cc process_test.cc)
 add_executable(fault_peer faults/peer_main.cc)
 target_link_libraries(fault_peer PRIVATE kvlane_agent kvlane_flags)

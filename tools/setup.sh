@@ -141,3 +141,13 @@ need_overlay() {
   "$1/bin/python" -c '' 2>/dev/null || "$2/bin/python" -m venv --clear --without-pip "$1"
   "$2/bin/python" -c "$where" >"$("$1/bin/python" -c "$where")/base.pth"
 }
+
+# The machine's own if it has one. Without any, the tests of the CUDA path would be left out.
+need_cuda_toolkit() {
+  [[ ${KVLANE_CUDA:-} == OFF || -v CUDAToolkit_ROOT || -x /usr/local/cuda/bin/nvcc ]] && return
+  command -v nvcc >/dev/null && return
+  need_venv "$cache/cuda" tools/requirements-cuda.txt
+  CUDAToolkit_ROOT=$(echo "$cache"/cuda/lib/python*/site-packages/nvidia/cu13)
+  export CUDAToolkit_ROOT
+  ln -sf libcudart.so.13 "$CUDAToolkit_ROOT/lib/libcudart.so"  # CMake looks for it.
+}

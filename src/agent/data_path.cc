@@ -36,8 +36,8 @@ void DataPath::stop() {
 }
 
 void DataPath::run() {
-  if (const auto adopted = device_ ? cache_.gpu->adopt_thread() : Result<>(); !adopted)
-    log(LogLevel::warning, "{}", adopted.error().message);
+  const auto visit = Gpu::visit(cache_.gpu);
+  if (!visit) log(LogLevel::warning, "{}", visit.error().message);
   std::vector<Command> commands;
   while (!stopping_) {
     {

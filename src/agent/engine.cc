@@ -75,6 +75,8 @@ Result<std::shared_ptr<Engine>> Engine::create(const std::shared_ptr<const Local
   KVLANE_ASSIGN(config.address, advertised_address(control->bound(), options.advertise));
   settings.transport.loopback_only = control->bound().loopback;
   settings.transport.host = Address::parse(config.address).value_or(Address()).host;
+  // A library finds the GPU, ranks the cards and registers the cache by the current context.
+  KVLANE_ASSIGN(const auto visit, Gpu::visit(cache->gpu));
   KVLANE_ASSIGN(auto transport, make_transport(settings.transport));
   config.transports = transport->libraries();
   config.locality = transport->locality();
@@ -95,7 +97,7 @@ Result<> Engine::start(std::unique_ptr<ControlChannel> control,
   data_ = std::make_unique<DataPath>(*cache_, std::move(transport), metrics_,
                                      [this](const auto& event) { step(event); });
   KVLANE_TRY(data_->start());
-  if (cache_->gpu != nullptr) KVLANE_TRY(fences_.start());
+  if (cache_->gpu != nullptr) KVLANE_TRY(fences_.start(*cache_->gpu));
 
   ControlChannel::Events events;
   events.on_accept = [this](std::string address) {
@@ -209,9 +211,9 @@ void Engine::end(protocol::End end) {
   request->progressed.notify_all();
 }
 
-Result<SharedEvent> Engine::mark(const After& after) {
+Result<SharedEvent> Engine::mark(const After& after, std::optional<protocol::Serial> offer) {
   KVLANE_TRY(check_process());
-  return Gpu::mark(cache_->gpu, after);
+  return marker_.mark(cache_->gpu, after, offer);
 }
 
 void Engine::await(protocol::Serial serial, SharedEvent fence,
@@ -268,7 +270,7 @@ Result<Handle> Engine::offer(protocol::OfferSpec spec, const After& after) {
 }
 
 Result<> Engine::mark_ready(protocol::Serial serial, const Readiness& ready) {
-  KVLANE_ASSIGN(const SharedEvent fence, mark(ready.after));
+  KVLANE_ASSIGN(const SharedEvent fence, mark(ready.after, serial));
   const auto apply = [serial, ready](Node& node, Time now) {
     std::ignore = node.mark_ready(now, serial, ready.layer, ready.num_tokens);
   };
@@ -329,6 +331,7 @@ void Engine::close() {
     fences_.stop();
     data_->stop();
     control_->stop();
+    const auto visit = Gpu::visit(cache_->gpu);
     // A closed node asks for nothing more, so these can go, outside the lock.
     std::unique_lock lock(mutex_);
     const auto data = std::move(data_);

@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -19,6 +20,7 @@
 #include "agent/request_state.h"
 #include "agent/trust.h"
 #include "core/log.h"
+#include "device/after.h"
 #include "kvlane/agent.h"
 #include "protocol/node.h"
 
@@ -60,7 +62,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
                         const SharedEvent& gate,
                         const std::function<Result<>(RequestState&, protocol::Time)>& begin);
   // Null for a cache in host memory.
-  Result<SharedEvent> mark(const After& after);
+  Result<SharedEvent> mark(const After& after, std::optional<protocol::Serial> offer = {});
   // Runs `event` once the fence has passed. Needs the lock.
   void await(protocol::Serial serial, SharedEvent fence,
              std::function<void(protocol::Node&, protocol::Time)> event);
@@ -74,6 +76,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::string address_;
   Trust trust_;
   Metrics metrics_;
+  Marker marker_;
   Fences fences_;
   std::once_flag closed_;
   pid_t process_ = getpid();

@@ -10,8 +10,8 @@
 
 namespace kvlane {
 
-Result<> Fences::start() {
-  KVLANE_ASSIGN(thread_, start_thread("kvlane-fences", [this] { run(); }));
+Result<> Fences::start(Gpu& gpu) {
+  KVLANE_ASSIGN(thread_, start_thread("kvlane-fences", [this, &gpu] { run(gpu); }));
   return {};
 }
 
@@ -39,7 +39,8 @@ void Fences::stop() {
 }
 
 // CUDA could call back instead, but only by stalling the caller's stream meanwhile.
-void Fences::run() {
+void Fences::run(Gpu& gpu) {
+  const auto visit = Gpu::visit(&gpu);  // If it fails, so does each query, which says why.
   constexpr std::chrono::microseconds kLongestPause(160);
   std::chrono::microseconds pause(0);
   while (true) {

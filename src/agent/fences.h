@@ -21,7 +21,7 @@ class Fences {
  public:
   using Passed = std::function<void(const Result<>&)>;
 
-  Result<> start();
+  Result<> start(Gpu& gpu);
   // Those of one request pass in the order in which they were added.
   void add(protocol::Serial request, SharedEvent event, Passed passed);
   void drop(protocol::Serial request);
@@ -33,7 +33,7 @@ class Fences {
     Passed passed;
   };
 
-  void run();
+  void run(Gpu& gpu);
   // Returns whether any has passed.
   bool poll();
 

@@ -12,7 +12,7 @@
 #include "core/error.h"
 #include "core/thread_pool.h"
 #include "core/view.h"
-#include "device/gpu.h"
+#include "device/after.h"
 #include "kernels/copy.h"
 
 namespace kvlane {
@@ -200,7 +200,7 @@ class BlockCopy {
     if (!entries_.empty() &&
         (entries_[0].src.device != Device{} || entries_[0].dst.device != Device{}))
       return copy_on_gpu(src_, dst_, bytes_, after, threads);
-    if (!entries_.empty()) KVLANE_TRY(Gpu::mark(nullptr, after));
+    if (!entries_.empty()) KVLANE_TRY(wait_for(nullptr, after));
     const Stores stores = stores_for(bytes_);
     parallel_for((bytes_ + kTaskBytes - 1) / kTaskBytes, threads, [&](std::int64_t task) {
       const std::int64_t offset = task * kTaskBytes;

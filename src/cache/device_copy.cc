@@ -1,7 +1,5 @@
 #include "cache/device_copy.h"
 
-#include <algorithm>
-
 #include "core/error.h"
 #include "device/work.h"
 
@@ -11,8 +9,10 @@ namespace {
 // Null for the host.
 Result<Gpu*> gpu_of(const CopySide& side) {
   KVLANE_ASSIGN(Gpu* const gpu, Gpu::open(side.arrays.front().device));
-  for (std::size_t i = 0; gpu != nullptr && i < side.arrays.size(); ++i) {
-    KVLANE_TRY(gpu->check_holds(side.arrays[i]));
+  if (gpu == nullptr) return gpu;
+  KVLANE_ASSIGN(const bool held, gpu->holds_all(Memory::device, side.arrays));
+  for (std::size_t i = 0; i < side.arrays.size(); ++i) {
+    if (!held) KVLANE_TRY(gpu->check_holds(side.arrays[i]));
     KVLANE_TRY(check_block_bytes(side.walks[i].tile.bytes));
   }
   return gpu;
@@ -28,6 +28,10 @@ Result<> check_block_bytes(std::int64_t bytes) {
 
 Result<> copy_on_gpu(const CopySide& src, const CopySide& dst, std::int64_t bytes,
                      const After& after, int threads) {
+  const Device first = dst.arrays.front().device;
+  KVLANE_ASSIGN(Gpu* const runner,
+                Gpu::open(first != Device{} ? first : src.arrays.front().device));
+  KVLANE_ASSIGN(const auto visit, Gpu::visit(runner));
   KVLANE_ASSIGN(Gpu* const from, within("source", gpu_of(src)));
   KVLANE_ASSIGN(Gpu* const to, within("destination", gpu_of(dst)));
   if (from != nullptr && to != nullptr && from != to) {
@@ -36,16 +40,13 @@ Result<> copy_on_gpu(const CopySide& src, const CopySide& dst, std::int64_t byte
                 "from one agent to another",
                 name(from->device()), name(to->device()));
   }
-  Gpu& gpu = to != nullptr ? *to : *from;
+  Gpu& gpu = *runner;
   KVLANE_ASSIGN(const auto stream, gpu.borrow_stream(after.stream));
   if (after.event != nullptr) KVLANE_TRY(stream->wait_for(after.event));
 
   const bool crosses_pcie = from != to;
   const CopySide& host = to == nullptr ? dst : src;
-  const auto pinned = [&](const View& view) {
-    return gpu.holds(Memory::pinned, view.extent()).value_or(false);
-  };
-  if (crosses_pcie && !std::ranges::all_of(host.arrays, pinned)) {
+  if (crosses_pcie && !gpu.holds_all(Memory::pinned, host.arrays).value_or(false)) {
     return copy_through_staging(gpu, *stream,
                                 to == nullptr ? Direction::gather : Direction::scatter,
                                 (to == nullptr ? src : dst).walks, host.walks, bytes, threads);

@@ -1,11 +1,8 @@
-kvlane_part(device SOURCES gpu.cc work.cc USES kernels memory)
+kvlane_part(device SOURCES after.cc gpu.cc work.cc USES kernels memory)
 
 if(KVLANE_HAS_CUDA)
-  set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
-  kvlane_fatbin(${fatbin} ${PROJECT_SOURCE_DIR}/kernels/cuda/entries.cu)
-  add_custom_command(OUTPUT fatbin.cc DEPENDS ${fatbin} VERBATIM
-    COMMAND ${CUDAToolkit_BIN_DIR}/bin2c --type longlong --name kvlane_fatbin ${fatbin} > fatbin.cc)
-  target_sources(kvlane_device PRIVATE cuda.cc driver.cc fatbin.cc)
+  kvlane_fatbin(kvlane_fatbin ${PROJECT_SOURCE_DIR}/kernels/cuda/entries.cu)
+  target_sources(kvlane_device PRIVATE cuda.cc driver.cc kvlane_fatbin.cc)
   target_include_directories(kvlane_device SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(kvlane_device PRIVATE ${CMAKE_DL_LIBS})
   # So that CI, which has a toolkit, compiles and lints it too.

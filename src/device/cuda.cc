@@ -1,7 +1,8 @@
 #include "device/cuda.h"
 
+#include <algorithm>
 #include <array>
-#include <optional>
+#include <tuple>
 #include <utility>
 
 #include "core/log.h"
@@ -13,21 +14,48 @@ extern "C" unsigned long long kvlane_fatbin[];
 namespace kvlane {
 namespace {
 
+// The context that a Visit has made current in this thread.
+thread_local CUcontext visited = nullptr;
+
+// Within a visit to the same context, it calls the driver for nothing.
+class CudaVisit final : public Visit {
+ public:
+  CudaVisit() = default;
+  CudaVisit(const CudaVisit&) = delete;
+  CudaVisit& operator=(const CudaVisit&) = delete;
+  // These two fail only once the driver has shut down, when there is nothing left to restore.
+  ~CudaVisit() override {
+    CUcontext popped = nullptr;
+    if (relaxed_) std::ignore = KVLANE_CUDA(cuThreadExchangeStreamCaptureMode, &mode_);
+    if (pushed_) std::ignore = KVLANE_CUDA(cuCtxPopCurrent, &popped);
+    visited = outer_;
+  }
+
+  Result<> begin(CUcontext context) {
+    if (visited == context) return {};
+    KVLANE_TRY(KVLANE_CUDA(cuCtxPushCurrent, context));
+    pushed_ = true;
+    KVLANE_TRY(KVLANE_CUDA(cuThreadExchangeStreamCaptureMode, &mode_));
+    relaxed_ = true;
+    visited = context;
+    return {};
+  }
+
+ private:
+  CUcontext outer_ = visited;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  bool pushed_ = false;
+  bool relaxed_ = false;
+};
+
 // What all of one GPU's objects share. It is the primary context, and so PyTorch's too.
 struct Context {
-  // Runs `calls` with the context current. Another thread's graph capture would otherwise be
-  // spoiled by an allocation or a query here.
+  // Runs `calls` within a visit.
   template <class Calls>
   auto enter(Calls calls) const -> decltype(calls()) {
-    KVLANE_TRY(KVLANE_CUDA(cuCtxPushCurrent, handle));
-    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    const Result<> relaxed = KVLANE_CUDA(cuThreadExchangeStreamCaptureMode, &mode);
-    auto result = relaxed ? calls() : relaxed.error();
-    const Result<> restored =
-        relaxed ? KVLANE_CUDA(cuThreadExchangeStreamCaptureMode, &mode) : relaxed;
-    CUcontext popped = nullptr;
-    KVLANE_TRY(KVLANE_CUDA(cuCtxPopCurrent, &popped));
-    return restored ? std::move(result) : restored.error();
+    CudaVisit visit;
+    KVLANE_TRY(visit.begin(handle));
+    return calls();
   }
 
   // For destructors, which have nobody to tell.
@@ -43,13 +71,40 @@ struct Context {
 
 CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
 
+// Where the mapped memory of that kind that begins at or before `at` ends; `at` if there is none.
+// An allocation's range may be a reservation that is only partly mapped, as with PyTorch's
+// expandable segments, and its mapping may hold other allocations too.
+Result<CUdeviceptr> end_of_mapped(Memory memory, int index, CUdeviceptr at) {
+  std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                   CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                   CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+                   CU_POINTER_ATTRIBUTE_MAPPING_SIZE};
+  unsigned type = 0;
+  int ordinal = -1;
+  CUdeviceptr seen = 0;
+  CUdeviceptr range = 0;
+  std::size_t range_bytes = 0;
+  CUdeviceptr mapping = 0;
+  std::size_t mapping_bytes = 0;
+  std::array<void*, asked.size()> answers{&type,        &ordinal, &seen,         &range,
+                                          &range_bytes, &mapping, &mapping_bytes};
+  KVLANE_TRY(KVLANE_CUDA(cuPointerGetAttributes, asked.size(), asked.data(), answers.data(), at));
+  const bool fits = memory == Memory::pinned ? type == CU_MEMORYTYPE_HOST
+                                             : type == CU_MEMORYTYPE_DEVICE && ordinal == index;
+  if (!fits || seen != at) return at;
+  // cuda.h doesn't say that pinned memory has a mapping.
+  if (memory == Memory::pinned && mapping_bytes == 0) return range + range_bytes;
+  return std::min(range + range_bytes, mapping + mapping_bytes);
+}
+
 class CudaEvent final : public Event {
  public:
-  CudaEvent(const Context& context, CUevent event) : context_(context), event_(event) {}
+  CudaEvent(const Context& context, CUevent event, bool owned)
+      : context_(context), event_(event), owned_(owned) {}
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
   ~CudaEvent() override {
-    context_.clean_up([&] { return KVLANE_CUDA(cuEventDestroy, event_); });
+    if (owned_) context_.clean_up([&] { return KVLANE_CUDA(cuEventDestroy, event_); });
   }
 
   Result<bool> done() override {
@@ -68,6 +123,7 @@ class CudaEvent final : public Event {
  private:
   const Context& context_;
   CUevent event_;
+  bool owned_;
 };
 
 class CudaStream final : public Stream {
@@ -109,7 +165,7 @@ class CudaStream final : public Stream {
     return context_.enter([&]() -> Result<SharedEvent> {
       CUevent handle = nullptr;
       KVLANE_TRY(KVLANE_CUDA(cuEventCreate, &handle, CU_EVENT_DISABLE_TIMING));
-      SharedEvent event = std::make_shared<CudaEvent>(context_, handle);
+      SharedEvent event = std::make_shared<CudaEvent>(context_, handle, /*owned=*/true);
       KVLANE_TRY(KVLANE_CUDA(cuEventRecord, handle, stream_));
       return event;
     });
@@ -171,31 +227,21 @@ class CudaGpu final : public Gpu {
 
   // An extent may span several allocations that lie side by side.
   Result<bool> holds(Memory memory, Extent extent) override {
-    const auto walk = [&]() -> Result<bool> {
+    return context_.enter([&]() -> Result<bool> {
       for (auto at = static_cast<CUdeviceptr>(extent.begin); std::cmp_less(at, extent.end);) {
-        std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                         CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                         CU_POINTER_ATTRIBUTE_RANGE_SIZE};
-        unsigned type = 0;
-        int index = -1;
-        CUdeviceptr seen = 0;
-        CUdeviceptr start = 0;
-        std::size_t bytes = 0;
-        std::array<void*, asked.size()> answers{&type, &index, &seen, &start, &bytes};
-        KVLANE_TRY(
-            KVLANE_CUDA(cuPointerGetAttributes, asked.size(), asked.data(), answers.data(), at));
-        const bool fits = memory == Memory::pinned
-                              ? type == CU_MEMORYTYPE_HOST
-                              : type == CU_MEMORYTYPE_DEVICE && index == device().index;
-        if (!fits || seen != at || start + bytes <= at) return false;
-        at = start + bytes;
+        KVLANE_ASSIGN(const CUdeviceptr end, end_of_mapped(memory, device().index, at));
+        if (end <= at) return false;
+        at = end;
       }
       return true;
-    };
-    return context_.enter(walk);
+    });
   }
 
-  Result<> adopt_thread() override { return KVLANE_CUDA(cuCtxPushCurrent, context_.handle); }
+  Result<std::unique_ptr<Visit>> begin_visit() override {
+    auto visit = std::make_unique<CudaVisit>();
+    KVLANE_TRY(visit->begin(context_.handle));
+    return visit;
+  }
 
   Result<std::unique_ptr<Stream>> make_stream() override {
     CUstream stream = nullptr;
@@ -214,6 +260,10 @@ class CudaGpu final : public Gpu {
       return fail(ErrorKind::unsupported,
                   "the stream is being captured, and this can't be part of a CUDA graph");
     return std::make_unique<CudaStream>(context_, stream, /*owned=*/false);
+  }
+
+  SharedEvent borrow_event(void* handle) override {
+    return std::make_shared<CudaEvent>(context_, static_cast<CUevent>(handle), /*owned=*/false);
   }
 
  private:

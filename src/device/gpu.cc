@@ -37,10 +37,9 @@ Result<Gpu*> Gpu::open(Device device) {
   return registry.gpus[device.index];
 }
 
-void Gpu::install(Gpu& gpu) {
-  Registry& registry = Registry::get();
-  const std::scoped_lock lock(registry.mutex);
-  registry.gpus[gpu.index_] = &gpu;
+Result<std::unique_ptr<Visit>> Gpu::visit(Gpu* gpu) {
+  if (gpu == nullptr) return nullptr;
+  return gpu->begin_visit();
 }
 
 std::vector<std::string> Gpu::describe_all() {
@@ -55,15 +54,16 @@ Result<> Gpu::check_holds(const View& view) {
                  name(device()));
 }
 
-Result<SharedEvent> Gpu::mark(Gpu* gpu, const After& after) {
-  if (gpu == nullptr) {
-    if (after.stream == nullptr && after.event == nullptr) return SharedEvent();
-    return invalid("`after` is for GPU memory, and this is the host's; wait for that work first");
+Result<bool> Gpu::holds_all(Memory memory, std::span<const View> views) {
+  std::vector<Extent> extents(views.size());
+  std::ranges::transform(views, extents.begin(), &View::extent);
+  std::ranges::sort(extents, {}, &Extent::begin);
+  for (std::intptr_t known = 0; const auto& [begin, end] : extents) {
+    KVLANE_ASSIGN(const bool held, holds(memory, {std::max(begin, known), end}));
+    if (!held) return false;
+    known = std::max(known, end);
   }
-  KVLANE_ASSIGN(const auto stream,
-                after.event != nullptr ? gpu->make_stream() : gpu->borrow_stream(after.stream));
-  if (after.event != nullptr) KVLANE_TRY(stream->wait_for(after.event));
-  return stream->record();
+  return true;
 }
 
 Result<> Gpu::reserve_staging(std::size_t bytes, std::size_t count) {

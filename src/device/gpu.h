@@ -1,4 +1,4 @@
-// One GPU: its memory, streams and events. CUDA implements it, and so does the tests' own device.
+// One GPU: its memory, streams and events. Its interface keeps CUDA's headers out of the rest.
 #pragma once
 
 #include <cstddef>
@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -52,13 +53,21 @@ struct Staging {
   std::size_t bytes = 0;
 };
 
+// While it lives, its GPU is this thread's current device, and no call of the driver's on this
+// thread can spoil another's graph capture. That covers libraries that call CUDA for us, as UCX
+// does. Visits nest, and end on the thread and in the order in which scopes do.
+class Visit {
+ public:
+  virtual ~Visit() = default;
+};
+
 // Safe to use from any thread, whose current device it leaves as it was. It is never destroyed.
 class Gpu {
  public:
   // Null for the CPU.
   static Result<Gpu*> open(Device device);
-  // Makes `gpu` the one that has its index.
-  static void install(Gpu& gpu);
+  // Null without a GPU.
+  static Result<std::unique_ptr<Visit>> visit(Gpu* gpu);
   // A line for each, or one that says why there is none.
   static std::vector<std::string> describe_all();
 
@@ -75,15 +84,13 @@ class Gpu {
   virtual Result<std::unique_ptr<Stream>> make_stream() = 0;
   // Refuses one that is being captured into a graph.
   virtual Result<std::unique_ptr<Stream>> borrow_stream(void* handle) = 0;
-
-  // Makes it the calling thread's current device, for a transport that calls CUDA.
-  virtual Result<> adopt_thread() { return {}; }
+  // It must stay as it is while the result is in use.
+  virtual SharedEvent borrow_event(void* handle) = 0;
 
   // A kernel that strayed would end every user of the GPU in this process.
   Result<> check_holds(const View& view);
-  // An event of our own for that point, so the caller may reuse or destroy theirs.
-  // Without a GPU it is null, and `after` must name nothing.
-  static Result<SharedEvent> mark(Gpu* gpu, const After& after);
+  // Whether `holds` is true of all. Memory that several of them span is asked about once.
+  Result<bool> holds_all(Memory memory, std::span<const View> views);
 
   // Staging is kept for reuse, because freeing would wait for the whole GPU.
   // With `may_wait`, it stops growing once much of it is held by queued work.
@@ -93,6 +100,8 @@ class Gpu {
   void give_back(const Staging& staging, SharedEvent idle_after);
 
  private:
+  virtual Result<std::unique_ptr<Visit>> begin_visit() = 0;
+
   int index_;
   std::mutex mutex_;
   std::multimap<std::size_t, std::pair<Staging, SharedEvent>> spare_;

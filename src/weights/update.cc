@@ -3,7 +3,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "device/gpu.h"
+#include "device/after.h"
 #include "weights/config.h"
 #include "weights/loader.h"
 #include "weights/shard_state.h"
@@ -77,18 +77,9 @@ struct UpdateState {
 
 }  // namespace weights
 
-namespace {
-
-Result<> await(Gpu* gpu, const After& after) {
-  KVLANE_ASSIGN(const SharedEvent event, Gpu::mark(gpu, after));
-  return event ? event->wait() : Result<>();
-}
-
-}  // namespace
-
 Result<Update> Shard::update(std::string version, Progress progress, const After& after) {
   KVLANE_TRY(check_label("version", version));
-  KVLANE_TRY(await(state_->storage.gpu(), after));
+  KVLANE_TRY(wait_for(state_->storage.gpu(), after));
   auto update = std::make_shared<weights::UpdateState>();
   update->shard = state_;
   update->version = std::move(version);
@@ -107,7 +98,7 @@ Result<Update> Shard::update(std::string version, Progress progress, const After
 Result<> Update::push(std::string_view name, const TensorView& tensor, const After& after) {
   return state_->run([&]() -> Result<> {
     KVLANE_ASSIGN(const auto source, weights::Source::in_memory(std::string(name), tensor));
-    KVLANE_TRY(await(source.gpu(), after));
+    KVLANE_TRY(wait_for(source.gpu(), after));
     return state_->loader->take(source, weights::Origin::push);
   });
 }

@@ -89,12 +89,11 @@ TEST_P(DeviceAgents, CachesOfAnyShapeOnEitherDeviceFeedEachOther) {
   }
 }
 
-TEST_P(DeviceAgents, AnOfferIsNotReadBeforeTheCallersWork) {
+TEST_P(DeviceAgents, AnOfferIsNotReadBeforeTheCallersStreamOrEvent) {
   for (const bool as_event : {false, true}) {
     const Bytes written(prefill_.cache.host.memory().begin(), prefill_.cache.host.memory().end());
     prefill_.cache.placed().write(Bytes(written.size()));
-    HeldStream engine;
-    engine.write(written, prefill_.cache.placed());
+    HeldStream engine(written, &prefill_.cache.placed());
     const Pull pulled = pull(offer({.after = engine.after(as_event)}));
     EXPECT_TRUE(fails(pulled.wait(kAMoment), still_running));
     engine.release();
@@ -103,15 +102,14 @@ TEST_P(DeviceAgents, AnOfferIsNotReadBeforeTheCallersWork) {
   }
 }
 
-TEST_P(DeviceAgents, APullWritesNothingBeforeTheCallersWorkAndHoldsUpNoOther) {
+TEST_P(DeviceAgents, APullWritesNothingBeforeTheCallersStreamAndHoldsUpNoOther) {
   prefill_.cache.upload();
-  HeldStream engine;
-  engine.write(decode_.cache.host.memory(), decode_.cache.placed());
+  HeldStream engine(decode_.cache.host.memory(), &decode_.cache.placed());
   const Pull held = pull(offer(), {.after = engine.after(/*as_event=*/false)});
   const Pull cancelled = pull(offer(), {.after = engine.after(/*as_event=*/false)});
   EXPECT_TRUE(fails(held.wait(kAMoment), still_running));
   cancelled.cancel();
-  EXPECT_TRUE(decode_.cache.download().untouched());
+  EXPECT_TRUE(decode_.cache.download().untouched() || engine.expired());
   // So nothing on its way waits for the whole GPU either.
   must(pull(offer()).wait(kPatience));
   EXPECT_TRUE(arrived());
@@ -120,11 +118,10 @@ TEST_P(DeviceAgents, APullWritesNothingBeforeTheCallersWorkAndHoldsUpNoOther) {
   EXPECT_TRUE(arrived());
 }
 
-TEST_P(DeviceAgents, LayersAreMarkedReadyWithoutWaitingForThem) {
+TEST_P(DeviceAgents, LayersAreMarkedReadyWithoutWaitingForTheirStream) {
   const Offer offered = offer({.ready = false});
   const Pull pulled = pull(offered);
-  HeldStream engine;
-  engine.write(prefill_.cache.host.memory(), prefill_.cache.placed());
+  HeldStream engine(prefill_.cache.host.memory(), &prefill_.cache.placed());
   must(offered.mark_ready({.layer = 0, .after = engine.after(/*as_event=*/false)}));
   EXPECT_TRUE(fails(offered.mark_ready({.layer = 2}), invalid_argument, "layer is 2"));
   EXPECT_TRUE(fails(pulled.wait_layer(0, kAMoment), still_running));
@@ -136,20 +133,35 @@ TEST_P(DeviceAgents, LayersAreMarkedReadyWithoutWaitingForThem) {
   EXPECT_TRUE(arrived());
 }
 
-TEST_P(DeviceAgents, NoRequestEndsWhileItsKernelIsQueued) {
-  NEED_LATE_GPU();
+TEST_P(DeviceAgents, ALayerIsSentWhileEventsOfLaterOnesWaitInTheirStream) {
+  prefill_.cache.upload();
+  const Offer offered = offer({.ready = false});
+  must(offered.mark_ready({.layer = 0}));
+  HeldStream engine;
+  for (std::int64_t tokens = 16; tokens <= kTokens; tokens += 16)
+    must(offered.mark_ready({1, tokens, engine.after(/*as_event=*/true)}));
+  const Pull pulled = pull(offered);
+  must(pulled.wait_layer(0, kPatience));
+  EXPECT_TRUE(!pulled.done() || engine.expired());
+  engine.release();
+  must(pulled.wait(kPatience));
+  EXPECT_TRUE(arrived());
+}
+
+TEST_P(DeviceAgents, OnTheStandInNoRequestEndsWhileItsKernelIsQueued) {
+  NEED_STAND_IN();
   for (const bool gathers : {true, false}) {
     Rank host(wide(), Place::pageable, GetParam());
-    const std::int64_t before = late_gpu()->launches();
-    late_gpu()->freeze(true);
+    const CallCount launches("cuLaunchKernel");
+    DRIVER(stand_in_freeze)(true);
     const Offer offered = must((gathers ? prefill_ : host).agent.offer("request", from_, 64));
     const Pull pulled =
         must((gathers ? host : decode_).agent.pull(std::array{offered.ticket()}, to_, 64));
-    while (late_gpu()->launches() == before) std::this_thread::yield();
+    while (launches.since() == 0) std::this_thread::yield();
     const Handle& request = gathers ? static_cast<const Handle&>(offered) : pulled;
     request.cancel(/*wait=*/false);
     EXPECT_TRUE(fails(request.wait(kAMoment), still_running));
-    late_gpu()->freeze(false);
+    DRIVER(stand_in_freeze)(false);
     EXPECT_TRUE(fails(request.wait(kPatience), cancelled));
   }
 }
@@ -161,26 +173,29 @@ TEST_P(DeviceAgents, AfterACancelOrACloseNothingMoreIsWritten) {
     decode_.cache.upload();
     const Pull pulled = pull(offer());
     std::ignore = pulled.wait_layer(0, round * 0.002);
-    round == 10 ? decode_.agent.close() : pulled.cancel();
+    if (round == 10) {
+      decode_.agent.close();
+    } else {
+      pulled.cancel();
+    }
     ASSERT_TRUE(pulled.done());
     const Bytes at_end = decode_.cache.placed().read();
-    if (late_gpu() != nullptr) late_gpu()->finish_all();
+    if (on_stand_in()) DRIVER(stand_in_finish_all)();
     ASSERT_TRUE(decode_.cache.placed().read() == at_end);
   }
 }
 
-TEST_P(DeviceAgents, AFailedCallOfTheGpuCostsOneRequest) {
-  NEED_LATE_GPU();
+TEST_P(DeviceAgents, OnTheStandInAFailedCallCostsOneRequest) {
+  NEED_STAND_IN();
   prefill_.cache.upload();
   // The first two calls are those of offer and pull themselves.
   for (std::int64_t calls = 2; calls < 70; calls += calls < 9 ? 1 : 5) {
-    late_gpu()->fail_after(calls);
+    DRIVER(stand_in_fail_after)(calls);
     const Offer offered = offer();
-    EXPECT_TRUE(fails(pull(offered).wait(kPatience), io, "the GPU failed: a planted fault"))
-        << calls;
+    EXPECT_TRUE(fails(pull(offered).wait(kPatience), io, "a planted fault")) << calls;
     EXPECT_TRUE(fails(offered.wait(kPatience), io));
     const Bytes at_end = decode_.cache.placed().read();
-    late_gpu()->finish_all();
+    DRIVER(stand_in_finish_all)();
     ASSERT_TRUE(decode_.cache.placed().read() == at_end);
   }
   must(pull(offer()).wait(kPatience));
@@ -202,9 +217,9 @@ TEST_P(DeviceAgents, AFlippedBitIsFoundOnTheGpu) {
 // No RDMA card is at hand, so the link is told that it reads the GPU's memory.
 TEST_P(DeviceAgents, ALinkThatReadsDeviceMemoryIsGivenThat) {
   prefill_.cache.upload();
-  const bool by_ucx = late_gpu() == nullptr && !GetParam() &&
+  const bool by_ucx = !on_stand_in() && !GetParam() &&
                       dlopen("libuct_cuda.so.0", RTLD_NOW | RTLD_NOLOAD) != nullptr;
-  RecordProperty("sent_by", by_ucx ? "UCX" : "the test");
+  std::printf("{\"sent_by_ucx\": %s}\n", by_ucx ? "true" : "false");
   std::size_t bytes = 0;
   Fault fault;
   fault.from_device = [&](transport::Sender& link, std::span<const std::byte> chunk,

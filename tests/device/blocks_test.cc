@@ -30,7 +30,7 @@ class DeviceBlocks : public testing::TestWithParam<std::pair<Place, Place>> {
     src.host.write(from, {0, count * source.block_size}, 1);
     src.upload();
     must(insert_blocks_to_device(arrays_of(src), arrays_of(dst), from, to, {.threads = 2}));
-    if (within_gpu()) must(must(Gpu::mark(&gpu(), {}))->wait());
+    if (within_gpu()) must(wait_for(&gpu(), {}));
     ASSERT_TRUE(dst.download().holds_only(to, {0, count * source.block_size}, 1));
   }
 
@@ -51,11 +51,12 @@ TEST_P(DeviceBlocks, AnyLayoutIsCopiedIntoAnyOther) {
 TEST_P(DeviceBlocks, ALargeCopyIsRightAndWithoutStagingIsOneLaunch) {
   const CacheShape shape{
       .layers = 5, .blocks = 70, .block_size = 16, .kv_heads = 8, .head_size = 128};
-  const std::int64_t before = late_gpu() != nullptr ? late_gpu()->launches() : 0;
+  std::optional<CallCount> launches;
+  if (on_stand_in()) launches.emplace("cuLaunchKernel");
   check(shape, shape, 66, random_);
   const bool staged = GetParam().first == Place::pageable || GetParam().second == Place::pageable;
-  if (late_gpu() != nullptr) {
-    EXPECT_EQ(late_gpu()->launches() - before, staged ? 3 : 1);
+  if (launches) {
+    EXPECT_EQ(launches->since(), staged ? 3 : 1);
   }
 }
 
@@ -65,13 +66,9 @@ TEST_P(DeviceBlocks, ItComesAfterTheCallersStreamOrEvent) {
     PlacedCache src({}, GetParam().first);
     PlacedCache dst({}, GetParam().second);
     src.host.write(Blocks{3}, {0, 4}, 1);
-    HeldStream engine;
-    if (GetParam().first == Place::device) {
-      engine.write(src.host.memory(), src.placed());
-    } else {
-      src.upload();
-      engine.write(dst.host.memory(), dst.placed());
-    }
+    if (GetParam().first != Place::device) src.upload();
+    PlacedCache& written = GetParam().first == Place::device ? src : dst;
+    HeldStream engine(written.host.memory(), &written.placed());
     const After after = engine.after(as_event);
     auto copied = std::async(std::launch::async, [&] {
       return swap_out_blocks_to_host(arrays_of(src), arrays_of(dst), Blocks{3}, Blocks{5},
@@ -82,7 +79,7 @@ TEST_P(DeviceBlocks, ItComesAfterTheCallersStreamOrEvent) {
     EXPECT_EQ(status == std::future_status::ready, within_gpu());
     must(copied.get());
     engine.finish();
-    if (within_gpu()) must(must(Gpu::mark(&gpu(), {}))->wait());
+    if (within_gpu()) must(wait_for(&gpu(), {}));
     EXPECT_TRUE(dst.download().holds_only(Blocks{5}, {0, 4}, 1));
   }
 }
@@ -101,8 +98,7 @@ TEST(DeviceBlocksMixed, APinnedSourceBesideAPageableOneIsReadAfterTheStream) {
   for (PlacedCache* cache : {&pinned, &pageable}) cache->host.write(Blocks{3}, {0, 4}, 1);
   TensorTuple src = arrays_of(pinned);
   src.back() = arrays_of(pageable).back();
-  HeldStream engine;
-  engine.write(pinned.host.memory(), pinned.placed());
+  HeldStream engine(pinned.host.memory(), &pinned.placed());
   engine.release();
   must(insert_blocks_to_device(src, arrays_of(dst), Blocks{3}, Blocks{5},
                                {.after = engine.after(/*as_event=*/false)}));
@@ -138,11 +134,10 @@ TEST(DeviceErrors, WhatIsNotWhereItIsSaidToBeIsRefused) {
   EXPECT_TRUE(fails(gpu().allocate(Memory::device, std::size_t{1} << 44), exhausted));
 }
 
-TEST(DeviceErrors, ACopyBetweenTwoGpusIsRefusedByName) {
-  NEED_LATE_GPU();
-  static LateGpu second(1);
-  Gpu::install(second);
+TEST(DeviceErrors, OnTheStandInACopyBetweenTwoGpusIsRefusedByName) {
+  NEED_STAND_IN();
   const DeviceBytes here{Bytes(8)};
+  Gpu& second = *must(Gpu::open({DeviceKind::cuda, 1}));
   const auto there = must(second.allocate(Memory::device, 8));
   EXPECT_TRUE(
       fails(insert_blocks_to_device(

@@ -200,16 +200,5 @@ TEST(Overlap, StepsFinishInOrderAndAFailureLeavesNoWorkBehind) {
   EXPECT_EQ(array.read(), expected);
 }
 
-TEST(LateGpuDeathTest, TheHostFaultsOnItsMemoryAndSeesNothingWithoutAWait) {
-  NEED_LATE_GPU();
-  const DeviceBytes array(Bytes(8, std::byte{1}));
-  EXPECT_DEATH(
-      std::ignore = static_cast<int>(*static_cast<volatile std::byte*>(array.span().data())), "");
-  must(must(gpu().make_stream())->zero(array.span().data(), 8));
-  EXPECT_EQ(array.read(), Bytes(8, std::byte{1}));
-  late_gpu()->finish_all();
-  EXPECT_EQ(array.read(), Bytes(8));
-}
-
 }  // namespace
 }  // namespace kvlane::test

@@ -2,23 +2,64 @@
 
 #include <dlfcn.h>
 
-#include <chrono>
+#include <atomic>
 #include <cstdlib>
-#include <thread>
+#include <filesystem>
+
+// NOLINTNEXTLINE(modernize-avoid-c-arrays): bin2c defines it so
+extern "C" unsigned long long hold_fatbin[];
 
 namespace kvlane::test {
+namespace {
 
-LateGpu* late_gpu() {
-  static LateGpu* const late = []() -> LateGpu* {
-    if (std::getenv("KVLANE_TEST_GPU") != nullptr) return nullptr;
-    auto* made = new LateGpu(0);
-    Gpu::install(*made);
-    return made;
+// Once the stand-in is loaded by its path, kvlane finds it under the driver's name.
+void* load_driver() {
+  static void* const library = [] {
+    const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+    void* loaded = dlopen(
+        on_stand_in() ? (folder / "stand_in/libcuda.so.1").c_str() : "libcuda.so.1", RTLD_NOW);
+    if (loaded == nullptr) throw std::runtime_error(dlerror());
+    return loaded;
   }();
-  return late;
+  return library;
 }
 
-Gpu& gpu() { return late_gpu() != nullptr ? *late_gpu() : *must(Gpu::open({DeviceKind::cuda})); }
+// What holds need is made once, since making it may wait for a hold.
+struct Holds {
+  static constexpr std::size_t kMost = 256;
+
+  Holds() {
+    const auto visit = must(Gpu::visit(&gpu()));
+    CUmodule module = nullptr;
+    EXPECT_EQ(DRIVER(cuModuleLoadData)(&module, hold_fatbin), CUDA_SUCCESS);
+    EXPECT_EQ(DRIVER(cuModuleGetFunction)(&kernel, module, "kvlane_hold"), CUDA_SUCCESS);
+    must(gpu().reserve_staging(1, 4));  // For the tables of block copies.
+  }
+  static Holds& get() {
+    static auto* const holds = new Holds;
+    return *holds;
+  }
+
+  CUfunction kernel = nullptr;
+  std::shared_ptr<std::byte> flags =
+      must(gpu().allocate(Memory::pinned, kMost * sizeof(Hold::Flags)));
+  std::size_t made = 0;
+};
+
+}  // namespace
+
+bool on_stand_in() { return std::getenv("KVLANE_TEST_GPU") == nullptr; }
+
+void* find_in_driver(const char* symbol) {
+  void* found = dlsym(load_driver(), symbol);
+  if (found == nullptr) throw std::runtime_error(dlerror());
+  return found;
+}
+
+Gpu& gpu() {
+  load_driver();
+  return *must(Gpu::open({DeviceKind::cuda}));
+}
 
 DeviceBytes::DeviceBytes(std::span<const std::byte> bytes, std::size_t shift, Memory memory)
     : memory_(must(gpu().allocate(memory, std::max<std::size_t>(1, shift + bytes.size())))),
@@ -82,32 +123,36 @@ TestCache& PlacedCache::download() {
   return host;
 }
 
-HeldStream::HeldStream() : stream_(must(gpu().make_stream())) {
-  if (late_gpu() != nullptr) {
-    late_gpu()->hold(*stream_, released_);
-    return;
-  }
-  // A function on the host, which the stream waits for.
-  using Launch = int (*)(void* stream, void (*function)(void*), void* argument);
-  const auto launch =
-      reinterpret_cast<Launch>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuLaunchHostFunc"));
-  const auto wait = [](void* released) {
-    while (!*static_cast<std::atomic<bool>*>(released))
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
-  };
-  EXPECT_EQ(launch(stream_->handle(), wait, released_.get()), 0);
+HeldStream::HeldStream(std::span<const std::byte> bytes, const DeviceBytes* to)
+    : stream_(must(gpu().make_stream())) {
+  if (to != nullptr) source_.emplace(bytes);
+  Holds& holds = Holds::get();
+  flags_ = new (holds.flags.get() + holds.made++ % Holds::kMost * sizeof *flags_) Hold::Flags;
+  // The stand-in is slow, most of all under a sanitizer.
+  Hold hold{flags_, (on_stand_in() ? 60 : 5) * std::uint64_t{1'000'000'000}};
+  void* argument = &hold;
+  const auto visit = must(Gpu::visit(&gpu()));
+  EXPECT_EQ(DRIVER(cuLaunchKernel)(holds.kernel, 1, 1, 1, 1, 1, 1, 0,
+                                   static_cast<CUstream>(stream_->handle()), &argument, nullptr),
+            CUDA_SUCCESS);
+  if (to != nullptr) must(stream_->copy(to->span().data(), source_->span().data(), bytes.size()));
 }
 
-HeldStream::~HeldStream() { finish(); }
+HeldStream::~HeldStream() {
+  finish();
+  if (!expired()) return;
+  const char* queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  EXPECT_STREQ(queues, "1") << "something has waited for a stream that it doesn't come after";
+  std::puts(R"({"held_up_by_another_stream": true})");
+}
+
+bool HeldStream::expired() const { return std::atomic_ref(flags_->expired) != 0; }
+
+void HeldStream::release() { std::atomic_ref(flags_->released) = 1; }
 
 void HeldStream::finish() {
   release();
-  auto end = stream_->record();
-  EXPECT_TRUE(end && (*end)->wait());
-}
-
-void HeldStream::write(std::span<const std::byte> bytes, const DeviceBytes& to) {
-  must(stream_->copy(to.span().data(), sources_.emplace_back(bytes).span().data(), bytes.size()));
+  EXPECT_TRUE(stream_->finish());
 }
 
 After HeldStream::after(bool as_event) {

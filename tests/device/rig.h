@@ -1,23 +1,48 @@
-// The tests of this folder run on a LateGpu, or with KVLANE_TEST_GPU=1 on the real cuda:0.
+// The tests of this folder run on the stand-in driver, or with KVLANE_TEST_GPU=1 on the real
+// cuda:0. The GPU check leaves out those with "StandIn" in their names, and runs those with
+// "Stream" again with other numbers of hardware queues.
 #pragma once
 
-#include <atomic>
+#include <cuda.h>
+
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "device/after.h"
 #include "device/work.h"
-#include "tests/device/late_gpu.h"
+#include "tests/device/hold.h"
+#include "tests/device/stand_in/controls.h"
 #include "tests/support/results.h"
 #include "tests/support/test_cache.h"
 
-#define NEED_LATE_GPU() \
-  if (late_gpu() == nullptr) GTEST_SKIP() << "it needs what only the tests' own device can do"
+#define NEED_STAND_IN() \
+  if (!on_stand_in()) GTEST_SKIP() << "it needs what only the stand-in driver can do"
+
+// A function of the driver's, or a control of the stand-in's. cuda.h renames many by macro.
+#define DRIVER(function) \
+  reinterpret_cast<decltype(&(function))>(find_in_driver(DRIVER_SYMBOL(function)))
+#define DRIVER_SYMBOL(function) #function
 
 namespace kvlane::test {
 
+bool on_stand_in();
+void* find_in_driver(const char* symbol);
 Gpu& gpu();
-LateGpu* late_gpu();  // Null on a real one.
+
+// Of one function of the stand-in's.
+class CallCount {
+ public:
+  explicit CallCount(const char* function) : function_(function), before_(total()) {}
+
+  [[nodiscard]] std::int64_t since() const { return total() - before_; }
+
+ private:
+  [[nodiscard]] std::int64_t total() const { return DRIVER(stand_in_calls)(function_); }
+
+  const char* function_;
+  std::int64_t before_;
+};
 
 using Bytes = std::vector<std::byte>;
 
@@ -58,25 +83,29 @@ class PlacedCache {
   std::optional<DeviceBytes> placed_;
 };
 
-// An engine's stream, whose work waits until it is released.
+// An engine's stream, whose work waits behind a kernel that runs until it is released, or at most
+// for some seconds. Allocating and freeing may wait for that kernel, so they must come before.
 class HeldStream {
  public:
-  HeldStream();
+  HeldStream() : HeldStream({}, nullptr) {}
+  // Behind the kernel is a copy of the bytes, as they are now.
+  HeldStream(std::span<const std::byte> bytes, const DeviceBytes* to);
   HeldStream(const HeldStream&) = delete;
   HeldStream& operator=(const HeldStream&) = delete;
+  // If the kernel ran into its limit, something has waited for it, and the test fails. With one
+  // hardware queue everything does, so then that is only reported.
   ~HeldStream();
 
-  // Queues a copy of the bytes, as they are now.
-  void write(std::span<const std::byte> bytes, const DeviceBytes& to);
   [[nodiscard]] After after(bool as_event);
-  void release() { *released_ = true; }
+  [[nodiscard]] bool expired() const;
+  void release();
   void finish();
 
  private:
-  std::vector<DeviceBytes> sources_;
+  std::optional<DeviceBytes> source_;
+  Hold::Flags* flags_ = nullptr;
   std::unique_ptr<Stream> stream_;
   SharedEvent event_;
-  std::shared_ptr<std::atomic<bool>> released_ = std::make_shared<std::atomic<bool>>();
 };
 
 CacheShape random_shape(std::mt19937_64& random);

@@ -138,7 +138,7 @@ TEST(DeviceWeights, Fp8WeightsAndKvScalesAreTakenAsTheyCome) {
   }
 }
 
-TEST(DeviceWeights, AnUpdateAndAPushWaitForTheCallersWork) {
+TEST(DeviceWeights, AnUpdateAndAPushWaitForTheCallersStream) {
   std::mt19937 random(2);
   const Checkpoint checkpoint(64, 64, random);
   Shard shard = must(load_shard(checkpoint.folder, on_gpu({.quantization = "fp8"})));
@@ -153,8 +153,7 @@ TEST(DeviceWeights, AnUpdateAndAPushWaitForTheCallersWork) {
   };
   HeldStream engine;
   Update update = after_release(engine, [&](After after) { return shard.update("1", {}, after); });
-  HeldStream trainer;
-  trainer.write(pushed.bytes, trained);
+  HeldStream trainer(pushed.bytes, &trained);
   after_release(trainer,
                 [&](After after) { return update.push(kDown, pushed.in(trained), after); });
   must(update.commit());
@@ -185,14 +184,14 @@ TEST(DeviceWeights, WhatIsNotFiniteOrNotForAGpuIsRefusedByName) {
   }
 }
 
-TEST(DeviceWeights, AFailedCallOfTheGpuFailsTheLoad) {
-  NEED_LATE_GPU();
+TEST(DeviceWeights, OnTheStandInAFailedCallFailsTheLoad) {
+  NEED_STAND_IN();
   std::mt19937 random(4);
   const Checkpoint checkpoint(8, 8, random);
   for (std::int64_t calls = 0;; ++calls) {
-    late_gpu()->fail_after(calls);
+    DRIVER(stand_in_fail_after)(calls);
     const auto shard = load_shard(checkpoint.folder, on_gpu({.quantization = "fp8"}));
-    late_gpu()->fail_after(-1);
+    DRIVER(stand_in_fail_after)(-1);
     if (shard) {
       EXPECT_GT(calls, 50);
       EXPECT_TRUE(same(*shard, must(load_shard(checkpoint.folder, {.quantization = "fp8"}))));

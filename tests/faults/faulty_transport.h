@@ -62,6 +62,7 @@ class Fault {
   std::function<bool(transport::Sender&, std::span<const std::byte>,
                      const std::shared_ptr<const void>&)>
       from_device;
+  std::function<void()> on_close = [] {};  // As the transport is destroyed.
 
  private:
   void signal() const {
@@ -86,6 +87,9 @@ class FaultyTransport final : public transport::Transport {
  public:
   FaultyTransport(std::unique_ptr<Transport> real, Fault& fault)
       : real_(std::move(real)), fault_(fault) {}
+  FaultyTransport(const FaultyTransport&) = delete;
+  FaultyTransport& operator=(const FaultyTransport&) = delete;
+  ~FaultyTransport() override { fault_.on_close(); }
 
   Result<std::unique_ptr<transport::Receiver>> open_receiver(
       const transport::LinkTerms& terms, const transport::LinkEvents& events) override {

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from ._errors import invalid
+from ._torch import check_readable, is_tensor
 
 _PER_THREAD_STREAM = 2
 
@@ -18,8 +19,27 @@ def current_stream(device: str) -> Any:
 
 def to_device(device: object) -> str:
     """As in PyTorch, "cuda" is the current one."""
+    check_readable("device", device)
     stream = current_stream("cuda") if str(device) == "cuda" else None
     return str(device if stream is None else stream.device)
+
+
+def _as_cuda_stream(after: Any) -> Any:
+    """PyTorch's generic `Stream`, as from `torch.accelerator`, doesn't always tell its address."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(after, torch.Stream) or after.device.type != "cuda":
+        return after
+    return torch.cuda.Stream(
+        stream_id=after.stream_id, device_index=after.device_index, device_type=after.device_type
+    )
+
+
+def _event_address(after: Any) -> int | None:
+    """None for what is no CUDA event, and 0 for one that has not been recorded."""
+    if hasattr(after, "cuda_event"):
+        return int(after.cuda_event)
+    generic = getattr(sys.modules.get("torch"), "Event", ())
+    return after.event_id if isinstance(after, generic) and after.device.type == "cuda" else None
 
 
 def _stream_address(stream: Any) -> int:
@@ -33,26 +53,31 @@ def _stream_address(stream: Any) -> int:
         0 <= address <= _PER_THREAD_STREAM or 1 << 16 <= address < 1 << 63
     ):
         return address
-    raise invalid(f"after must be a CUDA stream, its address or a torch.cuda.Event, not {stream!r}")
+    check_readable("after", stream)
+    raise invalid(f"after must be a CUDA stream, its address or a CUDA event, not {stream!r}")
 
 
 def to_after(after: object, device: str) -> tuple[int, int]:
     """The addresses of a stream and of an event, for work on `device`."""
-    event = getattr(after, "cuda_event", None)
+    event = _event_address(after)
     if event == 0:
         raise invalid("after is an event that has not been recorded")
-    stream = _stream_address(after if after is not None and not event else current_stream(device))
+    given = after is not None and event is None
+    stream = _stream_address(_as_cuda_stream(after) if given else current_stream(device))
     if after is not None and device == "cpu":
         raise invalid("after is for GPU memory, and this is the host's; wait for that work first")
+    place = str(getattr(after, "device", "")) if given else ""
+    if place.startswith("cuda:") and place != device:
+        raise invalid(f"after is a stream of {place}, and the memory is on {device}; give an event")
     return stream, event or 0
 
 
-def keep_for(after: object, *caches: object) -> None:
+def keep_for(after: object, *caches: Any) -> None:
     """Keeps PyTorch from reusing a tensor's memory while a copy is queued in another stream."""
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(after, torch.cuda.Stream):
+    torch, stream = sys.modules.get("torch"), _as_cuda_stream(after)
+    if torch is None or not isinstance(stream, torch.cuda.Stream):
         return
     for cache in caches:
         for array in cache if isinstance(cache, tuple | list) else [cache]:
-            if isinstance(array, torch.Tensor) and array.is_cuda:
-                array.record_stream(after)
+            if is_tensor(array) and array.is_cuda:
+                array.record_stream(stream)
