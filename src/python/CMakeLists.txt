@@ -4,8 +4,20 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 kvlane_check_includes(python)
-nanobind_add_module(_core NB_DOMAIN kvlane NB_SUPPRESS_WARNINGS arrays.cc module.cc tensor.cc weights.cc)
-target_link_libraries(_core PRIVATE kvlane::kvlane kvlane_flags)
+function(kvlane_module name)
+  nanobind_add_module(${name} NB_DOMAIN kvlane NB_SUPPRESS_WARNINGS ${ARGN}
+    arrays.cc host_memory.cc module.cc tensor.cc weights.cc)
+  target_link_libraries(${name} PRIVATE kvlane::kvlane kvlane_flags)
+endfunction()
+kvlane_module(_core)
+
+# For the GPU check, which runs under another machine's Python. It loads in any from 3.11 on, beside
+# that Python's build of the package nanobind-backend.
+if(KVLANE_TESTS AND COMMAND nanobind_add_backend AND Python_VERSION VERSION_GREATER_EQUAL 3.11)
+  kvlane_module(any_python_core BACKEND_MODULE nanobind_backend STABLE_ABI_VERSION 3.11)
+  set_target_properties(any_python_core PROPERTIES OUTPUT_NAME _core EXCLUDE_FROM_ALL ON
+    EXPORT_COMPILE_COMMANDS OFF LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/any_python)
+endif()
 
 # With build/python on PYTHONPATH, the package can be imported without installing it.
 set(package ${PROJECT_BINARY_DIR}/python/kvlane)

@@ -1,12 +1,18 @@
 #include "python/arrays.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+
 #include "python/errors.h"
+#include "python/host_memory.h"
 
 namespace kvlane::python {
 namespace {
@@ -26,9 +32,34 @@ std::string name_of(nb::dlpack::dtype dtype) {
   return text;
 }
 
+// From its lowest byte to its highest. The library refuses an array so large that this wraps round.
+HostMemory memory_of(const TensorView& view) {
+  if (std::ranges::count(view.shape, 0) != 0) return {};
+  const auto element = static_cast<std::uintptr_t>(element_bytes(view.dtype));
+  const auto first = std::bit_cast<std::uintptr_t>(view.data);
+  HostMemory memory{first, first + element};
+  for (std::size_t axis = 0; axis < view.shape.size(); ++axis)
+    (view.strides[axis] < 0 ? memory.begin : memory.end) +=
+        element * view.strides[axis] * (view.shape[axis] - 1);
+  return memory;
+}
+
+// An address and a size. Unset for what has no contiguous buffer, or has one no longer. It asks for
+// no format, which ml_dtypes' types lack.
+std::optional<std::pair<std::uintptr_t, std::size_t>> memory_of_buffer(nb::handle owner) {
+  Py_buffer buffer;
+  if (PyObject_GetBuffer(owner.ptr(), &buffer, PyBUF_ANY_CONTIGUOUS) != 0) {
+    PyErr_Clear();
+    return {};
+  }
+  const std::pair memory(std::bit_cast<std::uintptr_t>(buffer.buf), buffer.len);
+  PyBuffer_Release(&buffer);
+  return memory;
+}
+
 }  // namespace
 
-Array::Array(nb::handle source, const std::optional<std::string>& dtype) {
+Array::Array(nb::handle source, const std::optional<std::string>& dtype, bool written) {
   // Never with conversion, which would be a copy.
   if (nb::ndarray<> writable; nb::try_cast(source, writable, /*convert=*/false)) {
     owner_ = nb::ndarray<nb::ro>(writable);
@@ -56,6 +87,30 @@ Array::Array(nb::handle source, const std::optional<std::string>& dtype) {
     view_.shape.push_back(static_cast<std::int64_t>(owner_.shape(axis)));
     view_.strides.push_back(owner_.stride(axis));
   }
+  if (view_.device != Device{}) return;
+  const HostMemory memory = memory_of(view_);
+  if (!memory.readable()) {
+    raise(
+        {ErrorKind::invalid_argument,
+         "not all of the array's memory is there; it has been freed, or its mapping closed or cut "
+         "short, or the array's strides reach beyond it"});
+  }
+  if (written && !view_.read_only) view_.read_only = !memory.writable();
+}
+
+void bind_array(nb::module_& module) {
+  nb::class_<Array>(module, "Array")
+      .def(nb::init<nb::handle, const std::optional<std::string>&, bool>(),
+           nb::arg("source").none(), nb::arg("dtype").none(), nb::arg("written"))
+      .def("device", [](const Array& self) { return name(self.view().device); })
+      .def("memory", [](const Array& self) {
+        const auto [begin, end] = memory_of(self.view());
+        return std::pair(begin, end - begin);
+      });
+  module.def("memory_of", memory_of_buffer);
+  module.def("is_readable", [](std::uintptr_t address, std::size_t bytes) {
+    return HostMemory{address, address + bytes}.readable();
+  });
 }
 
 After to_after(const AfterArguments& arguments) {

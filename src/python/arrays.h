@@ -12,11 +12,12 @@
 
 namespace kvlane::python {
 
-// A view of a DLPack or buffer object's memory, which it keeps alive and in place.
+// A view of a DLPack or buffer object's memory. It keeps that object alive.
 class Array {
  public:
-  // `dtype` names what the elements are, where their exporter can't say.
-  Array(nanobind::handle source, const std::optional<std::string>& dtype);
+  // `dtype` names what the elements are, where their exporter can't say. An array that may be
+  // `written` counts as read-only if its pages are, whatever its exporter says.
+  Array(nanobind::handle source, const std::optional<std::string>& dtype, bool written);
 
   [[nodiscard]] const TensorView& view() const { return view_; }
 
@@ -24,6 +25,8 @@ class Array {
   nanobind::ndarray<nanobind::ro> owner_;
   TensorView view_;
 };
+
+void bind_array(nanobind::module_& module);
 
 // The addresses of a stream and of an event.
 using AfterArguments = std::tuple<std::uintptr_t, std::uintptr_t>;

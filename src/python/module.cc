@@ -199,10 +199,7 @@ void bind(nb::module_& module) {
       table.emplace_back(name(kind), name(recovery(kind)));
     return table;
   });
-  nb::class_<Array>(module, "Array")
-      .def(nb::init<nb::handle, const std::optional<std::string>&>(), nb::arg("source").none(),
-           nb::arg("dtype").none())
-      .def("device", [](const Array& self) { return name(self.view().device); });
+  bind_array(module);
   module.def("insert_blocks_to_device", copy_blocks);
   nb::class_<Cache>(module, "Cache")
       .def_static("create", make_cache, nb::arg("layers"), nb::arg("model"),

@@ -1,6 +1,7 @@
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from types import TracebackType
 from typing import SupportsIndex, TypeAlias
 
@@ -19,6 +20,7 @@ from ._arguments import (
 from ._cache import Cache
 from ._errors import invalid
 from ._handles import Hold, Offer, Pull
+from ._loan import Borrower
 from ._streams import to_after
 
 Blocks: TypeAlias = Iterable[SupportsIndex] | Iterable[Iterable[SupportsIndex]]
@@ -103,10 +105,12 @@ class Agent:
             "allow_direct": to_flag("allow_direct", allow_direct),
             "path": to_text("path", path),
         }
-        self._core = _core.Agent.create(cache._core, options)
+        with cache._loan:
+            self._core = _core.Agent.create(cache._core, options)
+        self._borrower = Borrower(cache._loan, self._core)
         self._device = cache._device
         # This runs at exit too, so that the last releases still reach the peers.
-        weakref.finalize(self, self._core.close)
+        weakref.finalize(self, self._borrower.close)
 
     @property
     def address(self) -> str:
@@ -132,7 +136,8 @@ class Agent:
         each decode rank. With `ready=False`, only what `Offer.mark_ready` names is sent. On a
         GPU nothing is read before `after`: a stream or an event, by default PyTorch's stream.
         """
-        handle = self._core.offer(
+        begin = partial(
+            self._core.offer,
             to_text("request_id", request_id),
             _to_tables(blocks),
             to_int("num_tokens", num_tokens),
@@ -143,7 +148,7 @@ class Agent:
             to_flag("by_id", by_id),
             to_after(after, self._device),
         )
-        return Offer(handle, self)
+        return Offer(self._borrower.start(begin), self)
 
     def hold(self, tickets: str | Iterable[str], *, timeout_seconds: float = 3600) -> Hold:
         """Decode: keeps offers alive while their request queues. One ticket a prefill rank."""
@@ -224,22 +229,27 @@ class Agent:
         token_ids: TokenIds,
         after: object,
     ) -> Pull:
-        handle = self._core.pull(
+        end, start = to_int("num_tokens", num_tokens), to_int("skip_tokens", skip_tokens)
+        begin = partial(
+            self._core.pull,
             request_id,
             sources,
             _to_tables(blocks),
-            to_int("num_tokens", num_tokens),
-            to_int("skip_tokens", skip_tokens),
+            end,
+            start,
             to_text("weights_version", weights_version),
             to_float("timeout_seconds", timeout_seconds),
             _to_ids(token_ids),
             to_after(after, self._device),
         )
-        return Pull(handle, self)
+        # A pull of no tokens touches no memory, and must release its offers whatever has moved.
+        return Pull(begin() if start == end else self._borrower.start(begin), self)
 
     def poll(self) -> list[Offer | Hold | Pull]:
         """All that ended since the last call, oldest first, each equal to its first handle."""
-        return [_HANDLE_TYPES[handle.kind()](handle, self) for handle in self._core.poll()]
+        if ended := self._core.poll():
+            self._borrower.settle()
+        return [_HANDLE_TYPES[handle.kind()](handle, self) for handle in ended]
 
     def stats(self) -> AgentStats:
         return AgentStats(*self._core.stats())
@@ -250,7 +260,7 @@ class Agent:
 
     def close(self) -> None:
         """Cancels all requests, tells the peers, and returns once the cache is left alone."""
-        self._core.close()
+        self._borrower.close()
 
     def __enter__(self) -> "Agent":
         return self

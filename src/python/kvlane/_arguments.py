@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias, TypeVar
 
 from ._errors import invalid
+from ._torch import check_readable
 
 Path: TypeAlias = str | bytes | os.PathLike[str]
 T = TypeVar("T")
 
 
 def to_int(name: str, value: SupportsIndex, bits: int = 64) -> int:
+    check_readable(name, value)
     try:
         number = operator.index(value)
     except TypeError:
@@ -29,6 +31,7 @@ def to_optional_int(name: str, value: SupportsIndex | None) -> int | None:
 
 
 def to_float(name: str, value: SupportsFloat) -> float:
+    check_readable(name, value)
     if not isinstance(value, str | bytes):
         try:
             return float(value)
@@ -38,6 +41,7 @@ def to_float(name: str, value: SupportsFloat) -> float:
 
 
 def to_flag(name: str, value: object) -> bool:
+    check_readable(name, value)
     # The text "false", as from an environment variable, would be true.
     if isinstance(value, str | bytes):
         raise invalid(f"{name} must be True or False, not {value!r:.64}")
@@ -60,10 +64,12 @@ def dtype_name(dtype: object) -> str:
 
 
 def to_dtype(name: str, value: object) -> str:
+    check_readable(name, value)
     return to_text(name, dtype_name(value))
 
 
 def to_path(name: str, value: Path) -> bytes:
+    check_readable(name, value)
     try:
         return os.fsencode(value)
     except (TypeError, UnicodeEncodeError):
@@ -78,6 +84,7 @@ def to_callable(name: str, value: T) -> T:
 
 def to_list(name: str, values: Iterable[Any]) -> list[Any]:
     """Takes any ordered iterable, and converts arrays in one step."""
+    check_readable(name, values)
     items = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(items, str | bytes | Set | Mapping) or not isinstance(items, Iterable):
         raise invalid(f"{name} must be a list, not {type(items).__name__}")

@@ -3,15 +3,20 @@ from typing import SupportsIndex
 
 from . import _core
 from ._arguments import to_indices, to_int
-from ._arrays import share
 from ._errors import invalid
+from ._loan import Loan
 from ._streams import keep_for, to_after
 
 
-def _share_all(name: str, cache: object) -> _core.Array | list[_core.Array | None]:
-    if isinstance(cache, tuple | list):
-        return [None if x is None else share(f"{name}[{i}]", x) for i, x in enumerate(cache)]
-    return share(name, cache)
+def _share_all(
+    loan: Loan, name: str, cache: object, written: bool
+) -> _core.Array | list[_core.Array | None]:
+    if not isinstance(cache, tuple | list):
+        return loan.share(name, cache, written=written)
+    return [
+        None if array is None else loan.share(f"{name}[{i}]", array, written=written)
+        for i, array in enumerate(cache)
+    ]
 
 
 def _gpu_among(*caches: _core.Array | list[_core.Array | None]) -> str:
@@ -43,17 +48,20 @@ def insert_blocks_to_device(
     axes = block_axis if isinstance(block_axis, tuple | list) else (block_axis, block_axis)
     if len(axes) != 2:
         raise invalid(f"block_axis must be an int or a (src, dst) pair, not {len(axes)} values")
-    src, dst = _share_all("src_cache", src_cache), _share_all("dst_cache", dst_cache)
-    _core.insert_blocks_to_device(
-        src,
-        dst,
-        to_indices("src_block_indices", src_block_indices),
-        to_indices("dst_block_indices", dst_block_indices),
-        to_int("block_axis", axes[0], bits=32),
-        to_int("block_axis", axes[1], bits=32),
-        to_int("threads", threads, bits=32),
-        to_after(after, _gpu_among(dst, src)),
-    )
+    loan = Loan()
+    src = _share_all(loan, "src_cache", src_cache, written=False)
+    dst = _share_all(loan, "dst_cache", dst_cache, written=True)
+    with loan:
+        _core.insert_blocks_to_device(
+            src,
+            dst,
+            to_indices("src_block_indices", src_block_indices),
+            to_indices("dst_block_indices", dst_block_indices),
+            to_int("block_axis", axes[0], bits=32),
+            to_int("block_axis", axes[1], bits=32),
+            to_int("threads", threads, bits=32),
+            to_after(after, _gpu_among(dst, src)),
+        )
     keep_for(after, src_cache, dst_cache)
 
 

@@ -4,8 +4,9 @@ from typing import Any, SupportsFloat, TypeAlias
 
 from . import _core
 from ._arguments import to_dtype, to_float, to_indices, to_int, to_list, to_optional_int, to_text
-from ._arrays import share
 from ._errors import invalid
+from ._loan import Loan
+from ._torch import check_readable
 
 Scales: TypeAlias = Iterable[Iterable[SupportsFloat | Iterable[SupportsFloat]] | None] | None
 
@@ -54,6 +55,7 @@ def _to_group(index: int, group: Group) -> tuple[list[int], int | None, int | No
 
 def _to_scale(name: str, scale: Any) -> list[float]:
     """A number, or any array of them, such as `[heads, 1, 1]`."""
+    check_readable(name, scale)
     value = scale.tolist() if hasattr(scale, "tolist") else scale
     if isinstance(value, Iterable) and not isinstance(value, str | bytes):
         return [number for item in to_list(name, value) for number in _to_scale(name, item)]
@@ -69,13 +71,15 @@ def _to_scales(scales: Scales) -> list[list[list[float]]]:
     ]
 
 
-def _share_layer(index: int, layer: object) -> list[tuple[_core.Array, str | None, str]]:
+def _share_layer(
+    loan: Loan, index: int, layer: object
+) -> list[tuple[_core.Array, str | None, str]]:
     if not isinstance(layer, tuple | list):
         raise invalid(f"layer {index} must be a tuple of planes, such as (k, v) or (latent,)")
     planes = [item if isinstance(item, Plane) else Plane(item) for item in layer]
     return [
         (
-            share(f"layer {index}, plane {i}", plane.array),
+            loan.share(f"layer {index}, plane {i}", plane.array, written=True),
             None if plane.dtype is None else to_dtype("dtype", plane.dtype),
             "" if plane.packing is None else to_text("packing", plane.packing),
         )
@@ -109,7 +113,10 @@ class Cache:
         # An array here would be a mistake, and far too large to turn into a list.
         if hasattr(layers, "tolist"):
             raise invalid("layers must be a list of tuples of planes, not one array")
-        shared = [_share_layer(i, layer) for i, layer in enumerate(to_list("layers", layers))]
+        self._loan = Loan("make a new Cache and a new Agent")
+        shared = [
+            _share_layer(self._loan, i, layer) for i, layer in enumerate(to_list("layers", layers))
+        ]
         self._core = _core.Cache.create(
             shared,
             to_text("model", model),

@@ -1,3 +1,5 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, TypeAlias
 
 from . import _core
@@ -40,3 +42,12 @@ Error.__module__ = "kvlane"
 
 def invalid(message: str) -> Error:
     return Error("invalid_argument", message)
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Puts an argument's name before an error's message."""
+    try:
+        yield
+    except Error as error:
+        raise Error(error.kind, f"{name}: {error.message}") from None

@@ -29,11 +29,17 @@ class Handle:
     @property
     def error(self) -> Error | None:
         """Why the request failed; None while it runs, and after it has succeeded."""
-        return self._core.error()
+        return self._core.error() or (self._fault() if self.done() else None)
+
+    def _fault(self) -> Error | None:
+        """Why a request that has moved its bytes has failed all the same."""
+        return None
 
     def done(self) -> bool:
         """Whether it has ended, in any way. The agent then no longer touches its blocks."""
-        return self._core.done()
+        if done := self._core.done():
+            self._agent._borrower.settle()
+        return done
 
     def wait(self, timeout_seconds: float | None = None) -> None:
         """Raises `kvlane.Error` unless it succeeded, or `TimeoutError` if it is still running.
@@ -45,15 +51,21 @@ class Handle:
     def _wait(self, layer: int | None, timeout_seconds: float | None) -> None:
         left = math.inf if timeout_seconds is None else to_float("timeout_seconds", timeout_seconds)
         deadline = time.monotonic() + left
-        while not self._core.wait_for(layer, min(left, _SLICE_SECONDS)):
-            if left <= 0:
-                what = "has not ended" if layer is None else f"has not brought layer {layer}"
-                raise TimeoutError(f"{self!r} {what} within {timeout_seconds} s")
-            left = deadline - time.monotonic()
+        try:
+            while not self._core.wait_for(layer, min(left, _SLICE_SECONDS)):
+                if left <= 0:
+                    what = "has not ended" if layer is None else f"has not brought layer {layer}"
+                    raise TimeoutError(f"{self!r} {what} within {timeout_seconds} s")
+                left = deadline - time.monotonic()
+        finally:
+            self._agent._borrower.settle()
+        if fault := self._fault():
+            raise Error(fault.kind, fault.message)
 
     def cancel(self, wait: bool = True) -> None:
         """Ends it as cancelled, unless it has ended. With `wait`, returns once it is done."""
         self._core.cancel(to_flag("wait", wait))
+        self._agent._borrower.settle()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Handle) and self._core.id() == other._core.id()
@@ -85,6 +97,8 @@ class Offer(Handle):
         all. News renews the lease. Once the offer has ended, it does nothing. On a GPU they count
         as ready after `after`, by default PyTorch's current stream; the call doesn't wait for that.
         """
+        if not self._core.done():
+            self._agent._borrower.check()
         self._core.mark_ready(
             to_optional_int("layer", layer),
             to_optional_int("num_tokens", num_tokens),
@@ -98,6 +112,10 @@ class Hold(Handle):
 
 class Pull(Handle):
     """Succeeds when every requested token has been written and verified."""
+
+    def _fault(self) -> Error | None:
+        released = self._core.done() and self._core.bytes() == 0
+        return None if released else self._agent._borrower.fault
 
     def wait_layer(self, layer: int, timeout_seconds: float | None = None) -> None:
         """Like `wait`, but returns as soon as that one of the cache's layers has arrived."""

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from . import _core
 from ._arguments import Path, to_callable, to_dtype, to_int, to_path, to_text, to_texts
-from ._arrays import share
 from ._errors import invalid
+from ._loan import Loan
 from ._shard import Progress, Shard
 from ._streams import current_stream, to_device
 
@@ -81,13 +81,29 @@ def _checked(options: Options) -> dict[str, object]:
     }
 
 
-def _sharing(allocate: Allocate | None) -> Callable[[str, str, list[int]], _core.Array] | None:
+def _make_shard(
+    make: Callable[..., _core.Shard],
+    path: bytes,
+    options: Options,
+    allocate: Allocate | None,
+    progress: Progress | None,
+) -> Shard:
+    loan = Loan("load the shard again")
+    with loan:
+        shard = make(path, _checked(options), _sharing(loan, allocate), progress)
+        loan.check()
+    return Shard(shard, loan)
+
+
+def _sharing(
+    loan: Loan, allocate: Allocate | None
+) -> Callable[[str, str, list[int]], _core.Array] | None:
     given = to_callable("allocate", allocate)
     if given is None:
         return None
 
     def shared(name: str, dtype: str, shape: list[int]) -> _core.Array:
-        array = share(f"allocate({name!r})", given(name, dtype, tuple(shape)))
+        array = loan.share(f"allocate({name!r})", given(name, dtype, tuple(shape)), written=True)
         # It may still be being filled, or be in use by the tensor that had its memory before.
         if (stream := current_stream(array.device())) is not None:
             stream.synchronize()
@@ -113,7 +129,7 @@ def load_shard(
     option.
     """
     path, progress = to_path("folder", folder), to_callable("progress", progress)
-    return Shard(_core.load_shard(path, _checked(options), _sharing(allocate), progress))
+    return _make_shard(_core.load_shard, path, options, allocate, progress)
 
 
 def create_shard(
@@ -121,7 +137,7 @@ def create_shard(
 ) -> Shard:
     """Makes a shard for an update to fill. Of the folder, it needs only config.json."""
     path = to_path("folder", folder)
-    return Shard(_core.create_shard(path, _checked(options), _sharing(allocate), None))
+    return _make_shard(_core.create_shard, path, options, allocate, None)
 
 
 def inspect_model(folder: Path, **options: "Unpack[Options]") -> ModelInfo:

@@ -5,8 +5,8 @@ from typing import Literal, SupportsIndex, TypeAlias
 
 from . import _core
 from ._arguments import Path, to_callable, to_int, to_optional_int, to_path, to_text
-from ._arrays import share
-from ._errors import invalid
+from ._errors import Error, invalid
+from ._loan import Loan
 from ._streams import to_after
 from ._tensor import Tensor
 
@@ -34,23 +34,33 @@ class Update:
     aborts it.
     """
 
-    def __init__(self, update: _core.Update, progress: Progress | None) -> None:
+    def __init__(self, update: _core.Update, progress: Progress | None, loan: Loan) -> None:
         self._update = update
+        self._loan = loan
         self._progress = progress  # The C++ side only borrows it.
         self._ended = False
 
     def push(self, name: str, tensor: object, *, after: object = None) -> None:
         """One whole tensor, unsharded, under its name in the checkpoint. It isn't kept."""
-        array = share(repr(name), tensor)
-        self._update.push(to_text("name", name), array, to_after(after, array.device()))
+        name, pushed = to_text("name", name), Loan()
+        array = pushed.share(repr(name), tensor)
+        with self._loan, pushed:
+            self._update.push(name, array, to_after(after, array.device()))
 
     def load(self, folder: Path) -> None:
         """Every tensor of a checkpoint, which may hold only some of the model's."""
-        self._update.load(to_path("folder", folder))
+        with self._loan:
+            self._update.load(to_path("folder", folder))
 
     def commit(self) -> None:
         """Gives the shard the update's version. Aborts if a module is left half written."""
-        self._update.commit()
+        try:
+            self._loan.check()
+        except Error:
+            self.abort()
+            raise
+        with self._loan:
+            self._update.commit()
         self._ended = True
 
     def abort(self) -> None:
@@ -71,9 +81,10 @@ class Update:
 class Shard:
     """One rank's weights, from `load_shard` or `create_shard`. No address in it ever changes."""
 
-    def __init__(self, shard: _core.Shard) -> None:
+    def __init__(self, shard: _core.Shard, loan: Loan) -> None:
         self._shard = shard
-        self._tensors = MappingProxyType({k: Tensor(v) for k, v in shard.tensors().items()})
+        self._loan = loan
+        self._tensors = MappingProxyType({k: Tensor(v, loan) for k, v in shard.tensors().items()})
         self._modules = MappingProxyType({k: ModuleInfo(*v) for k, v in shard.modules().items()})
 
     @property
@@ -107,11 +118,14 @@ class Shard:
         """Begins an update, one at a time. The caller pauses inference meanwhile."""
         progress = to_callable("progress", progress)
         point = to_after(after, next(iter(self._tensors.values())).device)
-        return Update(self._shard.update(to_text("version", version), progress, point), progress)
+        with self._loan:
+            update = self._shard.update(to_text("version", version), progress, point)
+        return Update(update, progress, self._loan)
 
     def save(self, file: Path) -> None:
         """Atomically: `file` ends up as the whole shard, or as it was."""
-        self._shard.save(to_path("file", file))
+        with self._loan:
+            self._shard.save(to_path("file", file))
 
 
 def fp8_linear(
@@ -127,6 +141,9 @@ def fp8_linear(
     # A tied head is the embedding. The C++ side names any other that is unknown.
     rows = shard.modules.get(name, shard.modules["model.embed_tokens"]).rows
     number = to_optional_int("expert", expert)
-    return Tensor(
-        shard._shard.linear(name, share("x", x), rows, number, to_int("threads", threads, bits=32))
-    )
+    lent = Loan()
+    array = lent.share("x", x)
+    with shard._loan, lent:
+        return Tensor(
+            shard._shard.linear(name, array, rows, number, to_int("threads", threads, bits=32))
+        )

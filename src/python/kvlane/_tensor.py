@@ -5,6 +5,7 @@ from typing import Any, SupportsIndex
 from . import _core
 from ._arguments import to_dtype, to_indices
 from ._errors import Error, invalid
+from ._loan import Loan
 from ._streams import to_after
 
 
@@ -15,8 +16,9 @@ class Tensor:
     ml_dtypes package for bfloat16 and FP8, and gets a copy of a tensor on a GPU.
     """
 
-    def __init__(self, tensor: _core.Tensor) -> None:
+    def __init__(self, tensor: _core.Tensor, loan: Loan | None = None) -> None:
         self._tensor = tensor
+        self._loan = loan or Loan()  # Of a shard that lives in the caller's arrays.
 
     @property
     def dtype(self) -> str:
@@ -32,6 +34,7 @@ class Tensor:
         return self._tensor.device()
 
     def _on_host(self) -> _core.Tensor:
+        self._loan.check()
         return self._tensor.to_host(to_after(None, self.device))
 
     def data_ptr(self) -> int:
@@ -45,6 +48,7 @@ class Tensor:
 
     def __dlpack__(self, **options: Any) -> object:
         options.pop("stream", None)  # No call of kvlane's leaves work on it behind.
+        self._loan.check()
         return self._tensor.export(False).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -1,0 +1,127 @@
+"""Arrays that the caller lends to kvlane, whose memory Python code can move or free."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from . import _core
+from ._arrays import share
+from ._errors import Error, invalid
+from ._owners import Owner, Probe, find_owners
+
+T = TypeVar("T")
+
+# For all pins. Nothing waits while it is held, and a child never inherits it from another thread.
+_LOCK = threading.RLock()
+os.register_at_fork(
+    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+)
+
+
+class Loan:
+    """A `with` block refuses to begin if an array has moved, and keeps all in place until it ends.
+
+    `remedy` says what to do about one that has moved.
+    """
+
+    def __init__(self, remedy: str = "leave it alone during the call") -> None:
+        self._remedy = remedy
+        self._owners: dict[object, Owner] = {}
+        self._probes: list[Probe] = []
+        self._answers: list[object] = []
+        self._names: list[str] = []
+        self._blocks = 0
+
+    def share(self, name: str, array: object, *, written: bool = False) -> _core.Array:
+        shared = share(name, array, written)
+        with _LOCK:
+            for key, make in find_owners(array, shared).items():
+                if key not in self._owners:
+                    self._add(name, key, make())
+        return shared
+
+    def _add(self, name: str, key: object, owner: Owner) -> None:
+        self._answers += [probe() for probe in owner.probes]
+        self._probes += owner.probes
+        self._names += [name] * len(owner.probes)
+        self._owners[key] = owner
+        if self._blocks != 0:
+            owner.pin()
+
+    def check(self) -> None:
+        answers = [probe() for probe in self._probes]
+        if answers == self._answers:
+            return
+        changes = zip(self._names, answers, self._answers, strict=True)
+        name = next(name for name, now, before in changes if now != before)
+        raise invalid(
+            f"{name}: its memory has been moved or freed, as by share_memory_(), resize_(), set_(),"
+            f" resizing its storage or closing its mapping; {self._remedy}"
+        )
+
+    def __enter__(self) -> None:
+        with _LOCK:
+            self._blocks += 1
+            if self._blocks == 1:
+                for owner in self._owners.values():
+                    owner.pin()
+            try:
+                self.check()
+            except BaseException:
+                self.__exit__()
+                raise
+
+    def __exit__(self, *_: object) -> None:
+        with _LOCK:
+            self._blocks -= 1
+            if self._blocks == 0:
+                for owner in self._owners.values():
+                    owner.unpin()
+
+
+class Borrower:
+    """Keeps an agent's cache in place from a request's start until the agent is seen to be idle."""
+
+    def __init__(self, loan: Loan, agent: _core.Agent) -> None:
+        self._loan = loan
+        self._agent = agent
+        self._process = os.getpid()
+        self._busy: contextlib.ExitStack | None = None
+        self.fault: Error | None = None  # If the cache has moved under a request.
+
+    def check(self) -> None:
+        self._loan.check()
+
+    def start(self, begin: Callable[[], T]) -> T:
+        with _LOCK:
+            if self._busy is not None:
+                self._loan.check()
+            else:
+                busy = contextlib.ExitStack()
+                busy.enter_context(self._loan)
+                self._busy = busy
+            try:
+                return begin()
+            except Error:
+                self.settle()
+                raise
+
+    def settle(self, closed: bool = False) -> None:
+        """Whenever a request may have ended."""
+        with _LOCK:
+            if (busy := self._busy) is None:
+                return
+            try:
+                self._loan.check()
+            except Error as error:
+                self.fault = error.with_traceback(None)
+            # In a forked child, the agent's threads and their requests are the parent's.
+            if closed or os.getpid() != self._process or self._agent.stats()[0] == 0:
+                self._busy = None
+                busy.close()
+
+    def close(self) -> None:
+        self._agent.close()
+        self.settle(closed=True)
