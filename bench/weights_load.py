@@ -165,6 +165,14 @@ def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
+def print_figures(quantization: str, runs: dict[Load, list[tuple[float, int]]]) -> None:
+    figures = {
+        f"{quantization}_{load.__name__}_seconds": [round(run[0], 3) for run in results]
+        for load, results in runs.items()
+    }
+    print(json.dumps(figures))
+
+
 def report(folder: Path, quantization: str, runs: dict[Load, list[tuple[float, int]]]) -> None:
     seconds = {load: [run[0] for run in results] for load, results in runs.items()}
     layer = sum(2 * r * c for parts in MATRICES.values() for r, c in parts.values())
@@ -189,6 +197,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))
     parser.add_argument("--cold-memory", action="store_true", help="don't touch free memory first")
+    parser.add_argument("--json", action="store_true", help="print each round's seconds too")
     options = parser.parse_args()
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory(prefix="kvlane-bench-") as name:
@@ -208,6 +217,8 @@ def main() -> None:
                         runs[load].append(run.result())
             verify(folder, quantization, options.threads)
             report(folder, quantization, runs)
+            if options.json:
+                print_figures(quantization, runs)
 
 
 if __name__ == "__main__":

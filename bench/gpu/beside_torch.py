@@ -1,11 +1,13 @@
-"""PyTorch's gather and index_copy_, and kvlane's Python module if it loads, against a flat copy."""
+"""Block copies from Python, by kvlane and by PyTorch's gather and index_copy_, over a flat copy."""
 
-import importlib
-import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
+
+import cases
+import kvlane
 
 PLANES, BLOCK = 64, (16, 8, 128)
 ROUNDS = 15
@@ -28,7 +30,7 @@ def make_pool(device: str, blocks: int) -> list[torch.Tensor]:
     ]
 
 
-def compare(title: str, source: str, target: str, blocks: int, calls: int) -> None:
+def compare(source: str, target: str, blocks: int, calls: int) -> None:
     src, dst = make_pool(source, blocks), make_pool(target, blocks)
     for plane in src:
         plane.copy_(torch.randn(plane.shape, device="cuda"))
@@ -43,13 +45,11 @@ def compare(title: str, source: str, target: str, blocks: int, calls: int) -> No
         for old, new in zip(src, dst, strict=True):
             new.index_copy_(0, placed_there, old[picked_there].to(target))
 
-    ways: dict[str, Callable[[], object]] = {"PyTorch": with_torch}
-    try:
-        insert = importlib.import_module("kvlane").insert_blocks_to_device
-        lists = picked.tolist(), placed.tolist()
-        ways["kvlane"] = lambda: insert(src, dst, *lists)
-    except ImportError:
-        pass
+    lists = picked.tolist(), placed.tolist()
+    ways: dict[str, Callable[[], object]] = {
+        "kvlane": lambda: kvlane.insert_blocks_to_device(src, dst, *lists),
+        "pytorch": with_torch,
+    }
     ratios: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(ROUNDS + 1):
         for name, way in ways.items():
@@ -61,12 +61,16 @@ def compare(title: str, source: str, target: str, blocks: int, calls: int) -> No
         way()
         if not all(a[picked].cuda().equal(b[placed].cuda()) for a, b in zip(src, dst, strict=True)):
             raise SystemExit(f"{name} copied a wrong byte")
-    cells = (f"{name} {statistics.median(values[1:]):.2f}" for name, values in ratios.items())
-    print(f"{title:<52}{', '.join(cells)}", flush=True)
+    cases.report({f"{name}_ratio": values[1:] for name, values in ratios.items()})
 
 
 if __name__ == "__main__":
-    print("\nfrom Python, over a flat copy's speed")
-    compare("within the GPU, 1 GiB, 8 calls queued", "cuda", "cuda", 512, 8)
-    compare("pinned to GPU, 256 MiB", "cpu", "cuda", 128, 1)
-    compare("GPU to pinned, 256 MiB", "cuda", "cpu", 128, 1)
+    cases.main(
+        {
+            "from Python, 1 GiB: within the GPU, 8 calls queued": partial(
+                compare, "cuda", "cuda", 512, 8
+            ),
+            "from Python, 256 MiB: pinned to GPU": partial(compare, "cpu", "cuda", 128, 1),
+            "from Python, 256 MiB: GPU to pinned": partial(compare, "cuda", "cpu", 128, 1),
+        }
+    )

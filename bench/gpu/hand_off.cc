@@ -15,8 +15,8 @@ namespace {
 constexpr std::int64_t kBytes = 256 << 20;
 
 struct Side {
-  Side(Place place, bool shared_memory)
-      : pool(*must(Gpu::open({DeviceKind::cuda})), place, DType::bfloat16, kBytes),
+  Side(Place place, bool shared_memory, Effort effort)
+      : pool(*must(Gpu::open({DeviceKind::cuda})), place, DType::bfloat16, kBytes / effort.divisor),
         agent(must(Agent::create(describe(pool), {.shared_memory = shared_memory}))) {}
 
   static Cache describe(const Pool& pool) {
@@ -31,8 +31,8 @@ struct Side {
 };
 
 // For each byte that it is sent, it offers from that one of its sides, and answers with the ticket.
-void run_prefill(int socket) {
-  std::array sides{Side(Place::device, true), Side(Place::pageable, true)};
+void run_prefill(int socket, Effort effort) {
+  std::array sides{Side(Place::device, true, effort), Side(Place::pageable, true, effort)};
   const Blocks blocks = sides[0].pool.draw(1);
   for (const Side& side : sides) side.pool.fill(blocks);
   for (std::uint8_t which = 0; recv(socket, &which, 1, 0) == 1;) {
@@ -43,8 +43,9 @@ void run_prefill(int socket) {
   }
 }
 
-void run_decode(int socket, bool shared_memory) {
-  std::array sides{Side(Place::device, shared_memory), Side(Place::pageable, shared_memory)};
+void run_decode(int socket, bool shared_memory, Effort effort) {
+  std::array sides{Side(Place::device, shared_memory, effort),
+                   Side(Place::pageable, shared_memory, effort)};
   std::uint64_t seed = 1;
   const auto pull = [&](std::uint8_t which) {
     Side& side = sides.at(which);
@@ -63,13 +64,11 @@ void run_decode(int socket, bool shared_memory) {
     return seconds;
   };
   compare(
-      shared_memory ? "over shared memory" : "over TCP", kBytes, [&] { return pull(0); },
+      effort, kBytes / effort.divisor, [&] { return pull(0); }, "host_caches",
       [&] { return pull(1); });
 }
 
-}  // namespace
-
-void compare_hand_offs() {
+void run(bool shared_memory, Effort effort) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) != 0)
     must<void>(errno_error("no socket"));
@@ -78,17 +77,23 @@ void compare_hand_offs() {
   close(ends.at(child == 0 ? 0 : 1));
   if (child == 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    run_prefill(ends[1]);
+    run_prefill(ends[1], effort);
     _exit(0);
   }
   {
     const Descriptor socket(ends[0]);
-    print_heading("hand-off between two processes' GPU caches, 256 MiB", "host's");
-    for (const bool shared_memory : {true, false}) run_decode(socket.get(), shared_memory);
+    run_decode(socket.get(), shared_memory, effort);
   }
   int status = 0;
   if (waitpid(child, &status, 0) != child || status != 0)
     throw std::runtime_error("the prefill process has failed");
+}
+
+}  // namespace
+
+std::vector<Benchmark> hand_off_benchmarks() {
+  return {{"hand-off of 256 MiB between GPU caches: shared memory", std::bind_front(run, true)},
+          {"hand-off of 256 MiB between GPU caches: TCP", std::bind_front(run, false)}};
 }
 
 }  // namespace kvlane::bench

@@ -20,7 +20,9 @@ TensorTuple planes_of(const Pool& pool) {
   return planes;
 }
 
-void run(Gpu& gpu, const Case& one) {
+void run(Case one, Effort effort) {
+  Gpu& gpu = *must(Gpu::open({DeviceKind::cuda}));
+  one.bytes /= effort.divisor;
   const Pool src(gpu, one.from, one.dtype, one.bytes);
   const Pool dst(gpu, one.to, one.dtype, one.bytes, one.transposes);
   const Pool flat_src(gpu, std::min(one.from, Place::pinned), one.dtype, one.bytes / 2);
@@ -39,12 +41,13 @@ void run(Gpu& gpu, const Case& one) {
     });
   };
   compare(
-      one.name, one.bytes * one.calls,
+      effort, one.bytes * one.calls,
       [&] {
         return time([&] {
           return insert_blocks_to_device(sources, targets, from, to, {.after = {stream->handle()}});
         });
       },
+      "flat_copy",
       [&] {
         return time([&] { return stream->copy(flat_dst.data(), flat_src.data(), one.bytes); });
       });
@@ -53,28 +56,31 @@ void run(Gpu& gpu, const Case& one) {
 
 }  // namespace
 
-void compare_inserts(Gpu& gpu) {
+std::vector<Benchmark> insert_benchmarks() {
   using enum Place;
   constexpr std::int64_t kSmall = 256 << 20;
-  print_heading("insert_blocks_to_device, 1 GiB unless stated", "flat");
+  std::vector<Benchmark> all;
   for (const Case& one : std::to_array<Case>(
            {{.name = "within the GPU, runs of 32 KiB, 8 calls queued", .calls = 8},
-            {.name = "within the GPU, FP8, 16 KiB, 8 calls queued",
+            {.name = "within the GPU, FP8, runs of 16 KiB, 8 calls queued",
              .dtype = DType::float8_e4m3fn,
              .calls = 8},
-            {.name = "within the GPU, 256 B, 8 calls queued", .calls = 8, .transposes = true},
-            {.name = "within the GPU, 32 KiB, one call"},
-            {.name = "within the GPU, 32 KiB, one call of 256 MiB", .bytes = kSmall},
-            {.name = "pinned to GPU, 32 KiB, 256 MiB", .from = pinned, .bytes = kSmall},
-            {.name = "GPU to pinned, 32 KiB, 256 MiB", .to = pinned, .bytes = kSmall},
-            {.name = "pinned to GPU, 256 B, 256 MiB",
+            {.name = "within the GPU, runs of 256 B, 8 calls queued",
+             .calls = 8,
+             .transposes = true},
+            {.name = "within the GPU, runs of 32 KiB, one call"},
+            {.name = "within the GPU, runs of 32 KiB, one call", .bytes = kSmall},
+            {.name = "pinned to GPU, runs of 32 KiB", .from = pinned, .bytes = kSmall},
+            {.name = "GPU to pinned, runs of 32 KiB", .to = pinned, .bytes = kSmall},
+            {.name = "pinned to GPU, runs of 256 B",
              .from = pinned,
              .bytes = kSmall,
              .transposes = true},
-            {.name = "pageable to GPU, 32 KiB, 256 MiB", .from = pageable, .bytes = kSmall},
-            {.name = "GPU to pageable, 32 KiB, 256 MiB", .to = pageable, .bytes = kSmall}}))
-    run(gpu, one);
-  fmt::print("The targets are 0.85 within the GPU, and 0.9 with pinned memory.\n");
+            {.name = "pageable to GPU, runs of 32 KiB", .from = pageable, .bytes = kSmall},
+            {.name = "GPU to pageable, runs of 32 KiB", .to = pageable, .bytes = kSmall}}))
+    all.push_back({fmt::format("block copy of {} MiB: {}", one.bytes >> 20, one.name),
+                   std::bind_front(run, one)});
+  return all;
 }
 
 }  // namespace kvlane::bench

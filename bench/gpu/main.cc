@@ -1,16 +1,37 @@
-// With --probe it only names the GPU, or exits with 2 if none can be used.
+// gpu_bench --probe          names the GPU, or exits with 2 if none can be used
+// gpu_bench --list           names the benchmarks
+// gpu_bench NAME [--trial]   runs one
 #include "bench/gpu/pool.h"
 
-int main(int count, char** arguments) try {
-  if (count > 1 && std::string_view(arguments[1]) == "--probe") {
-    const auto gpu = kvlane::Gpu::open({kvlane::DeviceKind::cuda});
-    fmt::print("{}\n",
-               gpu ? kvlane::Gpu::describe_all().front() : "no GPU: " + gpu.error().message);
-    return gpu ? 0 : 2;
+namespace kvlane::bench {
+namespace {
+
+int probe() {
+  const auto gpu = Gpu::open({DeviceKind::cuda});
+  fmt::print("{}\n", gpu ? Gpu::describe_all().front() : "no GPU: " + gpu.error().message);
+  return gpu ? 0 : 2;
+}
+
+int run(const std::vector<std::string>& arguments) {
+  const std::string first = arguments.empty() ? "--list" : arguments.front();
+  if (first == "--probe") return probe();
+  for (const auto& benchmarks : {hand_off_benchmarks(), insert_benchmarks()}) {
+    for (const Benchmark& benchmark : benchmarks) {
+      if (first == "--list") fmt::print("{}\n", benchmark.name);
+      if (first != benchmark.name) continue;
+      benchmark.run(arguments.back() == "--trial" ? Effort{.rounds = 1, .divisor = 64} : Effort{});
+      return 0;
+    }
   }
-  kvlane::bench::compare_hand_offs();
-  kvlane::bench::compare_inserts(
-      *kvlane::bench::must(kvlane::Gpu::open({kvlane::DeviceKind::cuda})));
+  if (first != "--list") throw std::runtime_error("there is no such benchmark; see --list");
+  return 0;
+}
+
+}  // namespace
+}  // namespace kvlane::bench
+
+int main(int count, char** arguments) try {
+  return kvlane::bench::run({arguments + 1, arguments + count});
 } catch (const std::exception& error) {
   std::fprintf(stderr, "gpu_bench: %s\n", error.what());
   return 1;

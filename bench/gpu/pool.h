@@ -115,32 +115,42 @@ inline double seconds_of(const std::function<void()>& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+// A trial only shows that a benchmark works, with few bytes and rounds.
+struct Effort {
+  int rounds = 15;
+  std::int64_t divisor = 1;  // Of each size.
+};
+
 // Each returns its seconds for `bytes`. They take turns, and the first round only warms up.
-inline void compare(std::string_view what, std::int64_t bytes, const std::function<double()>& ours,
-                    const std::function<double()>& ceiling) {
-  constexpr int kRounds = 15;
+// Prints the medians, and the least and the largest ratio, as a line of JSON.
+inline void compare(Effort effort, std::int64_t bytes, const std::function<double()>& ours,
+                    std::string_view other_name, const std::function<double()>& other) {
   std::array<std::vector<double>, 3> columns;
-  for (int round = 0; round <= kRounds; ++round) {
-    const double own = ours();
-    const double other = ceiling();
+  for (int round = 0; round <= effort.rounds; ++round) {
+    const double own_seconds = ours();
+    const double other_seconds = other();
     if (round == 0) continue;
-    columns[0].push_back(static_cast<double>(bytes) / own / 1e9);
-    columns[1].push_back(static_cast<double>(bytes) / other / 1e9);
-    columns[2].push_back(other / own);
+    columns[0].push_back(static_cast<double>(bytes) / own_seconds / 1e9);
+    columns[1].push_back(static_cast<double>(bytes) / other_seconds / 1e9);
+    columns[2].push_back(other_seconds / own_seconds);
   }
   for (auto& column : columns) std::ranges::sort(column);
-  fmt::print("{:<52}{:>8.1f}{:>9.1f}{:>7.2f} ({:.2f}-{:.2f})\n", what, columns[0][kRounds / 2],
-             columns[1][kRounds / 2], columns[2][kRounds / 2], columns[2].front(),
-             columns[2].back());
+  const int median = effort.rounds / 2;
+  fmt::print(
+      R"({{"gb_per_s": {:.4g}, "{}_gb_per_s": {:.4g}, "ratio": {:.3g}, "ratio_range": [{:.3g}, {:.3g}]}})"
+      "\n",
+      columns[0][median], other_name, columns[1][median], columns[2][median], columns[2].front(),
+      columns[2].back());
   std::fflush(stdout);
 }
 
-inline void print_heading(std::string_view what, std::string_view ceiling) {
-  fmt::print("\n{:<52}{:>8}{:>9}{:>7}\n", what, "GB/s", ceiling, "ratio");
-}
+// Each needs a process of its own, since some fork, which must come before the GPU's first use.
+struct Benchmark {
+  std::string name;
+  std::function<void(Effort)> run;
+};
 
-void compare_inserts(Gpu& gpu);
-// It forks, so it must come before this process's first use of the GPU.
-void compare_hand_offs();
+std::vector<Benchmark> insert_benchmarks();
+std::vector<Benchmark> hand_off_benchmarks();
 
 }  // namespace kvlane::bench

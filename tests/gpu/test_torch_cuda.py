@@ -1,6 +1,12 @@
-"""PyTorch's CUDA tensors and streams. The GPU bundle runs it, with unittest alone."""
+"""PyTorch's CUDA tensors and streams. The GPU check runs each test by name, with unittest alone.
+
+It runs those with "stream" in their names again with other numbers of hardware queues, and all
+again with PyTorch's expandable segments.
+"""
 
 import json
+import os
+import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -26,6 +32,21 @@ def be_busy():
     torch.cuda._sleep(600_000_000)
 
 
+def check_overtaken(stream):
+    """With one hardware queue, all work may wait for the stream. Then that is only reported."""
+    if stream.query():
+        print(json.dumps({"held_up_by_another_stream": True}))
+        assert os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+
+
+def refusal(call):
+    try:
+        call()
+    except kvlane.Error as error:
+        return error.message
+    return "it was not refused"
+
+
 def agent_on(pool, **options):
     return kvlane.Agent(kvlane.Cache([tuple(layer) for layer in pool], **options))
 
@@ -45,6 +66,8 @@ class TorchCuda(unittest.TestCase):
             wanted = torch.randn(SHAPE[2:], device="cuda").to(dtype)
             src, dst = torch.zeros_like(wanted), torch.zeros_like(wanted)
             hosts = [dst.cpu(), dst.cpu().pin_memory()]
+            # A first call allocates, which may wait for the whole GPU.
+            kvlane.insert_blocks_to_device(src, dst, [0], [0])
             torch.cuda.synchronize()
             with torch.cuda.stream(stream := torch.cuda.Stream()):
                 be_busy()
@@ -59,12 +82,55 @@ class TorchCuda(unittest.TestCase):
         pool = torch.zeros(4, 4, device="cuda")
         with torch.cuda.graph(torch.cuda.CUDAGraph()):
             pool += 1
-            try:
-                kvlane.insert_blocks_to_device(pool, pool, [0], [1])
-                message = ""
-            except kvlane.Error as error:
-                message = error.message
+            message = refusal(lambda: kvlane.insert_blocks_to_device(pool, pool, [0], [1]))
         assert "CUDA graph" in message
+
+    def test_a_generic_stream_or_event_is_waited_for(self):
+        for as_event in (False, True):
+            src, dst = torch.zeros(2, *SHAPE, device="cuda")
+            torch.cuda.synchronize()
+            with agent_on(src) as prefill, agent_on(dst) as decode:
+                with torch.Stream(device="cuda") as stream:
+                    be_busy()
+                    src.fill_(1)
+                event = torch.Event(device="cuda")
+                event.record(stream)
+                offer = prefill.offer("request", [3], 16, after=event if as_event else stream)
+                del event
+                decode.pull(offer.ticket, [5], 16).wait(60)
+            assert (dst[:, :, 5] == 1).all()
+
+    def test_a_hand_off_does_not_spoil_the_capture_of_another_stream(self):
+        src, dst = torch.ones(SHAPE, device="cuda"), torch.zeros(SHAPE, device="cuda")
+        counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+        other = torch.cuda.Stream(priority=-1)  # From another pool than the capture's.
+        torch.cuda.synchronize()
+        with agent_on(src) as prefill, agent_on(dst) as decode, torch.cuda.graph(graph):
+            counter += 1
+            offer = prefill.offer("request", [3], 16, after=other)
+            decode.pull(offer.ticket, [5], 16, after=other).wait(60)
+        graph.replay()
+        assert counter.item() == 1
+        assert (dst[:, :, 5] == 1).all()
+
+    def test_a_cache_of_many_mappings_is_handed_off(self):
+        """An expandable segment is a reservation, into which pieces of 20 MiB are mapped."""
+        src = torch.randn(2, 2, 2048, 16, 4, 64, device="cuda")
+        dst, blocks = torch.zeros_like(src), torch.randperm(2048).tolist()
+        wanted = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+        assert {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()} == {wanted}
+        with agent_on(src) as prefill, agent_on(dst) as decode:
+            offer = prefill.offer("request", range(2048), 2048 * 16)
+            decode.pull(offer.ticket, blocks, 2048 * 16).wait(60)
+        assert dst[:, :, blocks].equal(src)
+
+    def test_a_cache_that_has_been_freed_is_refused(self):
+        pool = torch.zeros(SHAPE, device="cuda")
+        with agent_on(pool) as agent:
+            pool.untyped_storage().resize_(0)
+            torch.cuda.empty_cache()
+            assert "moved or freed" in refusal(lambda: agent.offer("request", [0], 16))
+        assert "resized to 0" in refusal(lambda: kvlane.Cache([(pool,)]))
 
     def test_a_streamed_hand_off_converts_as_pytorch_does(self):
         wanted = torch.randn(SHAPE, device="cuda").bfloat16()
@@ -84,11 +150,11 @@ class TorchCuda(unittest.TestCase):
                         continue
                 offer.mark_ready(layer=layer, after=stream if layer == 1 else stream.record_event())
             pull.wait_layer(0, 60)
-            assert not stream.query()
+            check_overtaken(stream)
             pull.wait(60)
         assert dst.view(torch.uint8).equal((wanted.float() * 4).to(dst.dtype).view(torch.uint8))
 
-    def test_a_layer_never_waits_for_the_events_of_later_ones(self):
+    def test_a_layer_never_waits_for_the_events_of_later_ones_in_their_stream(self):
         src, dst = torch.ones(2, 64, 2, 4, 16, 4, 64, device="cuda")
         with agent_on(src) as prefill, agent_on(dst) as decode:
             offer = prefill.offer("request", [0, 1], 32, ready=False)
@@ -100,7 +166,7 @@ class TorchCuda(unittest.TestCase):
                         be_busy()
                     offer.mark_ready(layer=layer, after=stream.record_event())
             pull.wait_layer(0, 60)
-            assert not stream.query()
+            check_overtaken(stream)
             pull.wait(60)
 
     def test_a_shard_on_the_gpu_is_shared_and_equals_the_hosts(self):
@@ -131,5 +197,13 @@ class TorchCuda(unittest.TestCase):
         assert others[0].tensors["model.layers.0.self_attn.k_scale"].tolist() == [1]
 
 
+def setUpModule():
+    torch.cuda._sleep(1)  # Loading a kernel may wait for the whole GPU.
+
+
 if __name__ == "__main__":
-    unittest.main()
+    if sys.argv[1:] == ["--list"]:
+        names = unittest.defaultTestLoader.getTestCaseNames(TorchCuda)
+        print(*(f"TorchCuda.{name}" for name in names), sep="\n")
+    else:
+        unittest.main()

@@ -1,0 +1,123 @@
+"""What the check runs, in stages that each have a share of its time."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .parts import Part
+
+# A stream's work goes into one of so many hardware queues. The first is CUDA's default.
+QUEUES = ("8", "1", "32")
+ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
+EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`listing` is a command, and `expand` turns its lines into the stage's parts."""
+
+    name: str
+    share: float
+    listing: Part
+    expand: Callable[[list[str]], Iterator[Part]]
+    measures: bool = False  # Then nothing runs beside a part.
+    needs_torch: bool = False
+
+
+class Bundle:
+    def __init__(self, folder: Path, trial: bool) -> None:
+        self._folder = folder
+        self._trial = ["--trial"] if trial else []
+        self._programs = self._environment("lib", "lib/openssl") | {"KVLANE_TEST_GPU": "1"}
+        # Python keeps the OpenSSL that it was built for.
+        self._scripts = self._environment("lib") | ALLOCATOR
+        self._scripts |= {"PYTHONPATH": str(folder / "python"), "PYTHONUNBUFFERED": "1"}
+
+    def _environment(self, *libraries: str) -> dict[str, str]:
+        path = [*(str(self._folder / name) for name in libraries), os.getenv("LD_LIBRARY_PATH")]
+        return {
+            "LD_LIBRARY_PATH": ":".join(filter(None, path)),
+            "UCX_NET_DEVICES": "lo",
+            "FI_TCP_IFACE": "lo",
+            "CUDA_DEVICE_MAX_CONNECTIONS": QUEUES[0],
+        }
+
+    def _program(self, name: str, *arguments: str) -> list[str]:
+        return [str(self._folder / name), *arguments]
+
+    def _script(self, name: str, *arguments: str) -> list[str]:
+        return [sys.executable, *self._program(name, *arguments)]
+
+    def probe_gpu(self) -> Part:
+        return Part("the driver", self._program("gpu_bench", "--probe"), self._programs, 30)
+
+    def probe_module(self) -> Part:
+        command = [sys.executable, "-c", "import kvlane"]
+        return Part("kvlane's Python module loads", command, self._scripts, 20)
+
+    def probe_torch(self) -> Part:
+        program = (
+            "import json, torch; torch.zeros(1, device='cuda').item();"
+            "print(json.dumps({'pytorch': torch.__version__, 'cuda': torch.version.cuda}))"
+        )
+        return Part("PyTorch uses the GPU", [sys.executable, "-c", program], self._scripts, 60)
+
+    def _cpp_tests(self, lines: list[str]) -> Iterator[Part]:
+        names = []
+        for line in lines:
+            if not line.startswith(" "):
+                suite = line.split()[0]
+            elif "StandIn" not in (name := suite + line.split()[0]):
+                names.append(name)
+        for name, label, settings in _with_queues(names):
+            command = self._program("device_test", f"--gtest_filter={name}")
+            yield Part(label, command, {**self._programs, **settings}, 40)
+
+    def _python_tests(self, names: list[str]) -> Iterator[Part]:
+        expandable = [(name, f"{name}, expandable segments", EXPANDABLE) for name in names]
+        for name, label, settings in [*_with_queues(names), *expandable]:
+            command = self._script("test_torch_cuda.py", name)
+            yield Part(label, command, {**self._scripts, **settings}, 40)
+
+    def _cpp_benchmarks(self, names: list[str]) -> Iterator[Part]:
+        for name in names:
+            command = self._program("gpu_bench", name, *self._trial)
+            yield Part(name, command, self._programs, 60, measures=True)
+
+    def _python_benchmarks(self, stage: str, share: float, script: str) -> Stage:
+        def expand(names: list[str]) -> Iterator[Part]:
+            for name in names:
+                yield Part(name, self._script(script, name), self._scripts, 60, measures=True)
+
+        listing = Part(stage, self._script(script, "--list"), self._scripts, 30)
+        return Stage(stage, share, listing, expand, measures=True, needs_torch=True)
+
+    def stages(self, weights: bool) -> Iterator[Stage]:
+        """Those that teach most come first."""
+        listing = self._program("device_test", "--gtest_list_tests")
+        yield Stage("C++ tests", 2, Part("C++ tests", listing, self._programs, 30), self._cpp_tests)
+        listing = self._script("test_torch_cuda.py", "--list")
+        part = Part("Python tests", listing, self._scripts, 30)
+        yield Stage(part.name, 2, part, self._python_tests, needs_torch=True)
+        yield self._python_benchmarks("a busy GPU", 2, "busy_prefill.py")
+        part = Part("C++ benchmarks", self._program("gpu_bench", "--list"), self._programs, 30)
+        yield Stage(part.name, 3, part, self._cpp_benchmarks, measures=True)
+        yield self._python_benchmarks("Python benchmarks", 1, "beside_torch.py")
+        if weights:
+            command = self._script("weights_load.py", "--rounds", "3", "--json")
+            settings = self._scripts | {"KVLANE_BENCH_DEVICE": "cuda"}
+            load = Part("a model's load", command, settings, 600, measures=True)
+            part = Part("weights", self._script("weights_load.py", "--help"), settings, 30)
+            yield Stage(part.name, 4, part, lambda _: iter([load]), measures=True, needs_torch=True)
+
+
+def _with_queues(names: Sequence[str]) -> Iterator[tuple[str, str, Mapping[str, str]]]:
+    """Each test with its label and settings; and those of streams again, with other queues."""
+    yield from ((name, name, {}) for name in names)
+    for queues in QUEUES[1:]:
+        for name in names:
+            if "stream" in name.lower():
+                settings = {"CUDA_DEVICE_MAX_CONNECTIONS": queues}
+                yield name, f"{name}, hardware queues: {queues}", settings
