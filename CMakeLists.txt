@@ -22,6 +22,7 @@ include(cmake/Cuda.cmake)
 include(cmake/Parts.cmake)
 
 add_subdirectory(src/core)
+add_subdirectory(src/io)
 add_subdirectory(kernels)
 add_subdirectory(src/memory)
 add_subdirectory(src/device)

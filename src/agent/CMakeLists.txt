@@ -1,7 +1,7 @@
 kvlane_part(agent
-  SOURCES address.cc agent.cc chunk.cc control_channel.cc data_path.cc device_chunks.cc
+  SOURCES agent.cc chunk.cc control_channel.cc data_path.cc device_chunks.cc
           direct_path.cc engine.cc fences.cc handles.cc metrics.cc settings.cc system.cc trust.cc
-  USES protocol cache transport
+  USES cache core device io kernels protocol transport
   LIBRARIES Boost::headers prometheus-cpp::core)
 set_source_files_properties(system.cc PROPERTIES
   COMPILE_DEFINITIONS KVLANE_VERSION="${PROJECT_VERSION}")

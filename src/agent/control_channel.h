@@ -6,7 +6,7 @@
 #include <memory>
 #include <string>
 
-#include "agent/address.h"
+#include "io/address.h"
 #include "kvlane/result.h"
 #include "protocol/ids.h"
 #include "protocol/message.h"

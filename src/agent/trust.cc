@@ -5,9 +5,9 @@
 #include <cstdlib>
 #include <memory>
 
-#include "agent/address.h"
 #include "core/error.h"
 #include "core/text.h"
+#include "io/address.h"
 
 namespace kvlane {
 namespace {

@@ -7,17 +7,12 @@
 #include "cli/sockets.h"
 #include "core/error.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::cli {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-using weights::get_flag;
-using weights::get_integer;
-using weights::get_positive;
-using weights::get_text;
-using weights::Json;
 
 constexpr std::int64_t kMost = std::numeric_limits<std::int64_t>::max();
 
@@ -27,7 +22,7 @@ Result<> send(const Descriptor& socket, const Json& message) {
 
 Result<Json> receive(const Descriptor& socket) {
   KVLANE_ASSIGN(const std::string text, receive_text(socket));
-  return weights::parse_object(text);
+  return parse_object(text);
 }
 
 Result<Json> ask(const Descriptor& socket, const Json& command) {

@@ -14,7 +14,7 @@
 #include "core/error.h"
 #include "core/numbers.h"
 #include "core/text.h"
-#include "weights/file.h"
+#include "io/file.h"
 
 namespace kvlane::cli {
 namespace {
@@ -157,7 +157,7 @@ double scale_to_fit(std::vector<TraceRequest>& requests, const Workload& workloa
 
 Result<> replay(const BenchOptions& options) {
   KVLANE_ASSIGN(const Workload workload, workload_of(options));
-  KVLANE_ASSIGN(const weights::File file, weights::File::open(options.trace));
+  KVLANE_ASSIGN(const File file, File::open(options.trace));
   KVLANE_ASSIGN(std::string bytes, file.read_text(0, file.size()));
   KVLANE_ASSIGN(auto requests, parse_trace(std::move(bytes), options.trace));
   if (options.requests != 0)

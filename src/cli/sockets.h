@@ -7,8 +7,8 @@
 #include <string>
 #include <string_view>
 
-#include "agent/address.h"
 #include "core/descriptor.h"
+#include "io/address.h"
 #include "kvlane/result.h"
 
 namespace kvlane::cli {

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::cli {
 namespace {
@@ -19,13 +19,13 @@ struct Line {
 };
 
 Result<Line> parse_line(std::string_view text) {
-  KVLANE_ASSIGN(const weights::Json object, weights::parse_object(text));
-  const weights::Json& milliseconds = weights::field(object, "timestamp");
+  KVLANE_ASSIGN(const Json object, parse_object(text));
+  const Json& milliseconds = field(object, "timestamp");
   if (!milliseconds.is_number())
-    return invalid("timestamp is {}, but must be milliseconds", weights::describe(milliseconds));
+    return invalid("timestamp is {}, but must be milliseconds", excerpt(milliseconds));
   Line line{{.seconds = milliseconds.get<double>() / 1000}, {}};
-  KVLANE_ASSIGN(line.request.tokens, weights::get_integer(object, "input_length", 1, 1 << 30));
-  KVLANE_ASSIGN(line.hashes, weights::get_integers(object, "hash_ids", INT64_MIN, INT64_MAX));
+  KVLANE_ASSIGN(line.request.tokens, get_integer(object, "input_length", 1, 1 << 30));
+  KVLANE_ASSIGN(line.hashes, get_integers(object, "hash_ids", INT64_MIN, INT64_MAX));
   return line;
 }
 

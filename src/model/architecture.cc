@@ -8,16 +8,12 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "io/json.h"
 #include "weights/defaults.h"
-#include "weights/json.h"
 #include "weights/model.h"
 
 namespace kvlane::model {
 namespace {
-
-using weights::field;
-using weights::get_integer;
-using weights::Json;
 
 constexpr std::int64_t kMaxContext = std::int64_t{1} << 30;
 
@@ -33,7 +29,7 @@ constexpr std::array kFamilies{Family{"llama", 2048, false, false}, Family{"mist
 
 Result<std::vector<std::int64_t>> read_windows(const Json& config, const Family& family,
                                                std::int64_t layers) {
-  KVLANE_ASSIGN(const auto kinds, weights::get_texts(config, "layer_types"));
+  KVLANE_ASSIGN(const auto kinds, get_texts(config, "layer_types"));
   for (const std::string& kind : kinds) {
     if (kind == "full_attention" || kind == "attention" || kind == "sliding_attention") continue;
     return fail(ErrorKind::unsupported,
@@ -41,7 +37,7 @@ Result<std::vector<std::int64_t>> read_windows(const Json& config, const Family&
                 quote(kind));
   }
   std::vector<std::int64_t> windows(layers, kMaxContext);
-  KVLANE_ASSIGN(const bool asked, weights::get_flag(config, "use_sliding_window", false));
+  KVLANE_ASSIGN(const bool asked, get_flag(config, "use_sliding_window", false));
   if (!family.can_slide || (!family.always_slides && !asked)) return windows;
   // Null turns it off, which an absent key doesn't.
   KVLANE_ASSIGN(const std::int64_t window,
@@ -63,7 +59,7 @@ Result<std::vector<std::int64_t>> read_windows(const Json& config, const Family&
 Result<> check_general_keys(const Json& config, const Family& family) {
   KVLANE_TRY(weights::check_describable(config));
   for (const auto& [key, usual] : {std::pair("is_causal", true), {"is_encoder_decoder", false}}) {
-    KVLANE_ASSIGN(const bool value, weights::get_flag(config, key, usual));
+    KVLANE_ASSIGN(const bool value, get_flag(config, key, usual));
     if (value != usual) return fail(ErrorKind::unsupported, "{} {} is not supported", key, value);
   }
   for (const std::string_view key : {"attention_chunk_size", "num_kv_shared_layers"}) {
@@ -100,7 +96,7 @@ Result<Architecture> Architecture::parse(const Json& config) {
                 "the reference decoder runs llama, mistral, qwen2 and qwen3, not {}",
                 quote(parsed.type));
   }
-  KVLANE_ASSIGN(const std::string activation, weights::get_text(config, "hidden_act", "silu"));
+  KVLANE_ASSIGN(const std::string activation, get_text(config, "hidden_act", "silu"));
   if (activation != "silu" && activation != "swish")
     return fail(ErrorKind::unsupported, "hidden_act {} is not supported; only silu is",
                 quote(activation));
@@ -117,7 +113,7 @@ Result<Architecture> Architecture::parse(const Json& config) {
   KVLANE_ASSIGN(model.vocabulary, get_integer(config, "vocab_size", 1, weights::kMaxSide));
   KVLANE_ASSIGN(model.context,
                 get_integer(config, "max_position_embeddings", 1, kMaxContext, family->context));
-  KVLANE_ASSIGN(const double epsilon, weights::get_positive(config, "rms_norm_eps", 1e-6));
+  KVLANE_ASSIGN(const double epsilon, get_positive(config, "rms_norm_eps", 1e-6));
   model.norm_epsilon = static_cast<float>(epsilon);
   KVLANE_ASSIGN(model.rope, Rope::parse(config, model.head_size, model.context));
   KVLANE_ASSIGN(model.windows, read_windows(config, *family, model.layers));

@@ -6,13 +6,10 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::model {
 namespace {
-
-using weights::field;
-using weights::Json;
 
 // Printable bytes spell themselves, and the others take the code points from 256 on, in order.
 std::optional<std::string> unspell(std::string_view spelling) {
@@ -56,13 +53,13 @@ Result<> Bpe::add_merge(const Json& merge, std::int32_t rank) {
   const auto [left, right, both] =
       std::tuple(id_of(pair[0]), id_of(pair[1]), id_of(pair[0] + pair[1]));
   if (left == ids_.end() || right == ids_.end() || both == ids_.end())
-    return invalid("the merge {} is not of two tokens into a third", weights::describe(merge));
+    return invalid("the merge {} is not of two tokens into a third", excerpt(merge));
   merges_[key(left->second, right->second)] = {rank, both->second};
   return {};
 }
 
 Result<Bpe> Bpe::parse(const Json& model) {
-  KVLANE_ASSIGN(const std::string type, weights::get_text(model, "type", "BPE"));
+  KVLANE_ASSIGN(const std::string type, get_text(model, "type", "BPE"));
   if (type != "BPE")
     return fail(ErrorKind::unsupported, "its model is {}; only byte-level BPE is supported",
                 quote(type));
@@ -76,16 +73,15 @@ Result<Bpe> Bpe::parse(const Json& model) {
   Bpe bpe;
   if (!field(model, "vocab").is_object()) return invalid("vocab must be an object");
   for (const auto& [spelling, id] : model["vocab"].items()) {
-    KVLANE_ASSIGN(const std::int64_t number,
-                  weights::to_integer(id, "a token's id", 0, kMaxTokenId));
+    KVLANE_ASSIGN(const std::int64_t number, to_integer(id, "a token's id", 0, kMaxTokenId));
     // One that isn't spelled in bytes is an added token, which BPE never makes.
     if (const auto bytes = unspell(spelling)) bpe.ids_[*bytes] = static_cast<std::int32_t>(number);
     if (field(model, "unk_token") == spelling) bpe.unknown_ = static_cast<std::int32_t>(number);
   }
   for (std::int32_t rank = 0; const Json& merge : field(model, "merges"))
     KVLANE_TRY(bpe.add_merge(merge, rank++));
-  KVLANE_ASSIGN(bpe.fuses_unknown_, weights::get_flag(model, "fuse_unk", false));
-  KVLANE_ASSIGN(bpe.prefers_whole_words_, weights::get_flag(model, "ignore_merges", false));
+  KVLANE_ASSIGN(bpe.fuses_unknown_, get_flag(model, "fuse_unk", false));
+  KVLANE_ASSIGN(bpe.prefers_whole_words_, get_flag(model, "ignore_merges", false));
   return bpe;
 }
 

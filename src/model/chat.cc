@@ -4,19 +4,16 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::model {
 namespace {
 
-using weights::field;
-using weights::Json;
-
 constexpr std::int64_t kMaxTemplateBytes = 1 << 16;
 
 Result<std::string> read_source(const std::filesystem::path& folder, const Json& config) {
-  if (weights::is_present(folder / "chat_template.jinja")) {
-    KVLANE_ASSIGN(const auto file, weights::File::open(folder / "chat_template.jinja"));
+  if (is_present(folder / "chat_template.jinja")) {
+    KVLANE_ASSIGN(const auto file, File::open(folder / "chat_template.jinja"));
     KVLANE_ASSIGN(std::string text,
                   file.read_text(0, std::min(file.size(), 4 * kMaxTemplateBytes)));
     return to_utf8(std::move(text));
@@ -24,7 +21,7 @@ Result<std::string> read_source(const std::filesystem::path& folder, const Json&
   const Json& given = field(config, "chat_template");
   if (given.is_string()) return given.get<std::string>();
   for (const Json& named : given) {
-    if (field(named, "name") == "default") return weights::get_text(named, "template");
+    if (field(named, "name") == "default") return get_text(named, "template");
   }
   return fail(ErrorKind::unsupported, "the model has no chat template");
 }
@@ -51,8 +48,8 @@ Error not_chatml(std::string_view source) {
 
 Result<ChatTemplate> ChatTemplate::load(const std::filesystem::path& folder) {
   Json config;
-  if (weights::is_present(folder / "tokenizer_config.json")) {
-    KVLANE_ASSIGN(config, weights::read_object(folder / "tokenizer_config.json"));
+  if (is_present(folder / "tokenizer_config.json")) {
+    KVLANE_ASSIGN(config, read_object(folder / "tokenizer_config.json"));
   }
   KVLANE_ASSIGN(const std::string source, read_source(folder, config));
   KVLANE_TRY(check_range("the chat template's length", std::ssize(source), 0, kMaxTemplateBytes));

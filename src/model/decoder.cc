@@ -9,10 +9,10 @@
 #include "core/error.h"
 #include "core/float_format.h"
 #include "core/text.h"
+#include "io/json.h"
 #include "kernels/activation.h"
 #include "model/generation.h"
 #include "model/model_files.h"
-#include "weights/json.h"
 #include "weights/shard_state.h"
 
 namespace kvlane::model {
@@ -225,7 +225,7 @@ Result<std::vector<float>> Decoder::logits(Path path, std::vector<float> hidden)
 // A folder of some tensors needs no config. One that this decoder can't run is another model's,
 // though its tensors may have the same names and shapes.
 Result<> Decoder::check_config(const std::filesystem::path& folder) const {
-  const auto config = weights::read_object(folder / "config.json");
+  const auto config = read_object(folder / "config.json");
   if (!config || !(config->contains("model_type") || config->contains("architectures"))) return {};
   KVLANE_ASSIGN(const Architecture theirs,
                 within(printable((folder / "config.json").native()), Architecture::parse(*config)));

@@ -8,13 +8,10 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::model {
 namespace {
-
-using weights::field;
-using weights::Json;
 
 constexpr std::int64_t kMaxToken = std::int64_t{1} << 30;
 
@@ -44,7 +41,7 @@ void warn_of_settings(const Json& settings, const std::string& label) {
 Result<std::vector<std::int64_t>> to_tokens(const Json& ids, std::int64_t vocabulary) {
   std::vector<std::int64_t> tokens;
   for (const Json& id : ids.is_array() || ids.is_null() ? ids : Json::array({ids})) {
-    KVLANE_ASSIGN(const std::int64_t token, weights::to_integer(id, "eos_token_id", -1, kMaxToken));
+    KVLANE_ASSIGN(const std::int64_t token, to_integer(id, "eos_token_id", -1, kMaxToken));
     if (token >= 0 && token < vocabulary) tokens.push_back(token);
   }
   return tokens;
@@ -55,8 +52,8 @@ Result<std::vector<std::int64_t>> to_tokens(const Json& ids, std::int64_t vocabu
 Result<std::vector<std::int64_t>> read_end_tokens(const std::filesystem::path& folder,
                                                   const Json& config, std::int64_t vocabulary) {
   const auto file = folder / "generation_config.json";
-  if (weights::is_present(file)) {
-    KVLANE_ASSIGN(const Json generation, weights::read_object(file));
+  if (is_present(file)) {
+    KVLANE_ASSIGN(const Json generation, read_object(file));
     const std::string label = printable(file.native());
     warn_of_settings(generation, label);
     const Json& ids = field(generation, "eos_token_id");

@@ -5,23 +5,19 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "io/json.h"
 #include "weights/checkpoint.h"
-#include "weights/json.h"
 #include "weights/safetensors.h"
 
 namespace kvlane::model {
 namespace {
 
-using weights::field;
-using weights::Json;
-using weights::Path;
-
-using Shards = std::map<Path, Json>;  // With their metadata.
+using Shards = std::map<FilePath, Json>;  // With their metadata.
 
 // Empty unless all of the path's weights are in shard files. load_shard names any other fault.
-Shards list_shard_files(const Path& path) {
+Shards list_shard_files(const FilePath& path) {
   Shards shards;
-  for (const Path& name : weights::list_weight_files(path).value_or(std::vector<Path>())) {
+  for (const FilePath& name : weights::list_weight_files(path).value_or(std::vector<FilePath>())) {
     const auto file = weights::Safetensors::open(name);
     if (!file || !file->metadata.contains(weights::kShardVersionKey)) return {};
     shards[name] = Json(file->metadata);
@@ -29,9 +25,9 @@ Shards list_shard_files(const Path& path) {
   return shards;
 }
 
-Result<std::vector<Path>> order_by_rank(const Shards& shards, std::int64_t tp_size) {
+Result<std::vector<FilePath>> order_by_rank(const Shards& shards, std::int64_t tp_size) {
   const auto& [first, shared] = *shards.begin();
-  std::vector<Path> ranks(tp_size);
+  std::vector<FilePath> ranks(tp_size);
   for (const auto& [file, metadata] : shards) {
     const std::string label = printable(file.native());
     for (const char* key : {"tp_size", "config", "schemes", "execution", "weights_version"}) {
@@ -39,13 +35,13 @@ Result<std::vector<Path>> order_by_rank(const Shards& shards, std::int64_t tp_si
       return invalid("{} and {} differ in {}, so they are not the ranks of one model", label,
                      printable(first.native()), key);
     }
-    KVLANE_ASSIGN(const auto size, within(label, weights::get_text(metadata, "tp_size")));
+    KVLANE_ASSIGN(const auto size, within(label, get_text(metadata, "tp_size")));
     if (parse_integer<std::int64_t>(size) != tp_size) {
       return invalid(
           "{}: it is a shard for tp {}, not {}; give that tp, and a folder with all its ranks",
           label, printable(size), tp_size);
     }
-    KVLANE_ASSIGN(const auto text, within(label, weights::get_text(metadata, "tp_rank")));
+    KVLANE_ASSIGN(const auto text, within(label, get_text(metadata, "tp_rank")));
     const std::int64_t rank = parse_integer<std::int64_t>(text).value_or(-1);
     KVLANE_TRY(check_range(label + ": tp_rank", rank, 0, tp_size - 1));
     if (!ranks[rank].empty())
@@ -62,33 +58,30 @@ Result<std::vector<Path>> order_by_rank(const Shards& shards, std::int64_t tp_si
 
 }  // namespace
 
-Result<ModelFiles> ModelFiles::open(const Path& path, std::int64_t tp_size) {
+Result<ModelFiles> ModelFiles::open(const FilePath& path, std::int64_t tp_size) {
   if (const Shards shards = list_shard_files(path); !shards.empty()) {
     const std::string label = printable(shards.begin()->first.native()) + ": config";
     KVLANE_ASSIGN(auto ranks, order_by_rank(shards, tp_size));
-    KVLANE_ASSIGN(const auto text,
-                  within(label, weights::get_text(shards.begin()->second, "config")));
-    KVLANE_ASSIGN(Json config, within(label, weights::parse_object(text)));
+    KVLANE_ASSIGN(const auto text, within(label, get_text(shards.begin()->second, "config")));
+    KVLANE_ASSIGN(Json config, within(label, parse_object(text)));
     return ModelFiles{std::make_shared<const Json>(std::move(config)), label, std::move(ranks)};
   }
-  if (weights::is_present(path) && !weights::is_folder(path)) {
+  if (is_present(path) && !is_folder(path)) {
     KVLANE_TRY(weights::Safetensors::open(path));
     return invalid("{}: it is no shard file; for a checkpoint, give its folder",
                    printable(path.native()));
   }
-  KVLANE_ASSIGN(Json config, weights::read_object(path / "config.json"));
+  KVLANE_ASSIGN(Json config, read_object(path / "config.json"));
   return ModelFiles{std::make_shared<const Json>(std::move(config)),
                     printable((path / "config.json").native()), std::vector(tp_size, path)};
 }
 
-Path folder_of(const Path& model) {
-  return weights::is_folder(model) ? model : model.parent_path();
-}
+FilePath folder_of(const FilePath& model) { return is_folder(model) ? model : model.parent_path(); }
 
-Watch::Watch(const Path& path, std::int64_t tp_size) {
+Watch::Watch(const FilePath& path, std::int64_t tp_size) {
   if (tp_size == 1) return;
-  for (const Path& name : weights::list_weight_files(path).value_or(std::vector<Path>())) {
-    auto file = weights::File::open(name);
+  for (const FilePath& name : weights::list_weight_files(path).value_or(std::vector<FilePath>())) {
+    auto file = File::open(name);
     if (!file) continue;  // The load says why.
     file->await_next_tick();
     files_.push_back(std::move(*file));
@@ -96,7 +89,7 @@ Watch::Watch(const Path& path, std::int64_t tp_size) {
 }
 
 Result<> Watch::check() const {
-  for (const weights::File& file : files_) KVLANE_TRY(file.check_in_place());
+  for (const File& file : files_) KVLANE_TRY(file.check_in_place());
   return {};
 }
 

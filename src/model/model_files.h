@@ -8,30 +8,30 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "weights/file.h"
+#include "io/file.h"
 
 namespace kvlane::model {
 
 struct ModelFiles {
   // A Hugging Face folder, a shard file, or a folder with a shard file for each rank.
-  static Result<ModelFiles> open(const weights::Path& path, std::int64_t tp_size);
+  static Result<ModelFiles> open(const FilePath& path, std::int64_t tp_size);
 
   std::shared_ptr<const nlohmann::json> config;
   std::string config_label;
-  std::vector<weights::Path> ranks;  // What load_shard takes, for each.
+  std::vector<FilePath> ranks;  // What load_shard takes, for each.
 };
 
 // The folder for the tokenizer and the generation config, which a shard file has beside it.
-weights::Path folder_of(const weights::Path& model);
+FilePath folder_of(const FilePath& model);
 
 // Ranks read a folder one after the other, and all must find the same files in it.
 class Watch {
  public:
-  Watch(const weights::Path& path, std::int64_t tp_size);
+  Watch(const FilePath& path, std::int64_t tp_size);
   Result<> check() const;
 
  private:
-  std::vector<weights::File> files_;
+  std::vector<File> files_;
 };
 
 }  // namespace kvlane::model

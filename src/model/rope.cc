@@ -7,14 +7,10 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::model {
 namespace {
-
-using weights::field;
-using weights::get_positive;
-using weights::Json;
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
@@ -62,8 +58,7 @@ Result<Scaling> yarn(const Json& section, const Base& base) {
   KVLANE_ASSIGN(const double fast, get_nonzero(section, "beta_fast", 32));
   KVLANE_ASSIGN(const double slow, get_nonzero(section, "beta_slow", 1));
   // Null turns it off, which an absent key doesn't.
-  KVLANE_ASSIGN(const bool truncate,
-                weights::get_flag(section, "truncate", !section.contains("truncate")));
+  KVLANE_ASSIGN(const bool truncate, get_flag(section, "truncate", !section.contains("truncate")));
 
   const auto gain_for = [&](double weight) {
     return 1 + 0.1 * weight * std::log(std::max(1.0, factor));
@@ -88,8 +83,8 @@ Result<Scaling> yarn(const Json& section, const Base& base) {
 }
 
 Result<Scaling> read_scaling(const Json& section, const Base& base) {
-  KVLANE_ASSIGN(const std::string older, weights::get_text(section, "type", "default"));
-  KVLANE_ASSIGN(const std::string type, weights::get_text(section, "rope_type", older));
+  KVLANE_ASSIGN(const std::string older, get_text(section, "type", "default"));
+  KVLANE_ASSIGN(const std::string type, get_text(section, "rope_type", older));
   // Dynamic scaling begins only past the context, where no request is let.
   if (type == "default" || type == "dynamic") return Scaling{};
   if (type == "llama3") return llama3(section, base);
@@ -109,7 +104,7 @@ Result<Rope> Rope::parse(const Json& config, std::int64_t head_size, std::int64_
   const char* key = field(config, "rope_scaling").empty() ? "rope_parameters" : "rope_scaling";
   const Json& section = field(config, key);
   if (!section.empty() && !section.is_object())
-    return invalid("{} must be an object, not {}", key, weights::describe(section));
+    return invalid("{} must be an object, not {}", key, excerpt(section));
   for (const char* kind : {"full_attention", "sliding_attention"}) {
     if (section.contains(kind))
       return fail(ErrorKind::unsupported, "{} for each kind of layer is not supported", key);

@@ -10,15 +10,10 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::model {
 namespace {
-
-using weights::field;
-using weights::get_flag;
-using weights::get_text;
-using weights::Json;
 
 // GPT-2's, which ByteLevel has built in.
 constexpr std::string_view kByteLevelPattern =

@@ -4,14 +4,9 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::model {
-
-using weights::field;
-using weights::get_flag;
-using weights::get_text;
-using weights::Json;
 
 void Tokenizer::name(std::int64_t id, std::string bytes) {
   bytes_.resize(std::max<std::size_t>(bytes_.size(), id + 1));
@@ -22,7 +17,7 @@ void Tokenizer::name(std::int64_t id, std::string bytes) {
 Result<> Tokenizer::add_token(const Json& token) {
   AddedTokens::Token added;
   KVLANE_ASSIGN(const std::string text, get_text(token, "content"));
-  KVLANE_ASSIGN(added.id, weights::get_integer(token, "id", 0, kMaxTokenId));
+  KVLANE_ASSIGN(added.id, get_integer(token, "id", 0, kMaxTokenId));
   KVLANE_ASSIGN(added.takes_space_before, get_flag(token, "lstrip", false));
   KVLANE_ASSIGN(added.takes_space_after, get_flag(token, "rstrip", false));
   KVLANE_ASSIGN(const bool special, get_flag(token, "special", false));
@@ -51,9 +46,8 @@ Result<> Tokenizer::add_frame(const Json& processor) {
       continue;
     }
     KVLANE_ASSIGN(const std::string token, get_text(field(item, "SpecialToken"), "id"));
-    KVLANE_ASSIGN(const auto ids,
-                  weights::get_integers(field(field(processor, "special_tokens"), token), "ids", 0,
-                                        kMaxTokenId));
+    KVLANE_ASSIGN(const auto ids, get_integers(field(field(processor, "special_tokens"), token),
+                                               "ids", 0, kMaxTokenId));
     side->insert(side->end(), ids.begin(), ids.end());
   }
   return {};
@@ -74,9 +68,9 @@ Result<Tokenizer> Tokenizer::parse(const Json& json) {
 }
 
 Result<Tokenizer> Tokenizer::load(const std::filesystem::path& folder) {
-  if (!weights::is_present(folder / "tokenizer.json"))
+  if (!is_present(folder / "tokenizer.json"))
     return fail(ErrorKind::unsupported, "the model has no tokenizer.json");
-  KVLANE_ASSIGN(const Json json, weights::read_object(folder / "tokenizer.json"));
+  KVLANE_ASSIGN(const Json json, read_object(folder / "tokenizer.json"));
   return within("tokenizer.json", parse(json));
 }
 

@@ -7,8 +7,6 @@
 namespace kvlane::server {
 namespace {
 
-using weights::Json;
-
 // Ignoring one of these would give an answer that the client didn't ask for. Each has the values,
 // beside null and empty ones, with which it asks for nothing.
 const Json& unsupported_fields() {
@@ -35,30 +33,30 @@ const Json& Fields::holding(std::string_view key) {
   return body_;
 }
 
-const Json& Fields::operator[](std::string_view key) { return weights::field(holding(key), key); }
+const Json& Fields::operator[](std::string_view key) { return field(holding(key), key); }
 
 Result<bool> Fields::flag(std::string_view key, bool fallback) {
-  return weights::get_flag(holding(key), key, fallback);
+  return get_flag(holding(key), key, fallback);
 }
 
 Result<std::int64_t> Fields::integer(std::string_view key, std::int64_t least, std::int64_t most,
                                      std::int64_t fallback) {
-  return weights::get_integer(holding(key), key, least, most, fallback);
+  return get_integer(holding(key), key, least, most, fallback);
 }
 
 Result<double> Fields::real(std::string_view key, double most, double fallback) {
   const Json& value = (*this)[key];
   if (value.is_null()) return fallback;
   if (value.is_number() && value >= 0 && value <= most) return value.get<double>();
-  return invalid("{} must be a number from 0 to {}, not {}", key, most, weights::describe(value));
+  return invalid("{} must be a number from 0 to {}, not {}", key, most, excerpt(value));
 }
 
 Result<bool> Fields::flag_in(std::string_view object, std::string_view key) {
   const Json& outer = (*this)[object];
   if (!outer.is_null() && !outer.is_object())
-    return invalid("{} must be an object, not {}", object, weights::describe(outer));
+    return invalid("{} must be an object, not {}", object, excerpt(outer));
   blame(fmt::format("{}.{}", object, key));
-  return weights::get_flag(outer, key, false);
+  return get_flag(outer, key, false);
 }
 
 Result<> Fields::refuse_unsupported(bool chat) {
@@ -67,8 +65,7 @@ Result<> Fields::refuse_unsupported(bool chat) {
     // Clients send an empty list or object for nothing, except that one turns the search on.
     const bool nothing = key == "web_search_options" ? value.is_null() : value.empty();
     if (nothing || std::ranges::count(harmless, value) != 0) continue;
-    return fail(ErrorKind::unsupported, "{} is not supported, but is {}", key,
-                weights::describe(value));
+    return fail(ErrorKind::unsupported, "{} is not supported, but is {}", key, excerpt(value));
   }
   KVLANE_ASSIGN(const bool echo, flag("echo", false));
   if (chat && echo) return fail(ErrorKind::unsupported, "echo is not supported in a chat");

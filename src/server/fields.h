@@ -5,20 +5,20 @@
 #include <string>
 #include <string_view>
 
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::server {
 
 class Fields {
  public:
-  explicit Fields(const weights::Json& body) : body_(body) {}
+  explicit Fields(const Json& body) : body_(body) {}
 
   // The field that was asked for last, which is the one that an error is about.
   [[nodiscard]] const std::string& param() const { return param_; }
   void blame(std::string_view key) { param_ = key; }
 
   // Null if it is absent.
-  const weights::Json& operator[](std::string_view key);
+  const Json& operator[](std::string_view key);
   // These take `fallback` for a field that is absent or null.
   Result<bool> flag(std::string_view key, bool fallback);
   Result<std::int64_t> integer(std::string_view key, std::int64_t least, std::int64_t most,
@@ -27,13 +27,13 @@ class Fields {
   // A flag inside the field `object`; false if either is absent.
   Result<bool> flag_in(std::string_view object, std::string_view key);
   // The whole body, for another reader of that field.
-  const weights::Json& holding(std::string_view key);
+  const Json& holding(std::string_view key);
 
   // Fails if a field asks for something that the server can't do.
   Result<> refuse_unsupported(bool chat);
 
  private:
-  const weights::Json& body_;
+  const Json& body_;
   std::string param_;
 };
 

@@ -12,7 +12,7 @@
 #include "core/limits.h"
 #include "core/text.h"
 #include "core/thread_pool.h"
-#include "weights/file.h"
+#include "io/file.h"
 
 namespace kvlane::server {
 namespace {
@@ -137,7 +137,7 @@ std::vector<Setting> settings_of(Options& o) {
 }
 
 Result<> Options::read(const std::string& file) {
-  KVLANE_ASSIGN(const auto opened, weights::File::open(file));
+  KVLANE_ASSIGN(const auto opened, File::open(file));
   KVLANE_TRY(check_range(opened.label() + ": its size", opened.size(), 0, kMaxFileBytes));
   KVLANE_ASSIGN(std::string text, opened.read_text(0, opened.size()));
   const auto place = [&](const toml::source_region& at) {

@@ -10,9 +10,6 @@
 namespace kvlane::server {
 namespace {
 
-using weights::field;
-using weights::Json;
-
 constexpr std::int64_t kMaxChoices = 256;
 constexpr std::int64_t kMaxLogprobs = 20;
 constexpr std::int64_t kMaxScores = 1 << 21;
@@ -27,7 +24,7 @@ Result<Sampling> read_sampling(Fields& body) {
   KVLANE_ASSIGN(sampling.top_k, body.integer("top_k", -1, kMaxCount, 0));
   const Json& seed = body["seed"];
   if (!seed.is_null() && !seed.is_number_integer())
-    return invalid("seed must be a whole number, not {}", weights::describe(seed));
+    return invalid("seed must be a whole number, not {}", excerpt(seed));
   sampling.seed = seed.is_null() ? secure_random() : seed.get<std::uint64_t>();
   return sampling;
 }
@@ -47,8 +44,7 @@ Result<Tokens> read_prompt(const Json& prompt, bool framed, const Served& served
   if (!prompt.is_array()) return invalid("prompt must be text, token ids, or a list of either");
   Tokens tokens;
   for (const Json& id : prompt) {
-    KVLANE_ASSIGN(tokens.emplace_back(),
-                  weights::to_integer(id, "a token id", 0, served.vocabulary - 1));
+    KVLANE_ASSIGN(tokens.emplace_back(), to_integer(id, "a token id", 0, served.vocabulary - 1));
   }
   return tokens;
 }
@@ -61,15 +57,15 @@ Result<std::string> read_content(const Json& content) {
   for (const Json& part : content) {
     if (field(part, "type") != "text")
       return fail(ErrorKind::unsupported, "content of the type {} is not supported",
-                  weights::describe(field(part, "type")));
-    KVLANE_ASSIGN(const std::string more, weights::get_text(part, "text"));
+                  excerpt(field(part, "type")));
+    KVLANE_ASSIGN(const std::string more, get_text(part, "text"));
     text += (&part == &content[0] ? "" : "\n") + more;
   }
   return text;
 }
 
 Result<model::ChatMessage> read_message(const Json& message) {
-  KVLANE_ASSIGN(std::string role, weights::get_text(message, "role"));
+  KVLANE_ASSIGN(std::string role, get_text(message, "role"));
   if (role == "developer") role = "system";
   if (role != "system" && role != "user" && role != "assistant")
     return fail(ErrorKind::unsupported,
@@ -136,7 +132,7 @@ Result<Format> read_format(Fields& body, bool chat, const Served& served) {
   format.special_tokens = !skips;
   format.token_ids |= !served.tokenizer;
   format.ids_as_tokens |= !served.tokenizer;
-  KVLANE_ASSIGN(format.stops, weights::get_texts(body.holding("stop"), "stop"));
+  KVLANE_ASSIGN(format.stops, get_texts(body.holding("stop"), "stop"));
   std::erase(format.stops, "");
   KVLANE_TRY(check_range("the number of stop strings", std::ssize(format.stops), 0, kMaxStops));
   for (const std::string& stop : format.stops) KVLANE_TRY(check_label("a stop string", stop));
@@ -158,9 +154,8 @@ Result<Task> read_task(Fields& body, const Format& format, const Served& served)
   if (task.top_logprobs != 0 && !format.logprobs)
     return invalid("top_logprobs needs logprobs to be true");
   task.scores_prompt = format.echo && format.logprobs;
-  KVLANE_ASSIGN(task.stop_tokens,
-                weights::get_integers(body.holding("stop_token_ids"), "stop_token_ids", 0,
-                                      served.vocabulary - 1));
+  KVLANE_ASSIGN(task.stop_tokens, get_integers(body.holding("stop_token_ids"), "stop_token_ids", 0,
+                                               served.vocabulary - 1));
   KVLANE_TRY(
       check_range("the number of stop_token_ids", std::ssize(task.stop_tokens), 0, kMaxStops));
   KVLANE_ASSIGN(const bool endless, body.flag("ignore_eos", false));
@@ -210,8 +205,7 @@ Tickets read_tickets(const Json& transfer, std::size_t index) {
 }
 
 Result<Request> read_request(Fields& body, bool chat, const Served& served) {
-  KVLANE_ASSIGN(const std::string name,
-                weights::get_text(body.holding("model"), "model", served.name));
+  KVLANE_ASSIGN(const std::string name, get_text(body.holding("model"), "model", served.name));
   if (!served.any_name && name != served.name)
     return fail(ErrorKind::mismatch, "the model {} does not exist; this server has {}", quote(name),
                 quote(served.name));
@@ -253,7 +247,7 @@ Result<Request> read_request(Fields& body, bool chat, const Served& served) {
 
 tl::expected<Request, Refusal> Request::parse(std::string_view text, bool chat,
                                               const Served& served) {
-  const auto json = within("the body", weights::parse_object(text));
+  const auto json = within("the body", parse_object(text));
   if (!json) return tl::unexpected(Refusal{json.error(), ""});
   Fields body(*json);
   auto request = read_request(body, chat, served);
@@ -263,7 +257,7 @@ tl::expected<Request, Refusal> Request::parse(std::string_view text, bool chat,
 
 std::vector<Tickets> tickets_in(std::string_view text) {
   std::vector<Tickets> all;
-  const auto body = weights::parse_object(text);
+  const auto body = parse_object(text);
   for (std::int64_t index = 0; body && index < kMaxChoices; ++index) {
     if (Tickets tickets = read_tickets(field(*body, "kv_transfer_params"), index); !tickets.empty())
       all.push_back(std::move(tickets));

@@ -11,13 +11,11 @@
 #include "core/log.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "io/json.h"
 #include "server/reply.h"
-#include "weights/json.h"
 
 namespace kvlane::server {
 namespace {
-
-using weights::Json;
 
 void respond_with(Exchange& exchange, const Json& json) {
   exchange.respond(200, "application/json",
@@ -51,10 +49,10 @@ Result<std::filesystem::path> find_under(const std::filesystem::path& root,
 }
 
 Result<WeightsUpdate> parse_update(std::string_view text, const std::string& root) {
-  KVLANE_ASSIGN(const Json body, within("the body", weights::parse_object(text)));
+  KVLANE_ASSIGN(const Json body, within("the body", parse_object(text)));
   WeightsUpdate update;
-  KVLANE_ASSIGN(const std::string folder, weights::get_text(body, "folder"));
-  KVLANE_ASSIGN(update.version, weights::get_text(body, "version"));
+  KVLANE_ASSIGN(const std::string folder, get_text(body, "folder"));
+  KVLANE_ASSIGN(update.version, get_text(body, "version"));
   if (update.version.empty()) return invalid("version must not be empty");
   KVLANE_ASSIGN(update.folder, find_under(root, folder));
   return update;

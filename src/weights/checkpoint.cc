@@ -7,30 +7,30 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "io/json.h"
 #include "weights/safetensors.h"
 
 namespace kvlane::weights {
 namespace {
 
 // Each file, with the tensors that it must hold.
-using Listing = std::map<Path, std::vector<std::string>>;
+using Listing = std::map<FilePath, std::vector<std::string>>;
 
 // A name is judged, not where a link leads: the hub's cache links to files outside the folder.
-Result<Path> find_within(const Path& folder, const Path& file) {
+Result<FilePath> find_within(const FilePath& folder, const FilePath& file) {
   if (file.is_absolute() || std::ranges::find(file, "..") != file.end())
     return invalid("it names {}, which is outside the folder", quote(file.native()));
   return folder / file.lexically_normal();
 }
 
-Result<Listing> list_index(const Json& index, const Path& folder) {
+Result<Listing> list_index(const Json& index, const FilePath& folder) {
   const Json& map = field(index, "weight_map");
   if (!map.is_object() || map.empty()) return invalid("weight_map is missing or empty");
   Listing listing;
   for (const auto& [name, value] : map.items()) {
-    const Path file = value.is_string() ? value.get<std::string>() : "";
-    if (file.empty()) return invalid("the file of {} is {}", quote(name), describe(value));
-    KVLANE_ASSIGN(const Path found, find_within(folder, file));
+    const FilePath file = value.is_string() ? value.get<std::string>() : "";
+    if (file.empty()) return invalid("the file of {} is {}", quote(name), excerpt(value));
+    KVLANE_ASSIGN(const FilePath found, find_within(folder, file));
     const auto [entry, is_new] = listing.try_emplace(found);
     if (is_new && !is_present(entry->first)) {
       return fail(ErrorKind::io, "it names {}, which is missing", quote(file.native()));
@@ -40,12 +40,12 @@ Result<Listing> list_index(const Json& index, const Path& folder) {
   return listing;
 }
 
-Result<Listing> list_folder(const Path& path) {
+Result<Listing> list_folder(const FilePath& path) {
   Listing listing;
   std::error_code error;
   for (std::filesystem::directory_iterator entry(path, error), end; entry != end;
        entry.increment(error)) {
-    const Path& file = entry->path();
+    const FilePath& file = entry->path();
     if (file.extension() == ".safetensors" && !file.filename().native().starts_with('.')) {
       listing[file];
     }
@@ -54,9 +54,9 @@ Result<Listing> list_folder(const Path& path) {
   return listing;
 }
 
-Result<Listing> list_files(const Path& path, const Json& config) {
+Result<Listing> list_files(const FilePath& path, const Json& config) {
   if (!is_folder(path)) return Listing{{path, {}}};
-  Path chosen = path / "model.safetensors";
+  FilePath chosen = path / "model.safetensors";
   if (!field(config, "transformers_weights").is_null()) {
     const std::string label = printable((path / "config.json").native());
     KVLANE_ASSIGN(const auto name, within(label, get_text(config, "transformers_weights")));
@@ -71,8 +71,8 @@ Result<Listing> list_files(const Path& path, const Json& config) {
 }
 
 // An update's folder needs no config.
-Json read_config(const Path& path, Warnings& warnings) {
-  const Path file = path / "config.json";
+Json read_config(const FilePath& path, Warnings& warnings) {
+  const FilePath file = path / "config.json";
   if (!is_present(file)) return {};
   Result<Json> config = read_object(file);
   if (config) return std::move(*config);
@@ -80,10 +80,10 @@ Json read_config(const Path& path, Warnings& warnings) {
   return {};
 }
 
-void warn_of_others(const Path& folder, const Listing& listing, Warnings& warnings) {
+void warn_of_others(const FilePath& folder, const Listing& listing, Warnings& warnings) {
   constexpr std::string_view kAdapter =
       "an adapter is not applied, unless it has been merged into the weights";
-  const Path pickled = folder / "adapter_model.bin";
+  const FilePath pickled = folder / "adapter_model.bin";
   if (is_present(pickled)) warnings.add(kAdapter, pickled.native());
   for (const auto& [file, promised] : list_folder(folder).value_or(Listing{})) {
     if (listing.contains(file)) continue;
@@ -106,15 +106,15 @@ Result<> check_promised(const Safetensors& file, const std::vector<std::string>&
 
 }  // namespace
 
-Result<std::vector<Path>> list_weight_files(const Path& path) {
+Result<std::vector<FilePath>> list_weight_files(const FilePath& path) {
   Warnings unheard;
   KVLANE_ASSIGN(const Listing listing, list_files(path, read_config(path, unheard)));
-  std::vector<Path> files;
+  std::vector<FilePath> files;
   for (const auto& [file, promised] : listing) files.push_back(file);
   return files;
 }
 
-Result<Checkpoint> Checkpoint::open(const Path& path) {
+Result<Checkpoint> Checkpoint::open(const FilePath& path) {
   Checkpoint checkpoint{.path = path, .config = {}};
   checkpoint.config = std::make_shared<const Json>(read_config(path, checkpoint.warnings));
   KVLANE_ASSIGN(const Listing listing, list_files(path, *checkpoint.config));

@@ -18,9 +18,9 @@ inline constexpr std::string_view kShardVersionKey = "kvlane_format_version";
 
 struct Checkpoint {
   // A Hugging Face folder, or one safetensors file. It reads only the headers.
-  static Result<Checkpoint> open(const Path& path);
+  static Result<Checkpoint> open(const FilePath& path);
 
-  Path path;
+  FilePath path;
   std::shared_ptr<const nlohmann::json> config;  // The folder's config.json, or else null JSON.
   std::vector<std::shared_ptr<const File>> files{};
   std::vector<Source> tensors{};  // In the order of their bytes.
@@ -29,6 +29,6 @@ struct Checkpoint {
 
 // The file that the config's transformers_weights names, or else model.safetensors, or else the
 // files of its index, or else all of the folder's safetensors files. Of a file, that file.
-Result<std::vector<Path>> list_weight_files(const Path& path);
+Result<std::vector<FilePath>> list_weight_files(const FilePath& path);
 
 }  // namespace kvlane::weights

@@ -8,8 +8,8 @@
 #include "core/float_format.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "io/json.h"
 #include "weights/defaults.h"
-#include "weights/json.h"
 #include "weights/tied_head.h"
 
 namespace kvlane::weights {
@@ -97,7 +97,7 @@ Result<> reconcile_head(const Blueprint& blueprint, Checkpoint& checkpoint) {
 
 }  // namespace
 
-Result<Config> Config::read(const Path& folder) {
+Result<Config> Config::read(const FilePath& folder) {
   if (!is_folder(folder)) {
     return fail(is_present(folder) ? ErrorKind::invalid_argument : ErrorKind::io,
                 "{}: no such folder; give a model's folder on this machine",
@@ -154,7 +154,7 @@ Result<> reconcile(const Blueprint& blueprint, Checkpoint& checkpoint) {
   const Json& heads = field(*checkpoint.config, "num_attention_heads");
   if (heads.is_number() && heads != blueprint.model.dims.heads) {
     return fail(ErrorKind::mismatch, "{}: num_attention_heads is {} there and {} in the shard",
-                printable((checkpoint.path / "config.json").native()), describe(heads),
+                printable((checkpoint.path / "config.json").native()), excerpt(heads),
                 blueprint.model.dims.heads);
   }
   if (any_fp8(checkpoint.tensors)) KVLANE_TRY(check_blocks(blueprint, checkpoint));

@@ -13,7 +13,7 @@ namespace kvlane::weights {
 // A folder's config.json, with hf_quant_config.json where that counts.
 class Config {
  public:
-  static Result<Config> read(const Path& folder);
+  static Result<Config> read(const FilePath& folder);
 
   [[nodiscard]] const Declared& declared() const { return declared_; }
   // For a load of those tensors.
@@ -24,7 +24,7 @@ class Config {
  private:
   Result<Model> model_of(std::span<const Source> tensors) const;
 
-  Path folder_;
+  FilePath folder_;
   Model model_;                   // As transformers reads it.
   std::optional<Model> literal_;  // Without transformers' defaults, if it takes any.
   Declared declared_;

@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/limits.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::weights {
 namespace {
@@ -53,7 +53,7 @@ Result<Json> list_indexers(const Json& config) {
   if (!pattern.is_null()) {
     KVLANE_ASSIGN(const std::string letters, get_text(config, "index_topk_pattern"));
     if (letters.find_first_not_of("FS") != std::string::npos)
-      return invalid("index_topk_pattern must be of F and S, not {}", describe(pattern));
+      return invalid("index_topk_pattern must be of F and S, not {}", excerpt(pattern));
     for (const char letter : letters) kinds.push_back(letter == 'F' ? "full" : "shared");
     return kinds;
   }

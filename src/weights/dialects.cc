@@ -8,8 +8,8 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "io/json.h"
 #include "weights/choice.h"
-#include "weights/json.h"
 #include "weights/model.h"
 
 namespace kvlane::weights {
@@ -27,7 +27,7 @@ Result<std::string> get_word(const Json& object, std::string_view key) {
 
 Error refuse(const Json& object, std::string_view key, std::string_view instead) {
   return fail(ErrorKind::unsupported, "{} {} is not supported; kvlane reads {}", key,
-              describe(field(object, key)), instead);
+              excerpt(field(object, key)), instead);
 }
 
 // Fails unless the key is absent or among `words`.
@@ -52,7 +52,7 @@ Result<> read_block(const Json& object, std::string_view key, Scheme& scheme) {
     KVLANE_ASSIGN(sides, get_integers(object, key, 1, kMaxSide));
   }
   if (sides.size() != 2 || std::ranges::min(sides) < 1 || std::ranges::max(sides) > kMaxSide) {
-    return invalid("{} must be two sizes, not {}", key, describe(value));
+    return invalid("{} must be two sizes, not {}", key, excerpt(value));
   }
   scheme.granularity = Granularity::block;
   scheme.block = {sides[0], sides[1]};
@@ -66,7 +66,7 @@ Result<> apply_to_all(const Scheme& scheme, Declared& declared) {
 
 // One of compressed-tensors' descriptions of weights, activations or a cache.
 Result<> check_fp8(const Json& arguments) {
-  if (!arguments.is_object()) return invalid("it must be an object, not {}", describe(arguments));
+  if (!arguments.is_object()) return invalid("it must be an object, not {}", excerpt(arguments));
   KVLANE_ASSIGN(const std::string type, get_text(arguments, "type", "int"));
   KVLANE_ASSIGN(const std::int64_t bits, get_integer(arguments, "num_bits", 1, 64, 8));
   if (type != "float" || bits != 8) {
@@ -108,7 +108,7 @@ Result<> read_fp8(const Json& json, Declared& declared) {
 Result<> read_fbgemm(const Json& json, Declared& declared) {
   const Json& bound = field(json, "activation_scale_ub");
   if (!bound.is_null() && (!bound.is_number() || bound <= 0)) {
-    return invalid("activation_scale_ub must be a number above 0, not {}", describe(bound));
+    return invalid("activation_scale_ub must be a number above 0, not {}", excerpt(bound));
   }
   const double value = bound.is_null() ? kFbgemmBound : bound.get<double>();
   Scheme scheme{.granularity = Granularity::channel};
@@ -151,7 +151,7 @@ Result<Scheme> read_group(const Json& group) {
 
 Result<> read_compressed_tensors(const Json& json, Declared& declared) {
   for (const auto& [name, group] : field(json, "config_groups").items()) {
-    if (!group.is_object()) return invalid("config_groups holds {}, not a group", describe(group));
+    if (!group.is_object()) return invalid("config_groups holds {}, not a group", excerpt(group));
     const bool has_weights = !field(group, "weights").is_null();
     // Configs use these to describe the KV cache's scales, which load all the same.
     for (const std::string_view key : {"output_activations", "input_activations"}) {
@@ -190,7 +190,7 @@ constexpr auto kDialects = std::to_array<Dialect>({
 });
 
 Result<Declared> read_section(const Json& outer) {
-  if (!outer.is_object()) return invalid("quantization_config is {}", describe(outer));
+  if (!outer.is_object()) return invalid("quantization_config is {}", excerpt(outer));
   const Json& json = field(outer, "quantization").is_object() ? outer["quantization"] : outer;
   KVLANE_ASSIGN(std::string method, get_word(outer, "quant_method"));
   if (method == "compressed_tensors") method = "compressed-tensors";
@@ -228,7 +228,7 @@ bool Declared::quantizes_head() const {
          std::ranges::any_of(groups, names_head);
 }
 
-Result<Declared> Declared::read(const Json& config, const Path& folder) {
+Result<Declared> Declared::read(const Json& config, const FilePath& folder) {
   const std::string label = printable((folder / "config.json").native());
   KVLANE_TRY(within(label, expect(config, "expert_dtype", {"fp8", "bf16", "bfloat16"})));
   const Json& section = find_section(config);

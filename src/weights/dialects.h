@@ -6,8 +6,8 @@
 
 #include <nlohmann/json_fwd.hpp>
 
+#include "io/file.h"
 #include "kvlane/result.h"
-#include "weights/file.h"
 #include "weights/name_list.h"
 #include "weights/scheme.h"
 
@@ -15,7 +15,7 @@ namespace kvlane::weights {
 
 struct Declared {
   // From `config`, or else from the folder's hf_quant_config.json. Errors name the file.
-  static Result<Declared> read(const nlohmann::json& config, const Path& folder);
+  static Result<Declared> read(const nlohmann::json& config, const FilePath& folder);
 
   // Only compressed-tensors treats the output head as it does any other matrix.
   [[nodiscard]] bool quantizes_head() const;

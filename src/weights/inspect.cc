@@ -77,7 +77,7 @@ Result<std::int64_t> count_kv_elements(const Model& model, const Ranks& ranks) {
   return dims.layers * 2 * heads.count * dims.head_size;
 }
 
-Result<ModelInfo> inspect(const Path& folder, const ShardOptions& options) {
+Result<ModelInfo> inspect(const FilePath& folder, const ShardOptions& options) {
   KVLANE_ASSIGN(const Request request, Request::parse(options));
   KVLANE_ASSIGN(const Config config, Config::read(folder));
   KVLANE_ASSIGN(const Blueprint blueprint, config.plan_empty(request));

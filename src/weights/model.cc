@@ -9,7 +9,7 @@
 #include "core/float_format.h"
 #include "core/limits.h"
 #include "core/text.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::weights {
 namespace {

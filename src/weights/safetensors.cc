@@ -10,7 +10,7 @@
 #include "core/numbers.h"
 #include "core/text.h"
 #include "device/work.h"
-#include "weights/json.h"
+#include "io/json.h"
 
 namespace kvlane::weights {
 namespace {
@@ -129,7 +129,7 @@ Result<Safetensors> parse_header(const std::shared_ptr<const File>& file, std::s
   return result;
 }
 
-Result<> write_tensor(const TensorView& tensor, const Write& write) {
+Result<> write_tensor(const TensorView& tensor, const WritePiece& write) {
   constexpr std::size_t kPieceBytes = 32 << 20;
   std::span left(static_cast<const std::byte*>(tensor.data),
                  count_elements(tensor.shape) * element_bytes(tensor.dtype));
@@ -145,7 +145,7 @@ Result<> write_tensor(const TensorView& tensor, const Write& write) {
 
 }  // namespace
 
-Result<Safetensors> Safetensors::open(const Path& path) {
+Result<Safetensors> Safetensors::open(const FilePath& path) {
   KVLANE_ASSIGN(File opened, File::open(path));
   const auto file = std::make_shared<const File>(std::move(opened));
   std::uint64_t length = 0;
@@ -169,7 +169,7 @@ Result<Safetensors> Safetensors::open(const Path& path) {
   return parsed;
 }
 
-Result<> write_safetensors(const Path& path, const std::map<std::string, TensorView>& tensors,
+Result<> write_safetensors(const FilePath& path, const std::map<std::string, TensorView>& tensors,
                            const Metadata& metadata) {
   // With the widest elements first, every tensor is aligned in the file.
   std::vector<std::pair<std::string, TensorView>> ordered(tensors.begin(), tensors.end());
@@ -187,7 +187,7 @@ Result<> write_safetensors(const Path& path, const std::map<std::string, TensorV
   std::string text = header.dump();
   text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
   const std::uint64_t length = text.size();
-  return replace_file(path, [&](const Write& write) -> Result<> {
+  return replace_file(path, [&](const WritePiece& write) -> Result<> {
     KVLANE_TRY(write(std::as_bytes(std::span(&length, 1))));
     KVLANE_TRY(write(std::as_bytes(std::span(text))));
     for (const auto& named : ordered) KVLANE_TRY(write_tensor(named.second, write));

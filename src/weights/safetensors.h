@@ -16,7 +16,7 @@ using Metadata = std::map<std::string, std::string, std::less<>>;
 
 struct Safetensors {
   // Reads and checks the header only.
-  static Result<Safetensors> open(const Path& path);
+  static Result<Safetensors> open(const FilePath& path);
 
   std::shared_ptr<const File> file;
   std::vector<Source> tensors;  // In the order of their bytes.
@@ -24,7 +24,7 @@ struct Safetensors {
 };
 
 // Of dense tensors, atomically.
-Result<> write_safetensors(const Path& path, const std::map<std::string, TensorView>& tensors,
+Result<> write_safetensors(const FilePath& path, const std::map<std::string, TensorView>& tensors,
                            const Metadata& metadata);
 
 }  // namespace kvlane::weights

@@ -48,7 +48,7 @@ using weights::ShardState;
 
 Result<Shard> load_shard(const std::filesystem::path& path, const ShardOptions& options) {
   KVLANE_ASSIGN(const auto request, weights::Request::parse(options));
-  if (weights::is_present(path) && !weights::is_folder(path)) {
+  if (is_present(path) && !is_folder(path)) {
     KVLANE_ASSIGN(auto state, weights::read_shard_file(path, options, request));
     return ShardState::wrap(std::move(state));
   }

@@ -8,9 +8,9 @@
 #include "core/float_format.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "io/json.h"
 #include "weights/checkpoint.h"
 #include "weights/choice.h"
-#include "weights/json.h"
 #include "weights/safetensors.h"
 #include "weights/streamer.h"
 
@@ -187,7 +187,7 @@ Result<> check_input_scales(const Blueprint& blueprint, const Tensors& tensors) 
 }
 
 // Renaming onto a device would replace the device, and a checkpoint may be its owner's only copy.
-Result<> check_replaceable(const Path& path) {
+Result<> check_replaceable(const FilePath& path) {
   const bool hides_index =
       path.filename() == "model.safetensors" && is_present(path.native() + ".index.json");
   if (hides_index || path.extension() == ".json")
@@ -204,7 +204,7 @@ Result<> check_replaceable(const Path& path) {
 
 }  // namespace
 
-Result<> write_shard_file(const Path& path, const ShardState& shard) {
+Result<> write_shard_file(const FilePath& path, const ShardState& shard) {
   KVLANE_TRY(within(printable(path.native()), check_replaceable(path)));
   if (path.filename() == "model.safetensors") {
     log(LogLevel::warning,
@@ -236,8 +236,8 @@ Result<> write_shard_file(const Path& path, const ShardState& shard) {
   return write_safetensors(path, shard.views(), metadata);
 }
 
-Result<std::shared_ptr<ShardState>> read_shard_file(const Path& path, const ShardOptions& options,
-                                                    Request request) {
+Result<std::shared_ptr<ShardState>> read_shard_file(const FilePath& path,
+                                                    const ShardOptions& options, Request request) {
   KVLANE_ASSIGN(const Safetensors file, Safetensors::open(path));
   const std::string label = printable(path.native());
   Tensors tensors;

@@ -7,10 +7,10 @@
 
 namespace kvlane::weights {
 
-Result<> write_shard_file(const Path& path, const ShardState& shard);
+Result<> write_shard_file(const FilePath& path, const ShardState& shard);
 
 // `request` is `options`, parsed.
-Result<std::shared_ptr<ShardState>> read_shard_file(const Path& path, const ShardOptions& options,
-                                                    Request request);
+Result<std::shared_ptr<ShardState>> read_shard_file(const FilePath& path,
+                                                    const ShardOptions& options, Request request);
 
 }  // namespace kvlane::weights

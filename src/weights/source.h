@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "core/view.h"
+#include "io/file.h"
 #include "kernels/walk.h"
 #include "kvlane/result.h"
 #include "memory/host_buffer.h"
-#include "weights/file.h"
 
 namespace kvlane {
 class Gpu;

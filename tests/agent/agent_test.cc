@@ -8,8 +8,8 @@
 
 #include <gmock/gmock.h>
 
-#include "agent/address.h"
 #include "agent/store_chooser.h"
+#include "io/address.h"
 #include "tests/support/results.h"
 #include "tests/support/test_cache.h"
 

@@ -1,10 +1,10 @@
 // Tickets with their addresses; and what arrives for a link: its address, and chunks' headers.
 #include <cstring>
 
-#include "agent/address.h"
 #include "agent/chunk.h"
 #include "core/error.h"
 #include "core/text.h"
+#include "io/address.h"
 #include "protocol/requests.h"
 #include "tests/fuzz/targets.h"
 #include "transport/wire.h"

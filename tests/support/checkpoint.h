@@ -51,8 +51,7 @@ struct Checkpoint {
   }
   ~Checkpoint() { std::filesystem::remove_all(folder); }
 
-  weights::Path folder =
-      weights::Path(testing::TempDir()) / fmt::format("kvlane-weights-{}", getpid());
+  FilePath folder = FilePath(testing::TempDir()) / fmt::format("kvlane-weights-{}", getpid());
   std::map<std::string, std::vector<float>> values;
   std::map<std::string, TensorView> tensors;
 };

@@ -16,7 +16,6 @@ namespace kvlane::test {
 namespace {
 
 using weights::count_elements;
-using weights::Path;
 using weights::Shape;
 
 constexpr auto kDown = "model.layers.0.mlp.experts.w2";

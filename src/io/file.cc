@@ -1,4 +1,4 @@
-#include "weights/file.h"
+#include "io/file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -16,7 +16,7 @@
 #include "core/random.h"
 #include "core/text.h"
 
-namespace kvlane::weights {
+namespace kvlane {
 namespace {
 
 constexpr std::string_view kPointerStart = "version https://git-lfs";
@@ -25,12 +25,12 @@ std::chrono::duration<long double> since_epoch(const timespec& time) {
   return std::chrono::duration<long double>(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
-Result<> check_path(const Path& path) {
+Result<> check_path(const FilePath& path) {
   if (path.native().find('\0') == std::string::npos) return {};
   return invalid("the path {} holds a zero byte", quote(path.native()));
 }
 
-Result<> write_all(int descriptor, const Contents& contents, const std::string& what) {
+Result<> write_all(int descriptor, const FileContents& contents, const std::string& what) {
   KVLANE_TRY(contents([&](std::span<const std::byte> piece) -> Result<> {
     while (!piece.empty()) {
       const ssize_t written = ::write(descriptor, piece.data(), piece.size());
@@ -44,7 +44,8 @@ Result<> write_all(int descriptor, const Contents& contents, const std::string& 
 
 // Where it can, the file gets its name only once it is whole, so that a killed process leaves
 // nothing behind.
-Result<> write_new_file(const Path& path, const Contents& contents, const std::string& what) {
+Result<> write_new_file(const FilePath& path, const FileContents& contents,
+                        const std::string& what) {
   const Descriptor unnamed(
       ::open(path.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
   const std::string link = fmt::format("/proc/self/fd/{}", unnamed.get());
@@ -58,17 +59,17 @@ Result<> write_new_file(const Path& path, const Contents& contents, const std::s
 
 }  // namespace
 
-bool is_present(const Path& path) {
+bool is_present(const FilePath& path) {
   struct stat status{};
   return lstat(path.c_str(), &status) == 0;
 }
 
-bool is_folder(const Path& path) {
+bool is_folder(const FilePath& path) {
   std::error_code ignored;
   return std::filesystem::is_directory(path, ignored);
 }
 
-Result<File> File::open(const Path& path) {
+Result<File> File::open(const FilePath& path) {
   KVLANE_TRY(check_path(path));
   File file;
   file.label_ = printable(path.native());
@@ -147,10 +148,10 @@ Result<> File::check_in_place() const {
   return fail(ErrorKind::corrupt, "{}: it was replaced while being read; load it again", label_);
 }
 
-Result<> replace_file(const Path& path, const Contents& contents) {
+Result<> replace_file(const FilePath& path, const FileContents& contents) {
   KVLANE_TRY(check_path(path));
-  const Path folder = path.has_parent_path() ? path.parent_path() : ".";
-  const Path partial = folder / fmt::format(".kvlane-{:016x}.partial", secure_random());
+  const FilePath folder = path.has_parent_path() ? path.parent_path() : ".";
+  const FilePath partial = folder / fmt::format(".kvlane-{:016x}.partial", secure_random());
   const std::string what = fmt::format("can't write {}", printable(path.native()));
   Result<> written = write_new_file(partial, contents, what);
   if (written && std::rename(partial.c_str(), path.c_str()) != 0) written = errno_error(what);
@@ -164,4 +165,4 @@ Result<> replace_file(const Path& path, const Contents& contents) {
   return {};
 }
 
-}  // namespace kvlane::weights
+}  // namespace kvlane

@@ -13,19 +13,19 @@
 #include "core/descriptor.h"
 #include "kvlane/result.h"
 
-namespace kvlane::weights {
+namespace kvlane {
 
-using Path = std::filesystem::path;
+using FilePath = std::filesystem::path;
 
 // Also true of a link that leads nowhere, so that opening it reports the link.
-bool is_present(const Path& path);
-bool is_folder(const Path& path);
+bool is_present(const FilePath& path);
+bool is_folder(const FilePath& path);
 
 // Read, not mapped: a file that shrinks meanwhile is an error and no crash, and its pages don't
 // count towards the process's memory.
 class File {
  public:
-  static Result<File> open(const Path& path);
+  static Result<File> open(const FilePath& path);
 
   [[nodiscard]] const std::string& label() const { return label_; }  // The path, printable.
   [[nodiscard]] std::int64_t size() const { return opened_.st_size; }
@@ -45,15 +45,15 @@ class File {
 
   Descriptor descriptor_;
   std::string label_;
-  Path path_;
+  FilePath path_;
   struct stat opened_{};
 };
 
 // Hands a file's bytes to `write`, piece by piece. It may be asked twice.
-using Write = std::function<Result<>(std::span<const std::byte>)>;
-using Contents = std::function<Result<>(const Write& write)>;
+using WritePiece = std::function<Result<>(std::span<const std::byte>)>;
+using FileContents = std::function<Result<>(const WritePiece& write)>;
 
 // Afterwards the file is all of `contents`, or on any failure as it was.
-Result<> replace_file(const Path& path, const Contents& contents);
+Result<> replace_file(const FilePath& path, const FileContents& contents);
 
-}  // namespace kvlane::weights
+}  // namespace kvlane

@@ -1,4 +1,4 @@
-#include "agent/address.h"
+#include "io/address.h"
 
 #include <arpa/inet.h>
 

@@ -1,4 +1,4 @@
-#include "weights/json.h"
+#include "io/json.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace kvlane::weights {
+namespace kvlane {
 namespace {
 
 constexpr std::size_t kMaxDepth = 64;
@@ -64,7 +64,7 @@ Result<Json> parse(std::string_view text, bool unique_keys) {
   if (!Json::sax_parse(text, &checker)) return Error{ErrorKind::corrupt, checker.problem};
   Json json = Json::parse(text);
   if (json.is_object()) return json;
-  return fail(ErrorKind::corrupt, "it holds {}, not a JSON object", describe(json));
+  return fail(ErrorKind::corrupt, "it holds {}, not a JSON object", excerpt(json));
 }
 
 // The length of the string or comment that `text` starts with, or else 1.
@@ -99,14 +99,14 @@ void make_standard(std::string& text) {
 
 Error wrong_type(std::string_view what, const Json& value, std::string_view wanted) {
   if (value.is_null()) return invalid("{} is missing", what);
-  return invalid("{} must be {}, not {}", what, wanted, describe(value));
+  return invalid("{} must be {}, not {}", what, wanted, excerpt(value));
 }
 
 }  // namespace
 
 Result<Json> parse_object(std::string_view text) { return parse(text, /*unique_keys=*/true); }
 
-Result<Json> read_object(const Path& path) {
+Result<Json> read_object(const FilePath& path) {
   KVLANE_ASSIGN(const File file, File::open(path));
   if (file.size() > kMaxJsonBytes) {
     return fail(ErrorKind::exhausted, "{}: it has {} bytes; the limit is {}", file.label(),
@@ -124,7 +124,7 @@ const Json& field(const Json& object, std::string_view key) {
   return found == object.end() ? absent : *found;
 }
 
-std::string describe(const Json& value) {
+std::string excerpt(const Json& value) {
   constexpr std::size_t kMost = 80;
   const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
   return printable(text.substr(0, kMost)) + (text.size() > kMost ? "..." : "");
@@ -136,7 +136,7 @@ Result<std::int64_t> to_integer(const Json& value, std::string_view what, std::i
   const double number = value.is_number() ? value.get<double>() : std::nan("");
   if (number != std::floor(number)) return wrong_type(what, value, "an integer");
   if (number < static_cast<double>(least) || number > static_cast<double>(most)) {
-    return invalid("{} is {}; it must be from {} to {}", what, describe(value), least, most);
+    return invalid("{} is {}; it must be from {} to {}", what, excerpt(value), least, most);
   }
   return static_cast<std::int64_t>(number);
 }
@@ -194,4 +194,4 @@ Result<std::vector<std::int64_t>> get_integers(const Json& object, std::string_v
   return numbers;
 }
 
-}  // namespace kvlane::weights
+}  // namespace kvlane

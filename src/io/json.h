@@ -9,10 +9,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "io/file.h"
 #include "kvlane/result.h"
-#include "weights/file.h"
 
-namespace kvlane::weights {
+namespace kvlane {
 
 using Json = nlohmann::json;
 
@@ -23,13 +23,13 @@ Result<Json> parse_object(std::string_view text);
 
 // An object as people and Python save one: with a byte-order mark, as UTF-16, with comments,
 // trailing commas, Infinity or NaN. Of a repeated key, the last counts.
-Result<Json> read_object(const Path& path);
+Result<Json> read_object(const FilePath& path);
 
 // Null if `object` has no such key, or is no object.
 const Json& field(const Json& object, std::string_view key);
 
 // Short and printable, for messages.
-std::string describe(const Json& value);
+std::string excerpt(const Json& value);
 
 Result<std::int64_t> to_integer(const Json& value, std::string_view what, std::int64_t least,
                                 std::int64_t most);
@@ -47,4 +47,4 @@ Result<std::vector<std::string>> get_texts(const Json& object, std::string_view 
 Result<std::vector<std::int64_t>> get_integers(const Json& object, std::string_view key,
                                                std::int64_t least, std::int64_t most);
 
-}  // namespace kvlane::weights
+}  // namespace kvlane

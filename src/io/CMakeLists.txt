@@ -1,0 +1,4 @@
+kvlane_part(io
+  SOURCES address.cc file.cc json.cc
+  USES core
+  LIBRARIES nlohmann_json::nlohmann_json)
