@@ -9,8 +9,8 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "io/json.h"
-#include "weights/defaults.h"
-#include "weights/model.h"
+#include "weights/plan/defaults.h"
+#include "weights/plan/model.h"
 
 namespace kvlane::model {
 namespace {

@@ -13,7 +13,7 @@
 #include "kernels/activation.h"
 #include "model/generation.h"
 #include "model/model_files.h"
-#include "weights/shard_state.h"
+#include "weights/store/shard_state.h"
 
 namespace kvlane::model {
 namespace {

@@ -6,8 +6,8 @@
 #include "core/error.h"
 #include "core/text.h"
 #include "io/json.h"
-#include "weights/checkpoint.h"
-#include "weights/safetensors.h"
+#include "weights/read/checkpoint.h"
+#include "weights/read/safetensors.h"
 
 namespace kvlane::model {
 namespace {

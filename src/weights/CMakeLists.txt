@@ -1,9 +1,11 @@
 kvlane_part(weights
-  SOURCES arrivals.cc blueprint.cc checkpoint.cc config.cc defaults.cc dialects.cc families.cc
-          formats.cc
-          gpu_streamer.cc host_streamer.cc inspect.cc intake.cc kv_scales.cc layout.cc
-          linear.cc loader.cc model.cc modules.cc name_list.cc names.cc outlines.cc request.cc
-          safetensors.cc scales.cc shard.cc shard_file.cc source.cc storage.cc stored_part.cc
-          streamer.cc tied_head.cc update.cc warnings.cc
+  SOURCES inspect.cc linear.cc shard.cc update.cc
+          read/checkpoint.cc read/safetensors.cc read/source.cc read/warnings.cc
+          plan/blueprint.cc plan/config.cc plan/defaults.cc plan/dialects.cc plan/families.cc
+          plan/formats.cc plan/layout.cc plan/model.cc plan/modules.cc plan/name_list.cc
+          plan/names.cc plan/outlines.cc plan/request.cc plan/scales.cc plan/tied_head.cc
+          load/arrivals.cc load/gpu_streamer.cc load/host_streamer.cc load/intake.cc
+          load/kv_scales.cc load/loader.cc load/streamer.cc
+          store/shard_file.cc store/storage.cc store/stored_part.cc
   USES core device io kernels memory
   LIBRARIES nlohmann_json::nlohmann_json PkgConfig::libpcre2-8)

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "kvlane/weights.h"
-#include "weights/config.h"
+#include "weights/plan/config.h"
 
 namespace kvlane {
 namespace weights {

@@ -8,8 +8,8 @@
 #include "core/numbers.h"
 #include "core/text.h"
 #include "core/thread_pool.h"
-#include "weights/shard_state.h"
-#include "weights/stored_part.h"
+#include "weights/store/shard_state.h"
+#include "weights/store/stored_part.h"
 
 namespace kvlane {
 namespace weights {

@@ -2,10 +2,10 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "weights/config.h"
-#include "weights/loader.h"
-#include "weights/shard_file.h"
-#include "weights/shard_state.h"
+#include "weights/load/loader.h"
+#include "weights/plan/config.h"
+#include "weights/store/shard_file.h"
+#include "weights/store/shard_state.h"
 
 namespace kvlane {
 namespace weights {

@@ -10,7 +10,7 @@
 #include "core/text.h"
 #include "tests/fuzz/folder.h"
 #include "tests/fuzz/targets.h"
-#include "weights/safetensors.h"
+#include "weights/read/safetensors.h"
 
 namespace kvlane::fuzz {
 namespace {

@@ -9,7 +9,7 @@
 #include <fmt/core.h>
 
 #include "tests/support/results.h"
-#include "weights/safetensors.h"
+#include "weights/read/safetensors.h"
 
 namespace kvlane::test {
 namespace {

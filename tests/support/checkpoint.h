@@ -11,7 +11,7 @@
 
 #include "kvlane/weights.h"
 #include "tests/support/results.h"
-#include "weights/safetensors.h"
+#include "weights/read/safetensors.h"
 
 namespace kvlane::test {
 

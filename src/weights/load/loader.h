@@ -1,0 +1,51 @@
+// One load or one update: the same path from tensors, in any order, to a shard's storage.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "weights/load/intake.h"
+#include "weights/load/streamer.h"
+
+namespace kvlane::weights {
+
+class Loader {
+ public:
+  Loader(const Blueprint& blueprint, Storage storage, const Owed& owed, int threads,
+         Progress progress);
+
+  Result<> take(const Source& source, Origin origin);
+  // For a checkpoint that has been rehearsed.
+  Result<> take_all(const Checkpoint& checkpoint, Origin origin);
+  Result<> finish(bool first_load);
+
+  [[nodiscard]] const Intake& intake() const { return intake_; }
+  [[nodiscard]] bool has_written() const { return has_written_; }
+  // A failure came after its tensor was admitted, so the load can't go on.
+  [[nodiscard]] bool is_broken() const { return is_broken_; }
+
+ private:
+  // Wide parts that share a scale wait for the last of them.
+  struct Waiting {
+    float amax = 0;
+    std::vector<std::pair<StoredPart, Source>> slices;
+  };
+
+  Result<> write(const Source& source, const Admitted& admitted);
+  Result<> write_part(const Source& whole, const StoredPart& to, ExpertId id);
+  Result<> keep_waiting(const ExpertId& id, std::int64_t newest);
+
+  const Blueprint& blueprint_;
+  Storage storage_;
+  Progress progress_;
+  Intake intake_;
+  std::unique_ptr<Streamer> streamer_;
+  std::map<ExpertId, Waiting> waiting_;
+  bool has_written_ = false;
+  bool is_broken_ = false;
+};
+
+}  // namespace kvlane::weights

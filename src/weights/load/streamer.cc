@@ -1,0 +1,74 @@
+#include "weights/load/streamer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "core/error.h"
+#include "core/float_format.h"
+#include "core/numbers.h"
+
+namespace kvlane::weights {
+namespace {
+
+// The whole blocks that `range` touches, of an axis of that length.
+Range whole_blocks(Range range, std::int64_t block, std::int64_t length) {
+  const std::int64_t first = range.first / block * block;
+  return {first, std::min(round_up(range.end(), block), length) - first};
+}
+
+}  // namespace
+
+Result<> check_finite(const Source& source, float amax) {
+  if (std::isfinite(amax)) return {};
+  return fail(ErrorKind::corrupt, "{} holds a value that is not finite ({})", source.label(), amax);
+}
+
+Result<> check_fits(const Source& source, float amax, DType dtype) {
+  KVLANE_TRY(check_finite(source, amax));
+  const float most = float_format(dtype)->max();
+  if (amax <= most) return {};
+  return fail(ErrorKind::mismatch, "{} holds {}, and the shard's dtype ends at {}", source.label(),
+              amax, most);
+}
+
+float scale_under(const Scheme& scheme, float amax) {
+  return scale_for(scheme.granularity, amax, scheme.power_of_two);
+}
+
+Cover::Cover(const Source& whole, const StoredPart& to) {
+  const Block block = to.module().format.scheme->block_of(whole.length(0), whole.length(1));
+  rows = whole_blocks(to.part().held, block.rows, whole.length(0));
+  columns = whole_blocks(to.module().held_columns, block.columns, whole.length(1));
+  const std::int64_t across = divide_up(columns.count, block.columns);
+  scales = {block, across, std::vector<float>(divide_up(rows.count, block.rows) * across),
+            rows.first, columns.first};
+}
+
+std::unique_ptr<Streamer> Streamer::create(const Storage& storage, int threads) {
+  return storage.gpu() == nullptr ? make_host_streamer(threads)
+                                  : make_gpu_streamer(*storage.gpu(), threads);
+}
+
+Result<> Streamer::quantize(const Source& whole, const StoredPart& to) {
+  if (to.part().held.count == 0) return {};
+  Cover cover(whole, to);
+  KVLANE_TRY(quantize_cover(whole.narrow(0, cover.rows).narrow(1, cover.columns), cover, to));
+  KVLANE_TRY(check_storable(cover.scales, to.module(), whole));
+  to.put_scales(cover.scales);
+  return {};
+}
+
+Result<> Streamer::copy_vector(const Source& whole, const StoredPart& to) {
+  const std::int64_t count = to.part().held.count;
+  const DType dtype = to.module().layout.vector_dtype;
+  std::vector<std::byte> read(count * element_bytes(whole.dtype()));
+  std::vector<std::byte> converted(count * element_bytes(dtype));
+  KVLANE_TRY(whole.narrow(0, to.part().held).read(read.data()));
+  KVLANE_TRY(check_fits(whole, kvlane::amax(read.data(), whole.dtype(), count), dtype));
+  if (dtype != whole.dtype()) convert(read.data(), whole.dtype(), converted.data(), dtype, count);
+  to.put_vector(dtype == whole.dtype() ? read.data() : converted.data());
+  return {};
+}
+
+}  // namespace kvlane::weights

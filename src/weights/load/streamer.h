@@ -1,0 +1,55 @@
+// Moves matrices from their source into storage, in bands of rows. It refuses values that aren't
+// finite, or that the stored dtype can't hold. The host's and the GPU's give the same bytes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "kernels/convert.h"
+#include "weights/store/stored_part.h"
+
+namespace kvlane::weights {
+
+// The whole blocks that share a scale with the rank's slice of a matrix.
+struct Cover {
+  Cover(const Source& whole, const StoredPart& to);
+
+  Range rows;
+  Range columns;
+  Scales scales;  // Zeros, as yet.
+};
+
+// Its calls return once storage is written.
+class Streamer {
+ public:
+  static std::unique_ptr<Streamer> create(const Storage& storage, int threads);
+  virtual ~Streamer() = default;
+
+  // Converts the rank's slice to the part's dtype. Without `scaling`, equal dtypes keep their
+  // bytes.
+  virtual Result<> copy(const Source& slice, const StoredPart& to,
+                        std::optional<Scaling> scaling) = 0;
+  virtual Result<float> amax(const Source& matrix) = 0;
+  // A shard file's tensor, as it is.
+  virtual Result<> copy_stored(const Source& source, std::byte* to) = 0;
+  // By channel or block. It reads all that shares a scale with the rank's slice of `whole`.
+  Result<> quantize(const Source& whole, const StoredPart& to);
+
+  static Result<> copy_vector(const Source& whole, const StoredPart& to);
+
+ protected:
+  // `covered` is what the cover takes in. It fills in the scales.
+  virtual Result<> quantize_cover(const Source& covered, Cover& cover, const StoredPart& to) = 0;
+};
+
+std::unique_ptr<Streamer> make_host_streamer(int threads);
+std::unique_ptr<Streamer> make_gpu_streamer(Gpu& gpu, int threads);
+
+// All are for values whose largest magnitude is `amax`.
+Result<> check_finite(const Source& source, float amax);
+Result<> check_fits(const Source& source, float amax, DType dtype);
+float scale_under(const Scheme& scheme, float amax);
+
+}  // namespace kvlane::weights

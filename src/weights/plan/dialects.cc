@@ -1,0 +1,245 @@
+#include "weights/plan/dialects.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <limits>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "io/json.h"
+#include "weights/plan/choice.h"
+#include "weights/plan/model.h"
+
+namespace kvlane::weights {
+namespace {
+
+constexpr std::string_view kSideFile = "hf_quant_config.json";
+constexpr float kFbgemmBound = 1200;  // What transformers takes when the config gives none.
+
+// Lower case, and empty if absent.
+Result<std::string> get_word(const Json& object, std::string_view key) {
+  KVLANE_ASSIGN(std::string word, get_text(object, key, ""));
+  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return word;
+}
+
+Error refuse(const Json& object, std::string_view key, std::string_view instead) {
+  return fail(ErrorKind::unsupported, "{} {} is not supported; kvlane reads {}", key,
+              excerpt(field(object, key)), instead);
+}
+
+// Fails unless the key is absent or among `words`.
+Result<std::string> expect(const Json& object, std::string_view key,
+                           std::initializer_list<std::string_view> words) {
+  KVLANE_ASSIGN(std::string word, get_word(object, key));
+  if (word.empty() || std::ranges::count(words, word) != 0) return word;
+  return refuse(object, key, fmt::format("{}", fmt::join(words, ", ")));
+}
+
+// From [128, 128] or "128x128". An absent key changes nothing.
+Result<> read_block(const Json& object, std::string_view key, Scheme& scheme) {
+  const Json& value = field(object, key);
+  if (value.is_null()) return {};
+  std::vector<std::int64_t> sides;
+  if (value.is_string()) {
+    const std::string_view text = value.get_ref<const std::string&>();
+    const std::size_t cross = text.find('x');
+    sides = {parse_integer<std::int64_t>(text.substr(0, cross)).value_or(0),
+             parse_integer<std::int64_t>(text.substr(cross + 1)).value_or(0)};
+  } else {
+    KVLANE_ASSIGN(sides, get_integers(object, key, 1, kMaxSide));
+  }
+  if (sides.size() != 2 || std::ranges::min(sides) < 1 || std::ranges::max(sides) > kMaxSide) {
+    return invalid("{} must be two sizes, not {}", key, excerpt(value));
+  }
+  scheme.granularity = Granularity::block;
+  scheme.block = {sides[0], sides[1]};
+  return {};
+}
+
+Result<> apply_to_all(const Scheme& scheme, Declared& declared) {
+  declared.groups.push_back({{}, scheme});
+  return declared.groups.back().targets.add({"Linear"});
+}
+
+// One of compressed-tensors' descriptions of weights, activations or a cache.
+Result<> check_fp8(const Json& arguments) {
+  if (!arguments.is_object()) return invalid("it must be an object, not {}", excerpt(arguments));
+  KVLANE_ASSIGN(const std::string type, get_text(arguments, "type", "int"));
+  KVLANE_ASSIGN(const std::int64_t bits, get_integer(arguments, "num_bits", 1, 64, 8));
+  if (type != "float" || bits != 8) {
+    return fail(ErrorKind::unsupported, "{}{} is not supported; kvlane reads FP8", printable(type),
+                bits);
+  }
+  KVLANE_ASSIGN(const bool symmetric, get_flag(arguments, "symmetric", true));
+  if (!symmetric) return refuse(arguments, "symmetric", "scales without zero points");
+  return {};
+}
+
+Result<> read_kv_scheme(const Json& json, std::string_view key, Declared& declared) {
+  const Json& scheme = field(json, key);
+  if (scheme.is_string()) {
+    KVLANE_ASSIGN(const auto word, expect(json, key, {"fp8", "fp8_e4m3", "static", "none"}));
+    declared.kv_scales = !word.empty() && word != "none";
+  } else if (!scheme.is_null()) {
+    KVLANE_TRY(within(key, check_fp8(scheme)));
+    declared.kv_scales = field(scheme, "dynamic") != true;
+    declared.kv_scales_per_head = field(scheme, "strategy") == "attn_head";
+  }
+  return {};
+}
+
+Result<> read_fp8(const Json& json, Declared& declared) {
+  KVLANE_TRY(expect(json, "fmt", {"e4m3", "e4m3fn", "float8_e4m3fn"}));
+  KVLANE_ASSIGN(const auto inputs, expect(json, "activation_scheme", {"dynamic", "static"}));
+  KVLANE_ASSIGN(const auto scales, expect(json, "scale_fmt", {"ue8m0", "float", "float32"}));
+  Scheme scheme{.activations = inputs == "static" ? Activations::fixed : Activations::dynamic,
+                .power_of_two = scales == "ue8m0"};
+  KVLANE_TRY(read_block(json, "weight_block_size", scheme));
+  KVLANE_ASSIGN(const bool dequantize, get_flag(json, "dequantize", false));
+  if (dequantize) scheme.activations = Activations::wide;
+  if (!field(json, "modules_to_convert").empty())
+    return refuse(json, "modules_to_convert", "wide embeddings");
+  return apply_to_all(scheme, declared);
+}
+
+Result<> read_fbgemm(const Json& json, Declared& declared) {
+  const Json& bound = field(json, "activation_scale_ub");
+  if (!bound.is_null() && (!bound.is_number() || bound <= 0)) {
+    return invalid("activation_scale_ub must be a number above 0, not {}", excerpt(bound));
+  }
+  const double value = bound.is_null() ? kFbgemmBound : bound.get<double>();
+  Scheme scheme{.granularity = Granularity::channel};
+  if (value < std::numeric_limits<float>::max()) scheme.activation_scale_ub = value;
+  return apply_to_all(scheme, declared);
+}
+
+Result<> read_modelopt(const Json& json, Declared& declared) {
+  KVLANE_ASSIGN(const auto algorithm,
+                expect(json, "quant_algo", {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo"}));
+  KVLANE_TRY(read_kv_scheme(json, "kv_cache_quant_algo", declared));
+  if (algorithm.empty()) return {};  // Only the cache is quantized.
+  Scheme scheme{.granularity = Granularity::channel};
+  if (algorithm == "fp8") scheme = {.activations = Activations::fixed};
+  if (algorithm == "fp8_pb_wo") {
+    scheme = {.granularity = Granularity::block, .activations = Activations::wide};
+  }
+  return apply_to_all(scheme, declared);
+}
+
+Result<Scheme> read_group(const Json& group) {
+  const Json& weights = field(group, "weights");
+  KVLANE_TRY(within("weights", check_fp8(weights)));
+  KVLANE_ASSIGN(const auto strategy, expect(weights, "strategy", {"tensor", "channel", "block"}));
+  Scheme scheme{.activations = Activations::wide};
+  if (!strategy.empty()) {
+    KVLANE_ASSIGN(scheme.granularity, choose<Granularity>("strategy", strategy, kGranularityNames));
+  }
+  if (strategy.empty() || strategy == "block") {
+    KVLANE_TRY(read_block(weights, "block_structure", scheme));
+  }
+  const Json& inputs = field(group, "input_activations");
+  if (inputs.is_null()) return scheme;
+  KVLANE_TRY(within("input_activations", check_fp8(inputs)));
+  KVLANE_ASSIGN(const bool dynamic, get_flag(inputs, "dynamic", false));
+  if (!dynamic) KVLANE_TRY(within("input_activations", expect(inputs, "strategy", {"tensor"})));
+  scheme.activations = dynamic ? Activations::dynamic : Activations::fixed;
+  return scheme;
+}
+
+Result<> read_compressed_tensors(const Json& json, Declared& declared) {
+  for (const auto& [name, group] : field(json, "config_groups").items()) {
+    if (!group.is_object()) return invalid("config_groups holds {}, not a group", excerpt(group));
+    const bool has_weights = !field(group, "weights").is_null();
+    // Configs use these to describe the KV cache's scales, which load all the same.
+    for (const std::string_view key : {"output_activations", "input_activations"}) {
+      if (field(group, key).is_null() || (has_weights && key == "input_activations")) continue;
+      log(LogLevel::warning, "config_groups: {} has {}, which kvlane's arithmetic leaves wide",
+          quote(name), key);
+    }
+    if (!has_weights) continue;
+    Declared::Group& added = declared.groups.emplace_back();
+    KVLANE_ASSIGN(added.scheme, within(printable(name), read_group(group)));
+    KVLANE_ASSIGN(const auto targets, get_texts(group, "targets"));
+    KVLANE_TRY(added.targets.add(targets.empty() ? std::vector<std::string>{"Linear"} : targets));
+  }
+  std::ranges::stable_partition(declared.groups,
+                                [](const auto& group) { return !group.targets.names_all(); });
+  KVLANE_TRY(
+      expect(json, "format", {"float-quantized", "naive-quantized", "mixed-precision", "dense"}));
+  KVLANE_TRY(
+      within("sparsity_config", expect(field(json, "sparsity_config"), "format", {"dense"})));
+  if (field(json, "transform_config").empty()) return {};
+  return refuse(json, "transform_config", "weights without transforms");
+}
+
+struct Dialect {
+  std::string_view name;
+  std::string_view telltale;  // A key that stands in for a missing quant_method.
+  Result<> (*read)(const Json&, Declared&);
+};
+
+constexpr auto kDialects = std::to_array<Dialect>({
+    {"modelopt", "quant_algo", read_modelopt},
+    {"compressed-tensors", "config_groups", read_compressed_tensors},
+    {"fbgemm_fp8", "activation_scale_ub", read_fbgemm},
+    {"fp8", "activation_scheme", read_fp8},
+    {"fp8", "weight_block_size", read_fp8},
+});
+
+Result<Declared> read_section(const Json& outer) {
+  if (!outer.is_object()) return invalid("quantization_config is {}", excerpt(outer));
+  const Json& json = field(outer, "quantization").is_object() ? outer["quantization"] : outer;
+  KVLANE_ASSIGN(std::string method, get_word(outer, "quant_method"));
+  if (method == "compressed_tensors") method = "compressed-tensors";
+  if (method.starts_with("modelopt")) method = "modelopt";
+  const auto* dialect = std::ranges::find_if(kDialects, [&](const Dialect& candidate) {
+    return method.empty() ? json.contains(candidate.telltale) : method == candidate.name;
+  });
+  if (dialect == kDialects.end()) {
+    return refuse(outer, "quant_method", "fp8, compressed-tensors, fbgemm_fp8 and modelopt");
+  }
+  Declared declared;
+  declared.dialect = dialect->name;
+  KVLANE_TRY(dialect->read(json, declared));
+  KVLANE_TRY(read_kv_scheme(json, "kv_cache_scheme", declared));
+  for (const auto* key :
+       {"ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules"}) {
+    KVLANE_ASSIGN(const auto entries, get_texts(json, key));
+    KVLANE_TRY(within(key, declared.ignore.add(entries)));
+  }
+  return declared;
+}
+
+const Json& find_section(const Json& config) {
+  const Json& section = field(config, "quantization_config");
+  if (!section.is_null()) return section;
+  const Json& nested = field(field(config, "text_config"), "quantization_config");
+  return nested.is_null() ? field(config, "compression_config") : nested;
+}
+
+}  // namespace
+
+bool Declared::quantizes_head() const {
+  const auto names_head = [](const Group& group) { return group.targets.matches("lm_head"); };
+  return dialect == "compressed-tensors" && !ignore.matches("lm_head") &&
+         std::ranges::any_of(groups, names_head);
+}
+
+Result<Declared> Declared::read(const Json& config, const FilePath& folder) {
+  const std::string label = printable((folder / "config.json").native());
+  KVLANE_TRY(within(label, expect(config, "expert_dtype", {"fp8", "bf16", "bfloat16"})));
+  const Json& section = find_section(config);
+  const bool defers = field(section, "quant_method") == "modelopt" &&
+                      !section.contains("quant_algo") && !section.contains("quantization");
+  if ((section.empty() || defers) && is_present(folder / kSideFile)) {
+    KVLANE_ASSIGN(const Json side, read_object(folder / kSideFile));
+    return within(printable((folder / kSideFile).native()), read_section(side));
+  }
+  if (section.empty()) return Declared{};
+  return within(label, read_section(section));
+}
+
+}  // namespace kvlane::weights

@@ -1,0 +1,35 @@
+// What a checkpoint's config says of its quantization, in any of the ways to say it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <nlohmann/json_fwd.hpp>
+
+#include "io/file.h"
+#include "kvlane/result.h"
+#include "weights/plan/name_list.h"
+#include "weights/plan/scheme.h"
+
+namespace kvlane::weights {
+
+struct Declared {
+  // From `config`, or else from the folder's hf_quant_config.json. Errors name the file.
+  static Result<Declared> read(const nlohmann::json& config, const FilePath& folder);
+
+  // Only compressed-tensors treats the output head as it does any other matrix.
+  [[nodiscard]] bool quantizes_head() const;
+
+  struct Group {
+    NameList targets;
+    Scheme scheme;
+  };
+
+  std::string dialect = "none";
+  std::vector<Group> groups;  // The first that names a module counts.
+  NameList ignore;
+  bool kv_scales = false;
+  bool kv_scales_per_head = false;
+};
+
+}  // namespace kvlane::weights

@@ -1,0 +1,152 @@
+#include "weights/store/stored_part.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "core/error.h"
+#include "core/numbers.h"
+#include "kernels/convert.h"
+#include "kernels/cuda/weights.h"
+#include "kernels/marlin.h"
+#include "kernels/product.h"
+
+namespace kvlane::weights {
+
+StoredPart::StoredPart(const Storage& storage, const ShardModule& module, std::int64_t expert,
+                       std::int64_t part)
+    : module_(&module), part_(part), first_row_(module.layout.first_rows[part]) {
+  const Layout& layout = module.layout;
+  const auto locate = [&](std::optional<TensorId> tensor, std::int64_t elements, DType dtype) {
+    const std::int64_t offset =
+        (expert - module.held_experts.first) * elements * element_bytes(dtype);
+    return tensor ? storage.data(*tensor) + offset : nullptr;
+  };
+  weight_ = locate(module.weight, layout.rows * layout.columns, layout.dtype);
+  scale_ = locate(module.scale, layout.grid_rows * layout.grid_columns, layout.scale_dtype);
+  vector_ = locate(module.vector, layout.rows, layout.vector_dtype);
+}
+
+DType StoredPart::dtype() const {
+  return module_->format.scheme ? DType::float8_e4m3fn : module_->layout.dtype;
+}
+
+Source StoredPart::slice_of(const Source& whole) const {
+  return whole.narrow(0, part().held).narrow(1, module_->held_columns);
+}
+
+std::byte* StoredPart::place_of(std::int64_t row) const {
+  const Layout& layout = module_->layout;
+  if (layout.marlin || layout.dtype != dtype()) return nullptr;
+  return weight_ + (first_row_ + row) * layout.columns * element_bytes(layout.dtype);
+}
+
+void StoredPart::put_rows(Range rows, const std::byte* from, std::int64_t stride_bytes) const {
+  const Layout& layout = module_->layout;
+  const std::int64_t columns = module_->held_columns.count;
+  if (layout.marlin) {
+    marlin::pack(from, stride_bytes, {first_row_ + rows.first, rows.count, columns, layout.rows},
+                 weight_);
+    return;
+  }
+  const std::int64_t row_bytes = columns * element_bytes(layout.dtype);
+  std::byte* to = weight_ + (first_row_ + rows.first) * row_bytes;
+  for (std::int64_t i = 0; i < rows.count; ++i, from += stride_bytes, to += row_bytes) {
+    if (layout.dtype == DType::float8_e4m3fnuz) {
+      halve_to_fnuz(from, to, columns);
+    } else {
+      std::memcpy(to, from, row_bytes);
+    }
+  }
+}
+
+cuda::Destination StoredPart::destination_of(std::int64_t row) const {
+  const Layout& layout = module_->layout;
+  return {weight_, first_row_ + row, layout.marlin ? layout.rows : 0, *float_format(dtype()),
+          layout.dtype == DType::float8_e4m3fnuz};
+}
+
+void StoredPart::put_scales(const Scales& scales) const {
+  const Layout& layout = module_->layout;
+  const Range columns = module_->held_columns;
+  const std::int64_t grid_rows = divide_up(part().held.count, layout.block.rows);
+  const std::int64_t grid_columns = divide_up(columns.count, layout.block.columns);
+  std::vector<float> values;
+  for (std::int64_t i = 0; i < grid_rows; ++i) {
+    for (std::int64_t j = 0; j < grid_columns; ++j) {
+      values.push_back(scales.at(part().held.first + i * layout.block.rows,
+                                 columns.first + j * layout.block.columns));
+    }
+  }
+  // Rounded first and multiplied after, as vLLM does it.
+  const DType dtype = layout.scale_dtype;
+  const std::int64_t bytes = element_bytes(dtype);
+  std::vector<std::byte> stored(values.size() * bytes);
+  convert(values.data(), DType::float32, stored.data(), dtype, std::ssize(values));
+  convert(stored.data(), dtype, stored.data(), dtype, std::ssize(values),
+          {.multiplier = layout.scale_factor});
+  const std::byte* next = stored.data();
+  for (std::int64_t i = 0; i < grid_rows; ++i) {
+    for (std::int64_t j = 0; j < grid_columns; ++j, next += bytes) {
+      std::memcpy(scale_ + layout.scale_index(first_row_ / layout.block.rows + i, j) * bytes, next,
+                  bytes);
+    }
+  }
+}
+
+void StoredPart::put_vector(const std::byte* from) const {
+  const Layout& layout = module_->layout;
+  const std::int64_t bytes = element_bytes(layout.vector_dtype);
+  for (std::int64_t i = 0; i < part().held.count; ++i) {
+    std::memcpy(vector_ + layout.vector_index(first_row_ + i) * bytes, from + i * bytes, bytes);
+  }
+}
+
+void StoredPart::multiply(Range rows, const float* x, std::int64_t tokens, float* out) const {
+  const Layout& layout = module_->layout;
+  const std::int64_t first = first_row_ + rows.first;
+  Matrix matrix{weight_, layout.dtype, layout.rows, module_->held_columns.count};
+  if (scale_ != nullptr) {
+    matrix.scales = reinterpret_cast<const float*>(scale_);
+    matrix.block_rows = layout.block.rows;
+    matrix.block_columns = layout.block.columns;
+  }
+  if (!layout.marlin) return multiply_rows(matrix, first, rows.count, x, tokens, out);
+
+  std::vector<std::byte> codes(rows.count * matrix.columns);
+  std::vector<float> scales;
+  for (std::int64_t row = first; row < first + rows.count; ++row) {
+    marlin::unpack(weight_, {row, 1, matrix.columns, layout.rows},
+                   &codes[(row - first) * matrix.columns]);
+    for (std::int64_t block = 0; block < divide_up(matrix.columns, layout.block.columns); ++block) {
+      convert(scale_ + layout.scale_index(row / layout.block.rows, block) *
+                           element_bytes(layout.scale_dtype),
+              layout.scale_dtype, &scales.emplace_back(), DType::float32, 1,
+              {.divisor = layout.scale_factor});
+    }
+  }
+  matrix.data = codes.data();
+  matrix.scales = scales.data();
+  matrix.block_rows = 1;
+  multiply_rows(matrix, 0, rows.count, x, tokens, out);
+}
+
+float StoredPart::get_bias(std::int64_t row) const {
+  const Layout& layout = module_->layout;
+  float bias = 0;
+  convert(vector_ + layout.vector_index(first_row_ + row) * element_bytes(layout.vector_dtype),
+          layout.vector_dtype, &bias, DType::float32, 1);
+  return bias;
+}
+
+Result<> check_storable(const Scales& scales, const ShardModule& module, const Source& source) {
+  // From here on, a scale rounds to the limit.
+  constexpr float kTooLarge = marlin::kScaleLimit - 0.5F;
+  const float largest = scales.values.empty() ? 0 : std::ranges::max(scales.values);
+  if (!module.layout.marlin || largest < kTooLarge) return {};
+  return fail(ErrorKind::unsupported,
+              "{} has the scale {}, and Marlin's overflow at {}; use the plain layout",
+              source.label(), largest, marlin::kScaleLimit);
+}
+
+}  // namespace kvlane::weights
