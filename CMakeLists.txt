@@ -39,8 +39,8 @@ target_link_libraries(kvlane INTERFACE kvlane_api $<LINK_ONLY:kvlane_agent>
                       $<LINK_ONLY:kvlane_weights>)
 
 if(KVLANE_CLI)
-  add_subdirectory(src/model)
-  add_subdirectory(src/server)
+  add_subdirectory(src/reference/model)
+  add_subdirectory(src/reference/server)
   add_subdirectory(src/cli)
 endif()
 if(KVLANE_PYTHON)

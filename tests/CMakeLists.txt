@@ -7,9 +7,10 @@ add_compile_options(-O1)
 add_library(kvlane_test_support STATIC support/test_cache.cc)
 target_link_libraries(kvlane_test_support PUBLIC kvlane_cache kvlane_flags GTest::gmock_main)
 
-# kvlane_test(<part> <files in its folder>): one program for each part, with the part as its label.
-function(kvlane_test part)
-  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/tests/${part}/ OUTPUT_VARIABLE sources)
+# kvlane_test(<folder> <files in it>): one program for each part, with the part as its label.
+function(kvlane_test folder)
+  cmake_path(GET folder FILENAME part)
+  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/tests/${folder}/ OUTPUT_VARIABLE sources)
   add_executable(${part}_test ${sources})
   target_link_libraries(${part}_test PRIVATE
     $<IF:$<TARGET_EXISTS:kvlane_${part}>,kvlane_${part},kvlane_agent> kvlane_test_support)
@@ -39,7 +40,7 @@ kvlane_test(faults link_test.cc peer.cc process_test.cc)
 add_executable(fault_peer faults/peer_main.cc)
 target_link_libraries(fault_peer PRIVATE kvlane_agent kvlane_flags)
 add_dependencies(faults_test fault_peer)
-kvlane_test(server hand_offs_test.cc)
+kvlane_test(reference/server hand_offs_test.cc)
 kvlane_test(cli cli_test.cc)
 
 kvlane_test(fuzz seeds_test.cc)

@@ -11,7 +11,7 @@
 #include "core/error.h"
 #include "core/thread_pool.h"
 #include "kvlane/version.h"
-#include "server/serve.h"
+#include "reference/server/serve.h"
 
 namespace kvlane::cli {
 namespace {

@@ -3,7 +3,7 @@
 #include <array>
 
 #include "core/error.h"
-#include "server/reply.h"
+#include "reference/server/reply.h"
 #include "tests/fuzz/folder.h"
 #include "tests/fuzz/targets.h"
 
