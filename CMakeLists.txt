@@ -41,6 +41,7 @@ target_link_libraries(kvlane INTERFACE kvlane_api $<LINK_ONLY:kvlane_agent>
 if(KVLANE_CLI)
   add_subdirectory(src/reference/model)
   add_subdirectory(src/reference/server)
+  add_subdirectory(bench/harness)
   add_subdirectory(src/cli)
 endif()
 if(KVLANE_PYTHON)

@@ -41,7 +41,7 @@ add_executable(fault_peer faults/peer_main.cc)
 target_link_libraries(fault_peer PRIVATE kvlane_agent kvlane_flags)
 add_dependencies(faults_test fault_peer)
 kvlane_test(reference/server hand_offs_test.cc)
-kvlane_test(cli cli_test.cc)
+kvlane_test(harness harness_test.cc)
 
 kvlane_test(fuzz seeds_test.cc)
 add_library(fuzz_targets STATIC fuzz/files.cc fuzz/main.cc fuzz/messages.cc fuzz/serving.cc

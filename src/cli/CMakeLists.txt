@@ -1,24 +1,10 @@
 kvlane_require(CLI11 libcli11-dev)
-kvlane_require(tomlplusplus libtomlplusplus-dev)
 
-# The geometries in configs/models are compiled in, so the command needs no file beside it.
-file(GLOB model_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/configs/models/*.toml)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${model_files})
-set(entries "")
-foreach(file IN LISTS model_files)
-  cmake_path(GET file STEM LAST_ONLY name)
-  file(READ ${file} text)
-  string(APPEND entries "{\"${name}\", R\"toml(${text})toml\"},\n")
-endforeach()
-file(CONFIGURE OUTPUT builtin_models.inc CONTENT "@entries@" @ONLY)
-
-# It moves KV through the public API alone; the other parts only lend it their helpers.
+# Of the agent it takes only the system report.
 kvlane_part(cli
-  SOURCES bench.cc bench_report.cc demo.cc doctor.cc geometry.cc pool.cc prefill.cc process_pair.cc
-          replay.cc side.cc soak.cc soak_report.cc soak_worker.cc sockets.cc trace.cc weights.cc
-  USES agent core memory server weights
-  LIBRARIES kvlane::kvlane nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
-target_include_directories(kvlane_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+  SOURCES demo.cc doctor.cc weights.cc
+  USES agent core harness server
+  LIBRARIES kvlane::kvlane nlohmann_json::nlohmann_json)
 
 add_executable(kvlane_command main.cc)
 target_link_libraries(kvlane_command PRIVATE kvlane_cli kvlane_flags CLI11::CLI11)

@@ -1,19 +1,19 @@
 #include <unistd.h>
 
+#include "bench/harness/process_pair.h"
 #include "cli/commands.h"
-#include "cli/process_pair.h"
 #include "core/error.h"
 #include "core/text.h"
 
 namespace kvlane::cli {
 
 Result<> demo() {
-  Workload workload{.tokens = 1024};
-  KVLANE_ASSIGN(workload.geometry, Geometry::load("llama-3.1-8b"));
-  KVLANE_ASSIGN(const auto pair, ProcessPair::start(workload));
-  KVLANE_ASSIGN(const HandOff done, pair->hand_off({}, /*seed=*/1));
+  harness::Workload workload{.tokens = 1024};
+  KVLANE_ASSIGN(workload.geometry, harness::Geometry::load("llama-3.1-8b"));
+  KVLANE_ASSIGN(const auto pair, harness::ProcessPair::start(workload));
+  KVLANE_ASSIGN(const harness::HandOff done, pair->hand_off({}, /*seed=*/1));
 
-  const Geometry& geometry = workload.geometry;
+  const harness::Geometry& geometry = workload.geometry;
   fmt::print("Handed a KV cache from prefill (process {}) to decode (process {}).\n\n",
              pair->prefill_pid(), getpid());
   fmt::print("  cache      {} tokens in the shape of {}, {}, synthetic values\n", workload.tokens,

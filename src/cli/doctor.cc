@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include "agent/system.h"
+#include "bench/harness/process_pair.h"
 #include "cli/commands.h"
-#include "cli/process_pair.h"
 #include "core/error.h"
 #include "core/text.h"
 
@@ -47,20 +47,20 @@ void print_settings() {
 }  // namespace
 
 Result<> doctor() {
-  Workload workload{.tokens = 64};
-  KVLANE_ASSIGN(workload.geometry, Geometry::load("smollm2-135m"));
-  KVLANE_ASSIGN(const auto pair, ProcessPair::start(workload));
+  harness::Workload workload{.tokens = 64};
+  KVLANE_ASSIGN(workload.geometry, harness::Geometry::load("smollm2-135m"));
+  KVLANE_ASSIGN(const auto pair, harness::ProcessPair::start(workload));
   const SystemReport system = inspect_system();
   print_system(system);
   print_settings();
 
-  std::vector<std::pair<std::string, Route>> trials;
+  std::vector<std::pair<std::string, harness::Route>> trials;
   for (const auto& [name, devices] : system.transports) {
     // Another is needed only where a peer has no other.
     if (!devices && !trials.empty()) continue;
-    if (trials.empty()) trials.emplace_back("mapped cache", Route{name, true, true});
-    trials.emplace_back("same host", Route{name});
-    trials.emplace_back("network", Route{name, false});
+    if (trials.empty()) trials.emplace_back("mapped cache", harness::Route{name, true, true});
+    trials.emplace_back("same host", harness::Route{name});
+    trials.emplace_back("network", harness::Route{name, false});
   }
   fmt::print("Hand-off between two processes\n");
   bool all_work = true;

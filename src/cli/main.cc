@@ -6,8 +6,9 @@
 #include <fmt/ranges.h>
 #include <CLI/CLI.hpp>
 
+#include "bench/harness/bench.h"
+#include "bench/harness/geometry.h"
 #include "cli/commands.h"
-#include "cli/geometry.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
 #include "kvlane/version.h"
@@ -15,6 +16,9 @@
 
 namespace kvlane::cli {
 namespace {
+
+using harness::BenchOptions;
+using harness::Geometry;
 
 constexpr int kUsageError = 2;
 
@@ -78,15 +82,15 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
 }
 
 Result<> run_bench(BenchOptions options) {
-  if (!options.trace.empty()) return replay(options);
+  if (!options.trace.empty()) return harness::replay(options);
   if (options.soak) {
     if (options.requests == 0) options.requests = 100'000;
     KVLANE_TRY(check_range("--requests", options.requests, 2000, 1'000'000'000));
-    return soak(options);
+    return harness::soak(options);
   }
   if (options.requests != 0) return invalid("--requests needs --soak or --trace");
-  if (!options.listen.empty()) return bench_listen(options);
-  return options.connect.empty() ? bench(options) : bench_connect(options);
+  if (!options.listen.empty()) return harness::bench_listen(options);
+  return options.connect.empty() ? harness::bench(options) : harness::bench_connect(options);
 }
 
 // What `weights inspect` and `weights shard` have in common.

@@ -10,15 +10,15 @@
 #include <random>
 #include <thread>
 
-#include "cli/commands.h"
-#include "cli/side.h"
-#include "cli/soak_report.h"
-#include "cli/soak_worker.h"
-#include "cli/sockets.h"
+#include "bench/harness/bench.h"
+#include "bench/harness/side.h"
+#include "bench/harness/soak_report.h"
+#include "bench/harness/soak_worker.h"
+#include "bench/harness/sockets.h"
 #include "core/error.h"
 #include "core/random.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 constexpr std::size_t kInFlight = 32;
@@ -236,4 +236,4 @@ Result<> soak(const BenchOptions& options) {
   return within("soak", report.verdict());
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

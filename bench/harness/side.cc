@@ -1,11 +1,11 @@
-#include "cli/side.h"
+#include "bench/harness/side.h"
 
 #include <algorithm>
 #include <ctime>
 
 #include "core/error.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 Result<Pool*> Side::pool(const Form& form) {
   if (!pools_.contains(form)) {
@@ -37,4 +37,4 @@ Usage Side::usage() const {
   return usage;
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

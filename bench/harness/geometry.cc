@@ -1,4 +1,4 @@
-#include "cli/geometry.h"
+#include "bench/harness/geometry.h"
 
 #include <algorithm>
 #include <array>
@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 constexpr std::size_t kMaxFileBytes = 1 << 20;
@@ -98,4 +98,4 @@ std::string Geometry::builtin_names() {
   return names;
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

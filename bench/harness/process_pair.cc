@@ -1,4 +1,4 @@
-#include "cli/process_pair.h"
+#include "bench/harness/process_pair.h"
 
 #include <sys/wait.h>
 #include <unistd.h>
@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <vector>
 
-#include "cli/sockets.h"
+#include "bench/harness/sockets.h"
 #include "core/error.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -98,4 +98,4 @@ Result<std::array<Usage, 2>> ProcessPair::usage() {
   return std::array{prefill, decode_->usage()};
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

@@ -9,10 +9,10 @@
 #include <optional>
 #include <string>
 
-#include "cli/prefill.h"
-#include "cli/side.h"
+#include "bench/harness/prefill.h"
+#include "bench/harness/side.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 // How a hand-off differs from the plainest.
 struct Variant {
@@ -62,4 +62,4 @@ class ProcessPair {
   pid_t child_ = -1;
 };
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

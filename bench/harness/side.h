@@ -7,10 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "cli/pool.h"
+#include "bench/harness/pool.h"
 #include "kvlane/agent.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 class Stopwatch {
  public:
@@ -59,4 +59,4 @@ class Side {
   std::map<std::pair<Route, Form>, Agent> agents_;
 };
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

@@ -1,4 +1,4 @@
-#include "cli/soak_worker.h"
+#include "bench/harness/soak_worker.h"
 
 #include <poll.h>
 
@@ -8,11 +8,11 @@
 #include <numeric>
 #include <vector>
 
-#include "cli/sockets.h"
+#include "bench/harness/sockets.h"
 #include "core/error.h"
 #include "core/numbers.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -221,4 +221,4 @@ void run_soak_worker(const Descriptor& socket, bool shared_memory) {
     std::ignore = tell(socket, {Note::Type::broken}, worked.error().message);
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

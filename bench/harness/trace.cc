@@ -1,4 +1,4 @@
-#include "cli/trace.h"
+#include "bench/harness/trace.h"
 
 #include <algorithm>
 #include <sstream>
@@ -8,7 +8,7 @@
 #include "core/text.h"
 #include "io/json.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 constexpr std::int64_t kTokensOfAHash = 512;
@@ -56,4 +56,4 @@ Result<std::vector<TraceRequest>> parse_trace(std::string bytes, std::string_vie
   return requests;
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

@@ -8,7 +8,7 @@
 #include "kvlane/result.h"
 #include "kvlane/tensor.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 struct Geometry {
   // A built-in model's name, or else a TOML file's path.
@@ -30,4 +30,4 @@ struct Geometry {
   DType dtype = DType::bfloat16;
 };
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

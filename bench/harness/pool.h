@@ -7,11 +7,11 @@
 #include <span>
 #include <vector>
 
-#include "cli/geometry.h"
+#include "bench/harness/geometry.h"
 #include "kvlane/blocks.h"
 #include "kvlane/cache.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 // One request, in a pool of twice its size.
 struct Workload {
@@ -78,4 +78,4 @@ class Pool {
   std::span<std::byte> bytes_;
 };
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

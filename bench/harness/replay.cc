@@ -8,15 +8,15 @@
 
 #include <nlohmann/json.hpp>
 
-#include "cli/commands.h"
-#include "cli/process_pair.h"
-#include "cli/trace.h"
+#include "bench/harness/bench.h"
+#include "bench/harness/process_pair.h"
+#include "bench/harness/trace.h"
 #include "core/error.h"
 #include "core/numbers.h"
 #include "core/text.h"
 #include "io/file.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 struct Figures {
@@ -200,4 +200,4 @@ Result<> replay(const BenchOptions& options) {
   return {};
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

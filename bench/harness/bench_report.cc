@@ -1,4 +1,4 @@
-#include "cli/bench_report.h"
+#include "bench/harness/bench_report.h"
 
 #include <algorithm>
 #include <functional>
@@ -9,7 +9,7 @@
 #include "agent/system.h"
 #include "core/text.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 double median(std::vector<double> values) {
@@ -87,4 +87,4 @@ std::string BenchReport::json() const {
   return out.dump(2) + "\n";
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

@@ -1,12 +1,12 @@
 // tests/python/test_command.py runs the command itself.
-#include "cli/geometry.h"
-#include "cli/pool.h"
+#include "bench/harness/geometry.h"
+#include "bench/harness/pool.h"
 #include "tests/support/results.h"
 
 namespace kvlane::test {
 namespace {
 
-using cli::Geometry;
+using harness::Geometry;
 
 TEST(Geometries, BuiltInModelsHaveTheirSizes) {
   EXPECT_EQ(Geometry::builtin_names(), "deepseek-v3, llama-3.1-8b, qwen3-32b, smollm2-135m");
@@ -38,9 +38,9 @@ TEST(Geometries, ErrorsNameTheLineAndTheCause) {
 
 // The benchmark's claim that every byte was verified rests on this.
 TEST(Pools, VerificationNoticesAnyWrongByte) {
-  const cli::Workload workload{{"m", 2, 1, 1, 5, DType::uint8}, 2, 4};
-  cli::Pool src = must(cli::Pool::allocate(workload));
-  cli::Pool dst = must(cli::Pool::allocate(workload));
+  const harness::Workload workload{{"m", 2, 1, 1, 5, DType::uint8}, 2, 4};
+  harness::Pool src = must(harness::Pool::allocate(workload));
+  harness::Pool dst = must(harness::Pool::allocate(workload));
   const auto from = workload.block_table(1);
   const auto to = workload.block_table(2);
   src.fill();

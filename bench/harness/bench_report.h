@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "cli/pool.h"
+#include "bench/harness/pool.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 // One figure and its ceiling, timed turn about, once each in every round.
 struct Comparison {
@@ -34,4 +34,4 @@ struct BenchReport {
   double idle_cores = 0;           // The busier process, with its agents connected.
 };
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

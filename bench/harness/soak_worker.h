@@ -9,7 +9,7 @@
 #include "core/descriptor.h"
 #include "kvlane/agent.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 inline constexpr std::int64_t kSoakBlocks = 64;
 inline constexpr std::int64_t kSoakBlockSize = 16;
@@ -42,4 +42,4 @@ struct Note {
 // Until the router closes the socket.
 void run_soak_worker(const Descriptor& socket, bool shared_memory);
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

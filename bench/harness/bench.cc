@@ -6,14 +6,14 @@
 #include <cstring>
 #include <thread>
 
-#include "cli/bench_report.h"
-#include "cli/commands.h"
-#include "cli/process_pair.h"
-#include "cli/sockets.h"
+#include "bench/harness/bench.h"
+#include "bench/harness/bench_report.h"
+#include "bench/harness/process_pair.h"
+#include "bench/harness/sockets.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 std::string count_threads(int threads) {
@@ -217,4 +217,4 @@ Result<> bench_connect(const BenchOptions& options) {
   return {};
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

@@ -1,4 +1,4 @@
-#include "cli/pool.h"
+#include "bench/harness/pool.h"
 
 #include <unistd.h>
 
@@ -13,7 +13,7 @@
 #include "kvlane/allocation.h"
 #include "memory/host_buffer.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 constexpr std::byte kPoison{0xA5};
@@ -190,4 +190,4 @@ Result<> Pool::verify_block(std::int64_t src_block, std::int64_t dst_block,
   return {};
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

@@ -1,4 +1,4 @@
-#include "cli/soak_report.h"
+#include "bench/harness/soak_report.h"
 
 #include <unistd.h>
 
@@ -11,7 +11,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 // An allocator's own drift. Over a whole soak it comes to 50 bytes a request.
@@ -102,4 +102,4 @@ std::string SoakReport::json() const {
   return json.dump(2) + "\n";
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

@@ -11,7 +11,7 @@
 #include "io/address.h"
 #include "kvlane/result.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 // Both ends of a TCP connection over loopback.
 Result<std::array<Descriptor, 2>> connect_tcp_pair();
@@ -30,4 +30,4 @@ Result<std::string> receive_text(const Descriptor& socket);
 Result<> send_all(const Descriptor& socket, std::span<const std::byte> bytes, bool spin = false);
 Result<> receive_all(const Descriptor& socket, std::span<std::byte> bytes, bool spin = false);
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

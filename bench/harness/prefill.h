@@ -6,10 +6,10 @@
 #include <span>
 #include <string>
 
-#include "cli/side.h"
+#include "bench/harness/side.h"
 #include "core/descriptor.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 // Obeys a RemotePrefill until that hangs up.
 Result<> serve_prefill(const Descriptor& socket, const AgentOptions& options);
@@ -36,4 +36,4 @@ class RemotePrefill {
   Descriptor socket_;
 };
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

@@ -1,15 +1,15 @@
 // Commands and replies are JSON objects, since the two ends may be on two hosts.
-#include "cli/prefill.h"
+#include "bench/harness/prefill.h"
 
 #include <thread>
 #include <vector>
 
-#include "cli/sockets.h"
+#include "bench/harness/sockets.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "io/json.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -168,4 +168,4 @@ Result<> RemotePrefill::stream(std::span<std::byte> into, bool spin) {
   return receive_all(socket_, into, spin);
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

@@ -1,4 +1,4 @@
-#include "cli/sockets.h"
+#include "bench/harness/sockets.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -13,7 +13,7 @@
 #include "core/error.h"
 #include "core/text.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 namespace {
 
 template <class Byte, class Call>
@@ -127,4 +127,4 @@ Result<> receive_all(const Descriptor& socket, std::span<std::byte> bytes, bool 
   return move_all(::recv, socket, bytes, spin);
 }
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

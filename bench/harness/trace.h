@@ -8,7 +8,7 @@
 
 #include "kvlane/result.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 struct TraceRequest {
   double seconds = 0;  // Of its arrival.
@@ -19,4 +19,4 @@ struct TraceRequest {
 // In the order of arrival.
 Result<std::vector<TraceRequest>> parse_trace(std::string bytes, std::string_view name);
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness

@@ -11,7 +11,7 @@
 
 #include "kvlane/result.h"
 
-namespace kvlane::cli {
+namespace kvlane::harness {
 
 struct Footprint {
   static Footprint of(pid_t process);
@@ -49,4 +49,4 @@ struct SoakReport {
   std::int64_t segments_left = 0;
 };
 
-}  // namespace kvlane::cli
+}  // namespace kvlane::harness
