@@ -1,4 +1,4 @@
-// tests/python/test_blocks.py checks every form and error again, against NumPy.
+// tests/python/agent/test_blocks.py checks every form and error again, against NumPy.
 #include "kvlane/blocks.h"
 
 #include <numeric>

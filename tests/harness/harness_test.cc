@@ -1,4 +1,4 @@
-// tests/python/test_command.py runs the command itself.
+// tests/python/command/test_command.py runs the command itself.
 #include "bench/harness/geometry.h"
 #include "bench/harness/pool.h"
 #include "tests/support/results.h"

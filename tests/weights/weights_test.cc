@@ -1,4 +1,4 @@
-// What the sanitizers should see of the weight core. tests/python holds its cases, against NumPy.
+// What the sanitizers should see of the weight core. tests/python/weights has its cases.
 #include <algorithm>
 #include <array>
 #include <atomic>

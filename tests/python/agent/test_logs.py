@@ -14,7 +14,7 @@ from support import PATIENCE, transports
 
 PRELUDE = f"""
 import os, sys, time, warnings
-sys.path.append({str(Path(__file__).parent)!r})
+sys.path.append({str(Path(__file__).parents[1])!r})
 import kvlane
 from support import make_arrays, make_cache
 warnings.simplefilter("ignore", DeprecationWarning)

@@ -38,7 +38,7 @@ ended = hand_off(prefill, decode)
 
 
 def run(program, transport, shared_memory):
-    path = f"import sys; sys.path.append({str(Path(__file__).parent)!r})"
+    path = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r})"
     arguments = [sys.executable, "-c", path + PRELUDE + program, transport, str(shared_memory)]
     ran = subprocess.run(arguments, capture_output=True, text=True, timeout=PATIENCE)
     assert ran.returncode == 0, ran.stderr

@@ -89,7 +89,7 @@ def test_files_of_format_1_still_open(tmp_path, layout):
     fresh = kvlane.load_shard(
         write_folder(tmp_path, config, tensors), quantization="fp8_block", layout=layout, **RANKS
     )
-    packed = Path(__file__).parent / f"stored/format-1-{layout}.safetensors.xz"
+    packed = Path(__file__).parents[1] / f"stored/format-1-{layout}.safetensors.xz"
     (tmp_path / "shard").write_bytes(lzma.decompress(packed.read_bytes()))
     opened = kvlane.load_shard(tmp_path / "shard")
     assert (opened.modules, snapshot(opened) == snapshot(fresh)) == (fresh.modules, True)
