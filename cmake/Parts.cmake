@@ -19,34 +19,55 @@ endif()
 
 # kvlane_part(<name> SOURCES <files> [USES <parts>] [LIBRARIES <private targets>])
 #
-# Makes the static library kvlane_<name>. All parts share one include root, so the compiler can't
-# keep them apart; configuring fails instead when a part includes one that it doesn't use, itself
-# or through another.
+# Makes the static library kvlane_<name> of the current folder. All parts share their include roots,
+# so the compiler can't keep them apart; configuring fails instead when a part includes a header of
+# one that it doesn't list.
 function(kvlane_part name)
   cmake_parse_arguments(PARSE_ARGV 1 part "" "" "SOURCES;USES;LIBRARIES")
   add_library(kvlane_${name} STATIC ${part_SOURCES})
   target_link_libraries(kvlane_${name} PUBLIC kvlane_api PRIVATE kvlane_flags ${part_LIBRARIES})
 
-  set(allowed ${name})
+  set(linked ${name})
   foreach(used IN LISTS part_USES)
     target_link_libraries(kvlane_${name} PUBLIC kvlane_${used})
     get_target_property(through kvlane_${used} KVLANE_PARTS)
-    list(APPEND allowed ${through})
+    list(APPEND linked ${through})
   endforeach()
-  set_target_properties(kvlane_${name} PROPERTIES KVLANE_PARTS "${allowed}")
-  kvlane_check_includes(${allowed})
+  list(REMOVE_DUPLICATES linked)
+  set_target_properties(kvlane_${name} PROPERTIES KVLANE_PARTS "${linked}")
+  kvlane_check_includes(${part_USES})
 endfunction()
 
-# Fails if a file under the current folder includes a part that is not among the arguments.
+# kvlane_check_includes(<parts>): fails if a file under the current folder includes a header of the
+# project's that is not public, not under that folder, and not of one of those parts.
 function(kvlane_check_includes)
-  file(GLOB_RECURSE files *.h *.cc)
+  set(folders ${CMAKE_CURRENT_SOURCE_DIR})
+  foreach(used IN LISTS ARGN)
+    get_target_property(folder kvlane_${used} SOURCE_DIR)
+    list(APPEND folders ${folder})
+  endforeach()
+
+  file(GLOB_RECURSE files *.h *.cc *.cu)
   foreach(file IN LISTS files)
-    file(STRINGS ${file} lines REGEX "^#include \"[a-z]+/")
-    foreach(line IN LISTS lines)
-      string(REGEX REPLACE "^#include \"([a-z]+)/.*" "\\1" included "${line}")
-      if(NOT included STREQUAL "kvlane" AND NOT included IN_LIST ARGN)
-        message(FATAL_ERROR "${file} may not use the part '${included}'")
-      endif()
+    cmake_path(GET file PARENT_PATH beside)
+    file(STRINGS ${file} lines REGEX "^# *include [\"<].*/")
+    list(TRANSFORM lines REPLACE "^# *include [\"<]([^\">]+).*" "\\1" OUTPUT_VARIABLE headers)
+    foreach(header IN LISTS headers)
+      foreach(root ${beside} ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
+        if(EXISTS ${root}/${header})
+          kvlane_check_include(${file} ${root}/${header} ${folders})
+        endif()
+      endforeach()
     endforeach()
   endforeach()
+endfunction()
+
+function(kvlane_check_include file header)
+  foreach(folder IN LISTS ARGN)
+    cmake_path(IS_PREFIX folder ${header} NORMALIZE allowed)
+    if(allowed)
+      return()
+    endif()
+  endforeach()
+  message(FATAL_ERROR "${file} includes ${header}, whose part is not among its USES")
 endfunction()

@@ -1,6 +1,6 @@
 kvlane_part(transport
   SOURCES backend.cc endpoint.cc hub.cc receiver.cc sender.cc staging.cc transport.cc wire.cc
-  USES memory
+  USES core memory
   LIBRARIES ${CMAKE_DL_LIBS})
 
 if(KVLANE_HAS_UCX)

@@ -1,4 +1,4 @@
-kvlane_part(device SOURCES after.cc gpu.cc work.cc USES kernels memory)
+kvlane_part(device SOURCES after.cc gpu.cc work.cc USES core kernels)
 
 if(KVLANE_HAS_CUDA)
   kvlane_fatbin(kvlane_fatbin ${PROJECT_SOURCE_DIR}/kernels/cuda/entries.cu)

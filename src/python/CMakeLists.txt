@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG REQUIRED)
 
-kvlane_check_includes(python)
+kvlane_check_includes()
 function(kvlane_module name)
   nanobind_add_module(${name} NB_DOMAIN kvlane NB_SUPPRESS_WARNINGS ${ARGN}
     arrays.cc host_memory.cc module.cc tensor.cc weights.cc)

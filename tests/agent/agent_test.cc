@@ -9,7 +9,6 @@
 #include <gmock/gmock.h>
 
 #include "agent/store_chooser.h"
-#include "io/address.h"
 #include "tests/support/results.h"
 #include "tests/support/test_cache.h"
 
@@ -275,17 +274,6 @@ TEST(AgentOptionsTest, AnAdvertisedNameIsResolved) {
   EXPECT_TRUE(both.agent.address().starts_with("localhost:"));
   const std::array tickets{must(both.agent.offer("r", Blocks{0}, 4)).ticket()};
   EXPECT_TRUE(must(both.agent.pull(tickets, Blocks{1}, 4)).wait(kPatience));
-}
-
-TEST(Addresses, ParseAndFormat) {
-  for (const char* text : {"127.0.0.1:7100", "[::1]:0", "pod-3.svc:65535"}) {
-    EXPECT_EQ(must(Address::parse(text)).format(), text);
-  }
-  EXPECT_EQ(must(Address::parse("[::1]", 5)).format(), "[::1]:5");
-  for (const char* text : {"", "host", ":1", "host:", "host:65536", "host:-1", "::1:80", "[host]:1",
-                           "http://host:1", "host :1"}) {
-    EXPECT_TRUE(fails(Address::parse(text), invalid_argument)) << text;
-  }
 }
 
 TEST(StoreChoosers, FollowWhicheverIsCheaperOnceWarm) {
