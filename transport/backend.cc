@@ -10,7 +10,7 @@
 
 namespace kvlane::transport {
 
-Result<Registration*> Memory::registration(Backend& backend) {
+Result<Registration*> LinkMemory::registration(Backend& backend) {
   auto found = registrations_.find(&backend);
   if (found == registrations_.end())
     found = registrations_.emplace(&backend, backend.register_memory(*this)).first;

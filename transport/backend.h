@@ -23,9 +23,9 @@ class Registration {
 };
 
 // Memory that a library reads or writes. It is registered with each when that first needs it.
-class Memory {
+class LinkMemory {
  public:
-  explicit Memory(std::span<std::byte> bytes, Device device = {}, bool writable = true)
+  explicit LinkMemory(std::span<std::byte> bytes, Device device = {}, bool writable = true)
       : bytes_(bytes), device_(device), writable_(writable) {}
 
   [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
@@ -49,7 +49,7 @@ class Backend {
 
   // False if the user has told the library what is to carry the bytes between local peers.
   [[nodiscard]] virtual bool allows_shared_memory() const = 0;
-  virtual Result<std::unique_ptr<Registration>> register_memory(const Memory& memory) = 0;
+  virtual Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) = 0;
   virtual Result<std::unique_ptr<Endpoint>> open_endpoint(Staging& staging) = 0;
 };
 

@@ -12,9 +12,9 @@ using std::chrono_literals::operator""ms;
 using std::chrono_literals::operator""s;
 using std::chrono_literals::operator""us;
 
-// Longer than a chunk takes, so that a stream never pays for a wake-up.
+// Longer than a chunk takes, so that a busy link never pays for a wake-up.
 constexpr auto kSpinTime = 300us;
-// How long a link without any slot waits for the pool, before it gets a slot of its own.
+// How long a link without any slot waits for the slot pool, before it gets a slot of its own.
 constexpr auto kStarvingTime = 20ms;
 // Fewer than any device's send queue holds. Further reads wait their turn here.
 constexpr std::size_t kMostOperations = 128;
@@ -64,7 +64,7 @@ void Endpoint::send(const Signal& signal) {
 
 bool Endpoint::send_chunk(std::uint32_t slot, bool push,
                           const std::function<std::size_t(const Slot&)>& fill) {
-  Operation* operation = lend_slot(Direction::send);
+  Operation* operation = lend_slot(SlotUse::send);
   if (operation == nullptr) return false;
   const std::size_t bytes = fill(Slot{operation->bytes});
   if (bytes == 0) {
@@ -81,7 +81,7 @@ bool Endpoint::send_chunk(std::uint32_t slot, bool push,
 void Endpoint::send_from_device(std::uint32_t slot, std::span<const std::byte> chunk, Device device,
                                 std::shared_ptr<const void> keep) {
   const std::span bytes(const_cast<std::byte*>(chunk.data()), chunk.size());
-  auto memory = std::make_unique<Memory>(bytes, device);
+  auto memory = std::make_unique<LinkMemory>(bytes, device);
   submit(add({.kind = Operation::Kind::chunk,
               .signal = {Signal::Type::chunk, slot, static_cast<std::uint32_t>(chunk.size())},
               .memory = memory.get(),
@@ -90,31 +90,30 @@ void Endpoint::send_from_device(std::uint32_t slot, std::span<const std::byte> c
               .own_memory = std::move(memory)}));
 }
 
-Result<std::pair<SlotPool*, std::byte*>> Endpoint::find_slot(Direction direction) {
-  KVLANE_ASSIGN(SlotPool * pool, staging_.pool(direction));
-  std::byte* slot = pool->take(held_slots_);
+Result<std::pair<SlotPool*, std::byte*>> Endpoint::find_slot(SlotUse use) {
+  KVLANE_ASSIGN(SlotPool * slot_pool, staging_.slot_pool(use));
+  std::byte* slot = slot_pool->take(held_slots_);
   if (slot == nullptr && held_slots_ == 0) {
     starving_since_ = starving_since_.value_or(Clock::now());
     if (!own_slot_ && Clock::now() - *starving_since_ > kStarvingTime) {
       KVLANE_ASSIGN(own_slot_, SlotPool::allocate(1));
     }
-    if (own_slot_) slot = (pool = own_slot_.get())->take(0);
+    if (own_slot_) slot = (slot_pool = own_slot_.get())->take(0);
   }
   if (slot != nullptr) starving_since_.reset();
-  return std::pair(pool, slot);
+  return std::pair(slot_pool, slot);
 }
 
-Endpoint::Operation* Endpoint::lend_slot(Direction direction) {
-  const auto found = find_slot(direction);
+Endpoint::Operation* Endpoint::lend_slot(SlotUse use) {
+  const auto found = find_slot(use);
   if (!found) fail(found.error());
   if (!found || found->second == nullptr) return nullptr;
-  const auto [pool, slot] = *found;
-  if (pool != own_slot_.get()) ++held_slots_;
-  return &add(
-      {.kind = direction == Direction::send ? Operation::Kind::chunk : Operation::Kind::fetch,
-       .memory = &pool->memory(),
-       .bytes = {slot, kSlotBytes},
-       .slots = pool});
+  const auto [slot_pool, slot] = *found;
+  if (slot_pool != own_slot_.get()) ++held_slots_;
+  return &add({.kind = use == SlotUse::send ? Operation::Kind::chunk : Operation::Kind::fetch,
+               .memory = &slot_pool->memory(),
+               .bytes = {slot, kSlotBytes},
+               .slots = slot_pool});
 }
 
 void Endpoint::deliver(const Signal& signal, std::span<const std::byte> data) const {
@@ -130,7 +129,7 @@ bool Endpoint::announce(Announced chunk) {
 
 void Endpoint::fetch_announced() {
   while (!announced_.empty() && !silenced_) {
-    Operation* operation = lend_slot(Direction::receive);
+    Operation* operation = lend_slot(SlotUse::receive);
     if (operation == nullptr) return;
     operation->source = std::move(announced_.front());
     announced_.pop_front();

@@ -24,8 +24,8 @@ namespace kvlane::transport {
 // A run that lies within one region on either side.
 struct Transfer {
   Read::Run run;
-  Memory* memory;   // That holds `run.here`.
-  std::size_t key;  // Of the peer's region, counted in the order of add_key.
+  LinkMemory* memory;  // That holds `run.here`.
+  std::size_t key;     // Of the peer's region, counted in the order of add_key.
 };
 
 class Endpoint {
@@ -71,7 +71,7 @@ class Endpoint {
                         std::shared_ptr<const void> keep);
 
   // What the peer passes to add_key, to read that memory.
-  virtual Result<std::string> key_of(Memory& memory) = 0;
+  virtual Result<std::string> key_of(LinkMemory& memory) = 0;
   virtual Result<> add_key(std::string_view key) = 0;
   // kSlotBytes at most, in all. Read::done says when `done` is called.
   void read(std::vector<Transfer> transfers, std::function<void(const Result<>&)> done);
@@ -118,7 +118,7 @@ class Endpoint {
 
     Kind kind;
     Signal signal{};
-    Memory* memory = nullptr;
+    LinkMemory* memory = nullptr;
     std::span<std::byte> bytes{};
     bool push = false;
     Announced source{};                     // Of a fetch.
@@ -129,7 +129,7 @@ class Endpoint {
     SlotPool* slots = nullptr;
     Reading* reading = nullptr;
     std::shared_ptr<const void> keep{};
-    std::unique_ptr<Memory> own_memory{};
+    std::unique_ptr<LinkMemory> own_memory{};
   };
 
   Endpoint(Staging& staging, std::size_t runs_per_read, Clock::duration close_time)
@@ -153,8 +153,8 @@ class Endpoint {
 
  private:
   // An operation on a staging slot, or null.
-  Operation* lend_slot(Direction direction);
-  Result<std::pair<SlotPool*, std::byte*>> find_slot(Direction direction);
+  Operation* lend_slot(SlotUse use);
+  Result<std::pair<SlotPool*, std::byte*>> find_slot(SlotUse use);
   void submit(Operation& operation);
   void post_waiting();
   void fetch_announced();
@@ -168,9 +168,9 @@ class Endpoint {
   Handlers handlers_;
   bool connected_ = false;
   bool silenced_ = false;
-  std::unique_ptr<SlotPool> own_slot_;  // For when stalled peers sit on the whole pool.
+  std::unique_ptr<SlotPool> own_slot_;  // For when stalled peers sit on the whole slot pool.
   std::optional<Clock::time_point> starving_since_;
-  std::size_t held_slots_ = 0;  // Of the shared pool.
+  std::size_t held_slots_ = 0;  // Of the shared slot pool.
   std::list<Operation> operations_;
   std::deque<Operation*> waiting_;  // For room in the library.
   std::deque<Announced> announced_;

@@ -60,14 +60,14 @@ class Hub final : public Transport {
 
   Result<std::unique_ptr<Sender>> open_sender(const LinkTerms& terms,
                                               const LinkEvents& events) override {
-    KVLANE_ASSIGN(const LinkParts parts, add_endpoint(terms));
-    return make_sender(parts, terms, events);
+    KVLANE_ASSIGN(const LinkResources resources, add_endpoint(terms));
+    return make_sender(resources, terms, events);
   }
 
   Result<std::unique_ptr<Receiver>> open_receiver(const LinkTerms& terms,
                                                   const LinkEvents& events) override {
-    KVLANE_ASSIGN(const LinkParts parts, add_endpoint(terms));
-    return make_receiver(parts, terms, events);
+    KVLANE_ASSIGN(const LinkResources resources, add_endpoint(terms));
+    return make_receiver(resources, terms, events);
   }
 
   void progress(bool may_sleep) override {
@@ -100,7 +100,7 @@ class Hub final : public Transport {
 
   // Now, since pinning a pool can take seconds.
   void register_pool(Backend& backend) {
-    for (Memory& memory : pool_) {
+    for (LinkMemory& memory : pool_) {
       if (const auto registered = memory.registration(backend); !registered) {
         return log(LogLevel::warning, "hand-offs will be packed, and not direct: {}",
                    registered.error().message);
@@ -115,13 +115,13 @@ class Hub final : public Transport {
     return errno_error("can't watch an event descriptor");
   }
 
-  Result<LinkParts> add_endpoint(const LinkTerms& terms) {
+  Result<LinkResources> add_endpoint(const LinkTerms& terms) {
     KVLANE_ASSIGN(Backend * library, backend(terms.library));
     KVLANE_TRY(check_spare_descriptors());
     KVLANE_ASSIGN(auto endpoint, library->open_endpoint(staging_));
     KVLANE_TRY(watch(endpoint->descriptor(), endpoint.get()));
-    return LinkParts{options_, staging_, pool_, *library,
-                     *endpoints_.emplace_back(std::move(endpoint))};
+    return LinkResources{options_, staging_, pool_, *library,
+                         *endpoints_.emplace_back(std::move(endpoint))};
   }
 
   // Returns whether any endpoint was destroyed.
@@ -163,7 +163,7 @@ class Hub final : public Transport {
   // Each outlives those below it.
   std::map<std::string, std::unique_ptr<Backend>> backends_;
   Staging staging_;
-  std::deque<Memory> pool_;
+  std::deque<LinkMemory> pool_;
   Descriptor epoll_{epoll_create1(EPOLL_CLOEXEC)};
   Descriptor wakeup_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
   std::vector<std::unique_ptr<Endpoint>> endpoints_;

@@ -14,26 +14,26 @@
 namespace kvlane::transport {
 
 // All of it outlives the link.
-struct LinkParts {
+struct LinkResources {
   const Options& options;
   Staging& staging;
-  std::deque<Memory>& pool;  // One for each of Options::pool.
+  std::deque<LinkMemory>& pool;  // One for each of Options::pool.
   Backend& backend;
   Endpoint& endpoint;
 };
 
 // Each closes the endpoint when it is destroyed.
-std::unique_ptr<Sender> make_sender(const LinkParts& parts, const LinkTerms& terms,
+std::unique_ptr<Sender> make_sender(const LinkResources& resources, const LinkTerms& terms,
                                     const LinkEvents& events);
-std::unique_ptr<Receiver> make_receiver(const LinkParts& parts, const LinkTerms& terms,
+std::unique_ptr<Receiver> make_receiver(const LinkResources& resources, const LinkTerms& terms,
                                         const LinkEvents& events);
 
 // What the two have in common.
 template <class Interface>
 class LinkEnd : public Interface {
  public:
-  LinkEnd(const LinkParts& parts, LinkTerms terms, const LinkEvents& events)
-      : parts_(parts), endpoint_(parts.endpoint), terms_(std::move(terms)) {
+  LinkEnd(const LinkResources& resources, LinkTerms terms, const LinkEvents& events)
+      : resources_(resources), endpoint_(resources.endpoint), terms_(std::move(terms)) {
     endpoint_.listen(
         {.on_signal = [this](const Signal& signal, auto data) { this->on_signal(signal, data); },
          .on_failure = events.on_failure});
@@ -54,7 +54,7 @@ class LinkEnd : public Interface {
     route_ = terms_.library + " " + (ring ? "shared memory" : traits_.route);
   }
 
-  LinkParts parts_;
+  LinkResources resources_;
   Endpoint& endpoint_;
   LinkTerms terms_;
   Endpoint::Traits traits_{};

@@ -29,15 +29,15 @@ std::pair<std::size_t, std::size_t> locate(const Regions& regions, std::uintptr_
 
 class LinkReceiver final : public LinkEnd<Receiver> {
  public:
-  LinkReceiver(const LinkParts& parts, const LinkTerms& terms, const LinkEvents& events)
-      : LinkEnd(parts, terms, events), on_chunk_(events.on_chunk) {}
+  LinkReceiver(const LinkResources& resources, const LinkTerms& terms, const LinkEvents& events)
+      : LinkEnd(resources, terms, events), on_chunk_(events.on_chunk) {}
 
   [[nodiscard]] std::string address() const override {
-    return LinkAddress{.endpoint = endpoint_.address()}.encode();
+    return LinkDescription{.endpoint = endpoint_.address()}.encode();
   }
 
   Result<> connect(std::string_view peer_address) override {
-    KVLANE_ASSIGN(peer_, LinkAddress::decode(peer_address));
+    KVLANE_ASSIGN(peer_, LinkDescription::decode(peer_address));
     KVLANE_TRY(endpoint_.connect(peer_.endpoint));
     if (terms_.same_host && peer_.ring_slots != 0) {
       auto ring = SharedBuffer::map(peer_.ring, peer_.ring_slots * kSlotBytes);
@@ -95,7 +95,7 @@ class LinkReceiver final : public LinkEnd<Receiver> {
 
   Result<> add_keys(PeerPool& pool) {
     if (!peer_.no_keys.empty()) return fail(ErrorKind::io, "there: {}", printable(peer_.no_keys));
-    for (Memory& memory : parts_.pool) KVLANE_TRY(memory.registration(parts_.backend));
+    for (LinkMemory& memory : resources_.pool) KVLANE_TRY(memory.registration(resources_.backend));
     KVLANE_TRY(check_cma());
     for (const auto& region : peer_.pool) KVLANE_TRY(endpoint_.add_key(region.key));
     const Endpoint::Traits traits = endpoint_.traits();
@@ -111,14 +111,15 @@ class LinkReceiver final : public LinkEnd<Receiver> {
     for (Read::Run run : runs) {
       while (run.bytes != 0) {
         const auto [memory, room] = locate(
-            parts_.options.pool, reinterpret_cast<std::uintptr_t>(run.here), [](const Region& r) {
+            resources_.options.pool, reinterpret_cast<std::uintptr_t>(run.here),
+            [](const Region& r) {
               return std::pair(reinterpret_cast<std::uintptr_t>(r.bytes.data()), r.bytes.size());
             });
-        const auto [key, left] = locate(peer_.pool, run.there, [](const LinkAddress::Region& r) {
-          return std::pair(r.address, r.bytes);
-        });
+        const auto [key, left] =
+            locate(peer_.pool, run.there,
+                   [](const LinkDescription::Region& r) { return std::pair(r.address, r.bytes); });
         const std::size_t bytes = std::min({run.bytes, room, left});
-        transfers.push_back({{run.here, run.there, bytes}, &parts_.pool[memory], key});
+        transfers.push_back({{run.here, run.there, bytes}, &resources_.pool[memory], key});
         run = {run.here + bytes, run.there + bytes, run.bytes - bytes};
       }
     }
@@ -145,7 +146,7 @@ class LinkReceiver final : public LinkEnd<Receiver> {
   }
 
   std::function<void(std::span<const std::byte>)> on_chunk_;
-  LinkAddress peer_;
+  LinkDescription peer_;
   std::optional<SharedBuffer> ring_;
   std::vector<SharedBuffer> mappings_;
   std::uint32_t owed_slots_ = 0;
@@ -153,9 +154,9 @@ class LinkReceiver final : public LinkEnd<Receiver> {
 
 }  // namespace
 
-std::unique_ptr<Receiver> make_receiver(const LinkParts& parts, const LinkTerms& terms,
+std::unique_ptr<Receiver> make_receiver(const LinkResources& resources, const LinkTerms& terms,
                                         const LinkEvents& events) {
-  return std::make_unique<LinkReceiver>(parts, terms, events);
+  return std::make_unique<LinkReceiver>(resources, terms, events);
 }
 
 }  // namespace kvlane::transport

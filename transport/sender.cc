@@ -8,8 +8,8 @@ namespace {
 
 class LinkSender final : public LinkEnd<Sender> {
  public:
-  LinkSender(const LinkParts& parts, const LinkTerms& terms, const LinkEvents& events)
-      : LinkEnd(parts, terms, events),
+  LinkSender(const LinkResources& resources, const LinkTerms& terms, const LinkEvents& events)
+      : LinkEnd(resources, terms, events),
         address_{.endpoint = endpoint_.address(), .process = ProcessProbe::of_this_process()} {
     if (terms.same_host) add_ring();
     if (terms.map || terms.read) add_pool();
@@ -18,7 +18,7 @@ class LinkSender final : public LinkEnd<Sender> {
   [[nodiscard]] std::string address() const override { return address_.encode(); }
 
   Result<> connect(std::string_view peer_address) override {
-    KVLANE_ASSIGN(const LinkAddress address, LinkAddress::decode(peer_address));
+    KVLANE_ASSIGN(const LinkDescription address, LinkDescription::decode(peer_address));
     return endpoint_.connect(address.endpoint);
   }
 
@@ -40,14 +40,14 @@ class LinkSender final : public LinkEnd<Sender> {
   bool try_send_from_device(std::span<const std::byte> chunk,
                             const std::shared_ptr<const void>& keep) override {
     return in_free_slot([&] {
-      endpoint_.send_from_device(next_slot_, chunk, parts_.options.device, keep);
+      endpoint_.send_from_device(next_slot_, chunk, resources_.options.device, keep);
       return true;
     });
   }
 
  private:
   void add_ring() {
-    auto ring = Ring::allocate(parts_.staging);
+    auto ring = Ring::allocate(resources_.staging);
     if (!ring) return log_no_ring(ring.error());
     ring_ = std::move(*ring);
     address_.ring = ring_->memory().address();
@@ -55,12 +55,12 @@ class LinkSender final : public LinkEnd<Sender> {
   }
 
   void add_pool() {
-    for (std::size_t i = 0; const auto& [bytes, shared] : parts_.options.pool) {
-      LinkAddress::Region& region = address_.pool.emplace_back(
-          LinkAddress::Region{reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size()});
+    for (std::size_t i = 0; const auto& [bytes, shared] : resources_.options.pool) {
+      LinkDescription::Region& region = address_.pool.emplace_back(
+          LinkDescription::Region{reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size()});
       if (terms_.map && shared) region.shared = shared->address();
       if (!terms_.read || !address_.no_keys.empty()) continue;
-      auto key = endpoint_.key_of(parts_.pool[i++]);
+      auto key = endpoint_.key_of(resources_.pool[i++]);
       (key ? region.key : address_.no_keys) = key ? std::move(*key) : key.error().message;
     }
   }
@@ -90,7 +90,7 @@ class LinkSender final : public LinkEnd<Sender> {
     }
   }
 
-  LinkAddress address_;
+  LinkDescription address_;
   std::unique_ptr<Ring> ring_;
   bool attached_ = false;
   bool push_ = false;
@@ -100,9 +100,9 @@ class LinkSender final : public LinkEnd<Sender> {
 
 }  // namespace
 
-std::unique_ptr<Sender> make_sender(const LinkParts& parts, const LinkTerms& terms,
+std::unique_ptr<Sender> make_sender(const LinkResources& resources, const LinkTerms& terms,
                                     const LinkEvents& events) {
-  return std::make_unique<LinkSender>(parts, terms, events);
+  return std::make_unique<LinkSender>(resources, terms, events);
 }
 
 }  // namespace kvlane::transport

@@ -26,14 +26,14 @@ std::byte* SlotPool::take(std::size_t held) {
   return slot;
 }
 
-Result<SlotPool*> Staging::pool(Direction direction) {
-  std::unique_ptr<SlotPool>& pool = pools_.at(static_cast<std::size_t>(direction));
-  if (!pool) {
+Result<SlotPool*> Staging::slot_pool(SlotUse use) {
+  std::unique_ptr<SlotPool>& slot_pool = slot_pools_.at(static_cast<std::size_t>(use));
+  if (!slot_pool) {
     const std::size_t slots = budget_bytes_ / 4 / kSlotBytes;
-    KVLANE_ASSIGN(pool, SlotPool::allocate(slots));
-    pool_bytes_ += slots * kSlotBytes;
+    KVLANE_ASSIGN(slot_pool, SlotPool::allocate(slots));
+    slot_bytes_ += slots * kSlotBytes;
   }
-  return pool.get();
+  return slot_pool.get();
 }
 
 bool Staging::reserve_ring(std::size_t bytes) {

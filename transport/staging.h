@@ -18,10 +18,10 @@ class SlotPool {
  public:
   static Result<std::unique_ptr<SlotPool>> allocate(std::size_t slots);
 
-  [[nodiscard]] Memory& memory() { return memory_; }
+  [[nodiscard]] LinkMemory& memory() { return memory_; }
 
-  // A slot for a link that has `held` already, or null. Half of the pool is kept for links that
-  // have none, so that stalled peers sitting on their slots can't starve the others.
+  // A slot for a link that has `held` already, or null. Half of the slot pool is kept for links
+  // that have none, so that stalled peers sitting on their slots can't starve the others.
   [[nodiscard]] std::byte* take(std::size_t held);
   void give_back(std::byte* slot) { free_.push_back(slot); }
 
@@ -29,12 +29,12 @@ class SlotPool {
   explicit SlotPool(HostBuffer buffer);
 
   HostBuffer buffer_;
-  Memory memory_;
+  LinkMemory memory_;
   std::vector<std::byte*> free_;  // A stack: the slot used last is still in the cache.
   std::size_t reserved_;
 };
 
-enum class Direction : std::uint8_t { send, receive };
+enum class SlotUse : std::uint8_t { send, receive };
 
 // Of the budget, a quarter is for sending, a quarter for receiving and half for rings. Each is
 // allocated when it is first needed.
@@ -42,16 +42,16 @@ class Staging {
  public:
   explicit Staging(std::size_t budget_bytes) : budget_bytes_(budget_bytes) {}
 
-  Result<SlotPool*> pool(Direction direction);
+  Result<SlotPool*> slot_pool(SlotUse use);
 
   [[nodiscard]] bool reserve_ring(std::size_t bytes);
   void release_ring(std::size_t bytes) { ring_bytes_ -= bytes; }
-  [[nodiscard]] std::size_t allocated_bytes() const { return pool_bytes_ + ring_bytes_; }
+  [[nodiscard]] std::size_t allocated_bytes() const { return slot_bytes_ + ring_bytes_; }
 
  private:
   std::size_t budget_bytes_;
-  std::array<std::unique_ptr<SlotPool>, 2> pools_;
-  std::atomic<std::size_t> pool_bytes_ = 0;
+  std::array<std::unique_ptr<SlotPool>, 2> slot_pools_;
+  std::atomic<std::size_t> slot_bytes_ = 0;
   std::atomic<std::size_t> ring_bytes_ = 0;
 };
 

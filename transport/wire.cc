@@ -41,8 +41,8 @@ Result<> ProcessProbe::check_readable() const {
   return {};
 }
 
-Result<LinkAddress> LinkAddress::decode(std::string_view bytes) {
-  LinkAddress address;
+Result<LinkDescription> LinkDescription::decode(std::string_view bytes) {
+  LinkDescription address;
   FieldReader reader(bytes);
   bool sound = true;
   fields(reader, address, std::uint64_t{0}, [&](std::uint64_t regions) {
@@ -60,7 +60,7 @@ Result<LinkAddress> LinkAddress::decode(std::string_view bytes) {
   return fail(ErrorKind::corrupt, "the peer's link address is malformed");
 }
 
-std::string LinkAddress::encode() const {
+std::string LinkDescription::encode() const {
   FieldWriter writer;
   fields(writer, *this, pool.size(), [](std::size_t /*regions*/) {});
   return writer.bytes();

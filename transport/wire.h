@@ -41,7 +41,7 @@ struct ProcessProbe {
   std::uint64_t word = 0;
 };
 
-struct LinkAddress {
+struct LinkDescription {
   struct Region {
     std::uint64_t address = 0;
     std::uint64_t bytes = 0;
@@ -49,7 +49,7 @@ struct LinkAddress {
     std::string key{};
   };
 
-  static Result<LinkAddress> decode(std::string_view bytes);
+  static Result<LinkDescription> decode(std::string_view bytes);
   [[nodiscard]] std::string encode() const;
 
   std::string endpoint{};  // The library's own.

@@ -43,8 +43,8 @@ class Pool {
       const auto buffer = std::make_shared<HostBuffer>(must(HostBuffer::allocate(bytes_)));
       memory_ = {buffer, buffer->bytes().data()};
     } else {
-      memory_ =
-          must(gpu.allocate(place == Place::device ? Memory::device : Memory::pinned, bytes_));
+      memory_ = must(
+          gpu.allocate(place == Place::device ? MemoryKind::device : MemoryKind::pinned, bytes_));
     }
   }
 

@@ -72,7 +72,7 @@ struct AgentStats {
   std::int64_t pinned_blocks = 0;  // Of running offers and pulls, each counting its own.
 };
 
-class Engine;
+class AgentCore;
 
 // Hands one cache's blocks to other agents and takes blocks from them. Safe to use from several
 // threads. offer, hold and pull return at once; an error from them means that nothing was started.
@@ -123,9 +123,9 @@ class Agent {
   void close();
 
  private:
-  explicit Agent(std::shared_ptr<Engine> engine);
+  explicit Agent(std::shared_ptr<AgentCore> core);
 
-  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<AgentCore> core_;
 };
 
 }  // namespace kvlane

@@ -17,7 +17,7 @@ enum class RequestKind : std::uint8_t { offer, hold, pull };
 // The enumerator's own spelling.
 std::string_view name(RequestKind kind);
 
-class Engine;
+class AgentCore;
 struct RequestState;
 
 // A request that an agent is working on, or has ended. Copies refer to the same request, may be
@@ -48,7 +48,7 @@ class Handle {
   [[nodiscard]] const RequestState& state() const { return *state_; }
 
  private:
-  friend class Engine;
+  friend class AgentCore;
   explicit Handle(std::shared_ptr<RequestState> state) : state_(std::move(state)) {}
 
   std::shared_ptr<RequestState> state_;

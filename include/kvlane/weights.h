@@ -17,8 +17,8 @@
 
 namespace kvlane {
 
-// Told, on the calling thread, of each module once its last part has been written. Returning false
-// cancels.
+// Told, on the calling thread, of each module once its last member has been written. Returning
+// false cancels.
 using Progress =
     std::function<bool(std::string_view module, std::int64_t done, std::int64_t total)>;
 

@@ -1,4 +1,4 @@
-// A chunk on the packed path: a header, then a range of one claim's stream.
+// A chunk on the packed path: a header, then a range of one claim's payload.
 #pragma once
 
 #include <cstddef>

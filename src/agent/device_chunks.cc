@@ -34,7 +34,7 @@ DeviceChunks::Flight DeviceChunks::begin(Done done) {
 Result<> DeviceChunks::queue(Direction direction, const protocol::Chunk& chunk, ChunkHeader header,
                              std::span<const std::byte> payload, Staged& staged) {
   Work& work = staged.work;
-  KVLANE_ASSIGN(const Staging staging, work.stage(transport::kSlotBytes));
+  KVLANE_ASSIGN(const StagingPair staging, work.stage(transport::kSlotBytes));
   const std::span<std::byte> on_device(staging.device + sizeof header, chunk.range.bytes);
   staged.bytes = {staged.on_device ? staging.device : staging.host,
                   sizeof header + on_device.size()};

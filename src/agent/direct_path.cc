@@ -42,8 +42,8 @@ Result<protocol::Source> view_source(const transport::PeerPool& pool,
 std::vector<transport::Read::Run> begin_read(const protocol::Source& source,
                                              const LocalCache& cache,
                                              const protocol::Chunk& chunk) {
-  const CacheStream from{*source.cache, *chunk.source};
-  const CacheStream to{cache, *chunk.selection};
+  const CachePayload from{*source.cache, *chunk.source};
+  const CachePayload to{cache, *chunk.selection};
   std::vector<transport::Read::Run> runs;
   if (source.mapped) {
     copy_range(from, to, chunk.range.offset, chunk.range.bytes);

@@ -5,7 +5,7 @@
 #include <chrono>
 #include <cmath>
 
-#include "agent/engine.h"
+#include "agent/agent_core.h"
 #include "agent/request_state.h"
 #include "core/error.h"
 #include "core/log.h"
@@ -19,7 +19,7 @@ Result<> wait_until(const RequestState& request, std::condition_variable& signal
                     std::optional<double> timeout_seconds, Condition reached) {
   if (timeout_seconds && std::isnan(*timeout_seconds)) return invalid("timeout_seconds is NaN");
   if (request.done) return request.end->outcome;
-  if (const auto engine = request.engine.lock()) KVLANE_TRY(engine->check_process());
+  if (const auto core = request.core.lock()) KVLANE_TRY(core->check_process());
   // A child that is forked meanwhile must never destroy the signal, which would wait for this
   // thread. This copy is never let go of there.
   const auto state = request.shared_from_this();
@@ -61,15 +61,15 @@ Result<> Handle::wait(std::optional<double> timeout_seconds) const {
 }
 
 void Handle::cancel(bool wait) const {
-  if (const auto engine = state_->engine.lock()) engine->cancel(state_->serial);
+  if (const auto core = state_->core.lock()) core->cancel(state_->serial);
   if (wait) std::ignore = this->wait();
 }
 
 const std::string& Offer::ticket() const { return state().ticket; }
 
 Result<> Offer::mark_ready(const Readiness& ready) const {
-  const auto engine = state().engine.lock();
-  return engine ? engine->mark_ready(state().serial, ready) : Result<>();
+  const auto core = state().core.lock();
+  return core ? core->mark_ready(state().serial, ready) : Result<>();
 }
 
 Result<> Pull::wait_layer(std::int64_t layer, std::optional<double> timeout_seconds) const {

@@ -13,7 +13,7 @@
 
 namespace kvlane {
 
-class Engine;
+class AgentCore;
 
 // What a request's handles share.
 struct RequestState : std::enable_shared_from_this<RequestState> {
@@ -25,7 +25,7 @@ struct RequestState : std::enable_shared_from_this<RequestState> {
   std::int64_t layers = 0;
   std::int64_t blocks = 0;  // That it pins.
   protocol::Time started_at;
-  std::weak_ptr<Engine> engine;
+  std::weak_ptr<AgentCore> core;
 
   mutable std::mutex mutex;
   mutable std::condition_variable ended;

@@ -9,23 +9,23 @@
 namespace kvlane {
 namespace {
 
-using PartScales = PlanScales::value_type;
+using PortionScales = PlanScales::value_type;
 
-PartScales scales_of(const Part& part, ScaledCache cache) {
-  PartScales scales;
-  for (std::int64_t p = part.first_plane; p < part.first_plane + part.planes; ++p) {
-    auto values = cache.scales.of(part.layer - cache.description.first_layer, p);
+PortionScales scales_of(const Portion& portion, ScaledCache cache) {
+  PortionScales scales;
+  for (std::int64_t p = portion.first_plane; p < portion.first_plane + portion.planes; ++p) {
+    auto values = cache.scales.of(portion.layer - cache.description.first_layer, p);
     if (values.size() > 1) {
       const std::int64_t first =
-          cache.description.first_head(cache.description.layer(part.layer)[p]);
-      values = values.subspan(part.first_head - first, part.heads);
+          cache.description.first_head(cache.description.layer(portion.layer)[p]);
+      values = values.subspan(portion.first_head - first, portion.heads);
     }
     scales.emplace_back(values.begin(), values.end());
   }
   return scales;
 }
 
-std::vector<Scaling> pair_up(const PartScales& in, const PartScales& out) {
+std::vector<Scaling> pair_up(const PortionScales& in, const PortionScales& out) {
   std::size_t heads = 1;
   for (std::size_t p = 0; p < in.size(); ++p)
     heads = std::max({heads, in[p].size(), out[p].size()});
@@ -55,23 +55,23 @@ std::string describe(DType from, DType to, Scaling scaling) {
 }
 
 // Leaves `recoding` without scalings if no byte changes.
-Result<> assess(const Part& part, const std::vector<PlaneDescription>& planes, Recoding& recoding,
-                std::string& loss) {
+Result<> assess(const Portion& portion, const std::vector<PlaneDescription>& planes,
+                Recoding& recoding, std::string& loss) {
   bool changes = false;
-  const std::int64_t heads = std::ssize(recoding.scalings) / part.planes;
+  const std::int64_t heads = std::ssize(recoding.scalings) / portion.planes;
   for (std::int64_t i = 0; i < std::ssize(recoding.scalings); ++i) {
     const Scaling scaling = recoding.scalings[i];
     if (recoding.from == recoding.to && scaling.multiplier == scaling.divisor) continue;
     changes = true;
-    const std::int64_t plane = part.first_plane + i / heads;
+    const std::int64_t plane = portion.first_plane + i / heads;
     if (!planes[plane].is_convertible()) {
       return fail(ErrorKind::mismatch,
                   "layer {}: plane {}: scale is {} there and {} here; a packed or integer plane "
                   "can't be rescaled",
-                  part.layer, plane, scaling.multiplier, scaling.divisor);
+                  portion.layer, plane, scaling.multiplier, scaling.divisor);
     }
     if (loss.empty() && is_lossy(recoding.from, recoding.to, scaling)) {
-      loss = fmt::format("layer {}: plane {}: {}", part.layer, plane,
+      loss = fmt::format("layer {}: plane {}: {}", portion.layer, plane,
                          describe(recoding.from, recoding.to, scaling));
     }
   }
@@ -88,16 +88,16 @@ void drop_if_idle(Conversion& conversion) {
 
 PlanScales scales_of(const Plan& plan, ScaledCache cache) {
   PlanScales scales;
-  for (const Part& part : plan.parts) scales.push_back(scales_of(part, cache));
+  for (const Portion& portion : plan.portions) scales.push_back(scales_of(portion, cache));
   return scales;
 }
 
 Result<> check_plan_scales(const Plan& plan, const PlanScales& scales) {
-  if (scales.size() != plan.parts.size()) return invalid("they don't match the plan's parts");
+  if (scales.size() != plan.portions.size()) return invalid("they don't match the plan's portions");
   for (std::size_t i = 0; i < scales.size(); ++i) {
-    if (std::ssize(scales[i]) != plan.parts[i].planes)
-      return invalid("they don't match a part's planes");
-    for (const auto& values : scales[i]) KVLANE_TRY(check_scale(values, plan.parts[i].heads));
+    if (std::ssize(scales[i]) != plan.portions[i].planes)
+      return invalid("they don't match a portion's planes");
+    for (const auto& values : scales[i]) KVLANE_TRY(check_scale(values, plan.portions[i].heads));
   }
   return {};
 }
@@ -105,14 +105,14 @@ Result<> check_plan_scales(const Plan& plan, const PlanScales& scales) {
 Conversion convert_on_prefill(const Plan& plan, ScaledCache prefill, const PlanScales& decode) {
   if (!plan.narrows(prefill.description)) return {};
   Conversion conversion;
-  for (std::size_t i = 0; i < plan.parts.size(); ++i) {
-    const Part& part = plan.parts[i];
+  for (std::size_t i = 0; i < plan.portions.size(); ++i) {
+    const Portion& portion = plan.portions[i];
     Recoding& recoding = conversion.emplace_back();
-    recoding.from = part.plane_in(prefill.description).dtype;
-    recoding.to = part.dtype;
+    recoding.from = portion.plane_in(prefill.description).dtype;
+    recoding.to = portion.dtype;
     if (recoding.from == recoding.to) continue;
-    recoding.scalings = pair_up(scales_of(part, prefill),
-                                decode.empty() ? PartScales(part.planes, {1.0F}) : decode[i]);
+    recoding.scalings = pair_up(scales_of(portion, prefill),
+                                decode.empty() ? PortionScales(portion.planes, {1.0F}) : decode[i]);
   }
   return conversion;
 }
@@ -121,15 +121,15 @@ Result<DecodeConversion> convert_on_decode(const Plan& plan, ScaledCache prefill
                                            ScaledCache decode) {
   DecodeConversion result;
   const bool unscaled = prefill.scales.id == 0 && decode.scales.id == 0;
-  result.conversion.reserve(plan.parts.size());
-  for (const Part& part : plan.parts) {
+  result.conversion.reserve(plan.portions.size());
+  for (const Portion& portion : plan.portions) {
     Recoding& recoding = result.conversion.emplace_back();
-    recoding.from = part.plane_in(prefill.description).dtype;
-    recoding.to = part.plane_in(decode.description).dtype;
+    recoding.from = portion.plane_in(prefill.description).dtype;
+    recoding.to = portion.plane_in(decode.description).dtype;
     if (unscaled && recoding.from == recoding.to) continue;
-    recoding.scalings = pair_up(scales_of(part, prefill), scales_of(part, decode));
-    KVLANE_TRY(assess(part, decode.description.layer(part.layer), recoding, result.loss));
-    if (part.dtype != recoding.from) recoding.scalings.clear();
+    recoding.scalings = pair_up(scales_of(portion, prefill), scales_of(portion, decode));
+    KVLANE_TRY(assess(portion, decode.description.layer(portion.layer), recoding, result.loss));
+    if (portion.dtype != recoding.from) recoding.scalings.clear();
   }
   drop_if_idle(result.conversion);
   return result;

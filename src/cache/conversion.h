@@ -1,6 +1,6 @@
 // What happens to a pull's values on their way, given both sides' dtypes and scales.
 //
-// A part is converted once: by prefill if decode's dtype is narrower, and otherwise by decode.
+// A portion is converted once: by prefill if decode's dtype is narrower, and otherwise by decode.
 #pragma once
 
 #include <cstdint>
@@ -19,10 +19,10 @@ struct Recoding {
   std::vector<Scaling> scalings{};  // By plane, then perhaps by head. Empty: bytes are copied.
 };
 
-// What one side does, by part. Empty if it only copies.
+// What one side does, by portion. Empty if it only copies.
 using Conversion = std::vector<Recoding>;
 
-// By part, then by plane: one value, or one for each of the part's heads. Empty: all are 1.
+// By portion, then by plane: one value, or one for each of the portion's heads. Empty: all are 1.
 using PlanScales = std::vector<std::vector<std::vector<float>>>;
 
 struct ScaledCache {

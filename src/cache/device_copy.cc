@@ -10,7 +10,7 @@ namespace {
 Result<Gpu*> gpu_of(const CopySide& side) {
   KVLANE_ASSIGN(Gpu* const gpu, Gpu::open(side.arrays.front().device));
   if (gpu == nullptr) return gpu;
-  KVLANE_ASSIGN(const bool held, gpu->holds_all(Memory::device, side.arrays));
+  KVLANE_ASSIGN(const bool held, gpu->holds_all(MemoryKind::device, side.arrays));
   for (std::size_t i = 0; i < side.arrays.size(); ++i) {
     if (!held) KVLANE_TRY(gpu->check_holds(side.arrays[i]));
     KVLANE_TRY(check_block_bytes(side.walks[i].tile.bytes));
@@ -46,7 +46,7 @@ Result<> copy_on_gpu(const CopySide& src, const CopySide& dst, std::int64_t byte
 
   const bool crosses_pcie = from != to;
   const CopySide& host = to == nullptr ? dst : src;
-  if (crosses_pcie && !gpu.holds_all(Memory::pinned, host.arrays).value_or(false)) {
+  if (crosses_pcie && !gpu.holds_all(MemoryKind::pinned, host.arrays).value_or(false)) {
     return copy_through_staging(gpu, *stream,
                                 to == nullptr ? Direction::gather : Direction::scatter,
                                 (to == nullptr ? src : dst).walks, host.walks, bytes, threads);

@@ -13,27 +13,27 @@ constexpr std::int64_t kSliceBytes = 256 << 10;
 // Converted values pass through a buffer that stays in the core's own cache.
 constexpr std::int64_t kBufferBytes = 32 << 10;
 
-void copy_slice(CacheStream from, CacheStream to, std::int64_t begin, std::int64_t end) {
-  const Selection& stream = to.selection;
-  if (!from.selection.converts() && !stream.converts()) {
+void copy_slice(CachePayload from, CachePayload to, std::int64_t begin, std::int64_t end) {
+  const Selection& payload = to.selection;
+  if (!from.selection.converts() && !payload.converts()) {
     return copy(from.selection.walks_over(from.cache, begin, end - begin),
-                stream.walks_over(to.cache, begin, end - begin),
-                begin - stream.start(stream.part_at(begin)), end - begin,
-                stores_for(stream.bytes()));
+                payload.walks_over(to.cache, begin, end - begin),
+                begin - payload.start(payload.portion_at(begin)), end - begin,
+                stores_for(payload.bytes()));
   }
   alignas(64) std::array<std::byte, kBufferBytes> buffer;
   while (begin < end) {
     const auto bytes =
-        std::span(buffer).first(stream.align(std::min(end, begin + kBufferBytes)) - begin);
+        std::span(buffer).first(payload.align(std::min(end, begin + kBufferBytes)) - begin);
     from.selection.gather(from.cache, begin, bytes, 0, Stores::cached);
-    stream.scatter(to.cache, begin, bytes, 0);
+    payload.scatter(to.cache, begin, bytes, 0);
     begin += std::ssize(bytes);
   }
 }
 
 }  // namespace
 
-void copy_range(CacheStream from, CacheStream to, std::int64_t offset, std::int64_t bytes) {
+void copy_range(CachePayload from, CachePayload to, std::int64_t offset, std::int64_t bytes) {
   static const int threads = default_threads();
   const auto edge = [&](std::int64_t slice) {
     return to.selection.align(offset + std::min(bytes, slice * kSliceBytes));
@@ -43,11 +43,11 @@ void copy_range(CacheStream from, CacheStream to, std::int64_t offset, std::int6
 }
 
 void for_each_run(
-    CacheStream from, CacheStream to, std::int64_t offset, std::int64_t bytes,
+    CachePayload from, CachePayload to, std::int64_t offset, std::int64_t bytes,
     const std::function<void(const std::byte* from, std::byte* to, std::int64_t bytes)>& visit) {
   const std::vector<Walk> src_walks = from.selection.walks_over(from.cache, offset, bytes);
   const std::vector<Walk> dst_walks = to.selection.walks_over(to.cache, offset, bytes);
-  const std::int64_t skipped = offset - to.selection.start(to.selection.part_at(offset));
+  const std::int64_t skipped = offset - to.selection.start(to.selection.portion_at(offset));
   Cursor src(src_walks, skipped);
   Cursor dst(dst_walks, skipped);
   while (bytes > 0) {
@@ -68,9 +68,9 @@ void for_each_run(
 std::int64_t mean_run_bytes(const Plan& plan, const LocalCache& from, const LocalCache& to) {
   std::int64_t bytes = 0;
   std::int64_t runs = 0;
-  for (const Part& part : plan.parts) {
-    const Tile source = tile_of(from, part, part.tile_units);
-    const Tile target = tile_of(to, part, part.tile_units);
+  for (const Portion& portion : plan.portions) {
+    const Tile source = tile_of(from, portion, portion.tile_units);
+    const Tile target = tile_of(to, portion, portion.tile_units);
     bytes += target.bytes;
     runs += std::max(source.bytes / source.run_bytes, target.bytes / target.run_bytes);
   }

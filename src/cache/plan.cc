@@ -69,25 +69,25 @@ bool walk_together(Pairing there, Pairing here) {
 }
 
 // Indexed by TileAxis.
-std::array<Axis, 4> tile_axes(const LocalCache& cache, const Part& part, std::int64_t units) {
-  const View& first = cache.view(part.layer, part.first_plane);
-  const View& last = cache.view(part.layer, part.first_plane + part.planes - 1);
-  return {Axis{part.planes, last.data - first.data},
+std::array<Axis, 4> tile_axes(const LocalCache& cache, const Portion& portion, std::int64_t units) {
+  const View& first = cache.view(portion.layer, portion.first_plane);
+  const View& last = cache.view(portion.layer, portion.first_plane + portion.planes - 1);
+  return {Axis{portion.planes, last.data - first.data},
           Axis{units, first.axes[kTokenAxis].stride_bytes},
-          Axis{part.heads, first.axes[kHeadAxis].stride_bytes}, first.axes[kDimAxis]};
+          Axis{portion.heads, first.axes[kHeadAxis].stride_bytes}, first.axes[kDimAxis]};
 }
 
 // The order of decode's own memory. If prefill's is the same, runs are as long as can be on both
 // sides. If not, the short runs are reads, which cost less than writes and spare the decode node.
-void choose_order(const LocalCache& decode, Part& part) {
-  const auto axes = tile_axes(decode, part, part.tile_units);
-  std::ranges::stable_sort(part.order, std::greater(), [&](TileAxis axis) {
+void choose_order(const LocalCache& decode, Portion& portion) {
+  const auto axes = tile_axes(decode, portion, portion.tile_units);
+  std::ranges::stable_sort(portion.order, std::greater(), [&](TileAxis axis) {
     return std::abs(axes[static_cast<std::size_t>(axis)].stride_bytes);
   });
 }
 
-void add_parts(const CacheDescription& prefill, const LocalCache& decode, std::int64_t layer,
-               Plan& plan) {
+void add_portions(const CacheDescription& prefill, const LocalCache& decode, std::int64_t layer,
+                  Plan& plan) {
   const auto& theirs = prefill.layer(layer);
   const auto& ours = decode.description.layer(layer);
   for (std::int64_t p = 0, planes = 1; p < std::ssize(ours); p += planes) {
@@ -107,7 +107,7 @@ void add_parts(const CacheDescription& prefill, const LocalCache& decode, std::i
 
     const bool narrower = element_bytes(ours[p].dtype) < element_bytes(theirs[p].dtype);
     const DType dtype = narrower ? ours[p].dtype : theirs[p].dtype;
-    Part part{
+    Portion portion{
         .layer = layer,
         .first_plane = p,
         .planes = planes,
@@ -118,38 +118,40 @@ void add_parts(const CacheDescription& prefill, const LocalCache& decode, std::i
         .unit_bytes = planes * (end - first) * ours[p].head_size * element_bytes(dtype),
         .tile_units = std::gcd(theirs[p].block_size, ours[p].block_size) / ours[p].unit_tokens(),
         .window = ours[p].window};
-    choose_order(decode, part);
-    plan.parts.push_back(part);
+    choose_order(decode, portion);
+    plan.portions.push_back(portion);
   }
 }
 
-Result<> check_part(const Part& part, const CacheDescription& cache) {
-  KVLANE_TRY(check_range("layer", part.layer, cache.first_layer, cache.end_layer() - 1));
-  const auto& planes = cache.layer(part.layer);
-  KVLANE_TRY(check_range("planes", part.planes, 1, 2));
-  KVLANE_TRY(check_range("first_plane", part.first_plane, 0, std::ssize(planes) - part.planes));
-  if (part.planes == 2 && planes[part.first_plane + 1].pairing == Pairing::none) {
-    return invalid("planes {} and {} are not twins", part.first_plane, part.first_plane + 1);
+Result<> check_portion(const Portion& portion, const CacheDescription& cache) {
+  KVLANE_TRY(check_range("layer", portion.layer, cache.first_layer, cache.end_layer() - 1));
+  const auto& planes = cache.layer(portion.layer);
+  KVLANE_TRY(check_range("planes", portion.planes, 1, 2));
+  KVLANE_TRY(
+      check_range("first_plane", portion.first_plane, 0, std::ssize(planes) - portion.planes));
+  if (portion.planes == 2 && planes[portion.first_plane + 1].pairing == Pairing::none) {
+    return invalid("planes {} and {} are not twins", portion.first_plane, portion.first_plane + 1);
   }
-  const PlaneDescription& plane = planes[part.first_plane];
+  const PlaneDescription& plane = planes[portion.first_plane];
   const std::int64_t first = cache.first_head(plane);
-  KVLANE_TRY(check_range("heads", part.heads, 1, plane.heads));
-  KVLANE_TRY(check_range("first_head", part.first_head, first, first + plane.heads - part.heads));
-  const bool converts = part.dtype != plane.dtype;
-  if (converts && !(float_format(part.dtype) && plane.is_convertible() &&
-                    planes[part.first_plane + part.planes - 1].is_convertible())) {
-    return invalid("{} can't be converted to {}", name(plane.dtype), name(part.dtype));
+  KVLANE_TRY(check_range("heads", portion.heads, 1, plane.heads));
+  KVLANE_TRY(
+      check_range("first_head", portion.first_head, first, first + plane.heads - portion.heads));
+  const bool converts = portion.dtype != plane.dtype;
+  if (converts && !(float_format(portion.dtype) && plane.is_convertible() &&
+                    planes[portion.first_plane + portion.planes - 1].is_convertible())) {
+    return invalid("{} can't be converted to {}", name(plane.dtype), name(portion.dtype));
   }
   const std::int64_t unit_bytes =
-      part.planes * part.heads * plane.head_size * element_bytes(part.dtype);
-  KVLANE_TRY(check_range("unit_bytes", part.unit_bytes, unit_bytes, unit_bytes));
+      portion.planes * portion.heads * plane.head_size * element_bytes(portion.dtype);
+  KVLANE_TRY(check_range("unit_bytes", portion.unit_bytes, unit_bytes, unit_bytes));
   KVLANE_TRY(
-      check_range("unit_tokens", part.unit_tokens, plane.unit_tokens(), plane.unit_tokens()));
-  KVLANE_TRY(check_range("window", part.window, 1, kMaxTokens));
-  if (part.tile_units < 1 || plane.block_size / part.unit_tokens % part.tile_units != 0) {
-    return invalid("tiles of {} don't divide blocks of {}", part.tile_units, plane.block_size);
+      check_range("unit_tokens", portion.unit_tokens, plane.unit_tokens(), plane.unit_tokens()));
+  KVLANE_TRY(check_range("window", portion.window, 1, kMaxTokens));
+  if (portion.tile_units < 1 || plane.block_size / portion.unit_tokens % portion.tile_units != 0) {
+    return invalid("tiles of {} don't divide blocks of {}", portion.tile_units, plane.block_size);
   }
-  if (!std::ranges::is_permutation(part.order, Part().order)) {
+  if (!std::ranges::is_permutation(portion.order, Portion().order)) {
     return invalid("the order doesn't name each axis once");
   }
   return {};
@@ -168,22 +170,24 @@ Result<Plan> Plan::make(const CacheDescription& prefill, const LocalCache& decod
   for (auto layer = std::max(prefill.first_layer, here.first_layer); layer < end; ++layer) {
     auto matched = check_layers_match(prefill.layer(layer), here.layer(layer));
     if (!matched) return matched.error().within(fmt::format("layer {}", layer));
-    add_parts(prefill, decode, layer, plan);
+    add_portions(prefill, decode, layer, plan);
   }
   return plan;
 }
 
 Result<> Plan::check(const CacheDescription& cache) const {
-  KVLANE_TRY(check_range("the number of parts", std::ssize(parts), 1, kMaxLayers * kMaxPlanes));
+  KVLANE_TRY(
+      check_range("the number of portions", std::ssize(portions), 1, kMaxLayers * kMaxPlanes));
   std::int64_t bytes = 0;
   std::set<std::pair<std::int64_t, std::int64_t>> planes;
-  for (const Part& part : parts) {
-    KVLANE_TRY(check_part(part, cache));
-    bytes += part.unit_bytes;
+  for (const Portion& portion : portions) {
+    KVLANE_TRY(check_portion(portion, cache));
+    bytes += portion.unit_bytes;
     // So a pull costs no more memory than the cache's own shape needs.
-    for (std::int64_t plane = part.first_plane; plane < part.first_plane + part.planes; ++plane) {
-      if (!planes.emplace(part.layer, plane).second)
-        return invalid("plane {} of layer {} is in two parts", plane, part.layer);
+    for (std::int64_t plane = portion.first_plane; plane < portion.first_plane + portion.planes;
+         ++plane) {
+      if (!planes.emplace(portion.layer, plane).second)
+        return invalid("plane {} of layer {} is in two portions", plane, portion.layer);
     }
   }
   return check_range("the bytes of a token", bytes, 1, kMaxTokenBytes);
@@ -195,27 +199,28 @@ Result<> Plan::check_offered(const CacheDescription& prefill, std::int64_t offer
     return fail(ErrorKind::mismatch, "the pull asks for {} tokens, but only {} were offered",
                 tokens.end, offered);
   }
-  for (const Part& part : parts) {
-    const std::int64_t window = part.plane_in(prefill).window;
-    const std::int64_t first = tokens.last(part.window).begin;
+  for (const Portion& portion : portions) {
+    const std::int64_t window = portion.plane_in(prefill).window;
+    const std::int64_t first = tokens.last(portion.window).begin;
     if (first >= offered - window) continue;
-    if (part.plane_in(prefill).whole_blocks && window == 1) {
+    if (portion.plane_in(prefill).whole_blocks && window == 1) {
       return fail(ErrorKind::mismatch,
                   "layer {}: its state is that after {} tokens, but the pull needs token {}; pull "
                   "all that were offered",
-                  part.layer, offered, first);
+                  portion.layer, offered, first);
     }
     return fail(ErrorKind::mismatch,
                 "layer {}: prefill's window of {} keeps the tokens from {} on, but the pull needs "
                 "those from {}; pull all that were offered, or widen that window",
-                part.layer, window, offered - window, first);
+                portion.layer, window, offered - window, first);
   }
   return {};
 }
 
 bool Plan::narrows(const CacheDescription& prefill) const {
-  return std::ranges::any_of(
-      parts, [&](const Part& part) { return part.dtype != part.plane_in(prefill).dtype; });
+  return std::ranges::any_of(portions, [&](const Portion& portion) {
+    return portion.dtype != portion.plane_in(prefill).dtype;
+  });
 }
 
 Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* const> plans) {
@@ -225,9 +230,10 @@ Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* co
   };
   std::vector<Heads> supplied;
   for (const Plan* plan : plans) {
-    for (const Part& part : plan->parts) {
-      for (std::int64_t p = part.first_plane; p < part.first_plane + part.planes; ++p) {
-        supplied.push_back({part.layer, p, part.first_head, part.first_head + part.heads});
+    for (const Portion& portion : plan->portions) {
+      for (std::int64_t p = portion.first_plane; p < portion.first_plane + portion.planes; ++p) {
+        supplied.push_back(
+            {portion.layer, p, portion.first_head, portion.first_head + portion.heads});
       }
     }
   }
@@ -256,12 +262,12 @@ Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* co
   return {};
 }
 
-Tile tile_of(const LocalCache& cache, const Part& part, std::int64_t units) {
-  const auto axes = tile_axes(cache, part, units);
+Tile tile_of(const LocalCache& cache, const Portion& portion, std::int64_t units) {
+  const auto axes = tile_axes(cache, portion, units);
   std::array<Axis, 4> ordered;
-  std::ranges::transform(part.order, ordered.begin(),
+  std::ranges::transform(portion.order, ordered.begin(),
                          [&](TileAxis axis) { return axes[static_cast<std::size_t>(axis)]; });
-  return Tile::of(ordered, element_bytes(cache.view(part.layer, part.first_plane).dtype));
+  return Tile::of(ordered, element_bytes(cache.view(portion.layer, portion.first_plane).dtype));
 }
 
 }  // namespace kvlane

@@ -18,7 +18,7 @@ enum class TileAxis : std::uint8_t { plane, token, head, dim };
 
 // Some heads of one plane, or of two twins. Layers and heads are numbered as in the whole model.
 // A unit is a token, or a whole block of a plane that has no token axis.
-struct Part {
+struct Portion {
   // Those that hold the tokens, as far as they are within the window.
   [[nodiscard]] TokenRange units_of(TokenRange tokens) const {
     return {tokens.last(window).begin / unit_tokens, divide_up(tokens.end, unit_tokens)};
@@ -40,16 +40,16 @@ struct Part {
   // Of the elements within a tile, outermost first.
   std::array<TileAxis, 4> order{TileAxis::plane, TileAxis::token, TileAxis::head, TileAxis::dim};
 
-  friend bool operator==(const Part&, const Part&) = default;
+  friend bool operator==(const Portion&, const Portion&) = default;
 };
 
-// A pull's bytes are one stream: part by part, and within a part tile by tile. Tile t holds those
-// of the units [t * tile_units, (t + 1) * tile_units) that were asked for.
+// A pull's bytes are one payload: portion by portion, and within a portion tile by tile. Tile t
+// holds those of the units [t * tile_units, (t + 1) * tile_units) that were asked for.
 //
 // Decode makes the plan, once for each peer, and sends it. So prefill only has to execute it, and
 // the way that plans are chosen can change without changing the wire format.
 struct Plan {
-  // Refuses by name what doesn't match. A peer that has nothing for this rank gives no parts.
+  // Refuses by name what doesn't match. A peer that has nothing for this rank gives no portions.
   static Result<Plan> make(const CacheDescription& prefill, const LocalCache& decode);
 
   // Fails unless `cache` can execute the plan without leaving its arrays.
@@ -60,10 +60,10 @@ struct Plan {
   Result<> check_offered(const CacheDescription& prefill, std::int64_t offered,
                          TokenRange tokens) const;
 
-  // Whether prefill converts any part, and so needs decode's scales.
+  // Whether prefill converts any portion, and so needs decode's scales.
   [[nodiscard]] bool narrows(const CacheDescription& prefill) const;
 
-  std::vector<Part> parts{};
+  std::vector<Portion> portions{};
 
   friend bool operator==(const Plan&, const Plan&) = default;
 };
@@ -71,7 +71,7 @@ struct Plan {
 // Fails unless `plans` together supply every head of every plane of `decode` exactly once.
 Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* const> plans);
 
-// How a tile of `units` units lies in `cache`, in the part's order.
-Tile tile_of(const LocalCache& cache, const Part& part, std::int64_t units);
+// How a tile of `units` units lies in `cache`, in the portion's order.
+Tile tile_of(const LocalCache& cache, const Portion& portion, std::int64_t units);
 
 }  // namespace kvlane

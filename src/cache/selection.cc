@@ -12,33 +12,35 @@ namespace kvlane {
 namespace {
 
 // `tiles` tiles that each hold `tile_length` units, starting with unit `begin`.
-Walk walk_tiles(const LocalCache& cache, const Tables& tables, const Part& part, std::int64_t begin,
-                std::int64_t tile_length, std::int64_t tiles) {
+Walk walk_tiles(const LocalCache& cache, const Tables& tables, const Portion& portion,
+                std::int64_t begin, std::int64_t tile_length, std::int64_t tiles) {
   const CacheDescription& description = cache.description;
-  const View& view = cache.view(part.layer, part.first_plane);
+  const View& view = cache.view(portion.layer, portion.first_plane);
   const std::int64_t unit_stride = view.axes[kTokenAxis].stride_bytes;
-  const std::int64_t head = part.first_head - description.first_head(part.plane_in(description));
+  const std::int64_t head =
+      portion.first_head - description.first_head(portion.plane_in(description));
 
   return {.base = view.data + (head * view.axes[kHeadAxis].stride_bytes +
-                               begin % part.tile_units * unit_stride),
-          .blocks = tables[cache.group_of[part.layer - description.first_layer]].data(),
+                               begin % portion.tile_units * unit_stride),
+          .blocks = tables[cache.group_of[portion.layer - description.first_layer]].data(),
           .block_stride_bytes = view.axes[kBlockAxis].stride_bytes,
-          .tiles_per_block = view.axes[kTokenAxis].count / part.tile_units,
-          .tile_stride_bytes = part.tile_units * unit_stride,
-          .first_tile = begin / part.tile_units,
+          .tiles_per_block = view.axes[kTokenAxis].count / portion.tile_units,
+          .tile_stride_bytes = portion.tile_units * unit_stride,
+          .first_tile = begin / portion.tile_units,
           .tiles = tiles,
-          .tile = tile_of(cache, part, tile_length)};
+          .tile = tile_of(cache, portion, tile_length)};
 }
 
 // For a walk whose tiles have that many elements.
-ScalingPattern pattern_of(const Part& part, std::int64_t head_size, std::int64_t tile_elements,
-                          std::span<const Scaling> scalings) {
-  const std::array counts{part.planes, tile_elements / (part.planes * part.heads * head_size),
-                          part.heads, head_size};
+ScalingPattern pattern_of(const Portion& portion, std::int64_t head_size,
+                          std::int64_t tile_elements, std::span<const Scaling> scalings) {
+  const std::array counts{portion.planes,
+                          tile_elements / (portion.planes * portion.heads * head_size),
+                          portion.heads, head_size};
   ScalingPattern pattern{
-      scalings, {.count = part.planes}, {.count = std::ssize(scalings) / part.planes}};
+      scalings, {.count = portion.planes}, {.count = std::ssize(scalings) / portion.planes}};
   std::int64_t step = 1;
-  for (const TileAxis axis : std::views::reverse(part.order)) {
+  for (const TileAxis axis : std::views::reverse(portion.order)) {
     if (axis == TileAxis::plane) pattern.outer.step = step;
     if (axis == TileAxis::head) pattern.inner.step = step;
     step *= counts[static_cast<std::size_t>(axis)];
@@ -64,34 +66,34 @@ Selection::Selection(std::shared_ptr<const Plan> plan, SharedTables blocks, Toke
       blocks_(std::move(blocks)),
       tokens_(tokens),
       conversion_(std::move(conversion)) {
-  starts_.reserve(plan_->parts.size() + 1);
+  starts_.reserve(plan_->portions.size() + 1);
   starts_.push_back(0);
-  for (const Part& part : plan_->parts)
-    starts_.push_back(starts_.back() + part.units_of(tokens).size() * part.unit_bytes);
+  for (const Portion& portion : plan_->portions)
+    starts_.push_back(starts_.back() + portion.units_of(tokens).size() * portion.unit_bytes);
 }
 
-std::size_t Selection::part_at(std::int64_t offset) const {
+std::size_t Selection::portion_at(std::int64_t offset) const {
   return std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1;
 }
 
-std::int64_t Selection::end_before(std::size_t part, std::int64_t token) const {
-  const Part& of = plan_->parts[part];
+std::int64_t Selection::end_before(std::size_t portion, std::int64_t token) const {
+  const Portion& of = plan_->portions[portion];
   const TokenRange units = of.units_of(tokens_);
   const std::int64_t whole = token / of.unit_tokens;
-  if (whole >= units.end) return starts_[part + 1];
-  return starts_[part] +
+  if (whole >= units.end) return starts_[portion + 1];
+  return starts_[portion] +
          std::max<std::int64_t>(0, whole - whole % of.tile_units - units.begin) * of.unit_bytes;
 }
 
 std::int64_t Selection::align(std::int64_t offset) const {
   if (offset == bytes()) return offset;
-  const std::size_t part = part_at(offset);
-  return offset - (offset - starts_[part]) % element_bytes(plan_->parts[part].dtype);
+  const std::size_t portion = portion_at(offset);
+  return offset - (offset - starts_[portion]) % element_bytes(plan_->portions[portion].dtype);
 }
 
-void Selection::add_walks(const LocalCache& cache, std::size_t part,
+void Selection::add_walks(const LocalCache& cache, std::size_t portion,
                           std::vector<Walk>& walks) const {
-  const Part& of = plan_->parts[part];
+  const Portion& of = plan_->portions[portion];
   const TokenRange units = of.units_of(tokens_);
   for (std::int64_t unit = units.begin; unit < units.end;) {
     const std::int64_t left = units.end - unit;
@@ -105,8 +107,8 @@ void Selection::add_walks(const LocalCache& cache, std::size_t part,
 std::vector<Walk> Selection::walks_over(const LocalCache& cache, std::int64_t offset,
                                         std::int64_t bytes) const {
   std::vector<Walk> walks;
-  for (std::size_t part = part_at(offset); starts_[part] < offset + bytes; ++part)
-    add_walks(cache, part, walks);
+  for (std::size_t portion = portion_at(offset); starts_[portion] < offset + bytes; ++portion)
+    add_walks(cache, portion, walks);
   return walks;
 }
 
@@ -114,7 +116,7 @@ Checksum Selection::gather(const LocalCache& cache, std::int64_t offset, std::sp
                            std::uint64_t seed, Stores stores) const {
   if (conversion_.empty()) {
     return kvlane::gather(walks_over(cache, offset, std::ssize(chunk)),
-                          offset - starts_[part_at(offset)], chunk, seed, stores);
+                          offset - starts_[portion_at(offset)], chunk, seed, stores);
   }
   convert_in_slices(Direction::gather, cache, offset, chunk);
   return checksum(chunk, seed);
@@ -125,7 +127,7 @@ Checksum Selection::scatter(const LocalCache& cache, std::int64_t offset,
                             Stores stores) const {
   if (conversion_.empty()) {
     return kvlane::scatter(chunk, walks_over(cache, offset, std::ssize(chunk)),
-                           offset - starts_[part_at(offset)], seed, stores);
+                           offset - starts_[portion_at(offset)], seed, stores);
   }
   convert_in_slices(Direction::scatter, cache, offset,
                     {const_cast<std::byte*>(chunk.data()), chunk.size()});
@@ -166,25 +168,25 @@ void Selection::for_each_piece(const LocalCache& cache, std::int64_t offset,
                                std::span<std::byte> chunk,
                                const std::function<void(const Piece&)>& visit) const {
   std::vector<Walk> walks;
-  for (std::size_t part = part_at(offset); !chunk.empty(); ++part) {
-    const Part& of = plan_->parts[part];
+  for (std::size_t portion = portion_at(offset); !chunk.empty(); ++portion) {
+    const Portion& of = plan_->portions[portion];
     const PlaneDescription& plane = of.plane_in(cache.description);
-    const bool copies = conversion_.empty() || conversion_[part].scalings.empty();
+    const bool copies = conversion_.empty() || conversion_[portion].scalings.empty();
     const std::int64_t wire = element_bytes(of.dtype);
     const std::int64_t stored = element_bytes(plane.dtype);
-    std::int64_t first = std::max<std::int64_t>(0, offset - starts_[part]) / wire;
+    std::int64_t first = std::max<std::int64_t>(0, offset - starts_[portion]) / wire;
     walks.clear();
-    add_walks(cache, part, walks);
+    add_walks(cache, portion, walks);
     for (const Walk& walk : walks) {
       const std::int64_t elements = walk.bytes() / stored;
       const std::int64_t count =
           std::clamp<std::int64_t>(elements - first, 0, std::ssize(chunk) / wire);
       Piece piece{walk, first, count, chunk.first(count * wire), of.dtype, of.dtype, {}};
       if (!copies) {
-        piece.from = conversion_[part].from;
-        piece.to = conversion_[part].to;
-        piece.pattern =
-            pattern_of(of, plane.head_size, walk.tile.bytes / stored, conversion_[part].scalings);
+        piece.from = conversion_[portion].from;
+        piece.to = conversion_[portion].to;
+        piece.pattern = pattern_of(of, plane.head_size, walk.tile.bytes / stored,
+                                   conversion_[portion].scalings);
       }
       if (count != 0) visit(piece);
       chunk = chunk.subspan(count * wire);

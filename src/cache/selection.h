@@ -1,4 +1,4 @@
-// A plan applied to one request's tokens and one side's blocks: a stream of bytes.
+// A plan applied to one request's tokens and one side's blocks: its payload.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ namespace cuda {
 class Moves;
 }  // namespace cuda
 
-struct StreamRange {
+struct PayloadRange {
   std::int64_t offset = 0;
   std::int64_t bytes = 0;
 };
@@ -34,15 +34,15 @@ class Selection {
   [[nodiscard]] const Plan& plan() const { return *plan_; }
   [[nodiscard]] std::int64_t bytes() const { return starts_.back(); }
   [[nodiscard]] bool converts() const { return !conversion_.empty(); }
-  // Where a part begins in the stream. That after the last begins at bytes().
-  [[nodiscard]] std::int64_t start(std::size_t part) const { return starts_[part]; }
-  [[nodiscard]] std::size_t part_at(std::int64_t offset) const;
-  // Where a part's tiles end that hold no token from `token` on.
-  [[nodiscard]] std::int64_t end_before(std::size_t part, std::int64_t token) const;
+  // Where a portion begins in the payload. That after the last begins at bytes().
+  [[nodiscard]] std::int64_t start(std::size_t portion) const { return starts_[portion]; }
+  [[nodiscard]] std::size_t portion_at(std::int64_t offset) const;
+  // Where a portion's tiles end that hold no token from `token` on.
+  [[nodiscard]] std::int64_t end_before(std::size_t portion, std::int64_t token) const;
   // The start of the element that `offset` is in. A chunk begins and ends only at those.
   [[nodiscard]] std::int64_t align(std::int64_t offset) const;
 
-  // Both move the stream's bytes from `offset` on, and return the chunk's checksum.
+  // Both move the payload's bytes from `offset` on, and return the chunk's checksum.
   Checksum gather(const LocalCache& cache, std::int64_t offset, std::span<std::byte> chunk,
                   std::uint64_t seed, Stores stores) const;
   Checksum scatter(const LocalCache& cache, std::int64_t offset, std::span<const std::byte> chunk,
@@ -53,8 +53,8 @@ class Selection {
                  std::span<std::byte> chunk, cuda::Moves& moves) const;
 
   // Up to three: the end of a first tile, whole tiles, and the start of a last.
-  void add_walks(const LocalCache& cache, std::size_t part, std::vector<Walk>& walks) const;
-  // Those of the parts that a range touches.
+  void add_walks(const LocalCache& cache, std::size_t portion, std::vector<Walk>& walks) const;
+  // Those of the portions that a range touches.
   [[nodiscard]] std::vector<Walk> walks_over(const LocalCache& cache, std::int64_t offset,
                                              std::int64_t bytes) const;
 

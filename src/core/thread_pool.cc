@@ -24,7 +24,7 @@ struct Job {
   }
 };
 
-class Pool {
+class ThreadPool {
  public:
   void run(Job& job, int helpers) {
     std::unique_lock lock(mutex_);
@@ -69,10 +69,10 @@ class Pool {
 
 // Never destroyed, because its threads never end. A forked child has none of them, and perhaps a
 // locked mutex, so it gets a pool of its own.
-Pool& pool() {
-  static Pool* instance = [] {
-    pthread_atfork(nullptr, nullptr, [] { instance = new Pool; });
-    return new Pool;
+ThreadPool& thread_pool() {
+  static ThreadPool* instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { instance = new ThreadPool; });
+    return new ThreadPool;
   }();
   return *instance;
 }
@@ -85,7 +85,7 @@ void parallel_for(std::int64_t count, int threads, const std::function<void(std:
   Job job{.task = task, .count = count};
   const auto helpers = static_cast<int>(std::min<std::int64_t>({count, threads, kMaxThreads})) - 1;
   if (helpers > 0) {
-    pool().run(job, helpers);
+    thread_pool().run(job, helpers);
   } else {
     job.work();
   }

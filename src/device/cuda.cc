@@ -74,7 +74,7 @@ CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdevice
 // Where the mapped memory of that kind that begins at or before `at` ends; `at` if there is none.
 // An allocation's range may be a reservation that is only partly mapped, as with PyTorch's
 // expandable segments, and its mapping may hold other allocations too.
-Result<CUdeviceptr> end_of_mapped(Memory memory, int index, CUdeviceptr at) {
+Result<CUdeviceptr> end_of_mapped(MemoryKind memory, int index, CUdeviceptr at) {
   std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
                    CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
                    CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
@@ -89,11 +89,11 @@ Result<CUdeviceptr> end_of_mapped(Memory memory, int index, CUdeviceptr at) {
   std::array<void*, asked.size()> answers{&type,        &ordinal, &seen,         &range,
                                           &range_bytes, &mapping, &mapping_bytes};
   KVLANE_TRY(KVLANE_CUDA(cuPointerGetAttributes, asked.size(), asked.data(), answers.data(), at));
-  const bool fits = memory == Memory::pinned ? type == CU_MEMORYTYPE_HOST
-                                             : type == CU_MEMORYTYPE_DEVICE && ordinal == index;
+  const bool fits = memory == MemoryKind::pinned ? type == CU_MEMORYTYPE_HOST
+                                                 : type == CU_MEMORYTYPE_DEVICE && ordinal == index;
   if (!fits || seen != at) return at;
   // cuda.h doesn't say that pinned memory has a mapping.
-  if (memory == Memory::pinned && mapping_bytes == 0) return range + range_bytes;
+  if (memory == MemoryKind::pinned && mapping_bytes == 0) return range + range_bytes;
   return std::min(range + range_bytes, mapping + mapping_bytes);
 }
 
@@ -205,8 +205,8 @@ class CudaGpu final : public Gpu {
     });
   }
 
-  Result<std::shared_ptr<std::byte>> allocate(Memory memory, std::size_t bytes) override {
-    const bool pinned = memory == Memory::pinned;
+  Result<std::shared_ptr<std::byte>> allocate(MemoryKind memory, std::size_t bytes) override {
+    const bool pinned = memory == MemoryKind::pinned;
     void* data = nullptr;
     KVLANE_TRY(within(
         fmt::format("can't allocate {} {}bytes for {}", bytes, pinned ? "pinned " : "",
@@ -226,7 +226,7 @@ class CudaGpu final : public Gpu {
   }
 
   // An extent may span several allocations that lie side by side.
-  Result<bool> holds(Memory memory, Extent extent) override {
+  Result<bool> holds(MemoryKind memory, Extent extent) override {
     return context_.enter([&]() -> Result<bool> {
       for (auto at = static_cast<CUdeviceptr>(extent.begin); std::cmp_less(at, extent.end);) {
         KVLANE_ASSIGN(const CUdeviceptr end, end_of_mapped(memory, device().index, at));

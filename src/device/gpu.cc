@@ -48,13 +48,13 @@ std::vector<std::string> Gpu::describe_all() {
 }
 
 Result<> Gpu::check_holds(const View& view) {
-  KVLANE_ASSIGN(const bool held, holds(Memory::device, view.extent()));
+  KVLANE_ASSIGN(const bool held, holds(MemoryKind::device, view.extent()));
   if (held || view.empty()) return {};
   return invalid("the array is said to be on {}, but not all of it is in that GPU's memory",
                  name(device()));
 }
 
-Result<bool> Gpu::holds_all(Memory memory, std::span<const View> views) {
+Result<bool> Gpu::holds_all(MemoryKind memory, std::span<const View> views) {
   std::vector<Extent> extents(views.size());
   std::ranges::transform(views, extents.begin(), &View::extent);
   std::ranges::sort(extents, {}, &Extent::begin);
@@ -68,13 +68,13 @@ Result<bool> Gpu::holds_all(Memory memory, std::span<const View> views) {
 
 Result<> Gpu::reserve_staging(std::size_t bytes, std::size_t count) {
   if (count == 0) return {};
-  KVLANE_ASSIGN(const Staging staging, take_staging(bytes, /*may_wait=*/false));
+  KVLANE_ASSIGN(const StagingPair staging, take_staging(bytes, /*may_wait=*/false));
   Result<> rest = reserve_staging(bytes, count - 1);
   give_back(staging, nullptr);
   return rest;
 }
 
-Result<Staging> Gpu::take_staging(std::size_t bytes, bool may_wait) {
+Result<StagingPair> Gpu::take_staging(std::size_t bytes, bool may_wait) {
   bytes = std::bit_ceil(std::max(bytes, kLeastStagingBytes));
   std::unique_lock lock(mutex_);
   const auto [first, end] = spare_.equal_range(bytes);
@@ -92,14 +92,14 @@ Result<Staging> Gpu::take_staging(std::size_t bytes, bool may_wait) {
     return staging;
   }
   lock.unlock();
-  KVLANE_ASSIGN(const auto device, allocate(Memory::device, bytes));
-  KVLANE_ASSIGN(const auto host, allocate(Memory::pinned, bytes));
+  KVLANE_ASSIGN(const auto device, allocate(MemoryKind::device, bytes));
+  KVLANE_ASSIGN(const auto host, allocate(MemoryKind::pinned, bytes));
   lock.lock();
   allocations_.insert(allocations_.end(), {host, device});
-  return Staging{host.get(), device.get(), bytes};
+  return StagingPair{host.get(), device.get(), bytes};
 }
 
-void Gpu::give_back(const Staging& staging, SharedEvent idle_after) {
+void Gpu::give_back(const StagingPair& staging, SharedEvent idle_after) {
   const std::scoped_lock lock(mutex_);
   spare_.emplace(staging.bytes, std::pair(staging, std::move(idle_after)));
 }

@@ -44,10 +44,10 @@ class Stream {
   [[nodiscard]] virtual void* handle() = 0;
 };
 
-enum class Memory : std::uint8_t { device, pinned };
+enum class MemoryKind : std::uint8_t { device, pinned };
 
 // As many bytes of pinned memory as of the GPU's.
-struct Staging {
+struct StagingPair {
   std::byte* host = nullptr;
   std::byte* device = nullptr;
   std::size_t bytes = 0;
@@ -77,9 +77,9 @@ class Gpu {
   [[nodiscard]] Device device() const { return {DeviceKind::cuda, index_}; }
 
   // Freeing it waits for the whole GPU.
-  virtual Result<std::shared_ptr<std::byte>> allocate(Memory memory, std::size_t bytes) = 0;
+  virtual Result<std::shared_ptr<std::byte>> allocate(MemoryKind memory, std::size_t bytes) = 0;
   // Whether all of the extent is such memory, at the same addresses for this GPU's kernels.
-  virtual Result<bool> holds(Memory memory, Extent extent) = 0;
+  virtual Result<bool> holds(MemoryKind memory, Extent extent) = 0;
   // It waits for no other stream, and its kernels go before theirs.
   virtual Result<std::unique_ptr<Stream>> make_stream() = 0;
   // Refuses one that is being captured into a graph.
@@ -90,21 +90,21 @@ class Gpu {
   // A kernel that strayed would end every user of the GPU in this process.
   Result<> check_holds(const View& view);
   // Whether `holds` is true of all. Memory that several of them span is asked about once.
-  Result<bool> holds_all(Memory memory, std::span<const View> views);
+  Result<bool> holds_all(MemoryKind memory, std::span<const View> views);
 
   // Staging is kept for reuse, because freeing would wait for the whole GPU.
   // With `may_wait`, it stops growing once much of it is held by queued work.
-  Result<Staging> take_staging(std::size_t bytes, bool may_wait);
+  Result<StagingPair> take_staging(std::size_t bytes, bool may_wait);
   // So that there are that many to take.
   Result<> reserve_staging(std::size_t bytes, std::size_t count);
-  void give_back(const Staging& staging, SharedEvent idle_after);
+  void give_back(const StagingPair& staging, SharedEvent idle_after);
 
  private:
   virtual Result<std::unique_ptr<Visit>> begin_visit() = 0;
 
   int index_;
   std::mutex mutex_;
-  std::multimap<std::size_t, std::pair<Staging, SharedEvent>> spare_;
+  std::multimap<std::size_t, std::pair<StagingPair, SharedEvent>> spare_;
   std::vector<std::shared_ptr<std::byte>> allocations_;
 };
 

@@ -41,18 +41,18 @@ Result<> copy_flat(Gpu& gpu, Direction direction, const std::byte* on_gpu,
 Work::~Work() {
   // If even that fails, the GPU may yet touch the staging, so it is never used again.
   if (!sealed_ && !wait()) return;
-  for (const Staging& staging : staged_) gpu_.give_back(staging, idle_ ? nullptr : sealed_);
+  for (const StagingPair& staging : staged_) gpu_.give_back(staging, idle_ ? nullptr : sealed_);
 }
 
-Result<Staging> Work::stage(std::size_t bytes) {
-  KVLANE_ASSIGN(const Staging staging, gpu_.take_staging(bytes, throttled_));
+Result<StagingPair> Work::stage(std::size_t bytes) {
+  KVLANE_ASSIGN(const StagingPair staging, gpu_.take_staging(bytes, throttled_));
   return staged_.emplace_back(staging);
 }
 
 Result<> Work::run(const cuda::Moves& moves, bool crosses_pcie) {
   if (moves.slabs() == 0) return {};
   const std::size_t bytes = moves.table_bytes();
-  KVLANE_ASSIGN(const Staging table, stage(bytes));
+  KVLANE_ASSIGN(const StagingPair table, stage(bytes));
   const cuda::Kernel kernel = moves.write_table(table.host, table.device);
   KVLANE_TRY(copy(table.device, table.host, bytes));
   return stream_.launch(kernel,
@@ -101,7 +101,7 @@ Result<> copy_through_staging(Gpu& gpu, Stream& stream, Direction direction,
   const auto begin = [&](Work& work, std::int64_t piece) -> Result<FinishStep> {
     const std::int64_t offset = piece * kPieceBytes;
     const std::int64_t length = std::min(kPieceBytes, bytes - offset);
-    KVLANE_ASSIGN(const Staging staging, work.stage(length));
+    KVLANE_ASSIGN(const StagingPair staging, work.stage(length));
     const std::span pinned(staging.host, static_cast<std::size_t>(length));
     if (direction == Direction::scatter)
       copy_on_host(Direction::gather, on_host, offset, pinned, threads);

@@ -23,7 +23,7 @@ class Work {
 
   // For work that will be left in a caller's stream, which may be far behind.
   void throttle() { throttled_ = true; }
-  Result<Staging> stage(std::size_t bytes);
+  Result<StagingPair> stage(std::size_t bytes);
   Result<> copy(std::byte* dst, const std::byte* src, std::size_t bytes) {
     return stream_.copy(dst, src, bytes);
   }
@@ -45,7 +45,7 @@ class Work {
  private:
   Gpu& gpu_;
   Stream& stream_;
-  std::vector<Staging> staged_;
+  std::vector<StagingPair> staged_;
   SharedEvent sealed_;
   bool idle_ = false;
   bool throttled_ = false;

@@ -82,7 +82,7 @@ using Action =
     std::variant<Dial, Send, HangUp, OpenLink, ConnectLink, WakeLink, Arrived, Served, Warn, End>;
 using Actions = std::vector<Action>;
 
-// A range of one claim's stream.
+// A range of one claim's payload.
 struct ChunkRange {
   Incarnation claimant = 0;
   ClaimId claim = 0;
@@ -97,7 +97,7 @@ struct Chunk {
   Serial request;
   ChunkRange range;
   SharedSelection selection;
-  SharedSelection source{};  // Of a read: the stream in prefill's cache.
+  SharedSelection source{};  // Of a read: the payload in prefill's cache.
 };
 
 }  // namespace kvlane::protocol

@@ -52,7 +52,7 @@ void fields(auto& f, CacheDescription& m) {
   f("tp_size", m.tp_size); f("first_layer", m.first_layer); f("total_layers", m.total_layers);
   f("layers", m.layers);
 }
-void fields(auto& f, Part& m) {
+void fields(auto& f, Portion& m) {
   f("layer", m.layer); f("first_plane", m.first_plane); f("planes", m.planes);
   f("first_head", m.first_head); f("heads", m.heads); f("dtype", m.dtype);
   f("unit_tokens", m.unit_tokens); f("unit_bytes", m.unit_bytes); f("tile_units", m.tile_units);
@@ -66,7 +66,7 @@ void fields(auto& f, PlanePlacement& m) { f("address", m.address); f("strides", 
 void fields(auto& f, LayerPlacement& m) {
   f("group", m.group); f("blocks", m.blocks); f("planes", m.planes);
 }
-void fields(auto& f, StreamRange& m) { f("offset", m.offset); f("bytes", m.bytes); }
+void fields(auto& f, PayloadRange& m) { f("offset", m.offset); f("bytes", m.bytes); }
 void fields(auto& f, DirectWish& m) {
   f("path", m.path); f("reads", m.reads); f("mappable", m.mappable); f("maps", m.maps);
 }
@@ -89,7 +89,7 @@ void fields(auto& f, LinkAddress& m) {
   Hex hex{m.address};
   f("address", hex); f("placement", m.placement);
 }
-void fields(auto& f, UsePlan& m) { f("parts", m.plan.parts); }
+void fields(auto& f, UsePlan& m) { f("parts", m.plan.portions); }
 void fields(auto& f, UseScales& m) { f("scales", m.scales); f("id", m.id); }
 void fields(auto& f, Claim& m) {
   f("claim", m.claim); f("offer", m.offer); f("key", m.key); f("send_scales", m.send_scales);

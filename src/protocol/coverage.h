@@ -5,7 +5,7 @@
 
 namespace kvlane::protocol {
 
-// Which bytes of a stream have arrived. Its size is the number of gaps, not of chunks.
+// Which bytes of a payload have arrived. Its size is the number of gaps, not of chunks.
 class Coverage {
  public:
   enum class Added : std::uint8_t {

@@ -11,10 +11,10 @@ constexpr std::int64_t kConfirmEveryBytes = 64 << 20;
 
 }  // namespace
 
-std::optional<StreamRange> Inflow::take(std::int64_t max_bytes) {
+std::optional<PayloadRange> Inflow::take(std::int64_t max_bytes) {
   if (granted_.empty()) return std::nullopt;
-  StreamRange& rest = granted_.front();
-  const StreamRange range{
+  PayloadRange& rest = granted_.front();
+  const PayloadRange range{
       rest.offset, source_->align(rest.offset + std::min(rest.bytes, max_bytes)) - rest.offset};
   rest = {rest.offset + range.bytes, rest.bytes - range.bytes};
   if (rest.bytes == 0) granted_.pop_front();
@@ -22,7 +22,7 @@ std::optional<StreamRange> Inflow::take(std::int64_t max_bytes) {
   return range;
 }
 
-void Inflow::read(StreamRange range) {
+void Inflow::read(PayloadRange range) {
   --reading_;
   read_bytes_ += range.bytes;
   unasked_.push_back(range);
@@ -37,7 +37,7 @@ std::optional<std::int64_t> Inflow::ask() {
   return asked_bytes_ = read_bytes_;
 }
 
-std::vector<StreamRange> Inflow::confirm(std::int64_t bytes) {
+std::vector<PayloadRange> Inflow::confirm(std::int64_t bytes) {
   if (bytes != asked_bytes_) return {};
   return std::exchange(asked_, {});
 }

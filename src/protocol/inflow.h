@@ -1,4 +1,4 @@
-// What decode may read of one direct pull's stream, and what of that prefill has confirmed.
+// What decode may read of one direct pull's payload, and what of that prefill has confirmed.
 //
 // Bytes count only once prefill has said, after they were read, that their offer still stood.
 #pragma once
@@ -14,31 +14,31 @@ namespace kvlane::protocol {
 
 class Inflow {
  public:
-  // `source` is the stream in prefill's cache.
+  // `source` is the payload in prefill's cache.
   explicit Inflow(SharedSelection source) : source_(std::move(source)) {}
 
   [[nodiscard]] const SharedSelection& source() const { return source_; }
 
-  void grant(StreamRange range) { granted_.push_back(range); }
+  void grant(PayloadRange range) { granted_.push_back(range); }
   // Whole elements, to be passed to `read` later.
-  std::optional<StreamRange> take(std::int64_t max_bytes);
-  void read(StreamRange range);
+  std::optional<PayloadRange> take(std::int64_t max_bytes);
+  void read(PayloadRange range);
 
   // If it is time to ask for a confirmation: the bytes read so far, by which it is known.
   std::optional<std::int64_t> ask();
   // The ranges that count from now on. None, unless that is the answer to the last question.
-  std::vector<StreamRange> confirm(std::int64_t bytes);
+  std::vector<PayloadRange> confirm(std::int64_t bytes);
 
   bool has_turn = false;
 
  private:
   SharedSelection source_;
-  std::deque<StreamRange> granted_;
+  std::deque<PayloadRange> granted_;
   std::int64_t reading_ = 0;
   std::int64_t read_bytes_ = 0;
-  std::vector<StreamRange> unasked_;
+  std::vector<PayloadRange> unasked_;
   std::int64_t asked_bytes_ = 0;
-  std::vector<StreamRange> asked_;
+  std::vector<PayloadRange> asked_;
 };
 
 }  // namespace kvlane::protocol

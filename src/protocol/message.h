@@ -138,11 +138,11 @@ struct Offered {
   decltype(ScaleSet::values) scales{};  // Left out if they are the last ones that were sent.
 };
 
-// These ranges of a direct pull's stream are ready to be read.
+// These ranges of a direct pull's payload are ready to be read.
 struct Readable {
   ClaimId claim = 0;
   Tables blocks{};  // The offer's. Only in the first.
-  std::vector<StreamRange> ranges{};
+  std::vector<PayloadRange> ranges{};
 };
 
 struct Confirmed {

@@ -8,27 +8,28 @@ namespace kvlane::protocol {
 Outflow::Outflow(SharedSelection selection, std::int64_t first_layer)
     : selection_(std::move(selection)),
       first_layer_(first_layer),
-      taken_(selection_->plan().parts.size()) {
-  for (std::size_t part = 0; part < taken_.size(); ++part) taken_[part] = selection_->start(part);
+      taken_(selection_->plan().portions.size()) {
+  for (std::size_t portion = 0; portion < taken_.size(); ++portion)
+    taken_[portion] = selection_->start(portion);
 }
 
-std::optional<StreamRange> Outflow::take(std::span<const std::int64_t> ready,
-                                         std::int64_t max_bytes) {
-  const Selection& stream = *selection_;
-  while (first_open_ < taken_.size() && taken_[first_open_] == stream.start(first_open_ + 1))
+std::optional<PayloadRange> Outflow::take(std::span<const std::int64_t> ready,
+                                          std::int64_t max_bytes) {
+  const Selection& payload = *selection_;
+  while (first_open_ < taken_.size() && taken_[first_open_] == payload.start(first_open_ + 1))
     ++first_open_;
-  std::optional<StreamRange> range;
-  for (std::size_t part = first_open_; part < taken_.size(); ++part) {
-    // A range runs on into the next part only if nothing lies between.
-    if (range && range->offset + range->bytes != taken_[part]) break;
-    const std::int64_t offset = range ? range->offset : taken_[part];
+  std::optional<PayloadRange> range;
+  for (std::size_t portion = first_open_; portion < taken_.size(); ++portion) {
+    // A range runs on into the next portion only if nothing lies between.
+    if (range && range->offset + range->bytes != taken_[portion]) break;
+    const std::int64_t offset = range ? range->offset : taken_[portion];
     const std::int64_t tokens =
-        ready.empty() ? kAllReady : ready[stream.plan().parts[part].layer - first_layer_];
+        ready.empty() ? kAllReady : ready[payload.plan().portions[portion].layer - first_layer_];
     const std::int64_t end =
-        stream.align(std::min(stream.end_before(part, tokens), offset + max_bytes));
-    if (end <= taken_[part]) continue;
-    range = StreamRange{offset, end - offset};
-    taken_[part] = end;
+        payload.align(std::min(payload.end_before(portion, tokens), offset + max_bytes));
+    if (end <= taken_[portion]) continue;
+    range = PayloadRange{offset, end - offset};
+    taken_[portion] = end;
   }
   return range;
 }

@@ -1,4 +1,4 @@
-// What prefill has sent of one pull's stream, and which range is next.
+// What prefill has sent of one pull's payload, and which range is next.
 #pragma once
 
 #include <cstddef>
@@ -21,15 +21,15 @@ class Outflow {
 
   // The first bytes that are ready and not yet taken. `ready` has each layer's ready tokens, and is
   // empty if all are.
-  std::optional<StreamRange> take(std::span<const std::int64_t> ready, std::int64_t max_bytes);
+  std::optional<PayloadRange> take(std::span<const std::int64_t> ready, std::int64_t max_bytes);
 
   [[nodiscard]] const SharedSelection& selection() const { return selection_; }
 
  private:
   SharedSelection selection_;
   std::int64_t first_layer_;
-  std::vector<std::int64_t> taken_;  // For each part, up to where in the stream.
-  std::size_t first_open_ = 0;       // The parts before it are all taken.
+  std::vector<std::int64_t> taken_;  // For each portion, up to where in the payload.
+  std::size_t first_open_ = 0;       // The portions before it are all taken.
 };
 
 }  // namespace kvlane::protocol

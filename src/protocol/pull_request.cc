@@ -16,7 +16,7 @@ Result<bool> find_needed_legs(std::vector<Leg>& legs, const Config& config, Peer
     const Peer& peer = *peers.find(leg.peer);
     if (!peer.plan) return peer.blame(peer.plan.error());
     awaits_hello |= *peer.plan == nullptr;
-    leg.needed = *peer.plan != nullptr && !(*peer.plan)->parts.empty();
+    leg.needed = *peer.plan != nullptr && !(*peer.plan)->portions.empty();
     if (leg.needed) plans.push_back(peer.plan->get());
   }
   const auto covered = check_coverage(config.cache->description, plans);
@@ -59,7 +59,7 @@ Result<SharedSelection> select(const PullSpec& spec, const Leg& leg, const Terms
 
 }  // namespace
 
-Result<bool> Leg::begin(StreamRange range) {
+Result<bool> Leg::begin(PayloadRange range) {
   const auto [offset, length] = range;
   const bool inside = selection && offset >= 0 && length > 0 &&
                       length <= selection->bytes() - offset && selection->align(offset) == offset &&
@@ -69,7 +69,7 @@ Result<bool> Leg::begin(StreamRange range) {
   return misfit(range);
 }
 
-Error Leg::misfit(StreamRange range) {
+Error Leg::misfit(PayloadRange range) {
   return fail(ErrorKind::corrupt, "a chunk of {} bytes at offset {} doesn't fit the pull",
               range.bytes, range.offset);
 }
@@ -92,11 +92,11 @@ Result<bool> PullRequest::prepare(const Config& config, Peers& peers) {
     auto selected = select(spec, leg, terms, config, peers);
     if (!selected) return peers.find(leg.peer)->blame(selected.error());
     leg.selection = std::move(*selected);
-    const Selection& stream = *leg.selection;
-    leg.missing_bytes = stream.bytes();
-    for (std::size_t part = 0; part < stream.plan().parts.size(); ++part) {
-      missing_by_layer[stream.plan().parts[part].layer - cache.first_layer] +=
-          stream.start(part + 1) - stream.start(part);
+    const Selection& payload = *leg.selection;
+    leg.missing_bytes = payload.bytes();
+    for (std::size_t portion = 0; portion < payload.plan().portions.size(); ++portion) {
+      missing_by_layer[payload.plan().portions[portion].layer - cache.first_layer] +=
+          payload.start(portion + 1) - payload.start(portion);
     }
   }
   return true;
@@ -107,11 +107,12 @@ std::vector<std::int64_t> PullRequest::count(Leg& leg, std::int64_t offset, std:
   bytes += length;
   leg.missing_bytes -= length;
   std::vector<std::int64_t> completed;
-  const Selection& stream = *leg.selection;
-  for (std::size_t part = stream.part_at(offset); stream.start(part) < offset + length; ++part) {
-    const std::int64_t layer = stream.plan().parts[part].layer - first_layer;
-    missing_by_layer[layer] -=
-        std::min(offset + length, stream.start(part + 1)) - std::max(offset, stream.start(part));
+  const Selection& payload = *leg.selection;
+  for (std::size_t portion = payload.portion_at(offset); payload.start(portion) < offset + length;
+       ++portion) {
+    const std::int64_t layer = payload.plan().portions[portion].layer - first_layer;
+    missing_by_layer[layer] -= std::min(offset + length, payload.start(portion + 1)) -
+                               std::max(offset, payload.start(portion));
     if (missing_by_layer[layer] == 0) completed.push_back(layer);
   }
   return completed;

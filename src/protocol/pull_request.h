@@ -32,9 +32,9 @@ struct PullSpec {
 };
 
 struct Leg {
-  // Takes a range of the stream that prefill has sent or granted. False if it is a repetition.
-  Result<bool> begin(StreamRange range);
-  static Error misfit(StreamRange range);
+  // Takes a range of the payload that prefill has sent or granted. False if it is a repetition.
+  Result<bool> begin(PayloadRange range);
+  static Error misfit(PayloadRange range);
 
   ClaimId claim = 0;
   PeerId peer = 0;
@@ -54,7 +54,7 @@ struct PullRequest {
   // Gives each needed leg its selection, and returns true, once it is known that together they
   // supply every byte exactly once and that no rank will refuse. Until then nothing is asked for.
   Result<bool> prepare(const Config& config, Peers& peers);
-  // Counts a verified range of the leg's stream. Returns the layers that it completes.
+  // Counts a verified range of the leg's payload. Returns the layers that it completes.
   std::vector<std::int64_t> count(Leg& leg, std::int64_t offset, std::int64_t length,
                                   std::int64_t first_layer);
 

@@ -188,7 +188,7 @@ void Pulls::start(Request& request) {
 std::optional<Chunk> Pulls::begin_insert(const Peer& peer, const ChunkRange& range) {
   const auto [request, leg] = find_leg(peer.id, range.claim);
   if (request == nullptr || range.claimant != config_.incarnation) return std::nullopt;
-  const StreamRange sent{range.offset, range.bytes};
+  const PayloadRange sent{range.offset, range.bytes};
   const Result<bool> fresh = request->started ? leg->begin(sent) : Leg::misfit(sent);
   if (!fresh) finish(*request, peer.blame(fresh.error()));
   if (!fresh || !*fresh) return std::nullopt;
@@ -209,10 +209,10 @@ void Pulls::end_insert(const Chunk& chunk, bool intact, const std::string& route
   }
   if (request.route.empty()) request.route = route;
   count(request, request.legs[index],
-        std::array{StreamRange{chunk.range.offset, chunk.range.bytes}});
+        std::array{PayloadRange{chunk.range.offset, chunk.range.bytes}});
 }
 
-void Pulls::count(Request& request, Leg& leg, std::span<const StreamRange> verified) {
+void Pulls::count(Request& request, Leg& leg, std::span<const PayloadRange> verified) {
   for (const auto& [offset, bytes] : verified) {
     auto layers = request.count(leg, offset, bytes, config_.cache->description.first_layer);
     if (!layers.empty()) actions_.emplace_back(Arrived{request.serial, std::move(layers)});

@@ -78,7 +78,7 @@ class Pulls {
   // These may end the request, and so destroy it.
   void review(Request& request);
   void start(Request& request);
-  void count(Request& request, Leg& leg, std::span<const StreamRange> verified);
+  void count(Request& request, Leg& leg, std::span<const PayloadRange> verified);
   void finish(Request& request, const Result<>& outcome);
   void end_if_idle(Request& request);
 

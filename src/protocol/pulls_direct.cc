@@ -49,7 +49,7 @@ void Pulls::on_readable(Peer& peer, Readable message) {
   if (request == nullptr || !leg->direct) return;
   const auto grant = [&]() -> Result<> {
     if (!leg->inflow) KVLANE_TRY(open_inflow(*request, *leg, peer, std::move(message.blocks)));
-    for (const StreamRange& range : message.ranges) {
+    for (const PayloadRange& range : message.ranges) {
       KVLANE_ASSIGN(const bool fresh, leg->begin(range));
       if (fresh) leg->inflow->grant(range);
     }
@@ -112,7 +112,7 @@ void Pulls::ask_to_confirm(Leg& leg) {
 void Pulls::on_confirmed(const Peer& peer, const Confirmed& message) {
   const auto [request, leg] = find_leg(peer.id, message.claim);
   if (request == nullptr || !leg->inflow) return;
-  const std::vector<StreamRange> ranges = leg->inflow->confirm(message.bytes);
+  const std::vector<PayloadRange> ranges = leg->inflow->confirm(message.bytes);
   ask_to_confirm(*leg);
   count(*request, *leg, ranges);
 }

@@ -4,8 +4,8 @@ kvlane_part(weights
           plan/blueprint.cc plan/config.cc plan/defaults.cc plan/dialects.cc plan/families.cc
           plan/formats.cc plan/layout.cc plan/model.cc plan/modules.cc plan/name_list.cc
           plan/names.cc plan/outlines.cc plan/request.cc plan/scales.cc plan/tied_head.cc
-          load/arrivals.cc load/gpu_streamer.cc load/host_streamer.cc load/intake.cc
-          load/kv_scales.cc load/loader.cc load/streamer.cc
-          store/shard_file.cc store/storage.cc store/stored_part.cc
+          load/arrivals.cc load/gpu_band_writer.cc load/host_band_writer.cc load/intake.cc
+          load/kv_scales.cc load/loader.cc load/band_writer.cc
+          store/shard_file.cc store/storage.cc store/stored_member.cc
   USES core device io kernels memory
   LIBRARIES nlohmann_json::nlohmann_json PkgConfig::libpcre2-8)

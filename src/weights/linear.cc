@@ -9,7 +9,7 @@
 #include "core/text.h"
 #include "core/thread_pool.h"
 #include "weights/store/shard_state.h"
-#include "weights/store/stored_part.h"
+#include "weights/store/stored_member.h"
 
 namespace kvlane {
 namespace weights {
@@ -77,14 +77,14 @@ void multiply(const ShardState& shard, const ShardModule& module, std::int64_t e
               const Inputs& inputs, const View& out, int threads) {
   const std::int64_t band_rows = divide_up(1 << 15, module.held_columns.count);
   struct Band {
-    StoredPart part;
+    StoredMember member;
     Range rows;
     std::int64_t first_output;
   };
   std::vector<Band> bands;
-  for (std::int64_t part = 0, output = 0; part < std::ssize(module.parts); ++part) {
-    const StoredPart stored(shard.storage, module, expert, part);
-    const std::int64_t rows = module.parts[part].local_rows;
+  for (std::int64_t member = 0, output = 0; member < std::ssize(module.members); ++member) {
+    const StoredMember stored(shard.storage, module, expert, member);
+    const std::int64_t rows = module.members[member].local_rows;
     for (std::int64_t row = 0; row < rows; row += band_rows)
       bands.push_back({stored, {row, std::min(band_rows, rows - row)}, output + row});
     output += rows;
@@ -99,10 +99,10 @@ void multiply(const ShardState& shard, const ShardModule& module, std::int64_t e
     std::vector<float> sums(tokens * band_rows);
     for (std::int64_t b = std::ssize(bands) * share / shares;
          b < std::ssize(bands) * (share + 1) / shares; ++b) {
-      const auto& [part, rows, first_output] = bands[b];
-      part.multiply(rows, inputs.values.data(), tokens, sums.data());
+      const auto& [member, rows, first_output] = bands[b];
+      member.multiply(rows, inputs.values.data(), tokens, sums.data());
       for (std::int64_t i = 0; i < rows.count; ++i) {
-        const float bias = add_bias ? part.get_bias(rows.first + i) : 0;
+        const float bias = add_bias ? member.get_bias(rows.first + i) : 0;
         for (std::int64_t token = 0; token < tokens; ++token) {
           const float result = sums[token * rows.count + i] * inputs.scales[token] + bias;
           std::memcpy(out.data + token * out.axes[0].stride_bytes +

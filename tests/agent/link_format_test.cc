@@ -18,19 +18,20 @@ std::string words(std::initializer_list<std::uint64_t> values) {
 }
 
 TEST(LinkFormat, AnAddressHasTheDocumentedFieldsAndMayGainMore) {
-  const transport::LinkAddress address{.endpoint = "end",
-                                       .ring = {11, 12},
-                                       .ring_slots = 4,
-                                       .process = {13, 14, 15},
-                                       .pool = {{16, 17, {18, 19}, "k"}},
-                                       .no_keys = "no"};
+  const transport::LinkDescription address{.endpoint = "end",
+                                           .ring = {11, 12},
+                                           .ring_slots = 4,
+                                           .process = {13, 14, 15},
+                                           .pool = {{16, 17, {18, 19}, "k"}},
+                                           .no_keys = "no"};
   const std::string bytes = words({3}) + "end" + words({11, 12, 4, 13, 14, 15, 2}) + "no" +
                             words({1, 16, 17, 18, 19, 1}) + "k";
   EXPECT_EQ(address.encode(), bytes);
-  EXPECT_EQ(transport::LinkAddress::decode(bytes + words({20})).value().encode(), bytes);
-  EXPECT_EQ(
-      transport::LinkAddress::decode(transport::LinkAddress{.ring_slots = 9}.encode()).error().kind,
-      ErrorKind::corrupt);
+  EXPECT_EQ(transport::LinkDescription::decode(bytes + words({20})).value().encode(), bytes);
+  EXPECT_EQ(transport::LinkDescription::decode(transport::LinkDescription{.ring_slots = 9}.encode())
+                .error()
+                .kind,
+            ErrorKind::corrupt);
 }
 
 TEST(LinkFormat, AChunksHeaderHasTheDocumentedFields) {

@@ -8,7 +8,7 @@
 #include <numeric>
 #include <thread>
 
-#include "agent/engine.h"
+#include "agent/agent_core.h"
 #include "protocol/requests.h"
 #include "tests/faults/faulty_transport.h"
 #include "tests/support/results.h"
@@ -161,7 +161,7 @@ TEST(Scenarios, FragmentsTakeAsFewTransportOperationsAsOneRun) {
     TestCache target(shape);
     Fault counter;
     const auto decode =
-        must(Engine::create(target.local(), {}, [&](const transport::Options& options) {
+        must(AgentCore::create(target.local(), {}, [&](const transport::Options& options) {
           return std::make_unique<FaultyTransport>(must(transport::create("auto", options)),
                                                    counter);
         }));

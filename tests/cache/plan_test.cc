@@ -123,7 +123,7 @@ void check_hand_off(std::uint64_t seed) {
       const auto plan =
           std::make_shared<const Plan>(must(Plan::make(src.cache->description, *dst.cache)));
       plans.push_back(owners.emplace_back(plan).get());
-      if (!plan->parts.empty()) bytes += execute(plan, src, dst, tokens, random);
+      if (!plan->portions.empty()) bytes += execute(plan, src, dst, tokens, random);
     }
     must(check_coverage(dst.cache->description, plans));
     TestCache expected(rank.shape());
@@ -147,7 +147,7 @@ Result<Plan> plan_for(const CacheShape& from, const CacheShape& to) {
   return Plan::make(TestCache(from).local()->description, *TestCache(to).local());
 }
 
-// The bytes in a run of the first part, on prefill and on decode.
+// The bytes in a run of the first portion, on prefill and on decode.
 std::pair<std::int64_t, std::int64_t> run_bytes(const std::string& from, const std::string& to) {
   const auto plan = std::make_shared<const Plan>(must(plan_for({.order = from}, {.order = to})));
   const auto on = [&](const std::string& order) {
@@ -178,8 +178,8 @@ TEST(Plans, ReplicasShareTheLayers) {
     CacheShape replica = mla;
     replica.tp_rank = rank;
     replica.tp_size = 4;
-    EXPECT_EQ(must(plan_for(replica, mla)).parts.size(), 2U);
-    EXPECT_EQ(must(plan_for(replica, replica)).parts.size(), 8U);
+    EXPECT_EQ(must(plan_for(replica, mla)).portions.size(), 2U);
+    EXPECT_EQ(must(plan_for(replica, replica)).portions.size(), 8U);
   }
 }
 
@@ -215,20 +215,20 @@ TEST(Plans, CoverageNamesAMissingOrDoubledHead) {
 TEST(Plans, APlanThatLeavesTheCacheIsRefused) {
   const CacheDescription prefill = TestCache({}).local()->description;
   const std::vector<std::function<void(Plan&)>> changes{
-      [](Plan& p) { p.parts[0].tile_units = 0; },
-      [](Plan& p) { p.parts[0].tile_units = 3; },
-      [](Plan& p) { p.parts[0].unit_tokens = 2; },
-      [](Plan& p) { p.parts[0].window = 0; },
-      [](Plan& p) { p.parts[0].dtype = DType::float32; },
-      [](Plan& p) { p.parts[0] = {.heads = 1, .dtype = DType::uint8, .unit_bytes = 8}; },
-      [](Plan& p) { p.parts.clear(); },
-      [](Plan& p) { p.parts[0].layer = 2; },
-      [](Plan& p) { p.parts[0].first_plane = 2; },
-      [](Plan& p) { p.parts[1].planes = 2; },
-      [](Plan& p) { p.parts[0].first_head = 1; },
-      [](Plan& p) { p.parts[0].heads = INT64_MAX; },
-      [](Plan& p) { p.parts[0].unit_bytes *= 2; },
-      [](Plan& p) { p.parts[0].order[0] = p.parts[0].order[1]; }};
+      [](Plan& p) { p.portions[0].tile_units = 0; },
+      [](Plan& p) { p.portions[0].tile_units = 3; },
+      [](Plan& p) { p.portions[0].unit_tokens = 2; },
+      [](Plan& p) { p.portions[0].window = 0; },
+      [](Plan& p) { p.portions[0].dtype = DType::float32; },
+      [](Plan& p) { p.portions[0] = {.heads = 1, .dtype = DType::uint8, .unit_bytes = 8}; },
+      [](Plan& p) { p.portions.clear(); },
+      [](Plan& p) { p.portions[0].layer = 2; },
+      [](Plan& p) { p.portions[0].first_plane = 2; },
+      [](Plan& p) { p.portions[1].planes = 2; },
+      [](Plan& p) { p.portions[0].first_head = 1; },
+      [](Plan& p) { p.portions[0].heads = INT64_MAX; },
+      [](Plan& p) { p.portions[0].unit_bytes *= 2; },
+      [](Plan& p) { p.portions[0].order[0] = p.portions[0].order[1]; }};
   for (std::size_t i = 0; i < changes.size(); ++i) {
     Plan plan = must(plan_for({}, {}));
     ASSERT_TRUE(plan.check(prefill));

@@ -5,7 +5,7 @@
 #include <chrono>
 #include <thread>
 
-#include "agent/engine.h"
+#include "agent/agent_core.h"
 #include "protocol/requests.h"
 #include "tests/device/rig.h"
 #include "tests/faults/faulty_transport.h"
@@ -45,10 +45,10 @@ class DeviceAgents : public testing::TestWithParam<bool> {
   }
 
   // An agent on a transport of the test's own.
-  static std::shared_ptr<Engine> start(PlacedCache& cache, Fault& fault) {
+  static std::shared_ptr<AgentCore> start(PlacedCache& cache, Fault& fault) {
     const auto local = std::make_shared<const LocalCache>(
         must(LocalCache::create(cache.layers(), cache.host.options())));
-    return must(Engine::create(
+    return must(AgentCore::create(
         local, {.shared_memory = GetParam()}, [&](const transport::Options& options) {
           return Result<std::unique_ptr<transport::Transport>>(
               std::make_unique<FaultyTransport>(must(transport::create("auto", options)), fault));
@@ -224,7 +224,7 @@ TEST_P(DeviceAgents, ALinkThatReadsDeviceMemoryIsGivenThat) {
   Fault fault;
   fault.from_device = [&](transport::Sender& link, std::span<const std::byte> chunk,
                           const std::shared_ptr<const void>& keep) {
-    EXPECT_TRUE(must(gpu().holds(Memory::device, Extent::of(chunk.data(), std::ssize(chunk)))));
+    EXPECT_TRUE(must(gpu().holds(MemoryKind::device, Extent::of(chunk.data(), std::ssize(chunk)))));
     const bool sent = by_ucx
                           ? link.try_send_from_device(chunk, keep)
                           : link.try_send([&](const transport::Slot& slot) {

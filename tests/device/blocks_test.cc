@@ -131,14 +131,14 @@ TEST(DeviceErrors, WhatIsNotWhereItIsSaidToBeIsRefused) {
   layers[1][0].array.device = gpu().device();
   EXPECT_TRUE(fails(Cache::create(layers), invalid_argument, "not all of it is in that GPU's"));
   EXPECT_TRUE(dst.download().untouched());
-  EXPECT_TRUE(fails(gpu().allocate(Memory::device, std::size_t{1} << 44), exhausted));
+  EXPECT_TRUE(fails(gpu().allocate(MemoryKind::device, std::size_t{1} << 44), exhausted));
 }
 
 TEST(DeviceErrors, OnTheStandInACopyBetweenTwoGpusIsRefusedByName) {
   NEED_STAND_IN();
   const DeviceBytes here{Bytes(8)};
   Gpu& second = *must(Gpu::open({DeviceKind::cuda, 1}));
-  const auto there = must(second.allocate(Memory::device, 8));
+  const auto there = must(second.allocate(MemoryKind::device, 8));
   EXPECT_TRUE(
       fails(insert_blocks_to_device(
                 TensorView{.data = here.span().data(), .device = gpu().device(), .shape = {8}},

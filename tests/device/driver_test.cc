@@ -1,7 +1,7 @@
 // How kvlane uses the driver: contexts, captures, reserved memory and callers' events.
 #include <future>
 
-#include "agent/engine.h"
+#include "agent/agent_core.h"
 #include "kvlane/blocks.h"
 #include "protocol/requests.h"
 #include "tests/device/rig.h"
@@ -74,21 +74,21 @@ TEST(Driver, ALibraryIsStartedRunAndStoppedWithTheCachesContextAndCannotSpoilACa
     sent.set_value();
     return true;
   };
-  const auto engine = must(Engine::create(
+  const auto core = must(AgentCore::create(
       std::make_shared<const LocalCache>(must(LocalCache::create(cache.layers(), {}))), {},
       [&](const transport::Options& options) {
         seen.push_back(ThreadState::get());
         return Result<std::unique_ptr<transport::Transport>>(
             std::make_unique<FaultyTransport>(must(transport::create("auto", options)), fault));
       }));
-  const Offer offer = must(must(engine->offer(must(protocol::make_offer(engine->cache(), "r",
-                                                                        Blocks{0}, 1, {}, {1, 2}))))
-                               .as<Offer>());
+  const Offer offer = must(
+      must(core->offer(must(protocol::make_offer(core->cache(), "r", Blocks{0}, 1, {}, {1, 2}))))
+          .as<Offer>());
   PlacedCache other({});
   Agent decode = must(Agent::create(must(Cache::create(other.layers()))));
   must(decode.pull(std::array{offer.ticket()}, Blocks{0}, 1));
   sent.get_future().wait();
-  engine->close();
+  core->close();
   EXPECT_EQ(seen, std::vector(3, inside));
   EXPECT_EQ(ThreadState::get(), outside);
 }

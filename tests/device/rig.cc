@@ -42,7 +42,7 @@ struct Holds {
 
   CUfunction kernel = nullptr;
   std::shared_ptr<std::byte> flags =
-      must(gpu().allocate(Memory::pinned, kMost * sizeof(Hold::Flags)));
+      must(gpu().allocate(MemoryKind::pinned, kMost * sizeof(Hold::Flags)));
   std::size_t made = 0;
 };
 
@@ -61,7 +61,7 @@ Gpu& gpu() {
   return *must(Gpu::open({DeviceKind::cuda}));
 }
 
-DeviceBytes::DeviceBytes(std::span<const std::byte> bytes, std::size_t shift, Memory memory)
+DeviceBytes::DeviceBytes(std::span<const std::byte> bytes, std::size_t shift, MemoryKind memory)
     : memory_(must(gpu().allocate(memory, std::max<std::size_t>(1, shift + bytes.size())))),
       span_(memory_.get() + shift, bytes.size()) {
   write(bytes);
@@ -69,7 +69,7 @@ DeviceBytes::DeviceBytes(std::span<const std::byte> bytes, std::size_t shift, Me
 
 namespace {
 
-// With the copy engine, so that no kernel under test takes part.
+// With the driver's own copy, so that no kernel under test takes part.
 void transfer(std::byte* on_gpu, std::span<std::byte> on_host, bool uploads) {
   if (on_host.empty()) return;
   const auto stream = must(gpu().make_stream());
@@ -98,7 +98,7 @@ PlacedCache::PlacedCache(const CacheShape& shape, Place place, bool aligned)
   if (place == Place::pageable) return;
   const auto first = static_cast<std::byte*>(host.layers()[0][0].array.data) - host.memory().data();
   placed_.emplace(host.memory(), aligned ? -first & 15 : 0,
-                  place == Place::pinned ? Memory::pinned : Memory::device);
+                  place == Place::pinned ? MemoryKind::pinned : MemoryKind::device);
 }
 
 std::vector<Layer> PlacedCache::layers() {

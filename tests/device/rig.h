@@ -50,7 +50,7 @@ using Bytes = std::vector<std::byte>;
 class DeviceBytes {
  public:
   explicit DeviceBytes(std::span<const std::byte> bytes, std::size_t shift = 0,
-                       Memory memory = Memory::device);
+                       MemoryKind memory = MemoryKind::device);
 
   [[nodiscard]] std::span<std::byte> span() const { return span_; }
   // Neither waits for any other stream.

@@ -14,7 +14,7 @@
 #include <numeric>
 #include <sstream>
 
-#include "agent/engine.h"
+#include "agent/agent_core.h"
 #include "core/descriptor.h"
 #include "core/error.h"
 #include "kvlane/allocation.h"
@@ -45,7 +45,7 @@ class Server {
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server() {
-    if (engine_) engine_->close();
+    if (core_) core_->close();
   }
 
   Result<std::string> obey(const std::string& verb, std::istream& in) {
@@ -53,7 +53,7 @@ class Server {
     if (verb == "offer" || verb == "pull") return request(verb == "offer", in);
     if (verb == "wait") return wait(in);
     if (verb == "chunks") return std::to_string(fault_.chunks());
-    if (verb == "peers") return std::to_string(engine_->stats().peers);
+    if (verb == "peers") return std::to_string(core_->stats().peers);
     if (verb == "route") return route_;
     if (verb == "idle") return idle();
     if (verb == "descriptors") {
@@ -64,7 +64,7 @@ class Server {
     } else if (verb == "cancel") {
       requests_.at(read<int>(in)).handle->cancel();
     } else if (verb == "close") {
-      engine_->close();
+      core_->close();
     } else if (verb == "isolate") {
       // UCX finds devices in /sys, which must be that of the new namespace.
       if (unshare(CLONE_NEWNET | CLONE_NEWNS) != 0 ||
@@ -115,9 +115,9 @@ class Server {
       KVLANE_ASSIGN(auto real, transport::create(options.transport, settings));
       return std::make_unique<FaultyTransport>(std::move(real), fault_);
     };
-    KVLANE_ASSIGN(engine_, Engine::create(std::make_shared<const LocalCache>(std::move(cache)),
-                                          options, make_transport));
-    return engine_->address();
+    KVLANE_ASSIGN(core_, AgentCore::create(std::make_shared<const LocalCache>(std::move(cache)),
+                                           options, make_transport));
+    return core_->address();
   }
 
   void fill(std::int64_t slot, std::uint64_t prompt) {
@@ -138,7 +138,7 @@ class Server {
     request.prompt = read<std::uint64_t>(in);
     std::vector<std::int64_t> blocks(kBlocks);
     std::iota(blocks.rbegin(), blocks.rend(), slot * kBlocks);
-    const LocalCache& cache = engine_->cache();
+    const LocalCache& cache = core_->cache();
     if (offer) {
 #ifdef __SANITIZE_THREAD__
       if (direct_) {
@@ -147,14 +147,14 @@ class Server {
       }
 #endif
       fill(slot, request.prompt);
-      request.handle = engine_->offer(
+      request.handle = core_->offer(
           protocol::make_offer(cache, "r", blocks, kTokens, {}, {1, request.prompt}).value());
       return request.handle.value().as<Offer>().value().ticket();
     }
     const PullOptions options{.timeout_seconds = read<double>(in)};
     auto spec = protocol::make_pull(cache, std::array{read<std::string>(in)}, blocks, kTokens,
-                                    options, engine_->trust().secret());
-    request.handle = spec ? engine_->pull(std::move(*spec)) : spec.error();
+                                    options, core_->trust().secret());
+    request.handle = spec ? core_->pull(std::move(*spec)) : spec.error();
     return "";  // A fault may stop the process before it could answer.
   }
 
@@ -173,7 +173,7 @@ class Server {
   Result<std::string> idle() {
     if (!std::ranges::all_of(words_, [](std::uint64_t word) { return word == 0; }))
       return "a free block was written";
-    const AgentStats stats = engine_->stats();
+    const AgentStats stats = core_->stats();
     return stats.requests == 0 && stats.pinned_blocks == 0 ? "ok" : "blocks are pinned";
   }
 
@@ -196,7 +196,7 @@ class Server {
   std::array<Request, kSlots> requests_;
   std::vector<Descriptor> hoard_;
   Fault fault_;
-  std::shared_ptr<Engine> engine_;
+  std::shared_ptr<AgentCore> core_;
 };
 
 }  // namespace

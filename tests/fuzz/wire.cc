@@ -51,10 +51,10 @@ bool run_chunk(std::string_view input) {
     KVLANE_ASSERT(header->range.bytes + sizeof(ChunkHeader) == input.size());
     return true;
   }
-  using transport::LinkAddress;
-  const auto address = LinkAddress::decode(input);
+  using transport::LinkDescription;
+  const auto address = LinkDescription::decode(input);
   KVLANE_ASSERT(!address ||
-                LinkAddress::decode(address->encode()).value().encode() == address->encode());
+                LinkDescription::decode(address->encode()).value().encode() == address->encode());
   return address.has_value();
 }
 
@@ -68,7 +68,7 @@ std::vector<std::string> chunk_seeds() {
   pack(cache, {1, {1, 2, 0, 16}, std::make_shared<const Selection>(plan, tables, TokenRange{0, 1})},
        std::as_writable_bytes(std::span(chunk)), Stores::cached);
   return {chunk,
-          transport::LinkAddress{
+          transport::LinkDescription{
               .endpoint = "e", .ring = {1, 2}, .ring_slots = 4, .pool = {{64, 64, {3, 4}, "key"}}}
               .encode()};
 }

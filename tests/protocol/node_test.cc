@@ -350,7 +350,7 @@ TEST_F(Protocol, APeerThatBreaksTheProtocolLosesOnlyItsConnection) {
       {hello, protocol::Refuse{}},
       {hello, protocol::UsePlan{}},
       {hello, plan, plan},
-      {hello, protocol::UsePlan{{{plan.plan.parts[0], plan.plan.parts[0]}}}},
+      {hello, protocol::UsePlan{{{plan.plan.portions[0], plan.plan.portions[0]}}}},
       {hello, protocol::LinkAddress{}}};
   const auto pulled = pull(decode_, {offer(prefill_).second});
   for (const auto& script : scripts) {

@@ -37,7 +37,7 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"({"blocks":[[2,3]],"claim":1,"ranges":[{"bytes":5,"offset":4}],"type":"readable"})"},
       {Confirm{1, 2}, R"({"bytes":2,"claim":1,"type":"confirm"})"},
       {Confirmed{1, 2}, R"({"bytes":2,"claim":1,"type":"confirmed"})"},
-      {UsePlan{{{Part{.layer = 1, .heads = 2, .unit_bytes = 8, .tile_units = 4, .window = 9}}}},
+      {UsePlan{{{Portion{.layer = 1, .heads = 2, .unit_bytes = 8, .tile_units = 4, .window = 9}}}},
        R"({"parts":[{"dtype":"uint8","first_head":0,"first_plane":0,"heads":2,"layer":1,"order":)"
        R"(["plane","token","head","dim"],"planes":1,"tile_units":4,"unit_bytes":8,)"
        R"("unit_tokens":1,"window":9}],"type":"use_plan"})"},

@@ -91,7 +91,7 @@ class Host {
   void set_timer();
 
   Schedule& schedule_;
-  Memory memory_;
+  SimulatedMemory memory_;
   std::string address_;
   bool victim_;
   Outlet outlet_;

@@ -29,7 +29,7 @@ const std::byte* last_bytes(const float& value, std::int64_t width) {
 
 }  // namespace
 
-Memory::Memory(const RankShape& shape)
+SimulatedMemory::SimulatedMemory(const RankShape& shape)
     : shape_(shape),
       heads_(std::max<std::int64_t>(1, shape.kv_heads / shape.tp_size)),
       width_(element_bytes(shape.dtype)),
@@ -52,7 +52,7 @@ Memory::Memory(const RankShape& shape)
           .value());
 }
 
-void Memory::change_scales(Schedule& schedule) {
+void SimulatedMemory::change_scales(Schedule& schedule) {
   Scales scales(schedule.percent(20) ? 0 : layers());
   for (auto& layer : scales) {
     for (std::int64_t plane = 0; plane < kPlanes; ++plane)
@@ -61,7 +61,7 @@ void Memory::change_scales(Schedule& schedule) {
   cache_->scales->set(ScaleSet::make(scales, cache_->description).value());
 }
 
-Region Memory::allocate(std::uint64_t prompt, TokenRange tokens) {
+Region SimulatedMemory::allocate(std::uint64_t prompt, TokenRange tokens) {
   const std::int64_t count = divide_up(tokens.end, shape_.block_size);
   require(count <= std::ssize(free_), "the pool ran out");
   Region region{prompt, tokens, {free_.end() - count, free_.end()}, cache_->scales->get()};
@@ -69,7 +69,7 @@ Region Memory::allocate(std::uint64_t prompt, TokenRange tokens) {
   return region;
 }
 
-void Memory::for_each(const Region& region, std::int64_t layer, const auto& visit) const {
+void SimulatedMemory::for_each(const Region& region, std::int64_t layer, const auto& visit) const {
   const std::int64_t first_head = shape_.tp_rank * shape_.kv_heads / shape_.tp_size;
   for (std::int64_t plane = 0; plane < kPlanes; ++plane) {
     for (std::int64_t token = region.tokens.begin; token < region.tokens.end; ++token) {
@@ -86,24 +86,24 @@ void Memory::for_each(const Region& region, std::int64_t layer, const auto& visi
   }
 }
 
-void Memory::store(std::size_t offset, float value) {
+void SimulatedMemory::store(std::size_t offset, float value) {
   std::memcpy(&bytes_[offset], last_bytes(value, width_), width_);
   std::memcpy(&seen_[offset], last_bytes(value, width_), width_);
 }
 
-void Memory::free(const Region& region) {
+void SimulatedMemory::free(const Region& region) {
   for (std::int64_t layer = 0; layer < layers(); ++layer)
     for_each(region, layer, [&](std::size_t offset, float /*value*/) { store(offset, -1); });
   free_.insert(free_.end(), region.blocks.rbegin(), region.blocks.rend());
 }
 
-void Memory::compute(const Region& region, std::int64_t layer, std::int64_t end) {
+void SimulatedMemory::compute(const Region& region, std::int64_t layer, std::int64_t end) {
   Region part = region;
   part.tokens.end = end;
   for_each(part, layer, [&](std::size_t offset, float value) { store(offset, value); });
 }
 
-bool Memory::holds(const Region& region, std::int64_t layer) const {
+bool SimulatedMemory::holds(const Region& region, std::int64_t layer) const {
   bool right = true;
   for_each(region, layer, [&](std::size_t offset, float value) {
     right = right && std::memcmp(&bytes_[offset], last_bytes(value, width_), width_) == 0;
@@ -111,7 +111,7 @@ bool Memory::holds(const Region& region, std::int64_t layer) const {
   return right;
 }
 
-bool Memory::changed_only(const Region& region) {
+bool SimulatedMemory::changed_only(const Region& region) {
   for (std::int64_t layer = 0; layer < layers(); ++layer) {
     for_each(region, layer, [&](std::size_t offset, float /*value*/) {
       std::memcpy(&seen_[offset], &bytes_[offset], width_);

@@ -35,9 +35,9 @@ struct Region {
 };
 
 // Values and scales are such that every conversion is exact.
-class Memory {
+class SimulatedMemory {
  public:
-  explicit Memory(const RankShape& shape);
+  explicit SimulatedMemory(const RankShape& shape);
 
   [[nodiscard]] const std::shared_ptr<const LocalCache>& cache() const { return cache_; }
   [[nodiscard]] std::int64_t layers() const { return kLayers / shape_.stages; }

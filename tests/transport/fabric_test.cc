@@ -1,5 +1,5 @@
 // What only a provider for RDMA cards would show.
-#include "agent/engine.h"
+#include "agent/agent_core.h"
 #include "protocol/requests.h"
 #include "tests/transport/conformance.h"
 #include "tests/transport/strict_provider.h"
@@ -11,16 +11,16 @@ namespace {
 struct Side {
   Side(std::int64_t block_bytes, const AgentOptions& options) : bytes(2 * block_bytes) {
     const TensorView array{bytes.data(), DType::uint8, {}, {2, 1, 1, block_bytes}};
-    engine = must(Engine::create(
+    core = must(AgentCore::create(
         std::make_shared<const LocalCache>(must(LocalCache::create({{{array}}}, {}))), options,
         make_strict_transport));
   }
   Side(const Side&) = delete;
   Side& operator=(const Side&) = delete;
-  ~Side() { engine->close(); }
+  ~Side() { core->close(); }
 
   std::vector<std::byte> bytes;
-  std::shared_ptr<Engine> engine;
+  std::shared_ptr<AgentCore> core;
 };
 
 // Returns the route.
@@ -28,12 +28,12 @@ Result<std::string> hand_off(Side& prefill, Side& decode) {
   const std::vector<std::int64_t> blocks{1, 0};
   write_chunk(1, prefill.bytes);
   std::ranges::fill(decode.bytes, std::byte{});
-  const Offer offer = must(must(prefill.engine->offer(must(protocol::make_offer(
-                                    prefill.engine->cache(), "r", blocks, 2, {}, {1, 2}))))
+  const Offer offer = must(must(prefill.core->offer(must(protocol::make_offer(
+                                    prefill.core->cache(), "r", blocks, 2, {}, {1, 2}))))
                                .as<Offer>());
   const Pull pull =
-      must(must(decode.engine->pull(must(protocol::make_pull(
-                    decode.engine->cache(), std::array{offer.ticket()}, blocks, 2, {}))))
+      must(must(decode.core->pull(must(protocol::make_pull(
+                    decode.core->cache(), std::array{offer.ticket()}, blocks, 2, {}))))
                .as<Pull>());
   const Result<> pulled = pull.wait();
   EXPECT_EQ(offer.wait().has_value(), pulled.has_value());

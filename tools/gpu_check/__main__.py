@@ -1,6 +1,6 @@
 """Runs kvlane's tests and benchmarks on this machine's first GPU.
 
-It exits with 0 only if every part has run and passed. Otherwise it exits with 1 if one failed, with
+It exits with 0 only if every step has run and passed. Otherwise it exits with 1 if one failed, with
 2 if there is no GPU, and with 3 if one was left out.
 """
 
@@ -11,7 +11,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from .parts import Result, run_part, run_parts
+from .steps import Result, run_step, run_steps
 from .report import Report
 from .stages import Bundle, Stage
 
@@ -21,20 +21,20 @@ MOST_AT_ONCE = 6
 
 def run_stage(stage: Stage, deadline: float, report: Report) -> None:
     print(f"{stage.name}, for up to {deadline - time.monotonic():.0f} s", flush=True)
-    listed = run_part(stage.listing, deadline)
+    listed = run_step(stage.listing, deadline)
     if listed.outcome != "passed":
         return report.add(stage.name, listed)
-    if not (parts := list(stage.expand(listed.output.splitlines()))):
+    if not (steps := list(stage.expand(listed.output.splitlines()))):
         return report.add(stage.name, Result(stage.name, "failed", "it lists nothing"))
     at_once = max(1, min(MOST_AT_ONCE, len(os.sched_getaffinity(0)) // 2))
     ended = partial(report.add, stage.name)
-    return run_parts(parts, deadline, 1 if stage.measures else at_once, ended)
+    return run_steps(steps, deadline, 1 if stage.measures else at_once, ended)
 
 
 def check(bundle: Bundle, options: argparse.Namespace) -> int:
     deadline = time.monotonic() + options.seconds
     report = Report(options.out)
-    driver = run_part(bundle.probe_gpu(), deadline)
+    driver = run_step(bundle.probe_gpu(), deadline)
     report.gpu = driver.output.strip()
     print(report.gpu, flush=True)
     if report.gpu.startswith("no GPU"):
@@ -42,8 +42,8 @@ def check(bundle: Bundle, options: argparse.Namespace) -> int:
     report.add(SET_UP, driver)
     if "stand-in" in report.gpu or options.trial:
         report.add(SET_UP, Result("a GPU's figures", "left out", "a stand-in or a trial has none"))
-    report.add(SET_UP, run_part(bundle.probe_module(), deadline))
-    torch = run_part(bundle.probe_torch(), deadline)
+    report.add(SET_UP, run_step(bundle.probe_module(), deadline))
+    torch = run_step(bundle.probe_torch(), deadline)
     if torch.outcome == "failed":
         torch.outcome, torch.reason = "left out", "".join(torch.errors.splitlines()[-1:])
     report.add(SET_UP, torch)

@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from .parts import Result
+from .steps import Result
 
 # The exit status of each verdict.
 VERDICTS = {"passed": 0, "failed": 1, "no GPU": 2, "incomplete": 3}
-_MOST_OUTPUT = 20_000  # Characters of each of a part's outputs, from its end.
+_MOST_OUTPUT = 20_000  # Characters of each of a step's outputs, from its end.
 _FAILURES_SHOWN = 5
 _LINES_SHOWN = 12
 
@@ -35,7 +35,7 @@ class Report:
     def _write(self, verdict: str) -> None:
         stages = {name: list(map(asdict, results)) for name, results in self._stages.items()}
         machine = {"gpu": self.gpu, "python": platform.python_version()}
-        draft = self._file.with_name(self._file.name + ".part")
+        draft = self._file.with_name(self._file.name + ".partial")
         draft.write_text(json.dumps({"verdict": verdict, **machine, "stages": stages}, indent=1))
         draft.replace(self._file)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .parts import Part
+from .steps import Step
 
 # A stream's work goes into one of so many hardware queues. The first is CUDA's default.
 QUEUES = ("8", "1", "32")
@@ -16,13 +16,13 @@ EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 
 @dataclass(frozen=True)
 class Stage:
-    """`listing` is a command, and `expand` turns its lines into the stage's parts."""
+    """`listing` is a command, and `expand` turns its lines into the stage's steps."""
 
     name: str
     share: float
-    listing: Part
-    expand: Callable[[list[str]], Iterator[Part]]
-    measures: bool = False  # Then nothing runs beside a part.
+    listing: Step
+    expand: Callable[[list[str]], Iterator[Step]]
+    measures: bool = False  # Then nothing runs beside a step.
     needs_torch: bool = False
 
 
@@ -50,21 +50,21 @@ class Bundle:
     def _script(self, name: str, *arguments: str) -> list[str]:
         return [sys.executable, *self._program(name, *arguments)]
 
-    def probe_gpu(self) -> Part:
-        return Part("the driver", self._program("gpu_bench", "--probe"), self._programs, 30)
+    def probe_gpu(self) -> Step:
+        return Step("the driver", self._program("gpu_bench", "--probe"), self._programs, 30)
 
-    def probe_module(self) -> Part:
+    def probe_module(self) -> Step:
         command = [sys.executable, "-c", "import kvlane"]
-        return Part("kvlane's Python module loads", command, self._scripts, 20)
+        return Step("kvlane's Python module loads", command, self._scripts, 20)
 
-    def probe_torch(self) -> Part:
+    def probe_torch(self) -> Step:
         program = (
             "import json, torch; torch.zeros(1, device='cuda').item();"
             "print(json.dumps({'pytorch': torch.__version__, 'cuda': torch.version.cuda}))"
         )
-        return Part("PyTorch uses the GPU", [sys.executable, "-c", program], self._scripts, 60)
+        return Step("PyTorch uses the GPU", [sys.executable, "-c", program], self._scripts, 60)
 
-    def _cpp_tests(self, lines: list[str]) -> Iterator[Part]:
+    def _cpp_tests(self, lines: list[str]) -> Iterator[Step]:
         names = []
         for line in lines:
             if not line.startswith(" "):
@@ -73,44 +73,44 @@ class Bundle:
                 names.append(name)
         for name, label, settings in _with_queues(names):
             command = self._program("device_test", f"--gtest_filter={name}")
-            yield Part(label, command, {**self._programs, **settings}, 40)
+            yield Step(label, command, {**self._programs, **settings}, 40)
 
-    def _python_tests(self, names: list[str]) -> Iterator[Part]:
+    def _python_tests(self, names: list[str]) -> Iterator[Step]:
         expandable = [(name, f"{name}, expandable segments", EXPANDABLE) for name in names]
         for name, label, settings in [*_with_queues(names), *expandable]:
             command = self._script("test_torch_cuda.py", name)
-            yield Part(label, command, {**self._scripts, **settings}, 40)
+            yield Step(label, command, {**self._scripts, **settings}, 40)
 
-    def _cpp_benchmarks(self, names: list[str]) -> Iterator[Part]:
+    def _cpp_benchmarks(self, names: list[str]) -> Iterator[Step]:
         for name in names:
             command = self._program("gpu_bench", name, *self._trial)
-            yield Part(name, command, self._programs, 60, measures=True)
+            yield Step(name, command, self._programs, 60, measures=True)
 
     def _python_benchmarks(self, stage: str, share: float, script: str) -> Stage:
-        def expand(names: list[str]) -> Iterator[Part]:
+        def expand(names: list[str]) -> Iterator[Step]:
             for name in names:
-                yield Part(name, self._script(script, name), self._scripts, 60, measures=True)
+                yield Step(name, self._script(script, name), self._scripts, 60, measures=True)
 
-        listing = Part(stage, self._script(script, "--list"), self._scripts, 30)
+        listing = Step(stage, self._script(script, "--list"), self._scripts, 30)
         return Stage(stage, share, listing, expand, measures=True, needs_torch=True)
 
     def stages(self, weights: bool) -> Iterator[Stage]:
         """Those that teach most come first."""
         listing = self._program("device_test", "--gtest_list_tests")
-        yield Stage("C++ tests", 2, Part("C++ tests", listing, self._programs, 30), self._cpp_tests)
+        yield Stage("C++ tests", 2, Step("C++ tests", listing, self._programs, 30), self._cpp_tests)
         listing = self._script("test_torch_cuda.py", "--list")
-        part = Part("Python tests", listing, self._scripts, 30)
-        yield Stage(part.name, 2, part, self._python_tests, needs_torch=True)
+        step = Step("Python tests", listing, self._scripts, 30)
+        yield Stage(step.name, 2, step, self._python_tests, needs_torch=True)
         yield self._python_benchmarks("a busy GPU", 2, "busy_prefill.py")
-        part = Part("C++ benchmarks", self._program("gpu_bench", "--list"), self._programs, 30)
-        yield Stage(part.name, 3, part, self._cpp_benchmarks, measures=True)
+        step = Step("C++ benchmarks", self._program("gpu_bench", "--list"), self._programs, 30)
+        yield Stage(step.name, 3, step, self._cpp_benchmarks, measures=True)
         yield self._python_benchmarks("Python benchmarks", 1, "beside_torch.py")
         if weights:
             command = self._script("weights_load.py", "--rounds", "3", "--json")
             settings = self._scripts | {"KVLANE_BENCH_DEVICE": "cuda"}
-            load = Part("a model's load", command, settings, 600, measures=True)
-            part = Part("weights", self._script("weights_load.py", "--help"), settings, 30)
-            yield Stage(part.name, 4, part, lambda _: iter([load]), measures=True, needs_torch=True)
+            load = Step("a model's load", command, settings, 600, measures=True)
+            step = Step("weights", self._script("weights_load.py", "--help"), settings, 30)
+            yield Stage(step.name, 4, step, lambda _: iter([load]), measures=True, needs_torch=True)
 
 
 def _with_queues(names: Sequence[str]) -> Iterator[tuple[str, str, Mapping[str, str]]]:

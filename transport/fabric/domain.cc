@@ -25,7 +25,7 @@ class FabricBackend final : public Backend {
     return !named_ || domains_[0]->provider().is_hardware();
   }
 
-  Result<std::unique_ptr<Registration>> register_memory(const Memory& memory) override {
+  Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) override {
     auto registered = std::make_unique<Registered>();
     for (const auto& domain : domains_) {
       const Provider& provider = domain->provider();
@@ -112,7 +112,7 @@ Result<std::shared_ptr<Domain>> Domain::open(const Api& api, Provider provider) 
   return self;
 }
 
-Result<Owned<fid_mr>> Domain::register_memory(const Memory& memory, fid_ep* endpoint) const {
+Result<Owned<fid_mr>> Domain::register_memory(const LinkMemory& memory, fid_ep* endpoint) const {
   const iovec bytes{memory.bytes().data(), memory.bytes().size()};
   fi_mr_attr attributes{};
   attributes.mr_iov = &bytes;
@@ -139,7 +139,7 @@ Result<Owned<fid_mr>> Domain::register_memory(const Memory& memory, fid_ep* endp
   return region;
 }
 
-Result<std::string> Domain::export_key(fid_mr& region, const Memory& memory) const {
+Result<std::string> Domain::export_key(fid_mr& region, const LinkMemory& memory) const {
   std::uint64_t key = 0;
   std::string raw;
   if (provider_.needs(FI_MR_RAW)) {

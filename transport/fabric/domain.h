@@ -34,9 +34,9 @@ class Domain {
 
   // For all that a link does with it. With FI_MR_ENDPOINT it takes the endpoint, and is only for
   // that one.
-  Result<Owned<fid_mr>> register_memory(const Memory& memory, fid_ep* endpoint) const;
+  Result<Owned<fid_mr>> register_memory(const LinkMemory& memory, fid_ep* endpoint) const;
 
-  Result<std::string> export_key(fid_mr& region, const Memory& memory) const;
+  Result<std::string> export_key(fid_mr& region, const LinkMemory& memory) const;
   Result<RemoteKey> import_key(std::string_view bytes) const;
   void release_key(const RemoteKey& key) const;
 

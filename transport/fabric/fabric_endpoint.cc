@@ -96,7 +96,7 @@ class FabricEndpoint final : public Endpoint {
             .lends = true};
   }
 
-  Result<std::string> key_of(Memory& memory) override {
+  Result<std::string> key_of(LinkMemory& memory) override {
     FieldWriter writer;
     for (Rail& rail : rails_) {
       KVLANE_ASSIGN(const std::string key, key_on(rail, memory));
@@ -123,7 +123,7 @@ class FabricEndpoint final : public Endpoint {
     std::size_t index;
     std::unique_ptr<Port> port{};
     std::vector<RemoteKey> keys{};
-    std::map<const Memory*, Owned<fid_mr>> bound{};
+    std::map<const LinkMemory*, Owned<fid_mr>> bound{};
   };
 
   // What libfabric knows an operation by.
@@ -168,7 +168,7 @@ class FabricEndpoint final : public Endpoint {
 
   Rail& next_rail() { return connected_[turns_++ % connected_.size()]; }
 
-  Result<fid_mr*> region_of(Rail& rail, Memory& memory) {
+  Result<fid_mr*> region_of(Rail& rail, LinkMemory& memory) {
     KVLANE_ASSIGN(const Registration* registration, memory.registration(backend_));
     const auto& regions = static_cast<const Registered*>(registration)->regions;
     if (!regions.empty()) return regions.at(rail.index).get();
@@ -179,7 +179,7 @@ class FabricEndpoint final : public Endpoint {
     return region.get();
   }
 
-  Result<std::string> key_on(Rail& rail, Memory& memory) {
+  Result<std::string> key_on(Rail& rail, LinkMemory& memory) {
     KVLANE_ASSIGN(fid_mr * region, region_of(rail, memory));
     return rail.domain->export_key(*region, memory);
   }
@@ -363,7 +363,7 @@ class FabricEndpoint final : public Endpoint {
   Backend& backend_;
   const Api& api_;
   std::array<std::array<std::byte, kMessageBytes>, kRequests> messages_{};
-  Memory memory_{std::as_writable_bytes(std::span(messages_))};
+  LinkMemory memory_{std::as_writable_bytes(std::span(messages_))};
   void* descriptor_ = nullptr;  // Of that memory.
   std::array<Request, kRequests> requests_{};
   std::vector<Request*> free_;

@@ -130,7 +130,7 @@ bool Context::has_gpu_direct() const {
   return peer_memory && knows_cuda();
 }
 
-Result<std::unique_ptr<Registration>> Context::register_memory(const Memory& memory) {
+Result<std::unique_ptr<Registration>> Context::register_memory(const LinkMemory& memory) {
   const bool cuda = memory.device().kind == DeviceKind::cuda;
   if (cuda && !knows_cuda()) return fail(ErrorKind::unsupported, "this UCX was built without CUDA");
   ucp_mem_map_params_t params{};
@@ -146,7 +146,7 @@ Result<std::unique_ptr<Registration>> Context::register_memory(const Memory& mem
   return std::make_unique<Mapped>(context_, handle);
 }
 
-Result<ucp_mem_h> Context::handle_of(Memory& memory) {
+Result<ucp_mem_h> Context::handle_of(LinkMemory& memory) {
   KVLANE_ASSIGN(const Registration* registration, memory.registration(*this));
   return static_cast<const Mapped*>(registration)->handle;
 }

@@ -30,14 +30,14 @@ class Context final : public Backend {
   ~Context() override { ucp_cleanup(context_); }
 
   [[nodiscard]] bool allows_shared_memory() const override;
-  Result<std::unique_ptr<Registration>> register_memory(const Memory& memory) override;
+  Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) override;
   Result<std::unique_ptr<Endpoint>> open_endpoint(Staging& staging) override;
 
   [[nodiscard]] ucp_context_h get() const { return context_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   // As "tcp/lo" or "rc_mlx5/mlx5_0:1".
   [[nodiscard]] std::vector<std::string> devices() const;
-  Result<ucp_mem_h> handle_of(Memory& memory);
+  Result<ucp_mem_h> handle_of(LinkMemory& memory);
 
   [[nodiscard]] bool on_gpu() const { return on_gpu_; }
   // UCX knows CUDA, and the kernel lets RDMA cards reach a GPU's memory.

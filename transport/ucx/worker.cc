@@ -96,7 +96,7 @@ class Worker final : public Endpoint {
                         peer_.tcp_send_bytes, room);
   }
 
-  Result<std::string> key_of(Memory& memory) override {
+  Result<std::string> key_of(LinkMemory& memory) override {
     KVLANE_ASSIGN(ucp_mem_h handle, context_.handle_of(memory));
     void* packed = nullptr;
     std::size_t bytes = 0;
@@ -255,7 +255,8 @@ class Worker final : public Endpoint {
     } else {
       params.cb.send = kDone;
     }
-    Memory* memory = operation.transfers.empty() ? operation.memory : operation.transfers[0].memory;
+    LinkMemory* memory =
+        operation.transfers.empty() ? operation.memory : operation.transfers[0].memory;
     if (memory == nullptr) return params;
     if (memory->device().kind == DeviceKind::cuda) {
       params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE;
@@ -331,7 +332,7 @@ class Worker final : public Endpoint {
   Settings peer_{};
   std::string route_;
   std::vector<ucp_rkey_h> keys_;
-  std::map<std::uintptr_t, Memory*> exposed_;  // By their addresses.
+  std::map<std::uintptr_t, LinkMemory*> exposed_;  // By their addresses.
   std::map<std::uint32_t, Operation*> asked_;
   std::uint32_t asks_ = 0;
 };

@@ -11,8 +11,8 @@ void AddedTokens::add(const std::string& text, const Token& token) {
   first_bytes_.set(static_cast<std::uint8_t>(text[0]));
 }
 
-std::vector<AddedTokens::Part> AddedTokens::find_in(std::string_view text) const {
-  std::vector<Part> parts;
+std::vector<AddedTokens::Fragment> AddedTokens::find_in(std::string_view text) const {
+  std::vector<Fragment> fragments;
   for (std::size_t at = 0; at < text.size();) {
     auto found = tokens_.end();
     if (first_bytes_.test(static_cast<std::uint8_t>(text[at]))) {
@@ -27,14 +27,14 @@ std::vector<AddedTokens::Part> AddedTokens::find_in(std::string_view text) const
     const auto& [spelling, token] = *found;
     std::string_view before = text.substr(0, at);
     if (token.takes_space_before) before.remove_suffix(trailing_space(before));
-    if (!before.empty()) parts.push_back({before});
-    parts.push_back({spelling, token.id});
+    if (!before.empty()) fragments.push_back({before});
+    fragments.push_back({spelling, token.id});
     text.remove_prefix(at + spelling.size());
     if (token.takes_space_after) text.remove_prefix(leading_space(text));
     at = 0;
   }
-  if (!text.empty()) parts.push_back({text});
-  return parts;
+  if (!text.empty()) fragments.push_back({text});
+  return fragments;
 }
 
 }  // namespace kvlane::model

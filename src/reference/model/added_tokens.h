@@ -21,14 +21,14 @@ class AddedTokens {
     bool takes_space_after = false;
   };
   // Text, or else a token.
-  struct Part {
+  struct Fragment {
     std::string_view text;
     std::optional<std::int64_t> id{};
   };
 
   void add(const std::string& text, const Token& token);
-  // Takes the leftmost, and of those the longest. No part's text is empty.
-  [[nodiscard]] std::vector<Part> find_in(std::string_view text) const;
+  // Takes the leftmost, and of those the longest. No fragment's text is empty.
+  [[nodiscard]] std::vector<Fragment> find_in(std::string_view text) const;
 
  private:
   std::map<std::string, Token, std::less<>> tokens_;

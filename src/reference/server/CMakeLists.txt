@@ -3,7 +3,7 @@ kvlane_require(tomlplusplus libtomlplusplus-dev)
 # It moves KV through the public API alone.
 kvlane_part(server
   SOURCES fields.cc hand_offs.cc http.cc metrics.cc options.cc reply.cc request.cc sampler.cc
-          scheduler.cc serve.cc service.cc text_stream.cc
+          scheduler.cc serve.cc service.cc answer_text.cc
   USES core io kernels model
   LIBRARIES kvlane::kvlane Boost::headers nlohmann_json::nlohmann_json OpenSSL::Crypto
             prometheus-cpp::core tomlplusplus::tomlplusplus)

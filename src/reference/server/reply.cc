@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "reference/server/text_stream.h"
+#include "reference/server/answer_text.h"
 
 namespace kvlane::server {
 namespace {
@@ -42,7 +42,7 @@ class Reply final : public Listener {
         exchange_(std::move(exchange)),
         offers_(request.tasks.front().offers),
         prompt_tokens_(request.prompt_tokens),
-        choices_(request.tasks.size(), Choice{TextStream(format_.stops)}) {}
+        choices_(request.tasks.size(), Choice{AnswerText(format_.stops)}) {}
 
   [[nodiscard]] bool abandoned() const override { return failed_ || exchange_->gone(); }
   [[nodiscard]] bool answered() const override { return finished_ == choices_.size() && !failed_; }
@@ -52,7 +52,7 @@ class Reply final : public Listener {
     if (format_.chat && format_.stream) return send_roles(prompt);
     Choice& choice = choices_[index];
     choice.prompt = prompt;
-    TextStream echo({});
+    AnswerText echo({});
     for (std::size_t i = 0; format_.echo && i < prompt.size(); ++i) {
       if (format_.logprobs)
         choice.scores.push_back(
@@ -117,7 +117,7 @@ class Reply final : public Listener {
   };
   // `text`, `tokens`, `scores` and `prompt` hold what has not been sent.
   struct Choice {
-    TextStream stream;
+    AnswerText stream;
     std::string text{};
     std::int64_t echoed = 0;  // Characters.
     Tokens tokens{};

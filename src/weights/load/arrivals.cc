@@ -9,7 +9,7 @@ namespace kvlane::weights {
 namespace {
 
 std::int64_t count_pieces(const Module& module) {
-  return module.held_experts.count * std::ssize(module.parts);
+  return module.held_experts.count * std::ssize(module.members);
 }
 
 bool is_wide_weight(int marks) { return (marks & (kWeight | kFp8)) == kWeight; }
@@ -43,8 +43,8 @@ std::vector<std::int64_t> Arrivals::pieces_of(const Route& route) const {
   const Range experts = held_of(route, module);
   std::vector<std::int64_t> pieces;
   for (std::int64_t expert = experts.first; expert < experts.end(); ++expert) {
-    for (std::int64_t part = route.parts.first; part < route.parts.end(); ++part) {
-      pieces.push_back((expert - module.held_experts.first) * std::ssize(module.parts) + part);
+    for (std::int64_t member = route.members.first; member < route.members.end(); ++member) {
+      pieces.push_back((expert - module.held_experts.first) * std::ssize(module.members) + member);
     }
   }
   return pieces;
@@ -56,16 +56,16 @@ Marks Arrivals::lacking(std::int64_t module, std::int64_t piece) const {
   return (main | tallies_[module].owed[piece] | ((given & kFp8) != 0 ? kScale : 0)) & ~given;
 }
 
-std::string Arrivals::part_of(const Module& module, std::int64_t piece) const {
+std::string Arrivals::member_of(const Module& module, std::int64_t piece) const {
   if (blueprint_->model.family->fused_on_disk) return module.fused_name;
-  const std::int64_t parts = std::ssize(module.parts);
-  return module.part_name(module.held_experts.first + piece / parts, piece % parts);
+  const std::int64_t members = std::ssize(module.members);
+  return module.member_name(module.held_experts.first + piece / members, piece % members);
 }
 
 std::string Arrivals::name_of(std::int64_t module, std::int64_t piece, Marks marks) const {
   const ShardModule& of = blueprint_->modules[module];
   if (of.is_vector()) return quote(of.name);
-  const std::string name = part_of(of, piece);
+  const std::string name = member_of(of, piece);
   if ((marks & kWeight) != 0) return quote(name + ".weight");
   if ((marks & kScale) != 0) return quote(name + ".weight_scale") + " (or _inv)";
   return quote(name + ((marks & kVector) != 0 ? ".bias" : ".input_scale"));
@@ -99,8 +99,8 @@ Result<> Arrivals::check(const Route& route, Marks marks, const Source& source) 
                   name_of(route.module, piece, kWeight));
     }
     if (!module.format.shared_scale || (marks & kWeight) == 0) continue;
-    const std::int64_t first = piece - piece % std::ssize(module.parts);
-    for (std::int64_t other = first; other < first + std::ssize(module.parts); ++other) {
+    const std::int64_t first = piece - piece % std::ssize(module.members);
+    for (std::int64_t other = first; other < first + std::ssize(module.members); ++other) {
       if ((given[other] & kWeight) == 0 || is_wide_weight(given[other]) == is_wide_weight(marks))
         continue;
       return fail(ErrorKind::mismatch, "{} shares a scale with {}, so both must be FP8, or neither",
@@ -123,11 +123,11 @@ bool Arrivals::add(const Route& route, Marks marks) {
   return true;
 }
 
-// Of each expert, all parts must have the mark, or none.
+// Of each expert, all members must have the mark, or none.
 Result<> Arrivals::check_together(std::int64_t module, Marks mark, std::string_view reason) const {
   const std::vector<Marks>& given = tallies_[module].given;
   for (std::int64_t piece = 1; piece < std::ssize(given); ++piece) {
-    const bool same_expert = piece % std::ssize(blueprint_->modules[module].parts) != 0;
+    const bool same_expert = piece % std::ssize(blueprint_->modules[module].members) != 0;
     if (!same_expert || ((given[piece] ^ given[piece - 1]) & mark) == 0) continue;
     const bool later = (given[piece] & mark) != 0;
     return fail(ErrorKind::mismatch, "{} is missing; it must come with {}, as {}",
@@ -166,7 +166,7 @@ void Arrivals::warn_of_absent(Warnings& warnings) const {
       if ((tallies_[i].given[piece] & kInputScale) != 0) continue;
       warnings.add(
           "the config announces input scales, which this path doesn't use, and these are absent",
-          part_of(module, piece) + ".input_scale");
+          member_of(module, piece) + ".input_scale");
     }
   }
 }

@@ -1,4 +1,4 @@
-// Which pieces of this rank's shard a load has been given. A piece is one part of one expert, so
+// Which pieces of this rank's shard a load has been given. A piece is one member of one expert, so
 // the count has nothing to do with the size of a source tensor.
 #pragma once
 
@@ -52,7 +52,7 @@ class Arrivals {
 
   [[nodiscard]] std::vector<std::int64_t> pieces_of(const Route& route) const;
   [[nodiscard]] Marks lacking(std::int64_t module, std::int64_t piece) const;
-  [[nodiscard]] std::string part_of(const Module& module, std::int64_t piece) const;
+  [[nodiscard]] std::string member_of(const Module& module, std::int64_t piece) const;
   [[nodiscard]] std::string name_of(std::int64_t module, std::int64_t piece, Marks marks) const;
   [[nodiscard]] std::optional<std::string> first_missing(std::int64_t module) const;
   Result<> check_together(std::int64_t module, Marks mark, std::string_view reason) const;

@@ -7,7 +7,7 @@
 #include "core/float_format.h"
 #include "core/text.h"
 #include "weights/plan/tied_head.h"
-#include "weights/store/stored_part.h"
+#include "weights/store/stored_member.h"
 
 namespace kvlane::weights {
 namespace {
@@ -35,7 +35,7 @@ Result<> check_form(const Source& source, const Route& route, const ShardModule&
   Shape wanted = shape;
   if (route.slot == Slot::weight || route.slot == Slot::vector) {
     KVLANE_TRY(check_dtype(source, route, module));
-    wanted = {module.rows_of(route.parts)};
+    wanted = {module.rows_of(route.members)};
     if (route.slot == Slot::weight) wanted.push_back(module.columns);
     if (route.stacked) wanted.insert(wanted.begin(), module.experts);
   } else if (!module.format.scheme) {
@@ -116,7 +116,7 @@ bool Intake::is_second_of_tied(const Route& route) const {
 Result<> Intake::admit_second_of_tied(const Source& source, const Route& route, Origin origin) {
   const ShardModule& module = blueprint_->modules[route.module];
   const DType dtype = module.layout.dtype;
-  const Range held = module.parts[0].held;
+  const Range held = module.members[0].held;
   bool same = true;  // The blueprint of its own checkpoint is tied only if they are.
   if (tied_->in_file && origin != Origin::own_checkpoint) {
     KVLANE_ASSIGN(same, same_values(*tied_->in_file, source, dtype));
@@ -140,7 +140,7 @@ Result<> Intake::admit_scales(const Source& source, Origin origin, Admitted& adm
   std::map<ExpertId, float> shared;
   for (std::int64_t expert = experts.first; expert < experts.end(); ++expert) {
     KVLANE_ASSIGN(Scales scales, Scales::read(of_expert(source, route, expert),
-                                              *module.format.scheme, module.rows_of(route.parts),
+                                              *module.format.scheme, module.rows_of(route.members),
                                               module.columns, origin != Origin::own_checkpoint));
     KVLANE_TRY(check_storable(scales, module, source));
     if (module.format.shared_scale) {
@@ -148,7 +148,7 @@ Result<> Intake::admit_scales(const Source& source, Origin origin, Admitted& adm
       if (earlier != shared_scales_.end() && earlier->second != scales.values[0]) {
         return fail(
             ErrorKind::mismatch,
-            "{} is {}, and another part's is {}; the shard has one scale for all of {}, and "
+            "{} is {}, and another member's is {}; the shard has one scale for all of {}, and "
             "nothing is rounded twice",
             source.label(), scales.values[0], earlier->second, module.name);
       }

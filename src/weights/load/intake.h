@@ -1,4 +1,4 @@
-// The part of a load that writes nothing until its end: it checks each tensor against the shard
+// The step of a load that writes nothing until its end: it checks each tensor against the shard
 // and against those before it. A copy serves as a rehearsal.
 #pragma once
 

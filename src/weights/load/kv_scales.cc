@@ -25,7 +25,7 @@ std::vector<float> spread(std::span<const float> values, std::size_t count) {
 Result<> KvScales::stage(const Route& route, const Source& source, bool from_checkpoint,
                          Warnings& warnings) {
   const Dims& dims = blueprint_->model.dims;
-  const Dim heads = route.parts.first == 0 ? &Dims::heads : &Dims::kv_heads;
+  const Dim heads = route.members.first == 0 ? &Dims::heads : &Dims::kv_heads;
   const std::int64_t count = count_elements(source.shape());
   const bool per_head = blueprint_->kv_scales_per_head;
   if (count != 1 && (!per_head || count != dims.*heads)) {
@@ -43,7 +43,7 @@ Result<> KvScales::stage(const Route& route, const Source& source, bool from_che
     value = is_divisor(value) ? value * blueprint_->target.scale_factor() : 1;
 
   Layer layer = layers_[route.module];
-  for (std::int64_t i = route.parts.first; i < route.parts.end(); ++i) {
+  for (std::int64_t i = route.members.first; i < route.members.end(); ++i) {
     // Some tools write one scale under two spellings.
     if (layer.names[i] == source.name() || (!layer.names[i].empty() && layer.values[i] != values)) {
       return fail(ErrorKind::mismatch, "{} is repeated: {} gave that scale already", source.label(),

@@ -14,7 +14,7 @@ Loader::Loader(const Blueprint& blueprint, Storage storage, const Owed& owed, in
       storage_(std::move(storage)),
       progress_(std::move(progress)),
       intake_(blueprint, owed, &storage_),
-      streamer_(Streamer::create(storage_, threads)) {}
+      band_writer_(BandWriter::create(storage_, threads)) {}
 
 Result<> Loader::take(const Source& source, Origin origin) {
   KVLANE_ASSIGN(const Admitted admitted, intake_.admit(source, origin));
@@ -70,10 +70,10 @@ Result<> Loader::write(const Source& source, const Admitted& admitted) {
   const Range experts = held_of(route, module);
   for (std::int64_t expert = experts.first; expert < experts.end(); ++expert) {
     has_written_ = true;
-    for (std::int64_t part = route.parts.first; part < route.parts.end(); ++part) {
-      const StoredPart to(storage_, module, expert, part);
-      const Range rows{module.rows_of({route.parts.first, part - route.parts.first}),
-                       to.part().rows};
+    for (std::int64_t member = route.members.first; member < route.members.end(); ++member) {
+      const StoredMember to(storage_, module, expert, member);
+      const Range rows{module.rows_of({route.members.first, member - route.members.first}),
+                       to.member().rows};
       if (route.slot == Slot::scale) {
         Scales scales = admitted.scales[expert - experts.first];
         scales.first_row = -rows.first;
@@ -81,35 +81,36 @@ Result<> Loader::write(const Source& source, const Admitted& admitted) {
         continue;
       }
       const Source whole = of_expert(source, route, expert).narrow(0, rows);
-      KVLANE_TRY(route.slot == Slot::vector ? Streamer::copy_vector(whole, to)
-                                            : write_part(whole, to, {route.module, expert}));
+      KVLANE_TRY(route.slot == Slot::vector ? BandWriter::copy_vector(whole, to)
+                                            : write_member(whole, to, {route.module, expert}));
     }
     if (route.slot == Slot::weight)
-      KVLANE_TRY(keep_waiting({route.module, expert}, route.parts.count));
+      KVLANE_TRY(keep_waiting({route.module, expert}, route.members.count));
   }
   return {};
 }
 
-Result<> Loader::write_part(const Source& whole, const StoredPart& to, ExpertId id) {
+Result<> Loader::write_member(const Source& whole, const StoredMember& to, ExpertId id) {
   const ShardModule& module = to.module();
   const std::optional<Scheme>& scheme = module.format.scheme;
   if (!scheme || is_fp8(whole.dtype()))
-    return streamer_->copy(to.slice_of(whole), to, std::nullopt);
-  if (scheme->granularity != Granularity::tensor) return streamer_->quantize(whole, to);
+    return band_writer_->copy(to.slice_of(whole), to, std::nullopt);
+  if (scheme->granularity != Granularity::tensor) return band_writer_->quantize(whole, to);
 
   // The amax is the whole tensor's, so that every rank finds the same scale.
-  KVLANE_ASSIGN(const float amax, streamer_->amax(whole));
+  KVLANE_ASSIGN(const float amax, band_writer_->amax(whole));
   Waiting& waiting = waiting_[id];
   waiting.amax = std::max(waiting.amax, amax);
   waiting.slices.emplace_back(to, to.slice_of(whole));
-  if (module.format.shared_scale && waiting.slices.size() < module.parts.size()) return {};
+  if (module.format.shared_scale && waiting.slices.size() < module.members.size()) return {};
 
   const Waiting ready = std::move(waiting_.extract(id).mapped());
   const Scales scales{.block = {kMaxSide, kMaxSide}, .values = {scale_under(*scheme, ready.amax)}};
   KVLANE_TRY(check_storable(scales, module, whole));
-  for (const auto& [part, slice] : ready.slices) {
-    KVLANE_TRY(streamer_->copy(slice, part, scaling_for(Granularity::tensor, scales.values[0])));
-    part.put_scales(scales);
+  for (const auto& [member, slice] : ready.slices) {
+    KVLANE_TRY(
+        band_writer_->copy(slice, member, scaling_for(Granularity::tensor, scales.values[0])));
+    member.put_scales(scales);
   }
   return {};
 }
@@ -118,7 +119,7 @@ Result<> Loader::write_part(const Source& whole, const StoredPart& to, ExpertId 
 Result<> Loader::keep_waiting(const ExpertId& id, std::int64_t newest) {
   const auto found = waiting_.find(id);
   if (found == waiting_.end()) return {};
-  for (auto& [part, slice] : std::span(found->second.slices).last(newest)) {
+  for (auto& [member, slice] : std::span(found->second.slices).last(newest)) {
     KVLANE_ASSIGN(slice, slice.keep());
   }
   return {};

@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "weights/load/band_writer.h"
 #include "weights/load/intake.h"
-#include "weights/load/streamer.h"
 
 namespace kvlane::weights {
 
@@ -28,21 +28,21 @@ class Loader {
   [[nodiscard]] bool is_broken() const { return is_broken_; }
 
  private:
-  // Wide parts that share a scale wait for the last of them.
+  // Wide members that share a scale wait for the last of them.
   struct Waiting {
     float amax = 0;
-    std::vector<std::pair<StoredPart, Source>> slices;
+    std::vector<std::pair<StoredMember, Source>> slices;
   };
 
   Result<> write(const Source& source, const Admitted& admitted);
-  Result<> write_part(const Source& whole, const StoredPart& to, ExpertId id);
+  Result<> write_member(const Source& whole, const StoredMember& to, ExpertId id);
   Result<> keep_waiting(const ExpertId& id, std::int64_t newest);
 
   const Blueprint& blueprint_;
   Storage storage_;
   Progress progress_;
   Intake intake_;
-  std::unique_ptr<Streamer> streamer_;
+  std::unique_ptr<BandWriter> band_writer_;
   std::map<ExpertId, Waiting> waiting_;
   bool has_written_ = false;
   bool is_broken_ = false;

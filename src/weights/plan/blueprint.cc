@@ -23,7 +23,7 @@ void add_tensors(ShardModule& module, Blueprint& blueprint) {
   const Layout& layout = module.layout;
   const bool padded = layout.rows != module.local_rows() ||
                       layout.columns != module.held_columns.count ||
-                      module.parts[0].held.count != module.parts[0].local_rows;
+                      module.members[0].held.count != module.members[0].local_rows;
   const auto add = [&](std::string_view suffix, DType dtype, Shape shape) {
     if (module.experts != 0) shape.insert(shape.begin(), module.held_experts.count);
     if (shape.empty()) shape = {1};

@@ -19,7 +19,7 @@ bool any_fp8(std::span<const Source> tensors) {
   return std::ranges::any_of(tensors, is_fp8, &Source::dtype);
 }
 
-// Whether the tensors are those of the model's modules, and each matrix has the rows of its part.
+// Whether the tensors are those of the model's modules, and each matrix has the rows of its member.
 bool fits(const Model& model, std::span<const Source> tensors) {
   const auto modules = split_model(model, {});
   if (!modules) return false;
@@ -30,7 +30,7 @@ bool fits(const Model& model, std::span<const Source> tensors) {
     if (!route) return false;
     if (route->is_for_module()) given.insert(route->module);
     if (route->slot != Slot::weight || route->stacked) continue;
-    const std::int64_t rows = (*modules)[route->module].rows_of(route->parts);
+    const std::int64_t rows = (*modules)[route->module].rows_of(route->members);
     if (tensor.shape().empty() || tensor.length(0) != rows) return false;
   }
   return given.size() == modules->size();

@@ -19,7 +19,7 @@ Key flag(Dim dim, std::string_view name, bool fallback = false) {
   return {dim, name, fallback, true};
 }
 
-// A module of one part.
+// A module of one member.
 ModuleSpec matrix(std::string_view name, Role role, Split split, Size rows, Size columns,
                   Dim bias = nullptr) {
   return {name, role, split, {{name, rows}}, columns, bias};

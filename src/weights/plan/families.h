@@ -51,7 +51,7 @@ enum class Role : std::uint8_t {
 
 enum class Split : std::uint8_t { none, rows, columns, padded_rows };
 
-struct PartSpec {
+struct MemberSpec {
   std::string_view name;  // In the checkpoint. "#" stands for an expert's number.
   Size rows;
 };
@@ -60,7 +60,7 @@ struct ModuleSpec {
   std::string_view name;  // In the shard.
   Role role = Role::linear;
   Split split = Split::none;
-  std::vector<PartSpec> parts{};
+  std::vector<MemberSpec> members{};
   Size columns{};
   Dim bias = nullptr;
   Dim when = &Dims::one;

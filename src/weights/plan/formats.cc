@@ -26,8 +26,8 @@ Result<> note(const Source& tensor, const Route& route, const Module& module, Se
   if (route.slot == Slot::scale) {
     Shape shape = tensor.shape();
     if (route.stacked && !shape.empty()) shape.erase(shape.begin());
-    seen.finest = std::max(seen.finest, granularity_of(shape, module.rows_of(route.parts)));
-    seen.separate_scales |= route.parts.count < std::ssize(module.parts);
+    seen.finest = std::max(seen.finest, granularity_of(shape, module.rows_of(route.members)));
+    seen.separate_scales |= route.members.count < std::ssize(module.members);
   }
   if (route.slot != Slot::weight) return {};
   if (seen.weight == nullptr || (module.role == Role::embedding && !route.stands_in)) {
@@ -35,12 +35,12 @@ Result<> note(const Source& tensor, const Route& route, const Module& module, Se
   }
   if (route.stands_in || is_fp8(seen.weight->dtype()) == is_fp8(tensor.dtype())) return {};
   return fail(ErrorKind::unsupported,
-              "{} is {}, but {} is {}; the parts of {} must all be FP8, or none", tensor.label(),
+              "{} is {}, but {} is {}; the members of {} must all be FP8, or none", tensor.label(),
               tensor.dtype_name(), quote(seen.weight->name()), seen.weight->dtype_name(),
               module.name);
 }
 
-// One of a module's parts that the list names, and one that it doesn't; either may be empty.
+// One of a module's members that the list names, and one that it doesn't; either may be empty.
 struct Listed {
   std::string named;
   std::string unnamed;
@@ -48,15 +48,15 @@ struct Listed {
 
 // Experts named w1 and w3 have no "gate" in them, though the name for their stack has.
 std::vector<std::string> whole_names(const Module& module) {
-  if (module.experts != 0 && !module.parts[0].name.ends_with("_proj")) return {module.name};
+  if (module.experts != 0 && !module.members[0].name.ends_with("_proj")) return {module.name};
   return {module.name, module.fused_name};
 }
 
-std::vector<std::string> part_names(const Module& module) {
+std::vector<std::string> member_names(const Module& module) {
   std::vector<std::string> names;
   for (std::int64_t expert = 0; expert < std::max<std::int64_t>(module.experts, 1); ++expert) {
-    for (std::int64_t part = 0; part < std::ssize(module.parts); ++part)
-      names.push_back(module.part_name(expert, part));
+    for (std::int64_t member = 0; member < std::ssize(module.members); ++member)
+      names.push_back(module.member_name(expert, member));
   }
   return names;
 }
@@ -69,7 +69,7 @@ Listed find_in(std::initializer_list<const NameList*> lists, const Module& modul
   const bool whole = std::ranges::any_of(whole_names(module), matches);
   if (whole && fused_first) return {module.name, ""};
   Listed listed;
-  for (std::string& name : part_names(module)) {
+  for (std::string& name : member_names(module)) {
     std::string& example = matches(name) ? listed.named : listed.unnamed;
     if (example.empty()) example = std::move(name);
   }
@@ -113,7 +113,7 @@ class Chooser {
                   name_of(*request_.granularity), module.name, name_of(granularity));
     }
     format.shared_scale =
-        granularity == Granularity::tensor && (!separate || module.parts.size() == 1);
+        granularity == Granularity::tensor && (!separate || module.members.size() == 1);
     return format;
   }
 
@@ -211,7 +211,7 @@ NameList::Entries list_unused(const NameList& list, const std::vector<Module>& m
   for (const Module& module : modules) {
     if (unused.empty()) break;
     for (const std::string& name : whole_names(module)) list.strike(name, unused);
-    for (const std::string& name : part_names(module)) list.strike(name, unused);
+    for (const std::string& name : member_names(module)) list.strike(name, unused);
   }
   return unused;
 }

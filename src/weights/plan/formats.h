@@ -13,7 +13,7 @@ namespace kvlane::weights {
 
 struct Format {
   std::optional<Scheme> scheme;  // Unset: the module is wide.
-  // With a scale per tensor: whether one covers all parts. Otherwise each keeps its own.
+  // With a scale per tensor: whether one covers all members. Otherwise each keeps its own.
   bool shared_scale = false;
   DType wide_dtype = DType::bfloat16;
   DType vector_dtype = DType::bfloat16;
@@ -35,7 +35,7 @@ Result<Formats> choose_formats(const Model& model, const std::vector<Module>& mo
                                const Declared& declared, const Request& request,
                                const Evidence& files);
 
-// The entries of `list` that name no part of any module.
+// The entries of `list` that name no member of any module.
 NameList::Entries list_unused(const NameList& list, const std::vector<Module>& modules);
 
 }  // namespace kvlane::weights

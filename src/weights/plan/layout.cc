@@ -27,7 +27,7 @@ Result<> check_marlin(const Request& request, bool any_fp8) {
   return {};
 }
 
-// Where a split or the end of a part cuts the checkpoint's blocks, their scales are repeated onto
+// Where a split or the end of a member cuts the checkpoint's blocks, their scales are repeated onto
 // the coarsest grid that nothing cuts.
 Block stored_block(const Module& module, const Format& format) {
   const Scheme& scheme = *format.scheme;
@@ -36,9 +36,9 @@ Block stored_block(const Module& module, const Format& format) {
   if (scheme.granularity != Granularity::block) return {1, columns};
   Block block = scheme.block;
   const bool rows_split = module.split == Split::rows || module.split == Split::padded_rows;
-  for (const Part& part : module.parts) {
-    if (rows_split || &part != &module.parts.back())
-      block.rows = std::gcd(block.rows, part.local_rows);
+  for (const Member& member : module.members) {
+    if (rows_split || &member != &module.members.back())
+      block.rows = std::gcd(block.rows, member.local_rows);
   }
   if (module.split == Split::columns) block.columns = std::gcd(block.columns, columns);
   return block;
@@ -56,10 +56,10 @@ std::pair<std::int64_t, std::int64_t> pad_dense(std::int64_t rows, std::int64_t 
 
 // Gate and up are padded each, to the columns of the matrix that follows them.
 void pad_experts(const Module& module, std::int64_t group, Layout& layout) {
-  if (module.parts.size() == 1) {
+  if (module.members.size() == 1) {
     layout.rows = round_up(layout.rows, kWide);
   } else {
-    const std::int64_t width = module.parts[0].local_rows;
+    const std::int64_t width = module.members[0].local_rows;
     const std::int64_t next_group = module.split == Split::none ? group : std::gcd(group, width);
     layout.first_rows[1] = round_up(width, std::lcm(kNarrow, next_group));
     layout.rows = 2 * layout.first_rows[1];
@@ -129,9 +129,9 @@ Result<Layout> Layout::of(const Module& module, const Format& format, const Targ
   layout.dtype = format.scheme ? target.fp8_dtype : format.wide_dtype;
   layout.vector_dtype = format.vector_dtype;
   layout.columns = module.held_columns.count;
-  for (const Part& part : module.parts) {
+  for (const Member& member : module.members) {
     layout.first_rows.push_back(layout.rows);
-    layout.rows += part.local_rows;
+    layout.rows += member.local_rows;
   }
   if (!format.scheme) return layout;
   layout.scale_factor = target.scale_factor();

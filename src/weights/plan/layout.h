@@ -37,7 +37,7 @@ struct Layout {
   float scale_factor = 1;
   std::int64_t rows = 0;  // Padding included.
   std::int64_t columns = 0;
-  std::vector<std::int64_t> first_rows;  // Of each part.
+  std::vector<std::int64_t> first_rows;  // Of each member.
   Block block;                           // Always within one block of the checkpoint's.
   std::int64_t grid_rows = 0;
   std::int64_t grid_columns = 0;

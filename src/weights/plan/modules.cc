@@ -55,17 +55,18 @@ Result<Module> make_module(const ModuleSpec& spec, const std::string& prefix, co
   module.columns = dims.*spec.columns.units * dims.*spec.columns.each;
   KVLANE_ASSIGN(module.held_columns,
                 held_range(dims, spec.columns, module.split == Split::columns, ranks));
-  for (const auto& [name, size] : spec.parts) {
-    Part part{.name = prefix + std::string(name), .rows = dims.*size.units * dims.*size.each};
-    KVLANE_ASSIGN(part.held, held_range(dims, size, module.split == Split::rows, ranks));
-    part.local_rows = part.held.count;
+  for (const auto& [name, size] : spec.members) {
+    Member member{.name = prefix + std::string(name), .rows = dims.*size.units * dims.*size.each};
+    KVLANE_ASSIGN(member.held, held_range(dims, size, module.split == Split::rows, ranks));
+    member.local_rows = member.held.count;
     if (spec.split == Split::padded_rows) {
-      const std::int64_t padded = round_up(part.rows, std::lcm(kVocabularyMultiple, ranks.tp_size));
-      part.local_rows = padded / ranks.tp_size;
-      part.held.first = std::min(ranks.tp_rank * part.local_rows, part.rows);
-      part.held.count = std::min(part.local_rows, part.rows - part.held.first);
+      const std::int64_t padded =
+          round_up(member.rows, std::lcm(kVocabularyMultiple, ranks.tp_size));
+      member.local_rows = padded / ranks.tp_size;
+      member.held.first = std::min(ranks.tp_rank * member.local_rows, member.rows);
+      member.held.count = std::min(member.local_rows, member.rows - member.held.first);
     }
-    module.parts.push_back(std::move(part));
+    module.members.push_back(std::move(member));
   }
   return module;
 }
@@ -74,18 +75,18 @@ Result<Module> make_module(const ModuleSpec& spec, const std::string& prefix, co
 
 std::int64_t Module::local_rows() const {
   std::int64_t sum = 0;
-  for (const Part& part : parts) sum += part.local_rows;
+  for (const Member& member : members) sum += member.local_rows;
   return sum;
 }
 
-std::int64_t Module::rows_of(Range some_parts) const {
+std::int64_t Module::rows_of(Range some_members) const {
   std::int64_t sum = 0;
-  for (std::int64_t i = some_parts.first; i < some_parts.end(); ++i) sum += parts[i].rows;
+  for (std::int64_t i = some_members.first; i < some_members.end(); ++i) sum += members[i].rows;
   return sum;
 }
 
-std::string Module::part_name(std::int64_t expert, std::int64_t part) const {
-  std::string text = parts[part].name;
+std::string Module::member_name(std::int64_t expert, std::int64_t member) const {
+  std::string text = members[member].name;
   if (experts != 0) text.replace(text.find('#'), 1, std::to_string(expert));
   return text;
 }

@@ -20,7 +20,7 @@ struct Ranks {
 };
 
 // One of the checkpoint's matrices, such as k_proj, which gives a module some of its rows.
-struct Part {
+struct Member {
   std::string name;  // "#" stands for an expert's number.
   std::int64_t rows = 0;
   Range held{};
@@ -31,17 +31,17 @@ struct Part {
 struct Module {
   [[nodiscard]] bool is_vector() const { return role == Role::vector; }
   [[nodiscard]] std::int64_t local_rows() const;
-  // Of those parts together, in the checkpoint.
-  [[nodiscard]] std::int64_t rows_of(Range some_parts) const;
-  [[nodiscard]] std::string part_name(std::int64_t expert, std::int64_t part) const;
+  // Of those members together, in the checkpoint.
+  [[nodiscard]] std::int64_t rows_of(Range some_members) const;
+  [[nodiscard]] std::string member_name(std::int64_t expert, std::int64_t member) const;
   // Of its "weight" or "bias", say, in the shard.
   [[nodiscard]] std::string tensor_name(std::string_view suffix) const;
 
   std::string name;
-  std::string fused_name;  // In a checkpoint that has all parts, of all experts, in one tensor.
+  std::string fused_name;  // In a checkpoint that has all members, of all experts, in one tensor.
   Role role = Role::linear;
   Split split = Split::none;  // None too if there is only one rank.
-  std::vector<Part> parts;
+  std::vector<Member> members;
   std::int64_t columns = 0;
   Range held_columns;
   std::int64_t experts = 0;

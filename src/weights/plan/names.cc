@@ -20,7 +20,7 @@ constexpr auto kSuffixes = std::to_array<std::pair<std::string_view, Slot>>({
     {".activation_scale", Slot::input_scale},
 });
 
-// Of a tensor of stacked experts, which is no module's member.
+// Of a tensor of stacked experts, which belongs to no module.
 constexpr auto kStackedSuffixes = std::to_array<std::pair<std::string_view, Slot>>({
     {"", Slot::weight},
     {"_scale", Slot::scale},
@@ -121,11 +121,11 @@ Names::Names(const Model& model, const std::vector<Module>& modules)
       routes_[canonical(module.name)] = route;
       continue;
     }
-    for (const Part& part : module.parts) {
-      add_module(part.name, route, module.has_bias);
-      ++route.parts.first;
+    for (const Member& member : module.members) {
+      add_module(member.name, route, module.has_bias);
+      ++route.members.first;
     }
-    route.parts = {0, std::ssize(module.parts)};
+    route.members = {0, std::ssize(module.members)};
     route.stacked = module.experts != 0;
     route.experts = {0, std::max<std::int64_t>(module.experts, 1)};
     add_module(module.fused_name, route, module.has_bias);

@@ -28,7 +28,7 @@ struct Route {
 
   Slot slot = Slot::skipped;
   std::int64_t module = 0;  // For a KV scale, the layer.
-  Range parts{0, 1};        // For a KV scale, of q, k and v.
+  Range members{0, 1};      // For a KV scale, of q, k and v.
   Range experts{0, 1};
   bool stacked = false;       // Its first axis counts experts.
   bool stands_in = false;     // A tied output head, whose module is the embedding.

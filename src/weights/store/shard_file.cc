@@ -9,7 +9,7 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "io/json.h"
-#include "weights/load/streamer.h"
+#include "weights/load/band_writer.h"
 #include "weights/plan/choice.h"
 #include "weights/read/checkpoint.h"
 #include "weights/read/safetensors.h"
@@ -251,9 +251,9 @@ Result<std::shared_ptr<ShardState>> read_shard_file(const FilePath& path,
 
   KVLANE_ASSIGN(auto shard, ShardState::create(std::move(blueprint), options));
   const auto& specs = shard->blueprint.tensors;
-  const auto streamer = Streamer::create(shard->storage, shard->threads);
+  const auto band_writer = BandWriter::create(shard->storage, shard->threads);
   const auto read = [&](std::optional<TensorId> id) {
-    return id ? streamer->copy_stored(*tensors.at(specs[*id].name), shard->storage.data(*id))
+    return id ? band_writer->copy_stored(*tensors.at(specs[*id].name), shard->storage.data(*id))
               : Result<>();
   };
   for (const auto& layer : shard->blueprint.kv_scales) {

@@ -93,7 +93,7 @@ Result<> Storage::allocate_own(const std::vector<TensorSpec>& specs) {
     next = buffer.bytes().data();
     own_ = std::make_shared<HostBuffer>(std::move(buffer));
   } else {
-    KVLANE_ASSIGN(own_, gpu_->allocate(Memory::device, bytes));
+    KVLANE_ASSIGN(own_, gpu_->allocate(MemoryKind::device, bytes));
     next = static_cast<std::byte*>(own_.get());
     KVLANE_TRY(zero(std::array{std::span(next, bytes)}));
   }

@@ -1,4 +1,4 @@
-"""The GPU check's runner: on made-up parts, and on the real benchmarks with the stand-in driver."""
+"""The GPU check's runner: on made-up steps, and on the real benchmarks with the stand-in driver."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ import pytest
 
 import stand_in
 from gpu_check.__main__ import check
-from gpu_check.parts import Part, run_part
+from gpu_check.steps import Step, run_step
 from gpu_check.stages import Bundle, Stage
 from support import ROOT
 
@@ -24,21 +24,21 @@ PROGRAMS = {
 }
 
 
-def part(name, program=None, **options):
+def step(name, program=None, **options):
     command = [sys.executable, "-c", PROGRAMS[name] if program is None else program]
-    return Part(name, command, {}, 2 if name == "hangs" else 60, **options)
+    return Step(name, command, {}, 2 if name == "hangs" else 60, **options)
 
 
 class MadeUp(Bundle):
     def __init__(self, names, gpu="cuda:0: a GPU", torch="passes", module="passes"):
-        self.probe_gpu = lambda: part("driver", f"print({gpu!r})")
-        self.probe_torch, self.probe_module = lambda: part(torch), lambda: part(module)
+        self.probe_gpu = lambda: step("driver", f"print({gpu!r})")
+        self.probe_torch, self.probe_module = lambda: step(torch), lambda: step(module)
         self.names = names
 
     def stages(self, weights):
-        listing = part("list", f"print(*{self.names}, sep='\\n', end='')")
-        yield Stage("first", 1, listing, lambda names: (part(n, measures=True) for n in names))
-        yield Stage("last", 1, part("passes"), lambda _: [part("passes")], needs_torch=True)
+        listing = step("list", f"print(*{self.names}, sep='\\n', end='')")
+        yield Stage("first", 1, listing, lambda names: (step(n, measures=True) for n in names))
+        yield Stage("last", 1, step("passes"), lambda _: [step("passes")], needs_torch=True)
 
 
 def run(bundle, folder, seconds=600):
@@ -85,8 +85,8 @@ def test_it_has_passed_only_if_nothing_is_left_out(tmp_path, bundle, expected):
     assert run(bundle, tmp_path)[:2] == expected
 
 
-def test_a_part_is_left_out_once_its_stages_time_is_up():
-    assert run_part(part("passes"), time.monotonic()).outcome == "left out"
+def test_a_step_is_left_out_once_its_stages_time_is_up():
+    assert run_step(step("passes"), time.monotonic()).outcome == "left out"
 
 
 @pytest.fixture
@@ -98,13 +98,13 @@ def stages(tmp_path):
     return {stage.name: stage for stage in Bundle(tmp_path, trial=True).stages(weights=False)}
 
 
-def parts_of(stage):
-    return list(stage.expand(run_part(stage.listing, time.monotonic() + 60).output.splitlines()))
+def steps_of(stage):
+    return list(stage.expand(run_step(stage.listing, time.monotonic() + 60).output.splitlines()))
 
 
 def test_stream_tests_run_with_each_number_of_queues_and_none_needs_the_stand_in(stages):
     queues = {}
-    for each in parts_of(stages["C++ tests"]):
+    for each in steps_of(stages["C++ tests"]):
         name = each.command[1].removeprefix("--gtest_filter=")
         queues.setdefault(name, set()).add(each.environment["CUDA_DEVICE_MAX_CONNECTIONS"])
     assert queues["DeviceWeights.AnUpdateAndAPushWaitForTheCallersStream"] == {"1", "8", "32"}
@@ -113,7 +113,7 @@ def test_stream_tests_run_with_each_number_of_queues_and_none_needs_the_stand_in
 
 
 def test_every_cpp_benchmark_verifies_its_bytes_and_prints_its_figures(stages):
-    results = [run_part(each, time.monotonic() + 60) for each in parts_of(stages["C++ benchmarks"])]
+    results = [run_step(each, time.monotonic() + 60) for each in steps_of(stages["C++ benchmarks"])]
     assert len({result.name for result in results}) == 12
     assert [result for result in results if result.outcome != "passed"] == []
     assert all({"gb_per_s", "ratio", "ratio_range"} < result.figures.keys() for result in results)

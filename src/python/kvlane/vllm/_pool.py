@@ -15,7 +15,7 @@ from ._planes import Layer, attention_layer, state_layer
 from ._settings import unsupported
 
 
-class _Part(NamedTuple):
+class _GroupKey(NamedTuple):
     """Layers that one of kvlane's groups can hold; one of vLLM's may need several."""
 
     group: int
@@ -52,7 +52,7 @@ class Pool:
         label: str,
     ) -> None:
         self._layers: list[Layer] = []
-        members: dict[_Part, list[int]] = defaultdict(list)
+        members: dict[_GroupKey, list[int]] = defaultdict(list)
         group_of = {name: group for group in groups for name in group.specs}
         modules = config.compilation_config.static_forward_context
         if strays := group_of.keys() - modules.keys():
@@ -68,17 +68,17 @@ class Pool:
             else:
                 layer = attention_layer(name, views[name], spec, module, num_blocks)
             heads = _count_heads(config, spec) if layer.has_heads else None
-            members[_Part(group.index, layer.split, heads)].append(len(self._layers))
+            members[_GroupKey(group.index, layer.split, heads)].append(len(self._layers))
             self._layers.append(layer)
 
-        def describe(part: _Part) -> Group:
-            group = groups[part.group]
-            size = None if group.is_state else group.block_size // part.split
+        def describe(key: _GroupKey) -> Group:
+            group = groups[key.group]
+            size = None if group.is_state else group.block_size // key.split
             return Group(
-                members[part], window=group.window, block_size=size, kv_heads=part.kv_heads
+                members[key], window=group.window, block_size=size, kv_heads=key.kv_heads
             )
 
-        self._parts = list(members)
+        self._keys = list(members)
         self._scaled = [layer for layer in self._layers if layer.scale_names]
         self._seen_scales = [layer.scales_on_host() for layer in self._scaled]
         first_layer, total_layers = _place_stage(config, len(self._layers))
@@ -91,7 +91,7 @@ class Pool:
             first_layer=first_layer,
             total_layers=total_layers,
             scales=[layer.scales() for layer in self._layers],
-            groups=[describe(part) for part in self._parts],
+            groups=[describe(key) for key in self._keys],
         )
 
     def blocks(self, tables: Tables) -> list[list[int]]:
@@ -100,7 +100,7 @@ class Pool:
             [block * split + i for block in tables[group] for i in range(split)]
             if split > 1
             else tables[group]
-            for group, split, _ in self._parts
+            for group, split, _ in self._keys
         ]
 
     def follow_scales(self) -> None:

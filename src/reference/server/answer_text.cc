@@ -1,4 +1,4 @@
-#include "reference/server/text_stream.h"
+#include "reference/server/answer_text.h"
 
 #include <algorithm>
 #include <bit>
@@ -27,14 +27,14 @@ std::pair<std::size_t, std::size_t> measure(std::string_view bytes) {
 
 }  // namespace
 
-std::string TextStream::add(std::string_view bytes) {
+std::string AnswerText::add(std::string_view bytes) {
   bytes_ += bytes;
   return release(/*all=*/false);
 }
 
-std::string TextStream::flush() { return release(/*all=*/true); }
+std::string AnswerText::flush() { return release(/*all=*/true); }
 
-std::string TextStream::release(bool all) {
+std::string AnswerText::release(bool all) {
   if (stopped_) return "";
   while (!bytes_.empty()) {
     const auto [good, length] = measure(bytes_);

@@ -9,7 +9,7 @@
 #include "core/numbers.h"
 #include "core/thread_pool.h"
 #include "memory/host_buffer.h"
-#include "weights/load/streamer.h"
+#include "weights/load/band_writer.h"
 
 namespace kvlane::weights {
 namespace {
@@ -19,11 +19,12 @@ constexpr std::int64_t kBandBytes = 256 << 10;
 constexpr std::int64_t kScratchBytes = 64 << 20;
 constexpr std::int64_t kPageBytes = 4096;
 
-class HostStreamer final : public Streamer {
+class HostBandWriter final : public BandWriter {
  public:
-  explicit HostStreamer(int threads) : threads_(threads) {}
+  explicit HostBandWriter(int threads) : threads_(threads) {}
 
-  Result<> copy(const Source& slice, const StoredPart& to, std::optional<Scaling> scaling) override;
+  Result<> copy(const Source& slice, const StoredMember& to,
+                std::optional<Scaling> scaling) override;
   Result<float> amax(const Source& matrix) override;
   Result<> copy_stored(const Source& source, std::byte* to) override;
 
@@ -35,7 +36,7 @@ class HostStreamer final : public Streamer {
     std::int64_t worker;
   };
 
-  Result<> quantize_cover(const Source& covered, Cover& cover, const StoredPart& to) override;
+  Result<> quantize_cover(const Source& covered, Cover& cover, const StoredMember& to) override;
   // A band's first row is a multiple of `multiple`.
   Result<> for_each_band(const Source& matrix, std::int64_t multiple,
                          const std::function<Result<>(const Band&)>& visit);
@@ -44,8 +45,8 @@ class HostStreamer final : public Streamer {
   std::optional<HostBuffer> scratch_;
 };
 
-Result<> HostStreamer::for_each_band(const Source& matrix, std::int64_t multiple,
-                                     const std::function<Result<>(const Band&)>& visit) {
+Result<> HostBandWriter::for_each_band(const Source& matrix, std::int64_t multiple,
+                                       const std::function<Result<>(const Band&)>& visit) {
   const std::int64_t rows = matrix.length(0);
   if (rows == 0) return {};
   const std::int64_t row_bytes = matrix.length(1) * element_bytes(matrix.dtype());
@@ -77,8 +78,8 @@ Result<> HostStreamer::for_each_band(const Source& matrix, std::int64_t multiple
   return {};
 }
 
-Result<> HostStreamer::copy(const Source& slice, const StoredPart& to,
-                            std::optional<Scaling> scaling) {
+Result<> HostBandWriter::copy(const Source& slice, const StoredMember& to,
+                              std::optional<Scaling> scaling) {
   const std::int64_t columns = slice.length(1);
   const DType from = slice.dtype();
   return for_each_band(slice, 1, [&](const Band& band) -> Result<> {
@@ -95,9 +96,10 @@ Result<> HostStreamer::copy(const Source& slice, const StoredPart& to,
   });
 }
 
-Result<> HostStreamer::quantize_cover(const Source& covered, Cover& cover, const StoredPart& to) {
+Result<> HostBandWriter::quantize_cover(const Source& covered, Cover& cover,
+                                        const StoredMember& to) {
   const Scheme& scheme = *to.module().format.scheme;
-  const Range held_rows = to.part().held;
+  const Range held_rows = to.member().held;
   const Range held_columns = to.module().held_columns;
   const Range rows = cover.rows;
   const Range columns = cover.columns;
@@ -141,7 +143,7 @@ Result<> HostStreamer::quantize_cover(const Source& covered, Cover& cover, const
   return for_each_band(covered, block.rows, quantize_band);
 }
 
-Result<float> HostStreamer::amax(const Source& matrix) {
+Result<float> HostBandWriter::amax(const Source& matrix) {
   std::array<float, kMaxThreads> found{};
   KVLANE_TRY(for_each_band(matrix, 1, [&](const Band& band) {
     const float own = kvlane::amax(band.data, matrix.dtype(), band.rows.count * matrix.length(1));
@@ -151,7 +153,7 @@ Result<float> HostStreamer::amax(const Source& matrix) {
   return std::ranges::max(found);
 }
 
-Result<> HostStreamer::copy_stored(const Source& source, std::byte* to) {
+Result<> HostBandWriter::copy_stored(const Source& source, std::byte* to) {
   return source.flattened().read_in_parallel(
       to, threads_, [&](const std::byte* read, std::int64_t count) {
         return float_format(source.dtype())
@@ -162,8 +164,8 @@ Result<> HostStreamer::copy_stored(const Source& source, std::byte* to) {
 
 }  // namespace
 
-std::unique_ptr<Streamer> make_host_streamer(int threads) {
-  return std::make_unique<HostStreamer>(threads);
+std::unique_ptr<BandWriter> make_host_band_writer(int threads) {
+  return std::make_unique<HostBandWriter>(threads);
 }
 
 }  // namespace kvlane::weights

@@ -8,13 +8,13 @@
 #include <optional>
 
 #include "kernels/convert.h"
-#include "weights/store/stored_part.h"
+#include "weights/store/stored_member.h"
 
 namespace kvlane::weights {
 
 // The whole blocks that share a scale with the rank's slice of a matrix.
 struct Cover {
-  Cover(const Source& whole, const StoredPart& to);
+  Cover(const Source& whole, const StoredMember& to);
 
   Range rows;
   Range columns;
@@ -22,30 +22,30 @@ struct Cover {
 };
 
 // Its calls return once storage is written.
-class Streamer {
+class BandWriter {
  public:
-  static std::unique_ptr<Streamer> create(const Storage& storage, int threads);
-  virtual ~Streamer() = default;
+  static std::unique_ptr<BandWriter> create(const Storage& storage, int threads);
+  virtual ~BandWriter() = default;
 
-  // Converts the rank's slice to the part's dtype. Without `scaling`, equal dtypes keep their
+  // Converts the rank's slice to the member's dtype. Without `scaling`, equal dtypes keep their
   // bytes.
-  virtual Result<> copy(const Source& slice, const StoredPart& to,
+  virtual Result<> copy(const Source& slice, const StoredMember& to,
                         std::optional<Scaling> scaling) = 0;
   virtual Result<float> amax(const Source& matrix) = 0;
   // A shard file's tensor, as it is.
   virtual Result<> copy_stored(const Source& source, std::byte* to) = 0;
   // By channel or block. It reads all that shares a scale with the rank's slice of `whole`.
-  Result<> quantize(const Source& whole, const StoredPart& to);
+  Result<> quantize(const Source& whole, const StoredMember& to);
 
-  static Result<> copy_vector(const Source& whole, const StoredPart& to);
+  static Result<> copy_vector(const Source& whole, const StoredMember& to);
 
  protected:
   // `covered` is what the cover takes in. It fills in the scales.
-  virtual Result<> quantize_cover(const Source& covered, Cover& cover, const StoredPart& to) = 0;
+  virtual Result<> quantize_cover(const Source& covered, Cover& cover, const StoredMember& to) = 0;
 };
 
-std::unique_ptr<Streamer> make_host_streamer(int threads);
-std::unique_ptr<Streamer> make_gpu_streamer(Gpu& gpu, int threads);
+std::unique_ptr<BandWriter> make_host_band_writer(int threads);
+std::unique_ptr<BandWriter> make_gpu_band_writer(Gpu& gpu, int threads);
 
 // All are for values whose largest magnitude is `amax`.
 Result<> check_finite(const Source& source, float amax);

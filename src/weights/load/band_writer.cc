@@ -1,4 +1,4 @@
-#include "weights/load/streamer.h"
+#include "weights/load/band_writer.h"
 
 #include <algorithm>
 #include <cmath>
@@ -36,22 +36,22 @@ float scale_under(const Scheme& scheme, float amax) {
   return scale_for(scheme.granularity, amax, scheme.power_of_two);
 }
 
-Cover::Cover(const Source& whole, const StoredPart& to) {
+Cover::Cover(const Source& whole, const StoredMember& to) {
   const Block block = to.module().format.scheme->block_of(whole.length(0), whole.length(1));
-  rows = whole_blocks(to.part().held, block.rows, whole.length(0));
+  rows = whole_blocks(to.member().held, block.rows, whole.length(0));
   columns = whole_blocks(to.module().held_columns, block.columns, whole.length(1));
   const std::int64_t across = divide_up(columns.count, block.columns);
   scales = {block, across, std::vector<float>(divide_up(rows.count, block.rows) * across),
             rows.first, columns.first};
 }
 
-std::unique_ptr<Streamer> Streamer::create(const Storage& storage, int threads) {
-  return storage.gpu() == nullptr ? make_host_streamer(threads)
-                                  : make_gpu_streamer(*storage.gpu(), threads);
+std::unique_ptr<BandWriter> BandWriter::create(const Storage& storage, int threads) {
+  return storage.gpu() == nullptr ? make_host_band_writer(threads)
+                                  : make_gpu_band_writer(*storage.gpu(), threads);
 }
 
-Result<> Streamer::quantize(const Source& whole, const StoredPart& to) {
-  if (to.part().held.count == 0) return {};
+Result<> BandWriter::quantize(const Source& whole, const StoredMember& to) {
+  if (to.member().held.count == 0) return {};
   Cover cover(whole, to);
   KVLANE_TRY(quantize_cover(whole.narrow(0, cover.rows).narrow(1, cover.columns), cover, to));
   KVLANE_TRY(check_storable(cover.scales, to.module(), whole));
@@ -59,12 +59,12 @@ Result<> Streamer::quantize(const Source& whole, const StoredPart& to) {
   return {};
 }
 
-Result<> Streamer::copy_vector(const Source& whole, const StoredPart& to) {
-  const std::int64_t count = to.part().held.count;
+Result<> BandWriter::copy_vector(const Source& whole, const StoredMember& to) {
+  const std::int64_t count = to.member().held.count;
   const DType dtype = to.module().layout.vector_dtype;
   std::vector<std::byte> read(count * element_bytes(whole.dtype()));
   std::vector<std::byte> converted(count * element_bytes(dtype));
-  KVLANE_TRY(whole.narrow(0, to.part().held).read(read.data()));
+  KVLANE_TRY(whole.narrow(0, to.member().held).read(read.data()));
   KVLANE_TRY(check_fits(whole, kvlane::amax(read.data(), whole.dtype(), count), dtype));
   if (dtype != whole.dtype()) convert(read.data(), whole.dtype(), converted.data(), dtype, count);
   to.put_vector(dtype == whole.dtype() ? read.data() : converted.data());

@@ -6,7 +6,7 @@
 #include "core/error.h"
 #include "core/float_format.h"
 #include "device/work.h"
-#include "weights/load/streamer.h"
+#include "weights/load/band_writer.h"
 
 namespace kvlane::weights {
 namespace {
@@ -15,11 +15,11 @@ constexpr std::int64_t kLeastBandBytes = 512 << 10;
 constexpr std::int64_t kMostBandBytes = 16 << 20;
 constexpr std::size_t kBandsInFlight = 3;
 
-class GpuStreamer final : public Streamer {
+class GpuBandWriter final : public BandWriter {
  public:
-  GpuStreamer(Gpu& gpu, int threads) : gpu_(gpu), threads_(threads) {}
+  GpuBandWriter(Gpu& gpu, int threads) : gpu_(gpu), threads_(threads) {}
 
-  Result<> copy(const Source& slice, const StoredPart& to,
+  Result<> copy(const Source& slice, const StoredMember& to,
                 std::optional<Scaling> scaling) override {
     const auto store = [&](Work& work, const Band& band) {
       return work.launch(cuda::Store{band.matrix, 0, band.matrix.rows, 0, band.matrix.columns,
@@ -58,12 +58,12 @@ class GpuStreamer final : public Streamer {
   using Visit = std::function<Result<>(Work&, const Band&)>;
   using Found = std::function<Result<>(std::int64_t cell, float amax)>;
 
-  Result<> quantize_cover(const Source& covered, Cover& cover, const StoredPart& to) override {
+  Result<> quantize_cover(const Source& covered, Cover& cover, const StoredMember& to) override {
     const Scheme& scheme = *to.module().format.scheme;
-    const Range held{to.part().held.first - cover.rows.first, to.part().held.count};
+    const Range held{to.member().held.first - cover.rows.first, to.member().held.count};
     const Range columns = to.module().held_columns;
     const auto store = [&](Work& work, const Band& band) -> Result<> {
-      KVLANE_ASSIGN(const Staging staging, work.stage(band.amax.size() * sizeof(Scaling)));
+      KVLANE_ASSIGN(const StagingPair staging, work.stage(band.amax.size() * sizeof(Scaling)));
       auto* scalings = reinterpret_cast<Scaling*>(staging.device);
       KVLANE_TRY(
           work.launch(cuda::FindScalings{band.amax.data(), scalings, narrow(std::ssize(band.amax)),
@@ -121,7 +121,7 @@ class GpuStreamer final : public Streamer {
     const Block block = cell.value_or(Block{shape[0], shape[1]});
     const std::int64_t across = divide_up(shape[1], block.columns);
     const std::size_t cells = divide_up(shape[0], block.rows) * across;
-    KVLANE_ASSIGN(const Staging results, work.stage(cells * sizeof(float)));
+    KVLANE_ASSIGN(const StagingPair results, work.stage(cells * sizeof(float)));
     const auto format = float_format(source.dtype());
     const Band band{rows,
                     {data, format.value_or(FloatFormat{}), narrow(shape[0]), narrow(shape[1]),
@@ -144,7 +144,7 @@ class GpuStreamer final : public Streamer {
   // Dense, on the GPU. What is there already never touches the host.
   Result<const std::byte*> bring(Work& work, const Source& band) {
     if (band.gpu() == &gpu_ && band.walk().tile.depth == 0) return band.walk().base;
-    KVLANE_ASSIGN(const Staging staging, work.stage(band.bytes()));
+    KVLANE_ASSIGN(const StagingPair staging, work.stage(band.bytes()));
     if (band.gpu() == &gpu_) {
       const Walk walk = band.walk();
       cuda::Moves moves;
@@ -165,8 +165,8 @@ class GpuStreamer final : public Streamer {
 
 }  // namespace
 
-std::unique_ptr<Streamer> make_gpu_streamer(Gpu& gpu, int threads) {
-  return std::make_unique<GpuStreamer>(gpu, threads);
+std::unique_ptr<BandWriter> make_gpu_band_writer(Gpu& gpu, int threads) {
+  return std::make_unique<GpuBandWriter>(gpu, threads);
 }
 
 }  // namespace kvlane::weights

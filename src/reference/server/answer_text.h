@@ -8,9 +8,9 @@
 
 namespace kvlane::server {
 
-class TextStream {
+class AnswerText {
  public:
-  explicit TextStream(std::vector<std::string> stops) : stops_(std::move(stops)) {}
+  explicit AnswerText(std::vector<std::string> stops) : stops_(std::move(stops)) {}
 
   // Both return the text that has become certain. Stray bytes become U+FFFD.
   std::string add(std::string_view bytes);

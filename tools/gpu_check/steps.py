@@ -1,4 +1,4 @@
-"""A part is one test or one benchmark, in a process of its own and with a time limit."""
+"""A step is one test or one benchmark, in a process of its own and with a time limit."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ _SKIPPED = re.compile(r"^\[  SKIPPED \]|^\[  PASSED  \] 0 tests|^OK \(skipped", 
 
 
 @dataclass(frozen=True)
-class Part:
+class Step:
     name: str
     command: Sequence[str]
     environment: Mapping[str, str]
@@ -67,22 +67,22 @@ def _log() -> IO[str]:
     return tempfile.TemporaryFile("w+", errors="replace")
 
 
-def run_part(part: Part, deadline: float) -> Result:
+def run_step(step: Step, deadline: float) -> Result:
     start = time.monotonic()
-    if (seconds := min(part.limit_seconds, deadline - start)) <= 0:
-        return Result(part.name, "left out", "its stage's time was up")
+    if (seconds := min(step.limit_seconds, deadline - start)) <= 0:
+        return Result(step.name, "left out", "its stage's time was up")
     with _log() as out, _log() as err:
         try:
             process = subprocess.Popen(
-                part.command,
-                env=os.environ | dict(part.environment),
+                step.command,
+                env=os.environ | dict(step.environment),
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
                 start_new_session=True,
             )
         except OSError as error:
-            return Result(part.name, "failed", str(error))
+            return Result(step.name, "failed", str(error))
         status = _wait(process, seconds)
         out.seek(0)
         err.seek(0)
@@ -95,17 +95,17 @@ def run_part(part: Part, deadline: float) -> Result:
         reason = f"exit status {status}" if status > 0 else str(signal.strsignal(-status))
     elif _SKIPPED.search(f"{output}\n{errors}"):
         outcome, reason = "left out", "it was skipped"
-    elif part.measures and not figures:
+    elif step.measures and not figures:
         reason = "it printed no figure"
     else:
         outcome, reason = "passed", ""
     taken = round(time.monotonic() - start, 1)
-    return Result(part.name, outcome, reason, taken, figures, output, errors)
+    return Result(step.name, outcome, reason, taken, figures, output, errors)
 
 
-def run_parts(
-    parts: Sequence[Part], deadline: float, at_once: int, ended: Callable[[Result], None]
+def run_steps(
+    steps: Sequence[Step], deadline: float, at_once: int, ended: Callable[[Result], None]
 ) -> None:
     with ThreadPoolExecutor(at_once) as pool:
-        for result in pool.map(lambda part: run_part(part, deadline), parts):
+        for result in pool.map(lambda step: run_step(step, deadline), steps):
             ended(result)

@@ -1,4 +1,4 @@
-#include "agent/engine.h"
+#include "agent/agent_core.h"
 
 #include <atomic>
 #include <type_traits>
@@ -48,16 +48,16 @@ std::string describe_end(const RequestState& request, const Result<>& outcome, d
 
 }  // namespace
 
-Engine::Engine(protocol::Config config, Trust trust)
+AgentCore::AgentCore(protocol::Config config, Trust trust)
     : cache_(config.cache),
       address_(config.address),
       trust_(std::move(trust)),
       metrics_(config.transports.front()),
       node_(std::move(config)) {}
 
-Result<std::shared_ptr<Engine>> Engine::create(const std::shared_ptr<const LocalCache>& cache,
-                                               const AgentOptions& options,
-                                               const TransportFactory& make_transport) {
+Result<std::shared_ptr<AgentCore>> AgentCore::create(const std::shared_ptr<const LocalCache>& cache,
+                                                     const AgentOptions& options,
+                                                     const TransportFactory& make_transport) {
   KVLANE_ASSIGN(Settings settings, Settings::from(cache, options));
   protocol::Config& config = settings.protocol;
   KVLANE_ASSIGN(const Address listen, within("listen", Address::parse(options.listen)));
@@ -81,18 +81,18 @@ Result<std::shared_ptr<Engine>> Engine::create(const std::shared_ptr<const Local
   config.transports = transport->libraries();
   config.locality = transport->locality();
 
-  std::shared_ptr<Engine> engine(new Engine(std::move(config), std::move(trust)));
-  if (auto started = engine->start(std::move(control), std::move(transport)); !started) {
-    engine->close();
+  std::shared_ptr<AgentCore> core(new AgentCore(std::move(config), std::move(trust)));
+  if (auto started = core->start(std::move(control), std::move(transport)); !started) {
+    core->close();
     return started.error();
   }
-  log(LogLevel::info, "agent listens on {}, {} a secret", engine->address(),
-      engine->trust_.secret() ? "with" : "without");
-  return engine;
+  log(LogLevel::info, "agent listens on {}, {} a secret", core->address(),
+      core->trust_.secret() ? "with" : "without");
+  return core;
 }
 
-Result<> Engine::start(std::unique_ptr<ControlChannel> control,
-                       std::unique_ptr<transport::Transport> transport) {
+Result<> AgentCore::start(std::unique_ptr<ControlChannel> control,
+                          std::unique_ptr<transport::Transport> transport) {
   control_ = std::move(control);
   data_ = std::make_unique<DataPath>(*cache_, std::move(transport), metrics_,
                                      [this](const auto& event) { step(event); });
@@ -123,7 +123,7 @@ Result<> Engine::start(std::unique_ptr<ControlChannel> control,
   return control_->start(std::move(events));
 }
 
-void Engine::step(const std::function<void(Node&, Time)>& event) {
+void AgentCore::step(const std::function<void(Node&, Time)>& event) {
   const std::scoped_lock lock(mutex_);
   event(node_, std::chrono::steady_clock::now());
   for (protocol::Action& action : node_.take_actions()) carry_out(std::move(action));
@@ -134,7 +134,7 @@ void Engine::step(const std::function<void(Node&, Time)>& event) {
   }
 }
 
-void Engine::carry_out(protocol::Action action) {
+void AgentCore::carry_out(protocol::Action action) {
   const auto handle = [this]<class A>(A& a) {
     if constexpr (std::is_same_v<A, protocol::End>) {
       end(std::move(a));
@@ -159,7 +159,7 @@ void Engine::carry_out(protocol::Action action) {
   std::visit(handle, action);
 }
 
-void Engine::note_disconnect(const Error& reason) {
+void AgentCore::note_disconnect(const Error& reason) {
   metrics_.disconnected(reason.kind);
   // Peers come and go, and any request that this fails says so itself.
   log_about_peer(reason.kind == ErrorKind::peer_lost ? LogLevel::info : LogLevel::warning,
@@ -167,7 +167,7 @@ void Engine::note_disconnect(const Error& reason) {
 }
 
 // Anyone who reaches the port can cause these, so they are rationed. The metrics count them all.
-void Engine::log_about_peer(LogLevel level, std::string text) {
+void AgentCore::log_about_peer(LogLevel level, std::string text) {
   constexpr int kLinesInTenSeconds = 100;
   if (!log_enabled(level)) return;
   const Time now = std::chrono::steady_clock::now();
@@ -180,7 +180,7 @@ void Engine::log_about_peer(LogLevel level, std::string text) {
   queue_log_line(level, text);
 }
 
-void Engine::arrive(const protocol::Arrived& arrived) {
+void AgentCore::arrive(const protocol::Arrived& arrived) {
   RequestState& request = *running_.at(arrived.request);
   {
     const std::scoped_lock lock(request.mutex);
@@ -189,7 +189,7 @@ void Engine::arrive(const protocol::Arrived& arrived) {
   request.progressed.notify_all();
 }
 
-void Engine::end(protocol::End end) {
+void AgentCore::end(protocol::End end) {
   const auto request = std::move(running_.extract(end.request).mapped());
   const std::chrono::duration<double> taken =
       std::chrono::steady_clock::now() - request->started_at;
@@ -211,13 +211,13 @@ void Engine::end(protocol::End end) {
   request->progressed.notify_all();
 }
 
-Result<SharedEvent> Engine::mark(const After& after, std::optional<protocol::Serial> offer) {
+Result<SharedEvent> AgentCore::mark(const After& after, std::optional<protocol::Serial> offer) {
   KVLANE_TRY(check_process());
   return marker_.mark(cache_->gpu, after, offer);
 }
 
-void Engine::await(protocol::Serial serial, SharedEvent fence,
-                   std::function<void(Node&, Time)> event) {
+void AgentCore::await(protocol::Serial serial, SharedEvent fence,
+                      std::function<void(Node&, Time)> event) {
   if (!running_.contains(serial)) return;
   fences_.add(
       serial, std::move(fence), [this, serial, event = std::move(event)](const Result<>& passed) {
@@ -227,16 +227,16 @@ void Engine::await(protocol::Serial serial, SharedEvent fence,
       });
 }
 
-Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id, TokenRange tokens,
-                              const SharedEvent& gate,
-                              const std::function<Result<>(RequestState&, Time)>& begin) {
+Result<Handle> AgentCore::submit(RequestKind kind, std::string_view request_id, TokenRange tokens,
+                                 const SharedEvent& gate,
+                                 const std::function<Result<>(RequestState&, Time)>& begin) {
   KVLANE_TRY(check_process());
   static std::atomic<protocol::Serial> last_serial = 0;
   auto request = std::make_shared<RequestState>();
   request->kind = kind;
   request->serial = ++last_serial;
   request->request_id = request_id;
-  request->engine = weak_from_this();
+  request->core = weak_from_this();
   request->layers = kind == RequestKind::pull ? std::ssize(cache_->description.layers) : 0;
   request->arrived.resize(request->layers);
   request->blocks = count_blocks(*cache_, tokens);
@@ -259,7 +259,7 @@ Result<Handle> Engine::submit(RequestKind kind, std::string_view request_id, Tok
   return Handle(std::move(request));
 }
 
-Result<Handle> Engine::offer(protocol::OfferSpec spec, const After& after) {
+Result<Handle> AgentCore::offer(protocol::OfferSpec spec, const After& after) {
   KVLANE_ASSIGN(const SharedEvent gate, mark(after));
   spec.gated = gate != nullptr;
   return submit(RequestKind::offer, spec.request_id, {0, spec.terms.num_tokens}, gate,
@@ -269,7 +269,7 @@ Result<Handle> Engine::offer(protocol::OfferSpec spec, const After& after) {
                 });
 }
 
-Result<> Engine::mark_ready(protocol::Serial serial, const Readiness& ready) {
+Result<> AgentCore::mark_ready(protocol::Serial serial, const Readiness& ready) {
   KVLANE_ASSIGN(const SharedEvent fence, mark(ready.after, serial));
   const auto apply = [serial, ready](Node& node, Time now) {
     std::ignore = node.mark_ready(now, serial, ready.layer, ready.num_tokens);
@@ -282,7 +282,7 @@ Result<> Engine::mark_ready(protocol::Serial serial, const Readiness& ready) {
   return marked;
 }
 
-Result<Handle> Engine::pull(protocol::PullSpec spec, const After& after) {
+Result<Handle> AgentCore::pull(protocol::PullSpec spec, const After& after) {
   for (const protocol::Ticket& ticket : spec.tickets)
     KVLANE_TRY(trust_.check_ticket_address(ticket.address));
   KVLANE_ASSIGN(const SharedEvent gate, spec.tokens.size() == 0 ? SharedEvent() : mark(after));
@@ -293,12 +293,12 @@ Result<Handle> Engine::pull(protocol::PullSpec spec, const After& after) {
                 });
 }
 
-void Engine::cancel(protocol::Serial serial) {
+void AgentCore::cancel(protocol::Serial serial) {
   if (!check_process()) return;
   step([&](Node& node, Time) { node.cancel(serial); });
 }
 
-std::vector<Handle> Engine::poll() {
+std::vector<Handle> AgentCore::poll() {
   if (!check_process()) return {};
   const std::scoped_lock lock(mutex_);
   std::vector<Handle> ended(std::move_iterator(ended_.begin()), std::move_iterator(ended_.end()));
@@ -306,7 +306,7 @@ std::vector<Handle> Engine::poll() {
   return ended;
 }
 
-AgentStats Engine::stats() {
+AgentStats AgentCore::stats() {
   if (!check_process()) return {};
   const std::scoped_lock lock(mutex_);
   return {.requests = static_cast<std::int64_t>(node_.requests()),
@@ -315,12 +315,12 @@ AgentStats Engine::stats() {
           .pinned_blocks = pinned_blocks_};
 }
 
-Result<> Engine::check_process() const {
+Result<> AgentCore::check_process() const {
   if (getpid() != process_) return invalid("an agent can't be used after a fork; make a new one");
   return {};
 }
 
-void Engine::close() {
+void AgentCore::close() {
   // A forked child has none of our threads to wait for, and the libraries' state is the parent's.
   if (!check_process()) {
     leaked_ = shared_from_this();

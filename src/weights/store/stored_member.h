@@ -14,17 +14,17 @@ struct Destination;
 
 namespace kvlane::weights {
 
-// One part of one expert. Rows and columns count from the first that the rank holds.
-class StoredPart {
+// One member of one expert. Rows and columns count from the first that the rank holds.
+class StoredMember {
  public:
-  StoredPart(const Storage& storage, const ShardModule& module, std::int64_t expert,
-             std::int64_t part);
+  StoredMember(const Storage& storage, const ShardModule& module, std::int64_t expert,
+               std::int64_t member);
 
   [[nodiscard]] const ShardModule& module() const { return *module_; }
-  [[nodiscard]] const Part& part() const { return module_->parts[part_]; }
+  [[nodiscard]] const Member& member() const { return module_->members[member_]; }
   // What put_rows takes.
   [[nodiscard]] DType dtype() const;
-  // What the rank holds of the part's whole matrix.
+  // What the rank holds of the member's whole matrix.
   [[nodiscard]] Source slice_of(const Source& whole) const;
 
   // Where that row and those after it may be written in place of put_rows. Null if the layout
@@ -34,17 +34,17 @@ class StoredPart {
   void put_rows(Range rows, const std::byte* from, std::int64_t stride_bytes) const;
   // What a GPU needs to do the same, from that row on.
   [[nodiscard]] cuda::Destination destination_of(std::int64_t row) const;
-  // The grid lies over the part's whole matrix.
+  // The grid lies over the member's whole matrix.
   void put_scales(const Scales& scales) const;
   void put_vector(const std::byte* from) const;
 
-  // As multiply_rows, for those of the part's rows.
+  // As multiply_rows, for those of the member's rows.
   void multiply(Range rows, const float* x, std::int64_t tokens, float* out) const;
   [[nodiscard]] float get_bias(std::int64_t row) const;
 
  private:
   const ShardModule* module_;
-  std::int64_t part_;
+  std::int64_t member_;
   std::int64_t first_row_;
   std::byte* weight_ = nullptr;
   std::byte* scale_ = nullptr;

@@ -26,15 +26,15 @@
 
 namespace kvlane {
 
-class Engine : public std::enable_shared_from_this<Engine> {
+class AgentCore : public std::enable_shared_from_this<AgentCore> {
  public:
   using TransportFactory =
       std::function<Result<std::unique_ptr<transport::Transport>>(const transport::Options&)>;
 
-  // The caller must close the engine before it lets go of it.
-  static Result<std::shared_ptr<Engine>> create(const std::shared_ptr<const LocalCache>& cache,
-                                                const AgentOptions& options,
-                                                const TransportFactory& make_transport);
+  // The caller must close the core before it lets go of it.
+  static Result<std::shared_ptr<AgentCore>> create(const std::shared_ptr<const LocalCache>& cache,
+                                                   const AgentOptions& options,
+                                                   const TransportFactory& make_transport);
 
   [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] const LocalCache& cache() const { return *cache_; }
@@ -52,7 +52,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Result<> check_process() const;
 
  private:
-  Engine(protocol::Config config, Trust trust);
+  AgentCore(protocol::Config config, Trust trust);
 
   Result<> start(std::unique_ptr<ControlChannel> control,
                  std::unique_ptr<transport::Transport> transport);
@@ -80,7 +80,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Fences fences_;
   std::once_flag closed_;
   pid_t process_ = getpid();
-  std::shared_ptr<Engine> leaked_;
+  std::shared_ptr<AgentCore> leaked_;
 
   std::mutex mutex_;  // For all that follows.
   protocol::Node node_;

@@ -1,4 +1,4 @@
-#include "weights/store/stored_part.h"
+#include "weights/store/stored_member.h"
 
 #include <algorithm>
 #include <cstring>
@@ -13,9 +13,9 @@
 
 namespace kvlane::weights {
 
-StoredPart::StoredPart(const Storage& storage, const ShardModule& module, std::int64_t expert,
-                       std::int64_t part)
-    : module_(&module), part_(part), first_row_(module.layout.first_rows[part]) {
+StoredMember::StoredMember(const Storage& storage, const ShardModule& module, std::int64_t expert,
+                           std::int64_t member)
+    : module_(&module), member_(member), first_row_(module.layout.first_rows[member]) {
   const Layout& layout = module.layout;
   const auto locate = [&](std::optional<TensorId> tensor, std::int64_t elements, DType dtype) {
     const std::int64_t offset =
@@ -27,21 +27,21 @@ StoredPart::StoredPart(const Storage& storage, const ShardModule& module, std::i
   vector_ = locate(module.vector, layout.rows, layout.vector_dtype);
 }
 
-DType StoredPart::dtype() const {
+DType StoredMember::dtype() const {
   return module_->format.scheme ? DType::float8_e4m3fn : module_->layout.dtype;
 }
 
-Source StoredPart::slice_of(const Source& whole) const {
-  return whole.narrow(0, part().held).narrow(1, module_->held_columns);
+Source StoredMember::slice_of(const Source& whole) const {
+  return whole.narrow(0, member().held).narrow(1, module_->held_columns);
 }
 
-std::byte* StoredPart::place_of(std::int64_t row) const {
+std::byte* StoredMember::place_of(std::int64_t row) const {
   const Layout& layout = module_->layout;
   if (layout.marlin || layout.dtype != dtype()) return nullptr;
   return weight_ + (first_row_ + row) * layout.columns * element_bytes(layout.dtype);
 }
 
-void StoredPart::put_rows(Range rows, const std::byte* from, std::int64_t stride_bytes) const {
+void StoredMember::put_rows(Range rows, const std::byte* from, std::int64_t stride_bytes) const {
   const Layout& layout = module_->layout;
   const std::int64_t columns = module_->held_columns.count;
   if (layout.marlin) {
@@ -60,21 +60,21 @@ void StoredPart::put_rows(Range rows, const std::byte* from, std::int64_t stride
   }
 }
 
-cuda::Destination StoredPart::destination_of(std::int64_t row) const {
+cuda::Destination StoredMember::destination_of(std::int64_t row) const {
   const Layout& layout = module_->layout;
   return {weight_, first_row_ + row, layout.marlin ? layout.rows : 0, *float_format(dtype()),
           layout.dtype == DType::float8_e4m3fnuz};
 }
 
-void StoredPart::put_scales(const Scales& scales) const {
+void StoredMember::put_scales(const Scales& scales) const {
   const Layout& layout = module_->layout;
   const Range columns = module_->held_columns;
-  const std::int64_t grid_rows = divide_up(part().held.count, layout.block.rows);
+  const std::int64_t grid_rows = divide_up(member().held.count, layout.block.rows);
   const std::int64_t grid_columns = divide_up(columns.count, layout.block.columns);
   std::vector<float> values;
   for (std::int64_t i = 0; i < grid_rows; ++i) {
     for (std::int64_t j = 0; j < grid_columns; ++j) {
-      values.push_back(scales.at(part().held.first + i * layout.block.rows,
+      values.push_back(scales.at(member().held.first + i * layout.block.rows,
                                  columns.first + j * layout.block.columns));
     }
   }
@@ -94,15 +94,15 @@ void StoredPart::put_scales(const Scales& scales) const {
   }
 }
 
-void StoredPart::put_vector(const std::byte* from) const {
+void StoredMember::put_vector(const std::byte* from) const {
   const Layout& layout = module_->layout;
   const std::int64_t bytes = element_bytes(layout.vector_dtype);
-  for (std::int64_t i = 0; i < part().held.count; ++i) {
+  for (std::int64_t i = 0; i < member().held.count; ++i) {
     std::memcpy(vector_ + layout.vector_index(first_row_ + i) * bytes, from + i * bytes, bytes);
   }
 }
 
-void StoredPart::multiply(Range rows, const float* x, std::int64_t tokens, float* out) const {
+void StoredMember::multiply(Range rows, const float* x, std::int64_t tokens, float* out) const {
   const Layout& layout = module_->layout;
   const std::int64_t first = first_row_ + rows.first;
   Matrix matrix{weight_, layout.dtype, layout.rows, module_->held_columns.count};
@@ -131,7 +131,7 @@ void StoredPart::multiply(Range rows, const float* x, std::int64_t tokens, float
   multiply_rows(matrix, 0, rows.count, x, tokens, out);
 }
 
-float StoredPart::get_bias(std::int64_t row) const {
+float StoredMember::get_bias(std::int64_t row) const {
   const Layout& layout = module_->layout;
   float bias = 0;
   convert(vector_ + layout.vector_index(first_row_ + row) * element_bytes(layout.vector_dtype),
