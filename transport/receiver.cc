@@ -41,7 +41,11 @@ class LinkReceiver final : public LinkEnd<Receiver> {
     KVLANE_TRY(endpoint_.connect(peer_.endpoint));
     if (terms_.same_host && peer_.ring_slots != 0) {
       auto ring = SharedBuffer::map(peer_.ring, peer_.ring_slots * kSlotBytes);
-      ring ? void(ring_ = std::move(*ring)) : log_no_ring(ring.error());
+      if (ring) {
+        ring_ = std::move(*ring);
+      } else {
+        log_no_ring(ring.error());
+      }
     }
     std::uint32_t how = Signal::kMappedRing;
     if (!ring_) {
@@ -69,7 +73,11 @@ class LinkReceiver final : public LinkEnd<Receiver> {
     if (!endpoint_.usable() || endpoint_.reads() == kWindowSlots) return false;
     std::optional<Read> read = next(mappings_.empty() ? kSlotBytes : kMappedReadBytes);
     if (!read) return false;
-    read->runs.empty() ? read->done({}) : endpoint_.read(split(read->runs), std::move(read->done));
+    if (read->runs.empty()) {
+      read->done({});
+    } else {
+      endpoint_.read(split(read->runs), std::move(read->done));
+    }
     return true;
   }
 

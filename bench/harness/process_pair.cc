@@ -28,7 +28,11 @@ Result<std::unique_ptr<ProcessPair>> ProcessPair::start(const Workload& workload
   // Decode reports its failures.
   if (child == 0) _exit(serve_prefill(sockets[1], options) ? 0 : 1);
   auto pair = join(std::move(sockets[0]), workload, options);
-  pair ? void((*pair)->child_ = child) : void(waitpid(child, nullptr, 0));
+  if (pair) {
+    (*pair)->child_ = child;
+  } else {
+    waitpid(child, nullptr, 0);
+  }
   return pair;
 }
 

@@ -276,8 +276,12 @@ Result<> AgentCore::mark_ready(protocol::Serial serial, const Readiness& ready) 
   };
   Result<> marked;
   step([&](Node& node, Time now) {
-    marked = node.check_ready(serial, ready.layer, ready.num_tokens);
-    if (marked) fence ? await(serial, fence, apply) : apply(node, now);
+    if (fence) {
+      marked = node.check_ready(serial, ready.layer, ready.num_tokens);
+      if (marked) await(serial, fence, apply);
+    } else {
+      marked = node.mark_ready(now, serial, ready.layer, ready.num_tokens);
+    }
   });
   return marked;
 }

@@ -217,7 +217,11 @@ std::size_t DataPath::gather(PeerId peer, Link& link, const transport::Slot& slo
     bytes = pack(cache_, *chunk, slot.bytes, stores);
     return bytes;
   };
-  slot.shared ? link.stores.write_with(write) : void(write(Stores::cached));
+  if (slot.shared) {
+    link.stores.write_with(write);
+  } else {
+    write(Stores::cached);
+  }
   step_([&](Node& node, Time) { node.end_gather(*chunk); });
   return bytes;
 }
@@ -249,8 +253,11 @@ void DataPath::insert(PeerId peer, std::span<const std::byte> bytes) {
     intact = unpack(cache_, *chunk, *header, bytes, stores);
     return bytes.size();
   };
-  const bool small = stores_for(chunk->selection->bytes()) == Stores::cached;
-  small ? void(write(Stores::cached)) : link.stores.write_with(write);
+  if (stores_for(chunk->selection->bytes()) == Stores::cached) {
+    write(Stores::cached);
+  } else {
+    link.stores.write_with(write);
+  }
   end(*chunk, intact, link.end->route());
 }
 

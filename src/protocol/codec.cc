@@ -217,9 +217,9 @@ void read(const Json& json, T& value) {
 
 template <std::size_t... kIndex>
 Message message_named(std::string_view type, std::index_sequence<kIndex...> /*indices*/) {
-  Message message;
-  ((type == kTypeNames[kIndex] ? void(message.emplace<kIndex>()) : void()), ...);
-  return message;
+  const std::array makers{+[] { return Message(std::in_place_index<kIndex>); }...};
+  const auto* const found = std::ranges::find(kTypeNames, type);
+  return found == kTypeNames.end() ? Message() : makers[found - kTypeNames.begin()]();
 }
 
 }  // namespace

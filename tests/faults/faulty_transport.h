@@ -66,7 +66,10 @@ class Fault {
 
  private:
   void signal() const {
-    if (kind_.victim == 0) return void(std::raise(static_cast<int>(kind_.argument)));
+    if (kind_.victim == 0) {
+      std::raise(static_cast<int>(kind_.argument));
+      return;
+    }
     kill(kind_.victim, static_cast<int>(kind_.argument));
     // Until it is stopped, dead or gone.
     for (std::string state = "R"; !state.empty() && state != "T" && state != "Z";) {

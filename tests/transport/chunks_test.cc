@@ -98,7 +98,11 @@ TEST_P(Conformance, ConnectingToAnEndThatHasGoneHarmsNothing) {
     Pair pair(*a_, *b_, terms());
     const bool sender_goes = round % 2 == 0;
     const std::string address = sender_goes ? pair.sender->address() : pair.receiver->address();
-    sender_goes ? pair.sender.reset() : pair.receiver.reset();
+    if (sender_goes) {
+      pair.sender.reset();
+    } else {
+      pair.receiver.reset();
+    }
     // Half of the time, its transport has not yet cleared up after it.
     if (round % 4 >= 2) std::ignore = run_until([] { return false; }, 5ms);
     std::ignore = sender_goes ? pair.receiver->connect(address) : pair.sender->connect(address);

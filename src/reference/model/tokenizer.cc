@@ -24,7 +24,11 @@ Result<> Tokenizer::add_token(const Json& token) {
   KVLANE_ASSIGN(const bool normalized, get_flag(token, "normalized", !special));
   if (field(token, "single_word") == true)
     return fail(ErrorKind::unsupported, "{} has single_word, which is not supported", quote(text));
-  normalized ? normalized_.add(splitter_.normalize(text), added) : raw_.add(text, added);
+  if (normalized) {
+    normalized_.add(splitter_.normalize(text), added);
+  } else {
+    raw_.add(text, added);
+  }
   name(added.id, bytes_of_spelling(text));
   if (special) special_.insert(added.id);
   return {};

@@ -90,7 +90,8 @@ class Reply final : public Listener {
     if (offers_ && last) body["kv_transfer_params"] = transfer_params();
     if (!format_.stream) {
       body["usage"] = usage();
-      return failed_ ? void() : exchange_->respond(200, "application/json", dump(body));
+      if (!failed_) exchange_->respond(200, "application/json", dump(body));
+      return;
     }
     send_chunk(body);
     if (!last || failed_) return;
