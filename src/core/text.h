@@ -25,7 +25,7 @@ std::string printable(std::string_view text);
 // Printable, in double quotes, and shortened if it is longer than any label.
 std::string quote(std::string_view text);
 
-// A text file's bytes without their byte-order mark, and converted if that says UTF-16.
+// A text file's bytes without their byte-order mark, and converted if they are UTF-16.
 std::string to_utf8(std::string bytes);
 void append_utf8(std::string& text, char32_t code);
 

@@ -1,4 +1,4 @@
 kvlane_part(io
   SOURCES address.cc file.cc json.cc
   USES core
-  LIBRARIES nlohmann_json::nlohmann_json)
+  LIBRARIES nlohmann_json::nlohmann_json PkgConfig::libpcre2-8)

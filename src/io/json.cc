@@ -1,8 +1,10 @@
 #include "io/json.h"
 
-#include <algorithm>
 #include <cmath>
 #include <unordered_set>
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -59,42 +61,40 @@ class Checker final : public nlohmann::json_sax<Json> {
   std::vector<std::unordered_set<std::string>> keys_;
 };
 
-Result<Json> parse(std::string_view text, bool unique_keys) {
-  Checker checker(unique_keys);
-  if (!Json::sax_parse(text, &checker)) return Error{ErrorKind::corrupt, checker.problem};
-  Json json = Json::parse(text);
+enum class Author : std::uint8_t { program, person };
+
+Result<Json> parse(std::string_view text, Author author) {
+  const bool comments = author == Author::person;
+  Checker checker(/*unique_keys=*/author == Author::program);
+  if (!Json::sax_parse(text, &checker, Json::input_format_t::json, /*strict=*/true, comments))
+    return Error{ErrorKind::corrupt, checker.problem};
+  Json json = Json::parse(text, nullptr, /*allow_exceptions=*/true, comments);
   if (json.is_object()) return json;
   return fail(ErrorKind::corrupt, "it holds {}, not a JSON object", excerpt(json));
 }
 
-// The length of the string or comment that `text` starts with, or else 1.
-std::size_t token_length(std::string_view text) {
-  if (text.starts_with("//")) return std::min(text.find('\n'), text.size());
-  if (text.starts_with("/*") && text.find("*/", 2) != std::string_view::npos) {
-    return text.find("*/", 2) + 2;
-  }
-  if (text[0] != '"') return 1;
-  std::size_t end = 1;
-  while (end < text.size() && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
-  return std::min(end + 1, text.size());
-}
+// Outside strings and comments, it finds what the parser has no option for: a trailing comma,
+// Infinity and NaN. Each one's mark replaces it, and is as long, which keeps the parser's columns.
+constexpr std::string_view kNonstandard = R"((?xs)
+  (?: " (?: [^"\\]++ | \\. )*+ "? | (?<comment> //[^\r\n]*+ | /\* .*? (?: \*/ | $ ) ) ) (*SKIP) (*FAIL)
+  | , (?= (?: \s++ | (?>(?&comment)) )*+ [}\]] ) (*MARK: )
+  | Infinity (*MARK:1.00e308)
+  | NaN (*MARK:0.0))";
 
-// Keeps every line and column in its place, for the parser's messages.
-void make_standard(std::string& text) {
-  std::size_t last = 0;  // The latest token that is neither space nor comment.
-  for (std::size_t at = 0; at < text.size();) {
-    const std::string_view rest = std::string_view(text).substr(at);
-    const std::size_t length = token_length(rest);
-    const auto begin = text.begin() + static_cast<std::ptrdiff_t>(at);
-    if (rest[0] == '/' && length > 1) {
-      std::replace_if(begin, begin + length, [](char c) { return c != '\n'; }, ' ');
-    }
-    if (rest.starts_with("Infinity")) text.replace(at, 8, "1.00e308");
-    if (rest.starts_with("NaN")) text.replace(at, 3, "0.0");
-    if ((rest[0] == '}' || rest[0] == ']') && text[last] == ',') text[last] = ' ';
-    if (static_cast<std::uint8_t>(rest[0]) > ' ') last = at;
-    at += length;
-  }
+Result<std::string> make_standard(std::string_view text) {
+  const auto units = [](std::string_view of) { return reinterpret_cast<PCRE2_SPTR>(of.data()); };
+  int error = 0;
+  PCRE2_SIZE size = 0;
+  static const pcre2_code* const pattern =
+      pcre2_compile(units(kNonstandard), kNonstandard.size(), 0, &error, &size, nullptr);
+  std::string standard(text.size() + 1, '\0');
+  size = standard.size();
+  if (pcre2_substitute(pattern, units(text), text.size(), 0, PCRE2_SUBSTITUTE_GLOBAL, nullptr,
+                       nullptr, units("$*MARK"), PCRE2_ZERO_TERMINATED,
+                       reinterpret_cast<PCRE2_UCHAR*>(standard.data()), &size) < 0)
+    return Error{ErrorKind::exhausted, "one of its strings or comments is too long"};
+  standard.resize(size);
+  return standard;
 }
 
 Error wrong_type(std::string_view what, const Json& value, std::string_view wanted) {
@@ -104,7 +104,7 @@ Error wrong_type(std::string_view what, const Json& value, std::string_view want
 
 }  // namespace
 
-Result<Json> parse_object(std::string_view text) { return parse(text, /*unique_keys=*/true); }
+Result<Json> parse_object(std::string_view text) { return parse(text, Author::program); }
 
 Result<Json> read_object(const FilePath& path) {
   KVLANE_ASSIGN(const File file, File::open(path));
@@ -113,9 +113,8 @@ Result<Json> read_object(const FilePath& path) {
                 file.size(), kMaxJsonBytes);
   }
   KVLANE_ASSIGN(std::string text, file.read_text(0, file.size()));
-  text = to_utf8(std::move(text));
-  make_standard(text);
-  return within(file.label(), parse(text, /*unique_keys=*/false));
+  KVLANE_ASSIGN(text, within(file.label(), make_standard(to_utf8(std::move(text)))));
+  return within(file.label(), parse(text, Author::person));
 }
 
 const Json& field(const Json& object, std::string_view key) {
