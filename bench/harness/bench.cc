@@ -9,7 +9,6 @@
 #include "bench/harness/bench.h"
 #include "bench/harness/bench_report.h"
 #include "bench/harness/process_pair.h"
-#include "bench/harness/sockets.h"
 #include "core/error.h"
 #include "core/thread_pool.h"
 
@@ -193,8 +192,8 @@ Result<> bench_listen(const BenchOptions& options) {
   // So that a wrong option shows now, and not once the other host has called.
   KVLANE_TRY(Side({{"", 1, 1, 1, 1}, 1, 1}, agent).agent({}, {}));
   fmt::print(stderr, "Waiting on {} for `kvlane bench --connect`.\n", listen.format());
-  KVLANE_ASSIGN(const Descriptor socket, accept_one(listen));
-  KVLANE_ASSIGN(Address here, local_address(socket));
+  KVLANE_ASSIGN(const Socket socket, Socket::accept_one(listen));
+  Address here = socket.local_address();
   ++here.port;
   agent.listen = agent.advertise = here.format();
   return serve_prefill(socket, agent);
@@ -204,10 +203,9 @@ Result<> bench_connect(const BenchOptions& options) {
   BenchReport report;
   KVLANE_ASSIGN(report.workload, workload_of(options));
   KVLANE_ASSIGN(const Address there, within("--connect", Address::parse(options.connect)));
-  KVLANE_ASSIGN(Descriptor socket, connect_to(there));
-  KVLANE_ASSIGN(const Address here, local_address(socket));
+  KVLANE_ASSIGN(Socket socket, Socket::connect_to(there));
   AgentOptions agent = options.agent;
-  agent.listen = Address{here.host, 0}.format();
+  agent.listen = Address{socket.local_address().host, 0}.format();
   agent.peers = {Address{there.host, static_cast<std::uint16_t>(there.port + 1)}.format()};
   KVLANE_ASSIGN(const auto pair, ProcessPair::join(std::move(socket), report.workload, agent));
   KVLANE_ASSIGN(report.comparisons.emplace_back(),

@@ -4,7 +4,6 @@
 #include <thread>
 #include <vector>
 
-#include "bench/harness/sockets.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "io/json.h"
@@ -16,16 +15,16 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::int64_t kMost = std::numeric_limits<std::int64_t>::max();
 
-Result<> send(const Descriptor& socket, const Json& message) {
-  return send_text(socket, message.dump(-1, ' ', false, Json::error_handler_t::replace));
+Result<> send(const Socket& socket, const Json& message) {
+  return socket.send_text(message.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
-Result<Json> receive(const Descriptor& socket) {
-  KVLANE_ASSIGN(const std::string text, receive_text(socket));
+Result<Json> receive(const Socket& socket) {
+  KVLANE_ASSIGN(const std::string text, socket.receive_text());
   return parse_object(text);
 }
 
-Result<Json> ask(const Descriptor& socket, const Json& command) {
+Result<Json> ask(const Socket& socket, const Json& command) {
   KVLANE_TRY(send(socket, command));
   KVLANE_ASSIGN(Json reply, receive(socket));
   KVLANE_ASSIGN(const std::string kind, get_text(reply, "error", ""));
@@ -106,7 +105,7 @@ class Prefill {
 
 }  // namespace
 
-Result<> serve_prefill(const Descriptor& socket, const AgentOptions& options) {
+Result<> serve_prefill(const Socket& socket, const AgentOptions& options) {
   Prefill prefill(options);
   Result<> first_failure;
   auto command = receive(socket);
@@ -118,12 +117,12 @@ Result<> serve_prefill(const Descriptor& socket, const AgentOptions& options) {
       reply = Json{{"error", name(reply.error().kind)}, {"message", reply.error().message}};
     }
     KVLANE_TRY(send(socket, *reply));
-    KVLANE_TRY(send_all(socket, stream, get_flag(*command, "spin", false).value_or(false)));
+    KVLANE_TRY(socket.send(stream, get_flag(*command, "spin", false).value_or(false)));
   }
   return command.error().kind == ErrorKind::peer_lost ? first_failure : command.error();
 }
 
-Result<RemotePrefill> RemotePrefill::start(Descriptor socket, const Workload& workload) {
+Result<RemotePrefill> RemotePrefill::start(Socket socket, const Workload& workload) {
   const Geometry& g = workload.geometry;
   const std::string geometry =
       fmt::format("layers = {}\nplanes = {}\nkv_heads = {}\nhead_size = {}\ndtype = '{}'", g.layers,
@@ -165,7 +164,7 @@ Result<Usage> RemotePrefill::finish() {
 
 Result<> RemotePrefill::stream(std::span<std::byte> into, bool spin) {
   KVLANE_TRY(ask(socket_, {{"do", "stream"}, {"spin", spin}}));
-  return receive_all(socket_, into, spin);
+  return socket_.receive(into, spin);
 }
 
 }  // namespace kvlane::harness

@@ -7,16 +7,16 @@
 #include <string>
 
 #include "bench/harness/side.h"
-#include "core/descriptor.h"
+#include "bench/harness/socket.h"
 
 namespace kvlane::harness {
 
 // Obeys a RemotePrefill until that hangs up.
-Result<> serve_prefill(const Descriptor& socket, const AgentOptions& options);
+Result<> serve_prefill(const Socket& socket, const AgentOptions& options);
 
 class RemotePrefill {
  public:
-  static Result<RemotePrefill> start(Descriptor socket, const Workload& workload);
+  static Result<RemotePrefill> start(Socket socket, const Workload& workload);
 
   // Of the first `tokens` in Workload::block_table(seed). Returns the ticket.
   Result<std::string> offer(const Route& route, std::uint64_t seed, std::int64_t tokens,
@@ -31,9 +31,9 @@ class RemotePrefill {
   Result<> stream(std::span<std::byte> into, bool spin);
 
  private:
-  explicit RemotePrefill(Descriptor socket) : socket_(std::move(socket)) {}
+  explicit RemotePrefill(Socket socket) : socket_(std::move(socket)) {}
 
-  Descriptor socket_;
+  Socket socket_;
 };
 
 }  // namespace kvlane::harness

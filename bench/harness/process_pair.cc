@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "bench/harness/sockets.h"
 #include "core/error.h"
 
 namespace kvlane::harness {
@@ -21,10 +20,10 @@ constexpr double kPatienceSeconds = 600;
 Result<std::unique_ptr<ProcessPair>> ProcessPair::start(const Workload& workload,
                                                         const AgentOptions& options) {
   KVLANE_TRY(workload.check_fits());
-  KVLANE_ASSIGN(auto sockets, connect_tcp_pair());
+  KVLANE_ASSIGN(auto sockets, Socket::pair());
   const pid_t child = fork();
   if (child < 0) return errno_error("can't start the prefill process");
-  sockets[child == 0 ? 0 : 1] = Descriptor();
+  sockets[child == 0 ? 0 : 1] = Socket();
   // Decode reports its failures.
   if (child == 0) _exit(serve_prefill(sockets[1], options) ? 0 : 1);
   auto pair = join(std::move(sockets[0]), workload, options);
@@ -36,7 +35,7 @@ Result<std::unique_ptr<ProcessPair>> ProcessPair::start(const Workload& workload
   return pair;
 }
 
-Result<std::unique_ptr<ProcessPair>> ProcessPair::join(Descriptor socket, const Workload& workload,
+Result<std::unique_ptr<ProcessPair>> ProcessPair::join(Socket socket, const Workload& workload,
                                                        const AgentOptions& options) {
   std::unique_ptr<ProcessPair> pair(new ProcessPair);
   KVLANE_ASSIGN(pair->prefill_, RemotePrefill::start(std::move(socket), workload));

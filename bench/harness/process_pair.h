@@ -35,7 +35,7 @@ class ProcessPair {
   static Result<std::unique_ptr<ProcessPair>> start(const Workload& workload,
                                                     const AgentOptions& options = {});
   // `socket` leads to serve_prefill.
-  static Result<std::unique_ptr<ProcessPair>> join(Descriptor socket, const Workload& workload,
+  static Result<std::unique_ptr<ProcessPair>> join(Socket socket, const Workload& workload,
                                                    const AgentOptions& options);
   ProcessPair(const ProcessPair&) = delete;
   ProcessPair& operator=(const ProcessPair&) = delete;

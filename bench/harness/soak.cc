@@ -1,8 +1,8 @@
 // Routes requests between two prefill and two decode processes, cancels some, and keeps killing one
 // process of each kind. The other two live throughout, so that what they leak adds up.
 #include <poll.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -14,7 +14,6 @@
 #include "bench/harness/side.h"
 #include "bench/harness/soak_report.h"
 #include "bench/harness/soak_worker.h"
-#include "bench/harness/sockets.h"
 #include "core/error.h"
 #include "core/random.h"
 
@@ -34,18 +33,14 @@ class Process {
   ~Process() { kill(); }
 
   // Forks, so this process must have no other thread.
-  Result<> start(bool shared_memory) {
-    std::array<int, 2> ends{};
-    if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()) != 0) return errno_error("no socket");
-    socket_ = Descriptor(ends[0]);
-    const Descriptor far(ends[1]);
+  Result<> start(bool shared_memory, std::span<Process> all) {
+    KVLANE_ASSIGN(auto ends, Socket::pair());
+    socket_ = std::move(ends[0]);
     pid_ = fork();
     if (pid_ != 0) return pid_ > 0 ? Result<>() : errno_error("can't start a process");
-    // Another worker's socket, kept open here, would hide the router's end from it.
-    constexpr int kOwn = STDERR_FILENO + 1;
-    dup2(far.get(), kOwn);
-    closefrom(kOwn + 1);
-    run_soak_worker(Descriptor(kOwn), shared_memory);
+    // A router's end of a socket, kept open here, would hide the router's exit from a worker.
+    for (Process& process : all) process.socket_ = {};
+    run_soak_worker(ends[1], shared_memory);
     _exit(0);
   }
 
@@ -56,18 +51,18 @@ class Process {
   }
 
   [[nodiscard]] pid_t pid() const { return pid_; }
-  [[nodiscard]] int descriptor() const { return socket_.get(); }
+  [[nodiscard]] int descriptor() const { return socket_.descriptor(); }
   // If it has died, receive says so.
   void send(const Note& note) const {
-    std::ignore = send_all(socket_, std::as_bytes(std::span(&note, 1)));
+    std::ignore = socket_.send(std::as_bytes(std::span(&note, 1)));
   }
 
   Result<Note> receive() const {
-    pollfd readable{socket_.get(), POLLIN, 0};
+    pollfd readable{socket_.descriptor(), POLLIN, 0};
     if (poll(&readable, 1, kHangSeconds * 1000) == 0)
       return fail(ErrorKind::timed_out, "process {} has hung for {} s", pid_, kHangSeconds);
     Note note;
-    if (!receive_all(socket_, std::as_writable_bytes(std::span(&note, 1))))
+    if (!socket_.receive(std::as_writable_bytes(std::span(&note, 1))))
       return fail(ErrorKind::peer_lost, "process {} died by itself", pid_);
     if (note.type == Note::Type::broken) return fail(ErrorKind::corrupt, "{}", note.text.data());
     return note;
@@ -75,7 +70,7 @@ class Process {
 
  private:
   pid_t pid_ = 0;
-  Descriptor socket_;
+  Socket socket_;
 };
 
 class Router {
@@ -113,7 +108,8 @@ class Router {
   std::int64_t below(std::int64_t end) { return static_cast<std::int64_t>(random_() % end); }
 
   Result<> start(std::size_t worker) {
-    KVLANE_TRY(workers_[worker].start(/*shared_memory=*/worker % 2 == 0 || below(2) == 0));
+    KVLANE_TRY(
+        workers_[worker].start(/*shared_memory=*/worker % 2 == 0 || below(2) == 0, workers_));
     pids_.insert(workers_[worker].pid());
     return {};
   }

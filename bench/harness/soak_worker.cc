@@ -8,7 +8,6 @@
 #include <numeric>
 #include <vector>
 
-#include "bench/harness/sockets.h"
 #include "core/error.h"
 #include "core/numbers.h"
 
@@ -99,24 +98,24 @@ class TinyPool {
   Blocks free_ = Blocks(kSoakBlocks);
 };
 
-Result<> tell(const Descriptor& socket, Note note, std::string_view text = "") {
+Result<> tell(const Socket& socket, Note note, std::string_view text = "") {
   note.text = {};
   text.copy(note.text.data(), note.text.size() - 1);
-  return send_all(socket, std::as_bytes(std::span(&note, 1)));
+  return socket.send(std::as_bytes(std::span(&note, 1)));
 }
 
 class Worker {
  public:
-  Worker(const Descriptor& socket, TinyPool& pool, Agent agent)
+  Worker(const Socket& socket, TinyPool& pool, Agent agent)
       : socket_(socket), pool_(pool), agent_(std::move(agent)) {}
 
   Result<> run() {
     while (true) {
-      pollfd readable{.fd = socket_.get(), .events = POLLIN, .revents = 0};
+      pollfd readable{.fd = socket_.descriptor(), .events = POLLIN, .revents = 0};
       const timespec moment{.tv_sec = 0, .tv_nsec = 100'000};
       if (ppoll(&readable, 1, running_.empty() ? nullptr : &moment, nullptr) > 0) {
         Note note;
-        if (!receive_all(socket_, std::as_writable_bytes(std::span(&note, 1)))) return {};
+        if (!socket_.receive(std::as_writable_bytes(std::span(&note, 1)))) return {};
         KVLANE_TRY(obey(note));
       }
       for (auto& [id, request] : running_) {
@@ -198,14 +197,14 @@ class Worker {
     return tell(socket_, ended, outcome ? "" : outcome.error().message);
   }
 
-  const Descriptor& socket_;
+  const Socket& socket_;
   TinyPool& pool_;
   Agent agent_;
   std::deque<Note> queue_;  // They wait for blocks.
   std::map<std::uint64_t, Running> running_;
 };
 
-Result<> work(const Descriptor& socket, bool shared_memory) {
+Result<> work(const Socket& socket, bool shared_memory) {
   TinyPool pool;
   KVLANE_ASSIGN(const Cache cache, pool.cache());
   KVLANE_ASSIGN(Agent agent, Agent::create(cache, {.shared_memory = shared_memory,
@@ -216,7 +215,7 @@ Result<> work(const Descriptor& socket, bool shared_memory) {
 
 }  // namespace
 
-void run_soak_worker(const Descriptor& socket, bool shared_memory) {
+void run_soak_worker(const Socket& socket, bool shared_memory) {
   if (const auto worked = work(socket, shared_memory); !worked)
     std::ignore = tell(socket, {Note::Type::broken}, worked.error().message);
 }

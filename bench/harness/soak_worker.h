@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "core/descriptor.h"
+#include "bench/harness/socket.h"
 #include "kvlane/agent.h"
 
 namespace kvlane::harness {
@@ -40,6 +40,6 @@ struct Note {
 };
 
 // Until the router closes the socket.
-void run_soak_worker(const Descriptor& socket, bool shared_memory);
+void run_soak_worker(const Socket& socket, bool shared_memory);
 
 }  // namespace kvlane::harness
