@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 #include <deque>
+#include <sstream>
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/signal_set.hpp>
@@ -132,7 +133,7 @@ class BeastServer final : public HttpServer {
       if (!close_longest_idle()) return refuse(connection, full);
     }
     connections_.push_back(connection);
-    connection->start();
+    connection->await_request();
   }
 
   void refuse(const std::shared_ptr<HttpConnection>& connection, const std::string& why) {

@@ -1,15 +1,16 @@
 // One client's connection. Only http.cc includes this, because Beast is slow to compile.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <optional>
-#include <sstream>
 
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/beast/http/parser.hpp>
+#include <boost/asio/write.hpp>
+#include <boost/beast/core/flat_buffer.hpp>
+#include <boost/beast/http/buffer_body.hpp>
+#include <boost/beast/http/read.hpp>
 #include <boost/beast/http/string_body.hpp>
 #include <boost/beast/http/write.hpp>
 
@@ -24,7 +25,8 @@ using Tcp = asio::ip::tcp;
 using Clock = std::chrono::steady_clock;
 using AsioError = boost::system::error_code;
 
-// It reads on while a request is being answered, which is how a hang-up is noticed.
+// Beast reads the requests and writes the responses. This class adds the time limits, and notices
+// a client that hangs up while its answer is being computed.
 class HttpConnection final : public Exchange, public std::enable_shared_from_this<HttpConnection> {
  public:
   HttpConnection(Tcp::socket socket, const HttpServer::Options& options,
@@ -33,12 +35,24 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
         events_(events),
         executor_(socket.get_executor()),
         socket_(std::move(socket)),
-        timer_(executor_) {}
-
-  void start() {
+        timer_(executor_) {
     AsioError ignored;
     socket_.set_option(Tcp::no_delay(true), ignored);
-    await_request();
+    socket_.non_blocking(true, ignored);
+    input_.reserve(kReadBytes);
+  }
+
+  // The time is for the whole request, so a request that trickles in is cut off too.
+  void await_request() {
+    state_ = State::receiving;
+    awaited_since_ = Clock::now();
+    head_only_ = false;
+    serializer_.reset();
+    parser_.emplace();
+    parser_->header_limit(kMaxHeaderBytes);
+    parser_->body_limit(options_.max_body_bytes);
+    expire_after(options_.idle_time);
+    http::async_read_header(socket_, input_, *parser_, then(&HttpConnection::on_header));
   }
 
   void refuse(int status, const std::string& message) {
@@ -64,7 +78,7 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
 
   // Since when it has waited for a request of which no byte has come.
   [[nodiscard]] std::optional<Clock::time_point> idle_since() const {
-    if (closed_ || state_ != State::receiving || parser_->got_some() || !input_.empty())
+    if (closed_ || state_ != State::receiving || parser_->got_some() || input_.size() != 0)
       return std::nullopt;
     return awaited_since_;
   }
@@ -77,39 +91,34 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
 
   void respond(int status, std::string_view content_type, std::string body) override {
     post([this, status, type = std::string(content_type), body = std::move(body)] {
-      send(head(status, type, body.size()) + (head_only_ ? "" : body), /*last=*/true);
+      begin_response(status, type, body.size());
+      send(head_only_ ? "" : body, /*last=*/true);
     });
   }
 
   void send_event(std::string data, bool last) override {
     post([this, event = "data: " + std::move(data) + "\n\n", last] {
-      const std::string start =
-          std::exchange(streaming_, true) ? "" : head(200, "text/event-stream", std::nullopt);
-      if (version_ < 11) return send(start + event, last);
-      send(fmt::format("{}{:x}\r\n{}\r\n{}", start, event.size(), event, last ? "0\r\n\r\n" : ""),
-           last);
+      if (!serializer_) begin_response(200, "text/event-stream", std::nullopt);
+      send(event, last);
     });
   }
 
  private:
   static constexpr std::uint32_t kMaxHeaderBytes = 1 << 16;
-  enum class State : std::uint8_t { receiving, answering, answered, closing };
+  static constexpr std::size_t kReadBytes = 1 << 14;
+  enum class State : std::uint8_t { receiving, answering, answered };
 
-  void post(std::function<void()> work) {
-    asio::post(executor_, [self = shared_from_this(), work = std::move(work)] { work(); });
+  // One type for all handlers, so that each of Beast's operations is compiled once.
+  std::function<void(AsioError, std::size_t)> then(void (HttpConnection::*next)(AsioError)) {
+    return [self = shared_from_this(), next](AsioError error, std::size_t /*bytes*/) {
+      if (!self->closed_) std::invoke(next, self, error);
+    };
   }
 
-  std::string head(int status, const std::string& content_type, std::optional<std::size_t> length) {
-    keep_alive_ = keep_alive_ && (length || version_ >= 11);
-    http::response<http::string_body> response(static_cast<http::status>(status), version_);
-    response.set(http::field::content_type, content_type);
-    response.set(http::field::cache_control, "no-store");
-    if (status == 401) response.set(http::field::www_authenticate, "Bearer");
-    length ? response.content_length(*length) : response.chunked(version_ >= 11);
-    response.keep_alive(keep_alive_);
-    std::ostringstream text;
-    text << response.base();
-    return text.str();
+  void post(std::function<void()> work) {
+    asio::post(executor_, [self = shared_from_this(), work = std::move(work)] {
+      if (!self->closed_) work();
+    });
   }
 
   void expire_after(std::chrono::duration<double> time) {
@@ -119,58 +128,23 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
     });
   }
 
-  // The time is for the whole request, so one that trickles in is cut off too.
-  void await_request() {
-    state_ = State::receiving;
-    awaited_since_ = Clock::now();
-    streaming_ = head_only_ = continued_ = false;
-    parser_.emplace();
-    parser_->eager(true);
-    parser_->header_limit(kMaxHeaderBytes);
-    parser_->body_limit(options_.max_body_bytes);
-    expire_after(options_.idle_time);
-    parse();
-    read();
+  void on_header(AsioError error) {
+    if (error || parser_->is_done()) return on_request(error);
+    if (parser_->get().count(http::field::expect) == 0) return read_body({});
+    constexpr std::string_view kGoOn = "HTTP/1.1 100 Continue\r\n\r\n";
+    asio::async_write(socket_, asio::buffer(kGoOn), then(&HttpConnection::read_body));
   }
 
-  void read() {
-    if (closed_ || reading_ || (state_ != State::receiving && input_.size() > kMaxHeaderBytes))
-      return;
-    reading_ = true;
-    socket_.async_read_some(asio::buffer(buffer_),
-                            [self = shared_from_this()](AsioError error, std::size_t bytes) {
-                              self->reading_ = false;
-                              if (error) return self->close();
-                              if (self->state_ == State::receiving || self->keep_alive_)
-                                self->input_.append(self->buffer_.data(), bytes);
-                              self->parse();
-                              self->read();
-                            });
+  void read_body(AsioError error) {
+    if (error) return close();
+    http::async_read(socket_, input_, *parser_, then(&HttpConnection::on_request));
   }
 
-  void parse() {
-    if (state_ != State::receiving) return;
-    for (AsioError error; !input_.empty() && !error && !parser_->is_done();) {
-      input_.erase(0, parser_->put(asio::buffer(input_), error));
-      if (error == http::error::need_more && input_.size() <= kMaxHeaderBytes) break;
-      if (error) input_.clear();
-      if (error == http::error::body_limit)
-        return refuse(
-            413, fmt::format("the body is over the limit of {} bytes", options_.max_body_bytes));
-      if (error == http::error::header_limit)
-        return refuse(431,
-                      fmt::format("the headers are over the limit of {} bytes", kMaxHeaderBytes));
-      if (error) return refuse(400, "the request is not HTTP: " + error.message());
-    }
-    auto& message = parser_->get();
-    if (!parser_->is_done()) {
-      if (parser_->is_header_done() && message.count(http::field::expect) != 0 &&
-          !std::exchange(continued_, true))
-        send("HTTP/1.1 100 Continue\r\n\r\n", /*last=*/false);
-      return;
-    }
+  void on_request(AsioError error) {
+    if (error) return on_unreadable(error);
     state_ = State::answering;
     timer_.cancel();
+    auto& message = parser_->get();
     version_ = message.version();
     keep_alive_ = message.keep_alive();
     head_only_ = message.method() == http::verb::head;
@@ -180,43 +154,81 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
          target.substr(0, target.find('?')), std::string(message[http::field::authorization]),
          std::string(message["X-Request-Id"]), std::move(message.body())},
         shared_from_this());
+    watch_for_hang_up();
+  }
+
+  void on_unreadable(AsioError error) {
+    const AsioError ended = http::error::end_of_stream;
+    if (error.category() != ended.category() || error == ended ||
+        error == http::error::partial_message)
+      return close();
+    if (error == http::error::body_limit)
+      return refuse(413,
+                    fmt::format("the body is over the limit of {} bytes", options_.max_body_bytes));
+    if (error == http::error::header_limit)
+      return refuse(431,
+                    fmt::format("the headers are over the limit of {} bytes", kMaxHeaderBytes));
+    refuse(400, "the request is not HTTP: " + error.message());
+  }
+
+  // Between two of Beast's reads. What comes meanwhile is kept for the next request, if there is
+  // one.
+  void watch_for_hang_up() {
+    if (!keep_alive_) input_.clear();
+    if (input_.size() > kMaxHeaderBytes || std::exchange(watching_, true)) return;
+    socket_.async_wait(Tcp::socket::wait_read, [this, self = shared_from_this()](AsioError error) {
+      watching_ = false;
+      if (error || state_ == State::receiving) return;
+      input_.commit(socket_.read_some(input_.prepare(kReadBytes), error));
+      if (error && error != asio::error::would_block) return close();
+      watch_for_hang_up();
+    });
+  }
+
+  void begin_response(int status, const std::string& type, std::optional<std::size_t> length) {
+    keep_alive_ = keep_alive_ && (length || version_ >= 11);
+    response_ = {static_cast<http::status>(status), version_};
+    response_.set(http::field::content_type, type);
+    response_.set(http::field::cache_control, "no-store");
+    if (status == 401) response_.set(http::field::www_authenticate, "Bearer");
+    if (length) response_.content_length(*length);
+    if (!length && version_ >= 11) response_.chunked(true);
+    response_.keep_alive(keep_alive_);
+    serializer_.emplace(response_);
   }
 
   void send(const std::string& bytes, bool last) {
-    if (closed_) return;
     queued_ += bytes;
     if (last) state_ = State::answered;
-    if (!writing_) write();
+    if (!std::exchange(writing_, true)) write(http::error::need_buffer);
   }
 
-  void write() {
-    if (written_ == output_.size()) {
-      output_ = std::exchange(queued_, {});
-      written_ = 0;
+  // The time limit is for each write. The time that the model takes is not the client's.
+  void write(AsioError error) {
+    if (error && error != http::error::need_buffer) return close();
+    const bool more = state_ != State::answered;
+    writing_ = error ? !more || !queued_.empty() : !serializer_->is_done();
+    if (!last_call_) timer_.cancel();
+    if (!writing_) {
+      if (!more) end_exchange();
+      return;
     }
-    writing_ = !output_.empty();
-    // The time that the model takes is not the client's.
-    if (state_ != State::receiving && !last_call_)
-      writing_ ? expire_after(options_.idle_time) : void(timer_.cancel());
-    if (!writing_) return state_ == State::answered ? end_exchange() : void();
-    socket_.async_write_some(asio::buffer(output_) + written_,
-                             [self = shared_from_this()](AsioError error, std::size_t bytes) {
-                               if (error || self->closed_) return self->close();
-                               self->written_ += bytes;
-                               self->write();
-                             });
+    if (error) {
+      output_ = std::exchange(queued_, {});
+      response_.body() = {output_.empty() ? nullptr : output_.data(), output_.size(), more};
+    }
+    if (!last_call_) expire_after(options_.idle_time);
+    http::async_write_some(socket_, *serializer_, then(&HttpConnection::write));
   }
 
   // Closing with unread input would reset the connection, and the client could lose the response.
   void end_exchange() {
     if (keep_alive_) return await_request();
     if (last_call_) return close();
-    state_ = State::closing;
-    input_.clear();
     AsioError ignored;
     socket_.shutdown(Tcp::socket::shutdown_send, ignored);
     expire_after(std::chrono::seconds(2));
-    read();
+    watch_for_hang_up();
   }
 
   const HttpServer::Options& options_;
@@ -224,7 +236,12 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
   const Tcp::socket::executor_type executor_;
   Tcp::socket socket_;
   asio::steady_timer timer_;
+  boost::beast::flat_buffer input_{2 * kMaxHeaderBytes};
   std::optional<http::request_parser<http::string_body>> parser_;
+  http::response<http::buffer_body> response_;
+  std::optional<http::response_serializer<http::buffer_body>> serializer_;
+  std::string output_;  // The serializer's buffer.
+  std::string queued_;  // Its next one.
   State state_ = State::receiving;
   Clock::time_point awaited_since_;
   unsigned version_ = 11;
@@ -232,15 +249,8 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
   bool keep_alive_ = true;
   bool last_call_ = false;
   bool head_only_ = false;
-  bool continued_ = false;
-  bool streaming_ = false;
-  bool reading_ = false;
+  bool watching_ = false;
   bool writing_ = false;
-  std::array<char, 16384> buffer_{};
-  std::string input_;
-  std::string output_;
-  std::size_t written_ = 0;
-  std::string queued_;
 };
 
 }  // namespace kvlane::server
