@@ -25,6 +25,10 @@ inline Stores stores_for(std::int64_t total_bytes) {
 void copy(std::span<const Walk> src, std::span<const Walk> dst, std::int64_t offset,
           std::int64_t bytes, Stores stores);
 
+// Copies `dense` from or to the walks, from their byte `offset` on.
+void copy_dense(Direction direction, std::span<const Walk> walks, std::int64_t offset,
+                std::span<std::byte> dense, Stores stores = Stores::cached);
+
 // Fills `chunk` from `src`, and returns its checksum from the same pass.
 Checksum gather(std::span<const Walk> src, std::int64_t offset, std::span<std::byte> chunk,
                 std::uint64_t seed, Stores stores);

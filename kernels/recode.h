@@ -26,8 +26,6 @@ struct ScalingPattern {
   Cycle inner{};
 };
 
-enum class Direction : std::uint8_t { gather, scatter };
-
 // Converts `count` elements, from the walk's element `first` on: out of the walk into `dense`, or
 // the reverse. Where the dtypes are equal, and so are a multiplier and its divisor, bytes are
 // copied.

@@ -117,4 +117,7 @@ class Cursor {
   std::int64_t consumed_ = 0;
 };
 
+// Out of a walk into dense bytes, or the reverse.
+enum class Direction : std::uint8_t { gather, scatter };
+
 }  // namespace kvlane

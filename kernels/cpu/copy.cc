@@ -86,6 +86,15 @@ void copy(std::span<const Walk> src, std::span<const Walk> dst, std::int64_t off
   transfer({src, offset}, {dst, offset}, bytes, stores, nullptr);
 }
 
+void copy_dense(Direction direction, std::span<const Walk> walks, std::int64_t offset,
+                std::span<std::byte> dense, Stores stores) {
+  const Walk flat = Walk::flat(dense);
+  Cursor src(walks, offset);
+  Cursor dst({&flat, 1}, 0);
+  if (direction == Direction::scatter) std::swap(src, dst);
+  transfer(src, dst, std::ssize(dense), stores, nullptr);
+}
+
 Checksum gather(std::span<const Walk> src, std::int64_t offset, std::span<std::byte> chunk,
                 std::uint64_t seed, Stores stores) {
   const Walk flat = Walk::flat(chunk);

@@ -25,8 +25,8 @@ void copy_slice(CachePayload from, CachePayload to, std::int64_t begin, std::int
   while (begin < end) {
     const auto bytes =
         std::span(buffer).first(payload.align(std::min(end, begin + kBufferBytes)) - begin);
-    from.selection.gather(from.cache, begin, bytes, 0, Stores::cached);
-    payload.scatter(to.cache, begin, bytes, 0);
+    from.selection.transfer(Direction::gather, from.cache, begin, bytes);
+    payload.transfer(Direction::scatter, to.cache, begin, bytes);
     begin += std::ssize(bytes);
   }
 }

@@ -48,16 +48,6 @@ ScalingPattern pattern_of(const Portion& portion, std::int64_t head_size,
   return pattern;
 }
 
-// Copies `dense` from or to the walk, from the walk's byte `offset` on.
-void copy_dense(Direction direction, const Walk& walk, std::int64_t offset,
-                std::span<std::byte> dense) {
-  if (direction == Direction::gather) {
-    gather({&walk, 1}, offset, dense, 0, Stores::cached);
-  } else {
-    scatter(dense, {&walk, 1}, offset, 0, Stores::cached);
-  }
-}
-
 }  // namespace
 
 Selection::Selection(std::shared_ptr<const Plan> plan, SharedTables blocks, TokenRange tokens,
@@ -118,7 +108,7 @@ Checksum Selection::gather(const LocalCache& cache, std::int64_t offset, std::sp
     return kvlane::gather(walks_over(cache, offset, std::ssize(chunk)),
                           offset - starts_[portion_at(offset)], chunk, seed, stores);
   }
-  convert_in_slices(Direction::gather, cache, offset, chunk);
+  transfer(Direction::gather, cache, offset, chunk);
   return checksum(chunk, seed);
 }
 
@@ -129,14 +119,17 @@ Checksum Selection::scatter(const LocalCache& cache, std::int64_t offset,
     return kvlane::scatter(chunk, walks_over(cache, offset, std::ssize(chunk)),
                            offset - starts_[portion_at(offset)], seed, stores);
   }
-  convert_in_slices(Direction::scatter, cache, offset,
-                    {const_cast<std::byte*>(chunk.data()), chunk.size()});
+  transfer(Direction::scatter, cache, offset, {const_cast<std::byte*>(chunk.data()), chunk.size()});
   return checksum(chunk, seed);
 }
 
-// Conversion is bound by arithmetic and not by memory, so other cores help.
-void Selection::convert_in_slices(Direction direction, const LocalCache& cache, std::int64_t offset,
-                                  std::span<std::byte> chunk) const {
+void Selection::transfer(Direction direction, const LocalCache& cache, std::int64_t offset,
+                         std::span<std::byte> chunk) const {
+  if (conversion_.empty()) {
+    return copy_dense(direction, walks_over(cache, offset, std::ssize(chunk)),
+                      offset - starts_[portion_at(offset)], chunk);
+  }
+  // Conversion is bound by arithmetic and not by memory, so other cores help.
   constexpr std::int64_t kSliceBytes = 32 << 10;
   static const int threads = std::min(default_threads(), 4);
   const std::int64_t end = offset + std::ssize(chunk);
@@ -145,7 +138,7 @@ void Selection::convert_in_slices(Direction direction, const LocalCache& cache, 
     const std::int64_t to = align(std::min(end, offset + (slice + 1) * kSliceBytes));
     for_each_piece(cache, from, chunk.subspan(from - offset, to - from), [&](const Piece& piece) {
       if (piece.pattern.scalings.empty())
-        return copy_dense(direction, piece.walk, piece.first * element_bytes(piece.from),
+        return copy_dense(direction, {&piece.walk, 1}, piece.first * element_bytes(piece.from),
                           piece.dense);
       recode(direction, piece.walk, piece.first, piece.count, piece.dense.data(), piece.from,
              piece.to, piece.pattern);

@@ -47,6 +47,9 @@ class Selection {
                   std::uint64_t seed, Stores stores) const;
   Checksum scatter(const LocalCache& cache, std::int64_t offset, std::span<const std::byte> chunk,
                    std::uint64_t seed, Stores stores = Stores::cached) const;
+  // Either of them, without the checksum.
+  void transfer(Direction direction, const LocalCache& cache, std::int64_t offset,
+                std::span<std::byte> chunk) const;
 
   // What a GPU must do for either, where the chunk is in its memory.
   void add_moves(Direction direction, const LocalCache& cache, std::int64_t offset,
@@ -70,8 +73,6 @@ class Selection {
     ScalingPattern pattern;  // Without scalings if the bytes are only copied.
   };
 
-  void convert_in_slices(Direction direction, const LocalCache& cache, std::int64_t offset,
-                         std::span<std::byte> chunk) const;
   void for_each_piece(const LocalCache& cache, std::int64_t offset, std::span<std::byte> chunk,
                       const std::function<void(const Piece&)>& visit) const;
 

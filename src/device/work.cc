@@ -19,12 +19,9 @@ void copy_on_host(Direction direction, std::span<const Walk> walks, std::int64_t
                   std::span<std::byte> piece, int threads) {
   parallel_for(divide_up(std::ssize(piece), kTaskBytes), threads, [&](std::int64_t task) {
     const std::int64_t at = task * kTaskBytes;
-    const auto part = piece.subspan(at, std::min(kTaskBytes, std::ssize(piece) - at));
-    if (direction == Direction::gather) {
-      gather(walks, offset + at, part, 0, Stores::cached);
-    } else {
-      scatter(part, walks, offset + at, 0, stores_for(std::ssize(piece)));
-    }
+    copy_dense(direction, walks, offset + at,
+               piece.subspan(at, std::min(kTaskBytes, std::ssize(piece) - at)),
+               direction == Direction::gather ? Stores::cached : stores_for(std::ssize(piece)));
   });
 }
 

@@ -30,9 +30,7 @@ constexpr auto names_of(Pairing /*tag*/) {
 constexpr auto names_of(TileAxis /*tag*/) {
   return std::to_array<std::string_view>({"plane", "token", "head", "dim"});
 }
-constexpr auto names_of(Path /*tag*/) {
-  return std::to_array<std::string_view>({"auto", "packed", "direct"});
-}
+constexpr auto names_of(Path /*tag*/) { return kPathNames; }
 
 // Bytes that aren't text.
 struct Hex {

@@ -1,5 +1,7 @@
 #include "protocol/direct.h"
 
+#include <algorithm>
+
 #include "cache/direct_copy.h"
 #include "core/error.h"
 #include "core/text.h"
@@ -7,10 +9,10 @@
 namespace kvlane::protocol {
 
 Result<Path> parse_path(std::string_view text) {
-  if (text == "auto") return Path::automatic;
-  if (text == "packed") return Path::packed;
-  if (text == "direct") return Path::direct;
-  return invalid(R"(path is {}, but must be "auto", "packed" or "direct")", quote(text));
+  const auto* const found = std::ranges::find(kPathNames, text);
+  if (found != kPathNames.end()) return static_cast<Path>(found - kPathNames.begin());
+  return invalid(R"(path is {}, but must be "{}", "{}" or "{}")", quote(text), kPathNames[0],
+                 kPathNames[1], kPathNames[2]);
 }
 
 DirectTerms DirectTerms::of(const DirectWish& prefill, const DirectWish& decode, bool same_host) {

@@ -1,6 +1,7 @@
 // When a pull takes the direct path. Both ends decide from the two hellos, and so alike.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string_view>
@@ -13,7 +14,9 @@ namespace kvlane::protocol {
 
 enum class Path : std::uint8_t { automatic, packed, direct };
 
-// Takes "auto", "packed" and "direct".
+// As users and the wire spell each Path.
+inline constexpr auto kPathNames = std::to_array<std::string_view>({"auto", "packed", "direct"});
+
 Result<Path> parse_path(std::string_view text);
 
 // What one side says of itself in its hello.
