@@ -229,7 +229,7 @@ std::optional<std::chrono::milliseconds> Endpoint::poll_interval(Clock::time_poi
 // Bytes can still land after a close has completed; a buffer is idle only once its own operation
 // has, or the library's endpoint is gone.
 bool Endpoint::finished(Clock::time_point now) const {
-  return closed_at_ && (operations_.empty() || now - *closed_at_ > close_time_);
+  return closed_at_ && !lingers() && (operations_.empty() || now - *closed_at_ > close_time_);
 }
 
 }  // namespace kvlane::transport

@@ -144,6 +144,8 @@ class Endpoint {
   virtual bool arm() = 0;
   // Gives up the connection, and the chunks that will not be fetched.
   virtual void abort(const std::deque<Announced>& unfetched) = 0;
+  // After abort: whether the library must still be polled before its endpoint may be closed.
+  [[nodiscard]] virtual bool lingers() const { return false; }
 
   Operation& add(Operation operation);
   void complete(Operation& operation, const Result<>& outcome);

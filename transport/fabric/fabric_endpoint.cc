@@ -282,6 +282,10 @@ class FabricEndpoint final : public Endpoint {
 
   // Completions stand in the queue until the peer's address is known, which an answer needs.
   bool poll() override {
+    if (settled_at_ && Clock::now() >= *settled_at_) {
+      settled_at_.reset();
+      drain();
+    }
     bool any = false;
     for (const Rail& rail : connected_) any = poll_queue(rail.port->queue()) || any;
     if (const auto posted = usable() ? post_receives() : Result<>(); !posted) fail(posted.error());
@@ -353,10 +357,19 @@ class FabricEndpoint final : public Endpoint {
     // If tcp is closed in the middle of a read, 1.17 crashes, and in the middle of accepting, it
     // leaks the socket. It copes with a connection that ends.
     for (const Rail& rail : connected_) {
-      if (!rail.port->cut()) continue;
+      // rxm looks at connections that are half made only every 10 ms.
+      if (rail.port->cut()) settled_at_ = Clock::now() + std::chrono::milliseconds(11);
+    }
+    if (settled_at_) drain();
+  }
+
+  void drain() {
+    for (const Rail& rail : connected_) {
       for (std::size_t i = 0; i < 4 * kRequests; ++i) poll_queue(rail.port->queue());
     }
   }
+
+  [[nodiscard]] bool lingers() const override { return settled_at_.has_value(); }
 
   static constexpr std::size_t kRequests = kMostSends + kMostReceives;
 
@@ -372,7 +385,8 @@ class FabricEndpoint final : public Endpoint {
   std::vector<Rail> rails_;
   std::span<Rail> connected_;
   std::size_t turns_ = 0;
-  Descriptor joined_;  // Stands for those of several rails.
+  std::optional<Clock::time_point> settled_at_;  // When the provider will have seen the cut.
+  Descriptor joined_;                            // Stands for those of several rails.
 };
 
 }  // namespace

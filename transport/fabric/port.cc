@@ -8,11 +8,9 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <chrono>
 #include <cstring>
 #include <filesystem>
 #include <map>
-#include <thread>
 
 #include <rdma/fi_cm.h>
 #include <rdma/fi_eq.h>
@@ -223,8 +221,6 @@ bool Port::cut() const {
     if (there.empty() ? here && listens(socket) : here || there == peer_name_)
       shutdown(socket, SHUT_RDWR);
   }
-  // rxm looks at connections that are half made only every 10 ms, and the next poll must see this.
-  if (!heard_) std::this_thread::sleep_for(std::chrono::milliseconds(11));
   return true;
 }
 
