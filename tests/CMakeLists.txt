@@ -18,7 +18,7 @@ function(kvlane_test folder)
     PROPERTIES LABELS ${part})
 endfunction()
 
-kvlane_test(core core_test.cc)
+kvlane_test(core core_test.cc overlap_test.cc)
 kvlane_test(io address_test.cc json_test.cc)
 kvlane_test(kernels convert_test.cc copy_test.cc marlin_test.cc product_test.cc targets.cc)
 target_link_libraries(kernels_test PRIVATE PkgConfig::libhwy)

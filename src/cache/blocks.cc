@@ -10,6 +10,7 @@
 #include "cache/block_table.h"
 #include "cache/device_copy.h"
 #include "core/error.h"
+#include "core/overlap.h"
 #include "core/thread_pool.h"
 #include "core/view.h"
 #include "device/after.h"
@@ -112,7 +113,7 @@ class BlockCopy {
             BlockAxis axis)
       : src_indices_(src_indices), dst_indices_(dst_indices), axis_(axis) {}
 
-  Result<> add(const std::optional<View>& src, const std::optional<View>& dst) {
+  Result<> add(std::size_t index, const std::optional<View>& src, const std::optional<View>& dst) {
     if (!src && !dst) return {};
     if (!src || !dst) {
       return invalid("the {} is absent but the {} is not", src ? "destination" : "source",
@@ -138,11 +139,6 @@ class BlockCopy {
       return invalid("it goes from {} to {}, but an earlier entry from {} to {}", name(src->device),
                      name(dst->device), name(entries_[0].src.device), name(entries_[0].dst.device));
     }
-    const bool written_twice = std::ranges::any_of(entries_, [&](const Entry& earlier) {
-      return earlier.dst.data == dst->data && earlier.src.data != src->data;
-    });
-    if (written_twice && !dst->empty())
-      return invalid("the destination is the same memory as an earlier entry");
 
     // In the destination's memory order: if the source has the same, runs are as long as can be.
     std::vector<std::size_t> order(to.block.axes.size());
@@ -153,9 +149,23 @@ class BlockCopy {
     src_.walks.push_back(walk_blocks(from, order, src_indices_));
     dst_.arrays.push_back(*dst);
     dst_.walks.push_back(walk_blocks(to, order, dst_indices_));
-    entries_.push_back({*src, *dst, from, to});
+    entries_.push_back({index, *src, *dst, from, to});
     bytes_ += dst_.walks.back().bytes();
     return {};
+  }
+
+  // A byte may be written twice only with the same value, as when an entry is repeated.
+  Result<> check_destinations() const {
+    const auto alike = [&](std::size_t i, std::size_t j) {
+      const Entry& a = entries_[i];
+      const Entry& b = entries_[j];
+      return a.dst.data - b.dst.data == a.src.data - b.src.data;
+    };
+    const auto later = find_overlap(dst_.arrays, alike);
+    if (!later) return {};
+    return invalid(
+        "entry {}: the destination is the same memory as an earlier entry, or overlaps it",
+        entries_[*later].index);
   }
 
   // With no temporary, a byte that is both read and written would depend on the order of the copy.
@@ -211,6 +221,7 @@ class BlockCopy {
 
  private:
   struct Entry {
+    std::size_t index;
     View src, dst;
     Blocked from, to;
   };
@@ -251,9 +262,10 @@ Result<> insert_blocks_to_device(const BlockArrays& src_cache, const BlockArrays
 
   BlockCopy copy(src_block_indices, dst_block_indices, options.block_axis);
   for (std::size_t i = 0; i < src.size(); ++i) {
-    auto added = copy.add(src[i], dst[i]);
+    auto added = copy.add(i, src[i], dst[i]);
     if (!added) return src.size() == 1 ? added : within(fmt::format("entry {}", i), added);
   }
+  KVLANE_TRY(copy.check_destinations());
   KVLANE_TRY(copy.check_no_overlap());
   return copy.run(options.after, options.threads == 0 ? default_threads() : options.threads);
 }

@@ -8,6 +8,7 @@
 #include "cache/device_copy.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "core/overlap.h"
 #include "device/gpu.h"
 
 namespace kvlane {
@@ -140,9 +141,28 @@ Result<> add_plane(LocalCache& cache, const Plane& plane, const LocalGroup& grou
   return {};
 }
 
-// Groups may share memory, if a block belongs to one at a time. Within a group, as in
-// `[(k, v)] * layers`, each layer would overwrite the one before.
+// Within a group, as in `[(k, v)] * layers`, each layer would overwrite the one before.
+Result<> check_disjoint(const LocalCache& cache, std::size_t group) {
+  std::vector<View> views;
+  std::vector<std::size_t> layers;
+  for (std::size_t i = 0; i < cache.views.size(); ++i) {
+    if (cache.group_of[i] != group) continue;
+    views.insert(views.end(), cache.views[i].begin(), cache.views[i].end());
+    layers.resize(views.size(), i);
+  }
+  const auto later = find_overlap(views);
+  if (!later) return {};
+  return invalid(
+      "a plane of layer {} is the same memory as an earlier one, or overlaps it, so the cache "
+      "can't "
+      "be written",
+      layers[*later]);
+}
+
+// Groups may share memory, if a block belongs to one at a time.
 Result<> find_shared_memory(LocalCache& cache) {
+  for (std::size_t group = 0; group < cache.groups.size(); ++group)
+    KVLANE_TRY(check_disjoint(cache, group));
   std::map<const std::byte*, std::map<std::size_t, std::int64_t>> users;
   for (std::size_t i = 0; i < cache.views.size(); ++i) {
     const std::size_t group = cache.group_of[i];
@@ -150,12 +170,6 @@ Result<> find_shared_memory(LocalCache& cache) {
       const std::int64_t bytes =
           std::max<std::int64_t>(1, std::abs(view.axes[kBlockAxis].stride_bytes));
       auto& others = users[view.data];
-      if (others.contains(group)) {
-        return invalid(
-            "a plane of layer {} is the same memory as an earlier one, so the cache can't be "
-            "written",
-            i);
-      }
       for (const auto& [other, other_bytes] : others)
         cache.shared.insert(SharedMemory{{other, group}, {other_bytes, bytes}});
       others[group] = bytes;
