@@ -31,6 +31,7 @@ add_subdirectory(src/weights)
 add_subdirectory(transport)
 add_subdirectory(src/protocol)
 add_subdirectory(src/agent)
+add_subdirectory(src/options)
 
 # What a program links: the public headers and the parts behind them, without their own headers.
 add_library(kvlane INTERFACE)

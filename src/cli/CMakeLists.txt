@@ -3,7 +3,7 @@ kvlane_require(CLI11 libcli11-dev)
 # Of the agent it takes only the system report.
 kvlane_part(cli
   SOURCES demo.cc doctor.cc weights.cc
-  USES agent core harness server
+  USES agent core harness options server
   LIBRARIES kvlane::kvlane nlohmann_json::nlohmann_json)
 
 add_executable(kvlane_command main.cc)

@@ -22,6 +22,22 @@ using harness::Geometry;
 
 constexpr int kUsageError = 2;
 
+std::string value_name(const Option& option) {
+  if (std::holds_alternative<bool*>(option.value)) return "true|false";
+  return option.choices.empty() ? "VALUE" : fmt::format("{}", fmt::join(option.choices, "|"));
+}
+
+std::string default_of(const Option& option) {
+  const auto format = []<class T>(const T* value) {
+    if constexpr (std::is_same_v<T, std::vector<std::string>>) {
+      return fmt::format("{}", fmt::join(*value, ","));
+    } else {
+      return fmt::format("{}", *value);
+    }
+  };
+  return std::visit(format, option.value);
+}
+
 void add_bench_options(CLI::App& command, BenchOptions& options) {
   command
       .add_option("--model", options.model, "A TOML file, or one of " + Geometry::builtin_names())
@@ -58,16 +74,19 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
           .add_option("--connect", options.connect, "Time the link from the host that has --listen")
           ->type_name("HOST:PORT");
 
-  AgentOptions& agent = options.agent;
-  command.add_option("--transport", agent.transport, "auto, ucx or libfabric")
-      ->capture_default_str();
-  command.add_option("--provider", agent.provider, "libfabric's [the best that there is]");
-  command.add_option("--devices", agent.devices, "Network devices, with commas between");
-  command.add_option("--data-ports", agent.data_ports, "FIRST-LAST [any]");
-  command.add_option("--path", agent.path, "auto, packed or direct")->capture_default_str();
-  command.add_flag("--allow-direct", agent.allow_direct, "Let auto choose RDMA reads");
-  command.add_flag("--allow-unauthenticated", agent.allow_unauthenticated,
-                   "Go beyond loopback without KVLANE_SECRET_FILE");
+  for (const Option& option : options_of(options.agent)) {
+    if (!option.tests_links) continue;
+    const auto add = [&]<class T>(T* value) {
+      if constexpr (std::is_same_v<T, bool>) {
+        command.add_flag(option.flag(), *value, std::string(option.help));
+      } else {
+        command.add_option(option.flag(), *value, std::string(option.help))
+            ->type_name(value_name(option))
+            ->default_str(default_of(option));
+      }
+    };
+    std::visit(add, option.value);
+  }
 
   for (CLI::Option* flag : command.get_options()) {
     const auto among = [&](std::initializer_list<std::string_view> names) {
@@ -129,20 +148,14 @@ void add_weights_commands(CLI::App& weights, WeightsOptions& options, Result<>& 
   shard.add_flag("--quiet", options.quiet, "Print nothing but errors");
 }
 
-std::string flag_of(std::string_view key) {
-  std::string flag = fmt::format("--{}", key);
-  std::ranges::replace(flag, '_', '-');
-  return flag;
-}
-
 // The file first, so that flags override it.
 Result<> serve(const CLI::App& command) {
   server::Options options;
   for (const std::string& file : command.get_option("--config")->results())
     KVLANE_TRY(options.read(file));
-  for (const server::Setting& setting : server::settings_of(options)) {
-    const auto& values = command.get_option(flag_of(setting.key))->results();
-    if (!values.empty()) KVLANE_TRY(within(flag_of(setting.key), options.set(setting.key, values)));
+  for (const Option& option : options_of(options)) {
+    const auto& values = command.get_option(option.flag())->results();
+    if (!values.empty()) KVLANE_TRY(within(option.flag(), options.set(option.key, values)));
   }
   return server::serve(std::move(options));
 }
@@ -152,18 +165,12 @@ void add_serve_options(CLI::App& command, Result<>& result) {
   command.add_option("--config", "A TOML file, whose keys are these flags' names with _ for -")
       ->type_name("FILE");
   server::Options defaults;
-  for (const server::Setting& setting : server::settings_of(defaults)) {
-    CLI::Option& flag =
-        *command.add_option(flag_of(setting.key))->description(std::string(setting.help));
-    flag.take_all()->type_name(
-        setting.choices.empty() ? "VALUE" : fmt::format("{}", fmt::join(setting.choices, "|")));
-    if (std::holds_alternative<bool*>(setting.value)) flag.type_name("true|false");
-    std::visit(
-        [&]<class T>(const T* value) {
-          if constexpr (!std::is_same_v<T, std::vector<std::string>>)
-            flag.default_str(fmt::format("{}", *value));
-        },
-        setting.value);
+  for (const Option& option : options_of(defaults)) {
+    command.add_option(option.flag())
+        ->description(std::string(option.help))
+        ->take_all()
+        ->type_name(value_name(option))
+        ->default_str(default_of(option));
   }
 }
 

@@ -10,11 +10,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "kvlane/kvlane.h"
+#include "options/options.h"
 #include "python/arrays.h"
 #include "python/errors.h"
 #include "python/tensor.h"
@@ -83,27 +85,29 @@ Cache make_cache(const std::vector<std::vector<PlaneArguments>>& arguments, std:
                                        .groups = std::move(groups)}));
 }
 
-// The Python side has checked each value's type.
+// Their types tell the Python side how to check each option. A path is bytes.
+nb::dict agent_defaults() {
+  AgentOptions options;
+  nb::dict defaults;
+  for (const Option& option : options_of(options)) {
+    const auto to_python = [](const auto* value) { return nb::cast(*value); };
+    defaults[nb::cast(option.key)] =
+        option.is_path ? nb::object(nb::bytes("")) : std::visit(to_python, option.value);
+  }
+  return defaults;
+}
+
 Agent make_agent(const Cache& cache, const nb::dict& given) {
   AgentOptions options;
-  const auto take = [&]<class T>(const char* key, T& value) { value = nb::cast<T>(given[key]); };
-  take("listen", options.listen);
-  take("advertise", options.advertise);
-  take("transport", options.transport);
-  take("shared_memory", options.shared_memory);
-  take("lease_seconds", options.lease_seconds);
-  take("peer_timeout_seconds", options.peer_timeout_seconds);
-  take("staging_bytes", options.staging_bytes);
-  take("allow_lossy", options.allow_lossy);
-  take("peers", options.peers);
-  take("allow_unauthenticated", options.allow_unauthenticated);
-  take("devices", options.devices);
-  take("data_ports", options.data_ports);
-  take("provider", options.provider);
-  take("allow_direct", options.allow_direct);
-  take("path", options.path);
-  const auto secret_file = nb::cast<nb::bytes>(given["secret_file"]);
-  options.secret_file.assign(secret_file.c_str(), secret_file.size());
+  for (const Option& option : options_of(options)) {
+    const nb::object from = given[nb::cast(option.key)];
+    if (option.is_path) {
+      const nb::bytes path(from);
+      std::get<std::string*>(option.value)->assign(path.c_str(), path.size());
+    } else {
+      std::visit([&]<class T>(T* value) { *value = nb::cast<T>(from); }, option.value);
+    }
+  }
   return unwrap(unlocked([&] { return Agent::create(cache, options); }));
 }
 
@@ -161,6 +165,7 @@ Agent& usable(Agent& agent) {
 
 void bind_agent(nb::module_& module) {
   nb::class_<Agent>(module, "Agent")
+      .def_static("defaults", agent_defaults)
       .def_static("create", make_agent, nb::keep_alive<0, 1>())
       .def("address", &Agent::address)
       .def("offer",

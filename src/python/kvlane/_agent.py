@@ -1,9 +1,9 @@
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
-from typing import SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 from . import _core
 from ._arguments import (
@@ -41,8 +41,20 @@ def _one_or_more(name: str, values: str | Iterable[str]) -> list[str]:
     return to_texts(name, [values] if isinstance(values, str) else values)
 
 
-def _to_optional_text(name: str, value: str | None) -> str:
-    return "" if value is None else to_text(name, value)
+_CONVERTERS: dict[type, Callable[[str, Any], object]] = {
+    bool: to_flag,
+    bytes: to_path,
+    float: to_float,
+    int: to_int,
+    list: _one_or_more,
+    str: to_text,
+}
+
+
+def _to_option(name: str, value: object, default: object) -> object:
+    if value is None and default in ("", b""):
+        return default
+    return _CONVERTERS[type(default)](name, value)
 
 
 def _to_tables(blocks: Blocks) -> list[list[int]]:
@@ -85,26 +97,11 @@ class Agent:
         allow_direct: bool = False,
         path: str = "auto",
     ) -> None:
+        given = dict(locals())
         if not isinstance(cache, Cache):
             raise invalid(f"cache must be a kvlane.Cache, not {type(cache).__name__}")
-        options = {
-            "listen": to_text("listen", listen),
-            "advertise": _to_optional_text("advertise", advertise),
-            "transport": to_text("transport", transport),
-            "shared_memory": to_flag("shared_memory", shared_memory),
-            "lease_seconds": to_float("lease_seconds", lease_seconds),
-            "peer_timeout_seconds": to_float("peer_timeout_seconds", peer_timeout_seconds),
-            "staging_bytes": to_int("staging_bytes", staging_bytes),
-            "allow_lossy": to_flag("allow_lossy", allow_lossy),
-            "peers": _one_or_more("peers", peers),
-            "secret_file": b"" if secret_file is None else to_path("secret_file", secret_file),
-            "allow_unauthenticated": to_flag("allow_unauthenticated", allow_unauthenticated),
-            "devices": _one_or_more("devices", devices),
-            "data_ports": _to_optional_text("data_ports", data_ports),
-            "provider": _to_optional_text("provider", provider),
-            "allow_direct": to_flag("allow_direct", allow_direct),
-            "path": to_text("path", path),
-        }
+        defaults = _core.Agent.defaults()
+        options = {name: _to_option(name, given[name], defaults[name]) for name in defaults}
         with cache._loan:
             self._core = _core.Agent.create(cache._core, options)
         self._borrower = Borrower(cache._loan, self._core)

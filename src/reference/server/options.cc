@@ -33,47 +33,47 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-Result<> assign(const Setting& setting, const toml::node& node, std::string& value) {
+Result<> assign(const Option& option, const toml::node& node, std::string& value) {
   if (!node.is_string()) return invalid("must be text, in quotes");
   const std::string& text = node.as_string()->get();
-  if (!setting.choices.empty() && std::ranges::count(setting.choices, text) == 0)
-    return invalid("is {}, but must be one of {}", quote(text), fmt::join(setting.choices, ", "));
+  if (!option.choices.empty() && std::ranges::count(option.choices, text) == 0)
+    return invalid("is {}, but must be one of {}", quote(text), fmt::join(option.choices, ", "));
   value = text;
   return {};
 }
 
-Result<> assign(const Setting& setting, const toml::node& node, std::int64_t& value) {
+Result<> assign(const Option& option, const toml::node& node, std::int64_t& value) {
   const auto number = node.value_exact<std::int64_t>();
-  if (!number || *number < setting.least || *number > setting.most)
-    return invalid("must be a whole number from {} to {}", setting.least, setting.most);
+  if (!number || *number < option.least || *number > option.most)
+    return invalid("must be a whole number from {} to {}", option.least, option.most);
   value = *number;
   return {};
 }
 
-Result<> assign(const Setting& /*setting*/, const toml::node& node, double& value) {
+Result<> assign(const Option& /*option*/, const toml::node& node, double& value) {
   value = node.value_or(0.0);
   if (value > 0 && value <= kMaxSeconds) return {};
   return invalid("must be a number above 0 and at most {}", kMaxSeconds);
 }
 
-Result<> assign(const Setting& /*setting*/, const toml::node& node, bool& value) {
+Result<> assign(const Option& /*option*/, const toml::node& node, bool& value) {
   if (!node.is_boolean()) return invalid("must be true or false");
   value = node.as_boolean()->get();
   return {};
 }
 
-Result<> assign(const Setting& setting, const toml::node& node, std::vector<std::string>& values) {
+Result<> assign(const Option& option, const toml::node& node, std::vector<std::string>& values) {
   values.clear();
-  if (!node.is_array()) return assign(setting, node, values.emplace_back());
+  if (!node.is_array()) return assign(option, node, values.emplace_back());
   for (const toml::node& item : *node.as_array())
-    KVLANE_TRY(assign(setting, item, values.emplace_back()));
+    KVLANE_TRY(assign(option, item, values.emplace_back()));
   return {};
 }
 
 Result<> set_key(Options& options, std::string_view key, const toml::node& node) {
-  const auto settings = settings_of(options);
+  const auto rows = options_of(options);
   const auto nearest = std::ranges::min_element(
-      settings, {}, [&](const Setting& s) { return edit_distance(key, s.key); });
+      rows, {}, [&](const Option& s) { return edit_distance(key, s.key); });
   if (nearest->key != key) {
     return invalid("unknown key {}; the nearest valid one is {}{}", quote(key), nearest->key,
                    node.is_table() ? ", and there are no sections" : "");
@@ -85,9 +85,8 @@ Result<> set_key(Options& options, std::string_view key, const toml::node& node)
 
 }  // namespace
 
-std::vector<Setting> settings_of(Options& o) {
-  AgentOptions& agent = o.agent;
-  return {
+std::vector<Option> options_of(Options& o) {
+  std::vector<Option> all{
       {"role", &o.role, "What it does in hand-offs", {"prefill", "decode", "both"}},
       {"model", &o.model, "A Hugging Face model's folder, a shard file, or a folder of those"},
       {"served_model_name", &o.served_model_name, "The name that requests must give [any]"},
@@ -115,25 +114,9 @@ std::vector<Setting> settings_of(Options& o) {
       {"update_root", &o.update_root, "Turns on /update_weights, for folders under this one"},
       {"on_hand_off_failure", &o.on_hand_off_failure, "What decode does", {"recompute", "fail"}},
       {"hand_off_timeout_seconds", &o.hand_off_timeout_seconds, "Of a pull"},
-      {"listen", &agent.listen, "HOST:PORT of rank 0's agent; the others take the next ports"},
-      {"advertise", &agent.advertise, "HOST or HOST:PORT for tickets [listen]"},
-      {"transport", &agent.transport, "Of the agents", {"auto", "ucx", "libfabric"}},
-      {"provider", &agent.provider, "libfabric's [the best that there is]"},
-      {"devices", &agent.devices,
-       "A network device for KV; may be repeated [the library's choice]"},
-      {"data_ports", &agent.data_ports, "FIRST-LAST, for the links' TCP ports [any]"},
-      {"allow_direct", &agent.allow_direct, "Peers may read the whole cache by RDMA"},
-      {"path", &agent.path, "Of hand-offs", {"auto", "packed", "direct"}},
-      {"shared_memory", &agent.shared_memory, "For peers on this host"},
-      {"lease_seconds", &agent.lease_seconds, "Of offers"},
-      {"peer_timeout_seconds", &agent.peer_timeout_seconds, "Until a silent peer is lost"},
-      {"staging_bytes", &agent.staging_bytes, "Of each agent"},
-      {"allow_lossy", &agent.allow_lossy, "Hand-offs that lose precision"},
-      {"peers", &agent.peers, "Without a secret, an agent that tickets may name; may be repeated"},
-      {"secret_file", &agent.secret_file, "The agents' secret [KVLANE_SECRET_FILE]"},
-      {"allow_unauthenticated", &agent.allow_unauthenticated,
-       "Agents beyond loopback without a secret"},
   };
+  std::ranges::move(options_of(o.agent), std::back_inserter(all));
+  return all;
 }
 
 Result<> Options::read(const std::string& file) {
@@ -155,8 +138,8 @@ Result<> Options::read(const std::string& file) {
 
 // A flag's text becomes the value that the file would have, or else stays text and is refused.
 Result<> Options::set(std::string_view key, const std::vector<std::string>& values) {
-  const auto settings = settings_of(*this);
-  const auto& target = std::ranges::find(settings, key, &Setting::key)->value;
+  const auto rows = options_of(*this);
+  const auto& target = std::ranges::find(rows, key, &Option::key)->value;
   const std::string& text = values.back();
   toml::array all;
   for (const std::string& value : values) all.push_back(value);

@@ -2,13 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
 #include <string_view>
-#include <variant>
 #include <vector>
 
 #include "kvlane/agent.h"
+#include "options/options.h"
 
 namespace kvlane::server {
 
@@ -45,15 +44,7 @@ struct Options {
   AgentOptions agent{};
 };
 
-struct Setting {
-  std::string_view key;
-  std::variant<std::string*, std::int64_t*, double*, bool*, std::vector<std::string>*> value;
-  std::string_view help;
-  std::vector<std::string_view> choices{};  // Empty: any text.
-  std::int64_t least = 1;                   // Of a whole number.
-  std::int64_t most = std::int64_t{1} << 36;
-};
-
-std::vector<Setting> settings_of(Options& options);
+// With its agents' options.
+std::vector<Option> options_of(Options& options);
 
 }  // namespace kvlane::server

@@ -55,3 +55,11 @@ def test_the_docs_have_every_name():
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"`+([^`]+)`+", pages))))
     lines = (re.sub(r"=[^,)]*| extends .*", "", line) for line in surface() if ".__" not in line)
     assert set(re.findall(r"\w+", " ".join(lines))) - documented <= {"self"}
+
+
+def test_the_agents_signature_has_every_option_of_the_table_with_its_default():
+    defaults = kvlane._core.Agent.defaults()
+    _, *options = inspect.signature(kvlane.Agent).parameters.values()
+    assert {option.name for option in options} == set(defaults)
+    for option in options:
+        assert (option.default or None) == (defaults[option.name] or None), option.name

@@ -1,0 +1,1 @@
+kvlane_part(options SOURCES options.cc)
