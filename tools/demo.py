@@ -13,6 +13,7 @@ from servers import Server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Why is the sky blue? Answer in two or three sentences."
+LONG_PROMPT_TOKENS = 2048
 ROUTE = "/v1/chat/completions"
 
 
@@ -32,15 +33,33 @@ def fetch_model() -> Path | None:
     return folder
 
 
-def report(decode: Server, tokens: int, seconds: float) -> None:
-    pulled = decode.metric("kvlane_server_prompt_tokens_total", "pulled")
+def pulled(decode: Server) -> tuple[float, float]:
+    """The bytes and the seconds of all its pulls so far."""
     size = decode.metric("kvlane_bytes_total", "received")
-    taken = decode.metric("kvlane_request_duration_seconds_sum", "pull")
-    routes = set(re.findall(r'transport="([^"]*)"', " ".join(decode.metrics())))
-    print(f"  moved      the FP8 KV of {pulled:.0f} prompt tokens, {size / 1024:.0f} KiB")
-    print(f"  in         {taken * 1e3:.1f} ms with first contact, {size / taken / 1e6:.0f} MB/s")
-    print(f"  over       {', '.join(routes)}")
-    print(f"  generated  {tokens} tokens, {tokens / seconds:.0f} a second")
+    return size, decode.metric("kvlane_request_duration_seconds_sum", "pull")
+
+
+def hand_off(prefill: Server, decode: Server, tokens: int) -> tuple[float, float]:
+    """Of a prompt of that many tokens. Returns the pull's bytes and seconds."""
+    body = {"prompt": [100 + i % 100 for i in range(tokens)], "max_tokens": 1}
+    size, seconds = pulled(decode)
+    decode.ask("/v1/completions", prefill.prefill("/v1/completions", body))
+    return pulled(decode)[0] - size, pulled(decode)[1] - seconds
+
+
+def answer(prefill: Server, decode: Server, prompt: str, max_tokens: int) -> float:
+    """Prints it as it comes, and returns its tokens a second."""
+    body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0}
+    body = prefill.prefill(ROUTE, {**body, "max_tokens": max_tokens})
+    before = decode.metric("kvlane_server_generated_tokens_total")
+    start = time.perf_counter()
+    for chunk in decode.stream(ROUTE, body):
+        if "error" in chunk:
+            raise RuntimeError(chunk["error"]["message"])
+        text = chunk["choices"][0]["delta"].get("content") or ""
+        print("".join(c for c in text if c.isprintable() or c == "\n"), end="", flush=True)
+    seconds = time.perf_counter() - start
+    return (decode.metric("kvlane_server_generated_tokens_total") - before) / seconds
 
 
 def run(prompt: str) -> None:
@@ -55,18 +74,20 @@ def run(prompt: str) -> None:
             for role in ("prefill", "decode")
         )
         print(f"Prefill is at {prefill.url}, and decode at {decode.url}.\n\n> {prompt}\n")
+        _, contact_seconds = hand_off(prefill, decode, 2)
+        speed = answer(prefill, decode, prompt, 200 if fetched else 32)
+        print(f"\n\nDecode wrote that at {speed:.0f} tokens a second, from prefill's FP8 KV cache.")
 
-        body = {"messages": [{"role": "user", "content": prompt}], "temperature": 0}
-        body = prefill.prefill(ROUTE, {**body, "max_tokens": 200 if fetched else 32})
-        start = time.perf_counter()
-        for chunk in decode.stream(ROUTE, body):
-            if "error" in chunk:
-                raise RuntimeError(chunk["error"]["message"])
-            text = chunk["choices"][0]["delta"]["content"]
-            print("".join(c for c in text if c.isprintable() or c == "\n"), end="", flush=True)
-        seconds = time.perf_counter() - start
-        print("\n")
-        report(decode, int(decode.metric("kvlane_server_generated_tokens_total")), seconds)
+        tokens = min(LONG_PROMPT_TOKENS, decode.ask("/v1/models")["data"][0]["max_model_len"] - 1)
+        print(f"Timing the hand-off of a prompt of {tokens} tokens.\n", flush=True)
+        size, seconds = hand_off(prefill, decode, tokens)
+        routes = set(re.findall(r'transport="([^"]*)"', " ".join(decode.metrics())))
+        print(f"  first contact  {contact_seconds * 1e3:.1f} ms, once for each pair of servers")
+        print(
+            f"  warm hand-off  {size / 2**20:.1f} MiB in {seconds * 1e3:.1f} ms,"
+            f" {size / seconds / 1e9:.1f} GB/s"
+        )
+        print(f"  transport      {', '.join(routes)}")
 
 
 def main() -> int:

@@ -15,6 +15,6 @@ file(CONFIGURE OUTPUT builtin_models.inc CONTENT "@entries@" @ONLY)
 kvlane_part(harness
   SOURCES bench.cc bench_report.cc geometry.cc pool.cc prefill.cc process_pair.cc
           replay.cc side.cc soak.cc soak_report.cc soak_worker.cc socket.cc trace.cc
-  USES core io memory
+  USES agent core io memory model weights
   LIBRARIES kvlane::kvlane Boost::headers nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 target_include_directories(kvlane_harness PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

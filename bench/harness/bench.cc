@@ -121,7 +121,8 @@ Result<> compare_variants(ProcessPair& pair, const Workload& workload, int round
         .run_bytes = workload.geometry.row_bytes() / kRanks},
        {route, kRanks}},
       {{.name = "to FP8", .ceiling = "to BF16", .run_bytes = run_bytes}, {route, 1, true}},
-      {{.name = "streamed", .ceiling = "all at once", .run_bytes = run_bytes}, {route}},
+      {{.name = "streamed", .ceiling = "all at once", .run_bytes = run_bytes, .times_a_tail = true},
+       {route}},
   }};
   for (int round = -1; round < rounds; ++round) {  // The first only warms up.
     KVLANE_ASSIGN(const HandOff plain, pair.hand_off({route}, round));

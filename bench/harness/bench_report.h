@@ -20,6 +20,7 @@ struct Comparison {
   std::string ceiling{};
   std::int64_t bytes = 0;
   std::int64_t run_bytes = 0;
+  bool times_a_tail = false;  // Most of the bytes have moved before the clock starts.
   std::vector<double> seconds{};
   std::vector<double> ceiling_seconds{};
 };

@@ -8,6 +8,8 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "reference/model/model_files.h"
+#include "weights/plan/model.h"
 
 namespace kvlane::harness {
 namespace {
@@ -51,18 +53,31 @@ Result<> set(Geometry& geometry, std::string_view key, const toml::node& value) 
   return {};
 }
 
+// A sparse indexer's keys are left out.
+Result<Geometry> of_model(const FilePath& path) {
+  KVLANE_ASSIGN(const auto files, model::ModelFiles::open(path, /*tp_size=*/1));
+  KVLANE_ASSIGN(const auto model, within(files.config_label, weights::Model::parse(*files.config)));
+  const weights::Dims& dims = model.dims;
+  const std::string name = printable(path.native());
+  if (dims.latent_size != 0)
+    return Geometry{name, dims.layers, 1, 1, dims.latent_size, model.dtype};
+  return Geometry{name, dims.layers, 2, dims.kv_heads, dims.head_size, model.dtype};
+}
+
 }  // namespace
 
 Result<Geometry> Geometry::load(const std::string& name_or_path) {
   const auto* builtin = std::ranges::find(kBuiltins, name_or_path, &Builtin::name);
   if (builtin != kBuiltins.end()) return parse(builtin->toml, name_or_path);
+  if (is_folder(name_or_path) || name_or_path.ends_with(".safetensors"))
+    return of_model(name_or_path);
 
   std::ifstream file(name_or_path, std::ios::binary);
   std::string text(kMaxFileBytes + 1, '\0');
   file.read(text.data(), std::ssize(text));
   if (!file.is_open() || file.bad()) {
-    return invalid("{} is neither a readable file nor one of {}", quote(name_or_path),
-                   builtin_names());
+    return invalid("{} is not a model's folder, a readable TOML file, or one of {}{}",
+                   quote(name_or_path), builtin_names(), model::hint_at_hub(name_or_path));
   }
   text.resize(file.gcount());
   if (text.size() > kMaxFileBytes) {

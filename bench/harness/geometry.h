@@ -11,7 +11,7 @@
 namespace kvlane::harness {
 
 struct Geometry {
-  // A built-in model's name, or else a TOML file's path.
+  // A built-in model's name, what `kvlane serve` takes as a model, or a TOML file's path.
   static Result<Geometry> load(const std::string& name_or_path);
   static Result<Geometry> parse(std::string_view toml, const std::string& name);
   static std::string builtin_names();

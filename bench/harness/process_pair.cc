@@ -49,6 +49,18 @@ ProcessPair::~ProcessPair() {
   if (child_ > 0) waitpid(child_, nullptr, 0);
 }
 
+Result<double> ProcessPair::make_contact(const Route& route) {
+  KVLANE_ASSIGN(Agent * agent, decode_->agent(route, {}));
+  const auto blocks = decode_->workload().block_table(0);
+  KVLANE_ASSIGN(const std::string ticket, prefill_->offer(route, /*seed=*/0, /*tokens=*/1));
+  const Stopwatch stopwatch;
+  KVLANE_ASSIGN(const Pull pull, agent->pull({&ticket, 1}, blocks, 1));
+  KVLANE_TRY(pull.wait());
+  const double seconds = stopwatch.seconds();
+  KVLANE_TRY(prefill_->finish());
+  return seconds;
+}
+
 Result<HandOff> ProcessPair::hand_off(const Variant& variant, std::uint64_t seed) {
   const Workload& workload = decode_->workload();
   std::vector<std::pair<Pool*, Agent*>> ranks;

@@ -46,6 +46,9 @@ class ProcessPair {
   [[nodiscard]] RemotePrefill& prefill() { return *prefill_; }
   [[nodiscard]] Side& decode() { return *decode_; }
 
+  // Hands over one token, which is all but free once the two agents know each other. Returns the
+  // seconds.
+  Result<double> make_contact(const Route& route);
   // Moves the workload between blocks that `seed` picks, and verifies decode's whole pools.
   Result<HandOff> hand_off(const Variant& variant, std::uint64_t seed);
   // Sends as many contiguous bytes, pool to pool, through one plain TCP stream. Returns the seconds

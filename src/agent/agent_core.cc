@@ -197,7 +197,9 @@ void AgentCore::end(protocol::End end) {
   fences_.drop(end.request);
   metrics_.ended(request->kind, end, taken.count());
   const bool routine = end.outcome || end.outcome.error().kind == ErrorKind::cancelled;
-  if (const LogLevel level = routine ? LogLevel::debug : LogLevel::warning; log_enabled(level)) {
+  const LogLevel failed =
+      request->kind == RequestKind::offer ? LogLevel::warning : level_of_failed_pulls();
+  if (const LogLevel level = routine ? LogLevel::debug : failed; log_enabled(level)) {
     queue_log_line(level, describe_end(*request, end.outcome, taken.count()));
   }
   if (ended_.size() == kMaxEnded) ended_.pop_front();

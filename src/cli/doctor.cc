@@ -3,6 +3,9 @@
 
 #include <string_view>
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include "agent/system.h"
 #include "bench/harness/process_pair.h"
 #include "cli/commands.h"
@@ -44,6 +47,23 @@ void print_settings() {
   }
 }
 
+struct Trial {
+  std::string title;
+  harness::Route route;
+};
+
+std::vector<Trial> list_trials(const SystemReport& system) {
+  std::vector<Trial> trials;
+  for (const auto& [name, devices] : system.transports) {
+    // A further library is needed only where a peer has no other.
+    if (!devices && !trials.empty()) continue;
+    if (trials.empty()) trials.push_back({name + ", mapped cache", {name, true, true}});
+    trials.push_back({name + ", same host", {name}});
+    trials.push_back({name + ", network", {name, false}});
+  }
+  return trials;
+}
+
 }  // namespace
 
 Result<> doctor() {
@@ -54,24 +74,26 @@ Result<> doctor() {
   print_system(system);
   print_settings();
 
-  std::vector<std::pair<std::string, harness::Route>> trials;
-  for (const auto& [name, devices] : system.transports) {
-    // Another is needed only where a peer has no other.
-    if (!devices && !trials.empty()) continue;
-    if (trials.empty()) trials.emplace_back("mapped cache", harness::Route{name, true, true});
-    trials.emplace_back("same host", harness::Route{name});
-    trials.emplace_back("network", harness::Route{name, false});
-  }
-  fmt::print("Hand-off between two processes\n");
-  bool all_work = true;
+  fmt::print("Hand-offs between two processes\n");
+  const std::vector<Trial> trials = list_trials(system);
+  std::vector<std::string> failed;
   for (const auto& [title, route] : trials) {
     const auto tried = pair->hand_off({route}, /*seed=*/1);
-    print_row(title,
-              tried ? "works, over " + tried->transport : "FAILED: " + tried.error().message);
-    all_work = all_work && tried.has_value();
+    fmt::print(
+        "  {:<26}{}\n", title,
+        printable(tried ? "works, over " + tried->transport : "FAILED: " + tried.error().message));
+    if (!tried) failed.push_back(title);
   }
-  if (!all_work) return fail(ErrorKind::io, "a hand-off failed");
-  return {};
+  if (failed.empty()) {
+    fmt::print(
+        "\nVerdict: kvlane works on this host; all {} hand-offs were verified. To test the link to "
+        "another\nhost, use `kvlane bench --listen` there and `kvlane bench --connect` here.\n",
+        trials.size());
+    return {};
+  }
+  fmt::print("\nVerdict: {} of {} hand-offs failed ({}). Each row above gives the cause.\n",
+             failed.size(), trials.size(), fmt::join(failed, "; "));
+  return fail(ErrorKind::io, "a hand-off failed");
 }
 
 }  // namespace kvlane::cli

@@ -40,7 +40,8 @@ std::string default_of(const Option& option) {
 
 void add_bench_options(CLI::App& command, BenchOptions& options) {
   command
-      .add_option("--model", options.model, "A TOML file, or one of " + Geometry::builtin_names())
+      .add_option("--model", options.model,
+                  "A model's folder, a TOML file, or one of " + Geometry::builtin_names())
       ->capture_default_str();
   command.add_option("--dtype", options.dtype, "The cache's dtype, in place of the model's");
   command.add_option("--block-size", options.block_size, "Tokens in a block")
@@ -182,9 +183,8 @@ int run(int argc, char** argv) {
 
   Result<> result;
   BenchOptions bench_options;
-  app.add_subcommand("demo", "Make one verified hand-off between two processes")->callback([&] {
-    result = demo();
-  });
+  app.add_subcommand("demo", "Hand a KV cache from one process to another, and time it")
+      ->callback([&] { result = demo(); });
   add_bench_options(
       *app.add_subcommand("bench", "Measure speed against this machine's ceilings")->callback([&] {
         result = run_bench(bench_options);

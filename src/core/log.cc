@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <condition_variable>
@@ -35,6 +36,7 @@ spdlog::level::level_enum to_spdlog(LogLevel level) {
   return static_cast<spdlog::level::level_enum>(spdlog::level::debug + static_cast<int>(level));
 }
 
+constinit std::atomic<LogLevel> failed_pulls = LogLevel::warning;
 constinit std::mutex queue_mutex;
 
 // spdlog's own queue either blocks or can't be flushed, and doesn't survive a fork. All methods
@@ -174,6 +176,16 @@ void flush_log() {
   std::unique_lock lock(queue_mutex);
   if (current_queue != nullptr) current_queue->flush(lock);
 }
+
+void announce(std::string_view text) {
+  if (!log_enabled(LogLevel::warning)) return;
+  queue_log_line(LogLevel::info, text);
+  flush_log();
+}
+
+void leave_failed_pulls_to_program() { failed_pulls = LogLevel::debug; }
+
+LogLevel level_of_failed_pulls() { return failed_pulls; }
 
 void drain_log() {
   std::unique_lock lock(queue_mutex);

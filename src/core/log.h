@@ -32,6 +32,13 @@ void log(LogLevel level, fmt::format_string<Args...> format, Args&&... args) {
   if (log_enabled(level)) flush_log();
 }
 
+// An `info` line that the default level shows too: for a rare event that an operator looks for.
+void announce(std::string_view text);
+
+// A failed pull or hold is a warning, unless the program has said that it logs those itself.
+void leave_failed_pulls_to_program();
+LogLevel level_of_failed_pulls();
+
 // For a process that is about to end: waits up to two seconds, on any thread.
 void drain_log();
 

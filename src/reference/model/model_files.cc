@@ -58,6 +58,17 @@ Result<std::vector<FilePath>> order_by_rank(const Shards& shards, std::int64_t t
 
 }  // namespace
 
+std::string hint_at_hub(const FilePath& path) {
+  if (path.is_absolute() || path.native().starts_with('.') || !path.has_filename() ||
+      std::distance(path.begin(), path.end()) != 2)
+    return "";
+  const std::string folder = printable(path.filename().native());
+  return fmt::format(
+      ". kvlane downloads nothing; for a model on the Hugging Face hub, run `hf download {} "
+      "--local-dir {}`, and then give --model {}",
+      printable(path.native()), folder, folder);
+}
+
 Result<ModelFiles> ModelFiles::open(const FilePath& path, std::int64_t tp_size) {
   if (const Shards shards = list_shard_files(path); !shards.empty()) {
     const std::string label = printable(shards.begin()->first.native()) + ": config";
@@ -66,7 +77,10 @@ Result<ModelFiles> ModelFiles::open(const FilePath& path, std::int64_t tp_size) 
     KVLANE_ASSIGN(Json config, within(label, parse_object(text)));
     return ModelFiles{std::make_shared<const Json>(std::move(config)), label, std::move(ranks)};
   }
-  if (is_present(path) && !is_folder(path)) {
+  if (!is_present(path)) {
+    return invalid("there is no folder or file {}{}", quote(path.native()), hint_at_hub(path));
+  }
+  if (!is_folder(path)) {
     KVLANE_TRY(weights::Safetensors::open(path));
     return invalid("{}: it is no shard file; for a checkpoint, give its folder",
                    printable(path.native()));

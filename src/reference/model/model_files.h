@@ -21,6 +21,10 @@ struct ModelFiles {
   std::vector<FilePath> ranks;  // What load_shard takes, for each.
 };
 
+// The end of an error about a path that isn't there. Empty unless the path looks like a name on the
+// Hugging Face hub, as "Qwen/Qwen3-0.6B" does.
+std::string hint_at_hub(const FilePath& path);
+
 // The folder for the tokenizer and the generation config, which a shard file has beside it.
 FilePath folder_of(const FilePath& model);
 

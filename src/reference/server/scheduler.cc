@@ -23,6 +23,15 @@ bool is_finite(std::span<const float> values) {
 
 Error not_finite() { return fail(ErrorKind::corrupt, "the model's logits are not finite"); }
 
+void log_update(const WeightsUpdate& update, const Result<>& outcome, bool usable,
+                std::chrono::duration<double> taken) {
+  const std::string what = fmt::format("the update of the weights to version {}, from {},",
+                                       quote(update.version), quote(update.folder.native()));
+  if (outcome) return announce(fmt::format("{} took {:.2f} s", what, taken.count()));
+  log(usable ? LogLevel::warning : LogLevel::error, "{} {}: {}", what,
+      usable ? "was refused" : "failed midway", outcome.error().message);
+}
+
 }  // namespace
 
 Scheduler::Scheduler(model::Decoder& decoder, HandOffs& hand_offs, Metrics& metrics,
@@ -161,6 +170,7 @@ void Scheduler::apply_updates() {
   while (!updates_.empty() && running_.empty()) {
     const WeightsUpdate update = std::move(updates_.front());
     updates_.pop_front();
+    const auto start = std::chrono::steady_clock::now();
     Result<> outcome =
         update.version == version_
             ? invalid("the weights have the version {} already; give a new one", quote(version_))
@@ -171,6 +181,7 @@ void Scheduler::apply_updates() {
       version_ = update.version;
     }
     usable_ = decoder_.usable();
+    log_update(update, outcome, usable_, std::chrono::steady_clock::now() - start);
     update.on_done(outcome);
   }
 }

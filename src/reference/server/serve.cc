@@ -72,7 +72,8 @@ Served describe(const model::Architecture& model, const Options& options) {
 }  // namespace
 
 Result<> serve(Options options) {
-  std::signal(SIGPIPE, SIG_IGN);  // A log's reader may go away.
+  std::signal(SIGPIPE, SIG_IGN);    // A log's reader may go away.
+  leave_failed_pulls_to_program();  // Once for all ranks, and with what becomes of the request.
   KVLANE_TRY(complete(options));
   KVLANE_ASSIGN(const auto http,
                 HttpServer::bind({options.host, static_cast<std::uint16_t>(options.port),

@@ -4,12 +4,13 @@ import subprocess
 
 import pytest
 
+from checkpoints import make_config, write_folder
 from support import ROOT, command, transports
 
 
 def test_demo_states_size_time_and_transport():
     output = command("demo")
-    for words in ("128 MiB", " ms ", "ucx shared memory", "verified"):
+    for words in ("128 MiB", "first contact", "warm hand-off", "ucx shared memory", "verified"):
         assert words in output
 
 
@@ -28,6 +29,7 @@ def test_bench_gives_each_figure_with_its_ceiling():
     assert report["results"][0]["bytes"] == 70 * 61 * 576 * 2
     for row in report["results"]:
         assert row["gb_per_s"] == pytest.approx(row["bytes"] / row["seconds"][0] / 1e9)
+        assert row["ms"] == pytest.approx(row["seconds"][0] * 1e3)
         assert row["ratio"] == pytest.approx(row["gb_per_s"] / row["ceiling_gb_per_s"])
     assert 0 < report["staging_bytes"] <= 64 << 20
 
@@ -38,6 +40,19 @@ def test_bench_table_names_the_transport_really_used():
     rows = [line for line in table.splitlines() if line.startswith("hand-off")]
     assert len(rows) == 3
     assert all("ucx tcp/lo" in row and "one TCP stream" in row for row in rows)
+    streamed = [line.split() for line in table.splitlines() if line.startswith("streamed")]
+    assert [row[6] for row in streamed] == ["-", "-"]
+    assert "the wait that is" in table
+
+
+@pytest.mark.parametrize(("family", "token_bytes"), [("llama", 2 * 8 * 32), ("deepseek_v3", 96)])
+def test_bench_takes_a_models_folder(tmp_path, family, token_bytes):
+    config = make_config(family)
+    write_folder(tmp_path, config)
+    (trace := tmp_path / "trace.jsonl").write_text(TRACE)
+    report = json.loads(command("bench", "--json", "--model", tmp_path, "--mib=8", "--trace", trace))
+    layers = config["num_hidden_layers"]
+    assert report["gb"] == pytest.approx((3000 - 1024) * layers * token_bytes * 2 / 1e9)
 
 
 TRACE = """\
@@ -71,6 +86,8 @@ def test_doctor_lists_what_works_and_fails_on_what_does_not():
     output = command("doctor")
     for words in ("highway", "tcp/lo", "cpu: ", "over ucx shared memory", "over mapped memory"):
         assert words in output
+    assert "ucx, network" in output
+    assert "Verdict: kvlane works" in output
     assert "check UCX_TLS" in command("doctor", status=1, env={"UCX_TLS": "no_such_transport"})
 
 
@@ -78,7 +95,7 @@ def test_doctor_lists_what_works_and_fails_on_what_does_not():
 def test_doctor_does_not_blame_one_library_for_the_other():
     flags = {"env": os.environ | {"UCX_NET_DEVICES": "nope0"}, "capture_output": True, "text": True}
     done = subprocess.run([ROOT / "build/kvlane", "doctor"], timeout=60, check=False, **flags)
-    assert "FAILED" in done.stdout
+    assert "hand-offs failed (ucx, " in done.stdout
     assert "works, over libfabric shared memory" in done.stdout
 
 
@@ -92,6 +109,8 @@ def test_doctor_does_not_blame_one_library_for_the_other():
         (["bench", "--listen=127.0.0.1:29300", "--data-ports=7"], 2, "data_ports"),
         (["bench", "--requests=5"], 2, "--trace"),
         (["bench", "--model=gpt"], 2, "llama-3.1-8b"),
+        (["bench", "--model=Qwen/Qwen3-0.6B"], 2, "hf download Qwen/Qwen3-0.6B"),
+        (["serve", "--port=0", "--model=Qwen/Qwen3-0.6B"], 2, "--local-dir Qwen3-0.6B"),
         (["bench", "--dtype=int4"], 2, "int4"),
         (["bench", "--model=qwen3-32b", "--tokens=16000000"], 1, "ask for fewer"),
     ],
