@@ -45,14 +45,14 @@ def test_bench_table_names_the_transport_really_used():
     assert "the wait that is" in table
 
 
-@pytest.mark.parametrize(("family", "token_bytes"), [("llama", 2 * 8 * 32), ("deepseek_v3", 96)])
-def test_bench_takes_a_models_folder(tmp_path, family, token_bytes):
+@pytest.mark.parametrize(("family", "elements"), [("llama", 2 * 2 * 32), ("deepseek_v3", 112)])
+def test_bench_takes_a_models_folder(tmp_path, family, elements):
     config = make_config(family)
     write_folder(tmp_path, config)
     (trace := tmp_path / "trace.jsonl").write_text(TRACE)
     report = json.loads(command("bench", "--json", "--model", tmp_path, "--mib=8", "--trace", trace))
     layers = config["num_hidden_layers"]
-    assert report["gb"] == pytest.approx((3000 - 1024) * layers * token_bytes * 2 / 1e9)
+    assert report["gb"] == pytest.approx((3000 - 1024) * layers * elements * 2 / 1e9)
 
 
 TRACE = """\

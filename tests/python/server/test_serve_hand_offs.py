@@ -158,7 +158,7 @@ def test_a_model_that_it_cannot_run_is_no_update(serve, tmp_path, change, words)
 
 
 @pytest.mark.parametrize("policy", ["recompute", "fail"])
-def test_a_failed_hand_off_is_recomputed_or_fails_the_request(serve, tmp_path, policy):
+def test_a_failed_hand_off_is_recomputed_or_fails_the_request(serve, tmp_path, capfd, policy):
     prefill, decode = serve(role="prefill"), serve(role="decode", tp=3, on_hand_off_failure=policy)
     body = {"prompt": prompt_of(40)}
     right = answer(decode, body | {"kv_transfer_params": None})
@@ -180,6 +180,8 @@ def test_a_failed_hand_off_is_recomputed_or_fails_the_request(serve, tmp_path, p
     for words, request in cases.items():
         with rejected(502, words) if policy == "fail" else contextlib.nullcontext():
             assert answer(decode, request) == right
+    logged = [line for line in capfd.readouterr().err.splitlines() if "offer " not in line]
+    assert len(logged) == len(cases), logged
     outcome = "failed" if policy == "fail" else "recomputed"
     assert decode.metric("kvlane_server_hand_offs_total", outcome) == len(cases)
     await_idle(prefill, decode)
@@ -251,6 +253,16 @@ def test_an_update_equals_a_fresh_start_and_refuses_older_kv(serve, tmp_path):
     fresh = serve(model=tmp_path / "step-1", weights_version="one", **options)
     assert answer(decode, prefill.prefill(TEXT, body)) == answer(fresh, body)
     assert answer(decode, fresh.prefill(TEXT, body)) == answer(fresh, body)
+
+
+def test_an_update_is_logged(serve, tmp_path, capfd):
+    write_model(tmp_path / "step-1", seed=1)
+    server, update = serve(update_root=tmp_path), {"folder": "step-1", "version": "one"}
+    server.ask("/update_weights", update)
+    with rejected(400, "already"):
+        server.ask("/update_weights", update)
+    done, refused = (line for line in capfd.readouterr().err.splitlines() if '"one"' in line)
+    assert ("step-1" in done, " took " in done, "was refused" in refused) == (True, True, True)
 
 
 def test_updates_are_confined_and_a_bad_one_changes_nothing_or_stops_all(serve, seeded, tmp_path):
