@@ -4,6 +4,7 @@ project(kvlane VERSION 0.1.0 LANGUAGES CXX)
 option(KVLANE_CLI "Build the kvlane command" ${PROJECT_IS_TOP_LEVEL})
 option(KVLANE_PYTHON "Build the Python module" OFF)
 option(KVLANE_TESTS "Build the tests, examples and microbenchmarks" OFF)
+option(KVLANE_UNITY "Compile the files of each target as one" ON)
 option(KVLANE_WERROR "Treat warnings as errors" ${PROJECT_IS_TOP_LEVEL})
 set(KVLANE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
@@ -16,6 +17,9 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# Most of a file's compile time goes into templates that its neighbours instantiate too.
+set(CMAKE_UNITY_BUILD ${KVLANE_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)

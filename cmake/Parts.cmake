@@ -10,6 +10,12 @@ target_include_directories(kvlane_flags INTERFACE ${PROJECT_SOURCE_DIR}/src ${PR
 target_compile_options(kvlane_flags INTERFACE
   -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion -Wnon-virtual-dtor
   $<$<BOOL:${KVLANE_WERROR}>:-Werror>)
+# A processor with SSSE3 and no SSE4 is too old to be worth a copy of every kernel.
+target_compile_definitions(kvlane_flags INTERFACE HWY_DISABLED_TARGETS=HWY_SSSE3)
+if(KVLANE_UNITY)
+  # GCC takes each file of a unity build for a header.
+  target_compile_options(kvlane_flags INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endif()
 if(KVLANE_SANITIZE)
   # ThreadSanitizer warns about the fences in Asio and Highway.
   add_compile_options(-fsanitize=${KVLANE_SANITIZE} -fno-sanitize-recover=all

@@ -20,7 +20,7 @@ TensorTuple planes_of(const Pool& pool) {
   return planes;
 }
 
-void run(Case one, Effort effort) {
+void run_insert(Case one, Effort effort) {
   Gpu& gpu = *must(Gpu::open({DeviceKind::cuda}));
   one.bytes /= effort.divisor;
   const Pool src(gpu, one.from, one.dtype, one.bytes);
@@ -79,7 +79,7 @@ std::vector<Benchmark> insert_benchmarks() {
             {.name = "pageable to GPU, runs of 32 KiB", .from = pageable, .bytes = kSmall},
             {.name = "GPU to pageable, runs of 32 KiB", .to = pageable, .bytes = kSmall}}))
     all.push_back({fmt::format("block copy of {} MiB: {}", one.bytes >> 20, one.name),
-                   std::bind_front(run, one)});
+                   std::bind_front(run_insert, one)});
   return all;
 }
 

@@ -19,7 +19,7 @@ using Blocks = std::vector<std::int64_t>;
 
 constexpr std::int64_t kPlanes = 8;
 constexpr std::int64_t kRowWords = 32;  // One token of one plane.
-constexpr std::uint64_t kPoison = 0xA5A5A5A5A5A5A5A5;
+constexpr std::uint64_t kPoisonWord = 0xA5A5A5A5A5A5A5A5;
 
 // Which request's tokens some blocks should hold. All their other bytes should be poison.
 struct Contents {
@@ -86,7 +86,7 @@ class TinyPool {
         constexpr std::uint64_t kFactor = 0x9E3779B97F4A7C15;
         std::uint64_t right =
             inside ? ((contents.request << 24) + (token * kPlanes + plane) * kRowWords) * kFactor
-                   : kPoison;
+                   : kPoisonWord;
         for (std::int64_t i = 0; i < kRowWords; ++i, right += inside ? kFactor : 0)
           visit(words[i], right, inside);
       }
@@ -94,7 +94,7 @@ class TinyPool {
   }
 
   std::vector<std::uint64_t> words_ =
-      std::vector(kPlanes * kSoakBlocks * kSoakBlockSize * kRowWords, kPoison);
+      std::vector(kPlanes * kSoakBlocks * kSoakBlockSize * kRowWords, kPoisonWord);
   Blocks free_ = Blocks(kSoakBlocks);
 };
 

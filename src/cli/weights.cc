@@ -16,24 +16,25 @@
 namespace kvlane::cli {
 namespace {
 
-void print_row(std::string_view heading, const std::vector<std::string>& lines) {
+void print_lines(std::string_view heading, const std::vector<std::string>& lines) {
   for (const std::string& line : lines) fmt::print("{:<20}{}\n", std::exchange(heading, ""), line);
 }
 
 void print_table(const ModelInfo& info, std::int64_t tp_size) {
-  print_row("model",
-            {fmt::format("{}, {} layers, {}", info.model_type, info.layers, name(info.dtype))});
-  print_row("dialect", {info.dialect});
-  print_row("scheme", info.schemes.empty() ? std::vector<std::string>{"none"} : info.schemes);
-  print_row("KV scales", {info.kv_scales ? "in the checkpoint" : "none announced; 1.0 by default"});
-  print_row("unquantized",
-            info.schemes.empty() ? std::vector<std::string>{"everything"} : info.unquantized);
-  print_row("valid TP sizes", {fmt::format("{}", fmt::join(info.tp_sizes, ", "))});
-  print_row("weights per rank",
-            {fmt::format("{} at TP {}", format_bytes(info.weight_bytes), tp_size)});
-  print_row("KV per token",
-            {fmt::format("{} per rank in {}, {} in FP8", format_bytes(info.kv_bytes_per_token),
-                         name(info.dtype), format_bytes(info.fp8_kv_bytes_per_token))});
+  print_lines("model",
+              {fmt::format("{}, {} layers, {}", info.model_type, info.layers, name(info.dtype))});
+  print_lines("dialect", {info.dialect});
+  print_lines("scheme", info.schemes.empty() ? std::vector<std::string>{"none"} : info.schemes);
+  print_lines("KV scales",
+              {info.kv_scales ? "in the checkpoint" : "none announced; 1.0 by default"});
+  print_lines("unquantized",
+              info.schemes.empty() ? std::vector<std::string>{"everything"} : info.unquantized);
+  print_lines("valid TP sizes", {fmt::format("{}", fmt::join(info.tp_sizes, ", "))});
+  print_lines("weights per rank",
+              {fmt::format("{} at TP {}", format_bytes(info.weight_bytes), tp_size)});
+  print_lines("KV per token",
+              {fmt::format("{} per rank in {}, {} in FP8", format_bytes(info.kv_bytes_per_token),
+                           name(info.dtype), format_bytes(info.fp8_kv_bytes_per_token))});
 }
 
 // On a terminal, one line that is rewritten; in a log, a line for each tenth.

@@ -9,7 +9,7 @@
 namespace kvlane::test {
 namespace {
 
-constexpr auto kInvalid = ErrorKind::invalid_argument;
+constexpr auto kRefused = ErrorKind::invalid_argument;
 
 TensorTuple planes_of(TestCache& cache) {
   TensorTuple tuple;
@@ -87,12 +87,12 @@ TEST(InsertBlocks, AFaultInTheLastEntryLeavesTheFirstUnwritten) {
     to.back() = last;
     return insert_blocks_to_device(planes_of(src), to, Blocks{0, 1}, Blocks{2, 7});
   };
-  EXPECT_TRUE(fails(copy_with([](auto& a) { a.read_only = true; }), kInvalid, "entry 3: "));
-  EXPECT_TRUE(fails(copy_with([](auto& a) { a.dtype = DType::float16; }), kInvalid, "float16"));
-  EXPECT_TRUE(fails(copy_with([](auto& a) { a.shape[3] = 4; }), kInvalid, "[4, 2, 4]"));
-  EXPECT_TRUE(fails(copy_with([](auto& a) { a.shape[0] = 7; }), kInvalid, "7 is out of range"));
+  EXPECT_TRUE(fails(copy_with([](auto& a) { a.read_only = true; }), kRefused, "entry 3: "));
+  EXPECT_TRUE(fails(copy_with([](auto& a) { a.dtype = DType::float16; }), kRefused, "float16"));
+  EXPECT_TRUE(fails(copy_with([](auto& a) { a.shape[3] = 4; }), kRefused, "[4, 2, 4]"));
+  EXPECT_TRUE(fails(copy_with([](auto& a) { a.shape[0] = 7; }), kRefused, "7 is out of range"));
   EXPECT_TRUE(
-      fails(copy_with([](auto& a) { a.device.kind = DeviceKind::cuda; }), kInvalid, "cuda:0"));
+      fails(copy_with([](auto& a) { a.device.kind = DeviceKind::cuda; }), kRefused, "cuda:0"));
   EXPECT_TRUE(dst.untouched());
 }
 

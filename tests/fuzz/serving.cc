@@ -76,7 +76,7 @@ bool run_request(std::string_view body, bool chat) {
   return true;
 }
 
-bool run(std::string_view input) {
+bool run_serving(std::string_view input) {
   const char kind = input.empty() ? '\0' : input[0];
   input.remove_prefix(input.empty() ? 0 : 1);
   if (kind == 't') {
@@ -89,7 +89,7 @@ bool run(std::string_view input) {
          chat->render(std::vector<model::ChatMessage>{{"system", " é x"}, {"assistant", "a"}});
 }
 
-std::vector<std::string> seeds() {
+std::vector<std::string> serving_seeds() {
   return {
       fmt::format("t{}", kTokenizer), fmt::format("j{}", kTemplate),
       R"(c{"messages":[{"role":"user","content":[{"type":"text","text":"ab"}]}],"logprobs":true,)"
@@ -101,6 +101,6 @@ std::vector<std::string> seeds() {
 
 }  // namespace
 
-Target serving() { return {"serving", run, seeds}; }
+Target serving() { return {"serving", run_serving, serving_seeds}; }
 
 }  // namespace kvlane::fuzz

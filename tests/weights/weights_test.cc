@@ -127,10 +127,10 @@ TEST(Weights, ProgressCancelsByReturningFalse) {
 TEST(Weights, ATypoInAHeaderOrConfigIsAnErrorOrHarmless) {
   std::mt19937 random(3);
   const Checkpoint checkpoint(8, 32, random);
-  const Path shard = checkpoint.folder / "shard";
+  const FilePath shard = checkpoint.folder / "shard";
   must(must(load_shard(checkpoint.folder, {.quantization = "fp8_block", .layout = "marlin"}))
            .save(shard));
-  for (const Path& file :
+  for (const FilePath& file :
        {checkpoint.folder / "config.json", checkpoint.folder / "model.safetensors", shard}) {
     std::ifstream stream(file, std::ios::binary);
     const std::string whole{std::istreambuf_iterator<char>(stream), {}};
