@@ -39,10 +39,10 @@ class File {
   Result<> check_unchanged() const;
   // Also fails if its path now leads to another file.
   Result<> check_in_place() const;
+  [[nodiscard]] bool is_in_place() const;
+  [[nodiscard]] bool is_replaced() const { return is_present(path_) && !is_in_place(); }
 
  private:
-  [[nodiscard]] bool is_in_place() const;
-
   Descriptor descriptor_;
   std::string label_;
   FilePath path_;

@@ -63,21 +63,24 @@ Result<ChatTemplate> ChatTemplate::load(const std::filesystem::path& folder) {
         field(config, key).is_object() ? field(config[key], "content") : field(config, key);
     if (token.is_string()) chat.special_tokens_[key] = token;
   }
-  KVLANE_ASSIGN(const std::string probe, chat.render(std::array{ChatMessage{"user", "?"}}));
+  KVLANE_ASSIGN(const std::string probe,
+                chat.render(std::array{ChatMessage{"user", "?"}}, Json::object()));
   if (probe.find("<|im_start|>user\n?<|im_end|>") == std::string::npos) return not_chatml(source);
   return chat;
 }
 
 Result<std::string> ChatTemplate::render(std::span<const ChatMessage> messages,
-                                         std::optional<bool> thinking) const {
+                                         const Json& settings) const {
   Json variables{{"messages", Json::array()},
                  {"add_generation_prompt", true},
                  {"tools", nullptr},
                  {"documents", nullptr}};
   for (const auto& [key, token] : special_tokens_) variables[key] = token;
-  for (const auto& [role, content] : messages)
-    variables["messages"].push_back({{"role", role}, {"content", content}});
-  if (thinking) variables["enable_thinking"] = *thinking;
+  for (const auto& [role, content, reasoning] : messages) {
+    Json& message = variables["messages"].emplace_back(Json{{"role", role}, {"content", content}});
+    if (!reasoning.empty()) message["reasoning_content"] = reasoning;
+  }
+  variables.update(settings);
   return within("the chat template", template_(variables));
 }
 

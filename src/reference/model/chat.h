@@ -3,7 +3,6 @@
 
 #include <filesystem>
 #include <map>
-#include <optional>
 #include <span>
 #include <string>
 
@@ -14,6 +13,7 @@ namespace kvlane::model {
 struct ChatMessage {
   std::string role;
   std::string content;
+  std::string reasoning{};
 };
 
 class ChatTemplate {
@@ -21,9 +21,10 @@ class ChatTemplate {
   // From chat_template.jinja, or else tokenizer_config.json. Other formats are refused by name.
   static Result<ChatTemplate> load(const std::filesystem::path& folder);
 
-  // The prompt for the assistant's next turn. `thinking` is Qwen3's enable_thinking.
+  // The prompt for the assistant's next turn. `settings` is an object of further variables, such as
+  // Qwen3's enable_thinking.
   Result<std::string> render(std::span<const ChatMessage> messages,
-                             std::optional<bool> thinking = {}) const;
+                             const nlohmann::json& settings) const;
 
  private:
   jinja::Template template_;

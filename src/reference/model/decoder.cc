@@ -57,7 +57,8 @@ Result<> Decoder::add_rank(const std::filesystem::path& path, const DecoderOptio
                                                      .fp8_dtype = DType::float8_e4m3fn,
                                                      .threads = threads_}));
   // Where the config leaves their number out, the files have a say in it.
-  model_.kv_heads = weights::ShardState::of(shard).blueprint.model.dims.kv_heads;
+  const weights::Blueprint& blueprint = weights::ShardState::of(shard).blueprint;
+  model_.kv_heads = blueprint.model.dims.kv_heads;
   KVLANE_ASSIGN(const Tensors tensors, shard.tensors());
   const auto modules = shard.modules();
   // The ranks' results are summed where columns are split, so only one adds the bias.
@@ -77,7 +78,9 @@ Result<> Decoder::add_rank(const std::filesystem::path& path, const DecoderOptio
                       matrix(in + "mlp.gate_up_proj"), matrix(in + "mlp.down_proj", true)});
   }
   const Projection embedding = matrix("model.embed_tokens");
-  const DType dtype = options.cache_dtype.value_or(model_.dtype.value_or(embedding.matrix().dtype));
+  const DType dtype = options.cache_dtype.value_or(
+      blueprint.kv_scales_announced ? DType::float8_e4m3fn
+                                    : model_.dtype.value_or(embedding.matrix().dtype));
   KVLANE_ASSIGN(PagedCache cache,
                 PagedCache::allocate({model_.layers, options.blocks, options.block_size,
                                       std::max<std::int64_t>(1, model_.kv_heads / options.tp_size),

@@ -20,7 +20,7 @@ struct DecoderOptions {
   std::int64_t tp_size = 1;
   std::string quantization{};
   std::string execution = "auto";
-  std::optional<DType> cache_dtype{};  // Unset: the model's.
+  std::optional<DType> cache_dtype{};  // Unset: the model's, or FP8 if its config says so.
   std::int64_t blocks = 0;
   std::int64_t block_size = 16;
   int threads = 1;

@@ -7,6 +7,29 @@
 #include "io/json.h"
 
 namespace kvlane::model {
+namespace {
+
+// transformers adds the tokens that only the config has. It numbers those without an id itself.
+Result<> adopt_added_tokens(const Json& config, Json& added) {
+  if (!added.is_array()) added = Json::array();
+  std::set<Json> known;
+  for (const Json& token : added) known.insert(field(token, "content"));
+  for (const auto& [id, token] : field(config, "added_tokens_decoder").items()) {
+    if (!token.is_object() || !known.insert(field(token, "content")).second) continue;
+    added.push_back(token);
+    added.back()["id"] = parse_integer<std::int64_t>(id).value_or(-1);
+  }
+  for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
+    for (const Json& token : field(config, key)) {
+      if (known.contains(token.is_object() ? field(token, "content") : token)) continue;
+      return fail(ErrorKind::unsupported, "{} has {}, which is not among the added tokens", key,
+                  excerpt(token));
+    }
+  }
+  return {};
+}
+
+}  // namespace
 
 void Tokenizer::name(std::int64_t id, std::string bytes) {
   bytes_.resize(std::max<std::size_t>(bytes_.size(), id + 1));
@@ -24,11 +47,8 @@ Result<> Tokenizer::add_token(const Json& token) {
   KVLANE_ASSIGN(const bool normalized, get_flag(token, "normalized", !special));
   if (field(token, "single_word") == true)
     return fail(ErrorKind::unsupported, "{} has single_word, which is not supported", quote(text));
-  if (normalized) {
-    normalized_.add(splitter_.normalize(text), added);
-  } else {
-    raw_.add(text, added);
-  }
+  if (!special || !splits_special_)
+    (normalized ? normalized_ : raw_).add(normalized ? splitter_.normalize(text) : text, added);
   name(added.id, bytes_of_spelling(text));
   if (special) special_.insert(added.id);
   return {};
@@ -57,8 +77,9 @@ Result<> Tokenizer::add_frame(const Json& processor) {
   return {};
 }
 
-Result<Tokenizer> Tokenizer::parse(const Json& json) {
+Result<Tokenizer> Tokenizer::parse(const Json& json, bool splits_special) {
   Tokenizer tokenizer;
+  tokenizer.splits_special_ = splits_special;
   KVLANE_ASSIGN(tokenizer.bpe_, Bpe::parse(field(json, "model")));
   KVLANE_ASSIGN(tokenizer.splitter_, Splitter::parse(json));
   KVLANE_ASSIGN(const std::string decoder, get_text(field(json, "decoder"), "type", "ByteLevel"));
@@ -74,8 +95,13 @@ Result<Tokenizer> Tokenizer::parse(const Json& json) {
 Result<Tokenizer> Tokenizer::load(const std::filesystem::path& folder) {
   if (!is_present(folder / "tokenizer.json"))
     return fail(ErrorKind::unsupported, "the model has no tokenizer.json");
-  KVLANE_ASSIGN(const Json json, read_object(folder / "tokenizer.json"));
-  return within("tokenizer.json", parse(json));
+  KVLANE_ASSIGN(Json json, read_object(folder / "tokenizer.json"));
+  Json config;
+  if (is_present(folder / "tokenizer_config.json")) {
+    KVLANE_ASSIGN(config, read_object(folder / "tokenizer_config.json"));
+  }
+  KVLANE_TRY(within("tokenizer_config.json", adopt_added_tokens(config, json["added_tokens"])));
+  return within("tokenizer.json", parse(json, field(config, "split_special_tokens") == true));
 }
 
 Result<std::vector<std::int64_t>> Tokenizer::encode(std::string_view text, bool framed) const {

@@ -26,7 +26,7 @@ class Tokenizer {
   [[nodiscard]] std::size_t longest_token_bytes() const { return longest_; }
 
  private:
-  static Result<Tokenizer> parse(const nlohmann::json& json);
+  static Result<Tokenizer> parse(const nlohmann::json& json, bool splits_special);
   Result<> add_token(const nlohmann::json& token);
   Result<> add_frame(const nlohmann::json& processor);
   void name(std::int64_t id, std::string bytes);
@@ -40,6 +40,7 @@ class Tokenizer {
   std::vector<std::string> bytes_;
   std::set<std::int64_t> special_;
   std::size_t longest_ = 1;
+  bool splits_special_ = false;  // A special token in a text is read as plain text.
 };
 
 }  // namespace kvlane::model

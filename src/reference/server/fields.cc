@@ -20,8 +20,9 @@ const Json& unsupported_fields() {
     "add_generation_prompt": [true], "allowed_token_ids": [], "bad_words": [], "chat_template": [],
     "continue_final_message": [false], "documents": [], "guided_choice": [], "guided_grammar": [],
     "guided_json": [], "guided_regex": [], "include_stop_str_in_output": [false],
-    "logits_processors": [], "min_p": [0], "prompt_embeds": [], "prompt_logprobs": [],
-    "repetition_penalty": [1], "structural_tag": [], "structured_outputs": [],
+    "logits_processors": [], "logprob_token_ids": [], "min_p": [0], "prompt_embeds": [],
+    "prompt_logprobs": [], "repetition_detection": [], "repetition_penalty": [1],
+    "structural_tag": [], "structured_outputs": [], "thinking_token_budget": [],
     "truncate_prompt_tokens": [], "use_beam_search": [false]})");
   return fields;
 }

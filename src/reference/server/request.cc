@@ -75,19 +75,28 @@ Result<model::ChatMessage> read_message(const Json& message) {
       return fail(ErrorKind::unsupported, "a message with {} is not supported", key);
   }
   KVLANE_ASSIGN(std::string content, read_content(field(message, "content")));
-  return model::ChatMessage{std::move(role), std::move(content)};
+  KVLANE_ASSIGN(const std::string older, get_text(message, "reasoning_content", ""));
+  KVLANE_ASSIGN(std::string reasoning, get_text(message, "reasoning", older));
+  return model::ChatMessage{std::move(role), std::move(content), std::move(reasoning)};
 }
 
-// Unset: as the template has it.
-Result<std::optional<bool>> read_thinking(Fields& body) {
-  KVLANE_ASSIGN(const bool thinking, body.flag_in("chat_template_kwargs", "enable_thinking"));
-  if (!field(body["chat_template_kwargs"], "enable_thinking").is_null())
-    return std::optional(thinking);
-  return body["reasoning_effort"] == "none" ? std::optional(false) : std::nullopt;
+// The variables that the client gives the chat template.
+Result<Json> read_template_settings(Fields& body) {
+  KVLANE_TRY(body.flag_in("chat_template_kwargs", "enable_thinking"));
+  Json settings = Json::object();
+  if (body["reasoning_effort"] == "none") settings["enable_thinking"] = false;
+  for (const auto& [key, value] : body["chat_template_kwargs"].items()) {
+    if (value.empty()) continue;
+    if (value.is_structured() || key == "messages")
+      return fail(ErrorKind::unsupported,
+                  "chat_template_kwargs takes text, numbers and flags, but has {}", quote(key));
+    settings[key] = value;
+  }
+  return settings;
 }
 
 Result<Tokens> read_chat(Fields& body, const Served& served) {
-  KVLANE_ASSIGN(const std::optional<bool> thinking, read_thinking(body));
+  KVLANE_ASSIGN(const Json settings, read_template_settings(body));
   const Json& given = body["messages"];
   if (!served.chat)
     return fail(ErrorKind::unsupported, "{}; use /v1/completions", served.chat.error().message);
@@ -97,7 +106,7 @@ Result<Tokens> read_chat(Fields& body, const Served& served) {
   for (const Json& message : given) {
     KVLANE_ASSIGN(messages.emplace_back(), read_message(message));
   }
-  KVLANE_ASSIGN(const std::string text, served.chat->render(messages, thinking));
+  KVLANE_ASSIGN(const std::string text, served.chat->render(messages, settings));
   return encode(text, /*framed=*/false, served);
 }
 

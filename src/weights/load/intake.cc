@@ -175,8 +175,9 @@ Result<> Intake::admit_input_scales(const Source& source, const Route& route) {
   if (!std::ranges::all_of(values, is_divisor))
     warnings_.add("these are no valid input scales, but this path doesn't use them", source.name());
   for (std::int64_t expert = experts.first; const float value : values) {
-    float& largest = input_scales_[{route.module, expert++}];
-    if (is_divisor(value)) largest = std::max(largest, value);
+    InputScale& scale = input_scales_[{route.module, expert++}];
+    if (is_divisor(value))
+      scale = {std::max(scale.largest, value), scale.members + route.members.count};
   }
   return {};
 }
@@ -218,7 +219,9 @@ Result<> Intake::write_scales(Storage& storage) {
     const ShardModule& module = blueprint_->modules[id.first];
     KVLANE_TRY(storage.fetch(*module.input_scale));
     storage.floats(*module.input_scale)[id.second - module.held_experts.first] =
-        scale * blueprint_->target.scale_factor();
+        scale.members == std::ssize(module.members)
+            ? scale.largest * blueprint_->target.scale_factor()
+            : 0;
   }
   return kv_scales_.write(storage, warnings_);
 }

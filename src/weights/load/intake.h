@@ -59,6 +59,11 @@ class Intake {
     bool alone = true;
   };
 
+  struct InputScale {
+    float largest = 0;
+    std::int64_t members = 0;  // That have given a valid one.
+  };
+
   [[nodiscard]] bool is_second_of_tied(const Route& route) const;
   Result<> admit_second_of_tied(const Source& source, const Route& route, Origin origin);
   Result<> admit_scales(const Source& source, Origin origin, Admitted& admitted);
@@ -69,7 +74,7 @@ class Intake {
   const Storage* storage_;
   Arrivals arrivals_;
   KvScales kv_scales_;
-  std::map<ExpertId, float> input_scales_;
+  std::map<ExpertId, InputScale> input_scales_;
   std::map<ExpertId, float> shared_scales_;
   std::optional<Tied> tied_;
   Warnings warnings_;

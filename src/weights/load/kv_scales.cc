@@ -34,7 +34,9 @@ Result<> KvScales::stage(const Route& route, const Source& source, bool from_che
                 per_head ? fmt::format(", or one for each of {} heads", dims.*heads) : "");
   }
   KVLANE_ASSIGN(std::vector<float> values, source.read_floats());
-  for (const float value : values) KVLANE_TRY(check_scale(source, value, /*or_zero=*/true));
+  // Where calibration never came, tools leave 0, or vLLM's -1.
+  for (const float value : values)
+    KVLANE_TRY(check_scale(source, value == -1 ? 0 : value, /*or_zero=*/true));
   const bool calibrated = std::ranges::all_of(values, is_divisor);
   KVLANE_ASSIGN(const Range held, held_units(dims, heads, blueprint_->ranks));
   if (count != 1) values = std::vector(values.begin() + held.first, values.begin() + held.end());
@@ -54,7 +56,7 @@ Result<> KvScales::stage(const Route& route, const Source& source, bool from_che
   }
   layer.from_checkpoint |= from_checkpoint;
   layers_[route.module] = std::move(layer);
-  if (!calibrated) warnings.add("a KV scale of 0 is taken as 1.0", source.name());
+  if (!calibrated) warnings.add("a KV scale of 0 or -1 is taken as 1.0", source.name());
   return {};
 }
 

@@ -47,8 +47,11 @@ Result<> Loader::take_all(const Checkpoint& checkpoint, Origin origin) {
   for (const Source& source : checkpoint.tensors) {
     if (taken) taken = take(source, origin);
   }
+  // A writer that has replaced only some of the files may have begun before they were opened.
+  const bool some_stay = std::ranges::any_of(checkpoint.files, &File::is_in_place);
   for (const auto& file : checkpoint.files) {
-    if (taken) taken = file->check_unchanged();
+    if (taken)
+      taken = some_stay && file->is_replaced() ? file->check_in_place() : file->check_unchanged();
   }
   is_broken_ |= !taken;
   return taken;

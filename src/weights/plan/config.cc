@@ -45,6 +45,19 @@ Result<Blueprint> make_blueprint(const Model& model, const Declared& declared,
   return Blueprint::make(model, modules, formats, request);
 }
 
+// Removes the tensors whose format a config decides. It can't say that a router is FP8.
+void leave_to_config(const Model& model, const Request& request, std::vector<Source>& tensors) {
+  const auto modules = split_model(model, {}).value_or(std::vector<Module>());
+  const Names names(model, modules);
+  std::erase_if(tensors, [&](const Source& tensor) {
+    if (tensor.name().ends_with("_scale")) return false;
+    const Route route = names.find(tensor).value_or(Route{});
+    return route.slot != Slot::weight || !is_fp8(tensor.dtype()) ||
+           modules[route.module].role != Role::sensitive ||
+           request.ignore.matches(modules[route.module].name);
+  });
+}
+
 // Grids of different blocks can have the same shape.
 Result<> check_blocks(const Blueprint& blueprint, const Checkpoint& checkpoint) {
   KVLANE_ASSIGN(const Declared declared, Declared::read(*checkpoint.config, checkpoint.path));
@@ -140,8 +153,7 @@ Result<Blueprint> Config::plan_empty(const Request& request) const {
     std::vector<Source>& tensors = checkpoint->tensors;
     KVLANE_ASSIGN(const Model model, model_of(tensors));
     // Wide weights under an FP8 config are there to be quantized, and `ignore` overrules any.
-    if (!any_fp8(tensors) || !request.ignore.empty())
-      std::erase_if(tensors, [](const Source& each) { return !each.name().ends_with("_scale"); });
+    if (!any_fp8(tensors) || !request.ignore.empty()) leave_to_config(model, request, tensors);
     if (auto blueprint = make_blueprint(model, declared_, request, {tensors})) return blueprint;
   }
   Model model = model_;
@@ -150,7 +162,9 @@ Result<Blueprint> Config::plan_empty(const Request& request) const {
 }
 
 Result<> reconcile(const Blueprint& blueprint, Checkpoint& checkpoint) {
-  if (field(*checkpoint.config, "model_type").is_null()) return {};
+  if (field(*checkpoint.config, "model_type").is_null() &&
+      field(*checkpoint.config, "architectures").is_null())
+    return {};
   const Json& heads = field(*checkpoint.config, "num_attention_heads");
   if (heads.is_number() && heads != blueprint.model.dims.heads) {
     return fail(ErrorKind::mismatch, "{}: num_attention_heads is {} there and {} in the shard",

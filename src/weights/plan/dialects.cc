@@ -144,7 +144,15 @@ Result<Scheme> read_group(const Json& group) {
   if (inputs.is_null()) return scheme;
   KVLANE_TRY(within("input_activations", check_fp8(inputs)));
   KVLANE_ASSIGN(const bool dynamic, get_flag(inputs, "dynamic", false));
-  if (!dynamic) KVLANE_TRY(within("input_activations", expect(inputs, "strategy", {"tensor"})));
+  KVLANE_ASSIGN(
+      const auto scaled_per,
+      within("input_activations", dynamic ? expect(inputs, "strategy", {"token", "group", "tensor"})
+                                          : expect(inputs, "strategy", {"tensor"})));
+  if (dynamic && scaled_per == "tensor") {
+    log(LogLevel::warning,
+        "input_activations has a dynamic scale per tensor, and kvlane's arithmetic has one per "
+        "token");
+  }
   scheme.activations = dynamic ? Activations::dynamic : Activations::fixed;
   return scheme;
 }
@@ -165,8 +173,6 @@ Result<> read_compressed_tensors(const Json& json, Declared& declared) {
     KVLANE_ASSIGN(const auto targets, get_texts(group, "targets"));
     KVLANE_TRY(added.targets.add(targets.empty() ? std::vector<std::string>{"Linear"} : targets));
   }
-  std::ranges::stable_partition(declared.groups,
-                                [](const auto& group) { return !group.targets.names_all(); });
   KVLANE_TRY(
       expect(json, "format", {"float-quantized", "naive-quantized", "mixed-precision", "dense"}));
   KVLANE_TRY(
@@ -210,6 +216,13 @@ Result<Declared> read_section(const Json& outer) {
     KVLANE_ASSIGN(const auto entries, get_texts(json, key));
     KVLANE_TRY(within(key, declared.ignore.add(entries)));
   }
+  // transformers reads these as regular expressions. One that is none, such as a glob, stays as it
+  // is.
+  for (const std::string& entry :
+       get_texts(json, "modules_to_not_convert").value_or(std::vector<std::string>())) {
+    if (entry.starts_with(".*") || entry.find_first_of("\\(|^$+") != std::string::npos)
+      std::ignore = declared.ignore.add({"re:" + entry});
+  }
   return declared;
 }
 
@@ -221,6 +234,20 @@ const Json& find_section(const Json& config) {
 }
 
 }  // namespace
+
+const Declared::Group* Declared::group_of(std::span<const std::string> names) const {
+  const Group* found = nullptr;
+  std::optional<NameList::Match> best;
+  for (const Group& group : groups) {
+    for (const std::string& name : names) {
+      const auto match = group.targets.closest(name);
+      if (!match || (best && *best <= *match)) continue;
+      best = match;
+      found = &group;
+    }
+  }
+  return found;
+}
 
 bool Declared::quantizes_head() const {
   const auto names_head = [](const Group& group) { return group.targets.matches("lm_head"); };

@@ -1,6 +1,7 @@
 // What a checkpoint's config says of its quantization, in any of the ways to say it.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -25,8 +26,11 @@ struct Declared {
     Scheme scheme;
   };
 
+  // The group with the closest target for any of those names of one matrix, or null.
+  [[nodiscard]] const Group* group_of(std::span<const std::string> names) const;
+
   std::string dialect = "none";
-  std::vector<Group> groups;  // The first that names a module counts.
+  std::vector<Group> groups;
   NameList ignore;
   bool kv_scales = false;
   bool kv_scales_per_head = false;

@@ -95,14 +95,14 @@ class Chooser {
 
     bool separate = false;
     if (seen.weight != nullptr && is_fp8(seen.weight->dtype())) {
-      format.scheme = from_files(module, seen);
+      KVLANE_ASSIGN(format.scheme, from_files(module, seen));
       separate = seen.separate_scales;
     } else if (module.role == Role::linear) {
       KVLANE_ASSIGN(format.scheme, from_config(module, seen.weight != nullptr));
       separate = seen.weight == nullptr && !declared_.groups.empty() && !fused_on_disk();
     } else if (module.name == "lm_head" && seen.weight == nullptr && declared_.quantizes_head() &&
                !request_.ignore.matches(module.name)) {
-      format.scheme = declared_scheme(module);
+      KVLANE_ASSIGN(format.scheme, declared_scheme(module));
     }
     if (!format.scheme) return format;
     const Granularity granularity = format.scheme->granularity;
@@ -130,15 +130,32 @@ class Chooser {
     return find_in({&declared_.ignore, &request_.ignore}, module, fused_on_disk());
   }
 
-  std::optional<Scheme> declared_scheme(const Module& module) const {
-    for (const auto& [targets, scheme] : declared_.groups) {
-      if (targets.names_all() || !find_in({&targets}, module, true).named.empty()) return scheme;
+  Result<std::optional<Scheme>> declared_scheme(const Module& module) const {
+    const auto& groups = declared_.groups;
+    std::optional<Scheme> scheme;
+    if (groups.empty()) return scheme;
+    if (groups.size() == 1 && groups[0].targets.names_all()) return std::optional(groups[0].scheme);
+    std::vector<std::string> names = whole_names(module);
+    names.emplace_back();
+    std::string example;
+    for (std::string& member : member_names(module)) {
+      names.back() = std::move(member);
+      const Declared::Group* group = declared_.group_of(names);
+      if (group == nullptr || scheme == group->scheme) continue;
+      if (scheme) {
+        return fail(ErrorKind::unsupported,
+                    "config_groups gives {} and {} different schemes; they are fused, so they need "
+                    "the same",
+                    example, names.back());
+      }
+      scheme = group->scheme;
+      example = names.back();
     }
-    return std::nullopt;
+    return scheme;
   }
 
   // The files have the module in FP8.
-  Scheme from_files(const Module& module, const Seen& seen) {
+  Result<Scheme> from_files(const Module& module, const Seen& seen) {
     if (!warned_ && !find_ignored(module).named.empty()) {
       warned_ = true;
       log(LogLevel::warning, "{} is on the ignore list, but is loaded as the files have it, in FP8",
@@ -146,15 +163,16 @@ class Chooser {
     }
     const Scheme undeclared{.activations =
                                 seen.input_scale ? Activations::fixed : Activations::dynamic};
-    Scheme scheme = declared_scheme(module).value_or(undeclared);
+    KVLANE_ASSIGN(const auto declared, declared_scheme(module));
+    Scheme scheme = declared.value_or(undeclared);
     if (scheme.granularity == Granularity::tensor) scheme.granularity = seen.finest;
     return scheme;
   }
 
   // The files have the module wide, or else aren't known.
   Result<std::optional<Scheme>> from_config(const Module& module, bool wide_in_files) const {
-    std::optional<Scheme> scheme = declared_scheme(module);
     if (wide_in_files && (any_fp8_ || !request_.quantize)) return std::optional<Scheme>();
+    KVLANE_ASSIGN(std::optional<Scheme> scheme, declared_scheme(module));
     // A wide checkpoint may have the config of an FP8 one.
     const bool overruled = wide_in_files && request_.granularity &&
                            (!scheme || scheme->granularity != request_.granularity);

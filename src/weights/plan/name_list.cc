@@ -86,6 +86,15 @@ bool NameList::matches(const std::string& module) const {
   return !empty() && !matching(module).empty();
 }
 
+std::optional<NameList::Match> NameList::closest(const std::string& module) const {
+  std::optional<Match> best;
+  for (const std::string_view entry : matching(module)) {
+    const Match match(entry == "Linear" ? 2 : static_cast<int>(entry.starts_with("re:")), entry);
+    best = std::min(match, best.value_or(match));
+  }
+  return best;
+}
+
 void NameList::strike(const std::string& module, Entries& entries) const {
   for (const std::string_view entry : matching(module)) {
     if (const auto found = entries.find(entry); found != entries.end()) entries.erase(found);

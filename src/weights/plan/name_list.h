@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -29,6 +30,10 @@ class NameList {
   [[nodiscard]] bool empty() const { return entries_.empty(); }
   [[nodiscard]] bool names_all() const { return entries_.contains("Linear"); }
   [[nodiscard]] bool matches(const std::string& module) const;
+  // Of the entries that match, the least in compressed-tensors' order: names, then patterns, then
+  // the class, and within each by their text.
+  using Match = std::pair<int, std::string_view>;
+  [[nodiscard]] std::optional<Match> closest(const std::string& module) const;
 
   using Entries = std::set<std::string, std::less<>>;
   [[nodiscard]] const Entries& entries() const { return entries_; }

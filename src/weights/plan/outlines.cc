@@ -34,6 +34,11 @@ std::string outline_of(std::string_view regex) {
     const std::string_view two = regex.substr(i, 2);
     if (two == "\\." || two == "\\d" || two == "\\w") {
       outline += regex[++i] == '.' ? '.' : kAny;
+    } else if (const std::size_t end = regex.find_first_of("[]\\", i + 1);
+               c == '[' && end != std::string::npos && regex[end] == ']' && end > i + 1 &&
+               two != "[^") {
+      outline += kAny;
+      i = end;
     } else if (c == '.' || c == '_' || std::isalnum(static_cast<unsigned char>(c)) != 0) {
       outline += c == '.' ? kAny : c;
     } else {

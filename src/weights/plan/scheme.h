@@ -31,6 +31,8 @@ struct Scheme {
     return {granularity == Granularity::channel ? 1 : rows, columns};
   }
 
+  friend bool operator==(const Scheme&, const Scheme&) = default;
+
   Granularity granularity = Granularity::tensor;
   Block block{};
   Activations activations = Activations::dynamic;

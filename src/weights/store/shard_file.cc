@@ -78,7 +78,9 @@ Result<Json> get_object(const Json& metadata, std::string_view key) {
 Result<Formats> read_formats(const Json& metadata, const std::vector<Module>& modules,
                              const Tensors& tensors) {
   KVLANE_ASSIGN(const Json schemes, get_object(metadata, "schemes"));
-  Formats formats{.modules = {}, .kv_scales_per_head = field(metadata, "kv_scales") == "head"};
+  Formats formats{.modules = {},
+                  .kv_scales_per_head = field(metadata, "kv_scales") == "head",
+                  .kv_scales_announced = metadata.contains("fp8_kv_cache")};
   for (const Module& module : modules) {
     Format& format = formats.modules.emplace_back();
     const auto adopt = [&](std::string_view suffix, DType& dtype) {
@@ -148,7 +150,8 @@ Result<Blueprint> read_blueprint(const Json& metadata, const Tensors& tensors,
   }
   KVLANE_TRY(adopt_settings(metadata, options, request));
   KVLANE_ASSIGN(const Json config, get_object(metadata, "config"));
-  KVLANE_ASSIGN(const Model model, Model::parse(config));
+  KVLANE_ASSIGN(Model model, Model::parse(config));
+  model.was_tied = metadata.contains("was_tied");
   KVLANE_ASSIGN(const auto modules, split_model(model, request.ranks));
   KVLANE_ASSIGN(const Formats formats, read_formats(metadata, modules, tensors));
   KVLANE_TRY(check_quantization(request, formats));
@@ -229,6 +232,8 @@ Result<> write_shard_file(const FilePath& path, const ShardState& shard) {
   metadata["execution"] = kExecutionNames.at(static_cast<std::size_t>(target.execution));
   metadata["fp8_dtype"] = name(target.fp8_dtype);
   metadata["kv_scales"] = blueprint.kv_scales_per_head ? "head" : "layer";
+  if (blueprint.kv_scales_announced) metadata["fp8_kv_cache"] = "true";
+  if (blueprint.model.was_tied) metadata["was_tied"] = "true";
   metadata["block_sizes"] = block_sizes.dump();
   metadata["schemes"] = schemes.dump();
   metadata["config"] = blueprint.model.config;

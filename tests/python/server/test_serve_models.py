@@ -106,3 +106,46 @@ def test_the_generation_config_says_what_ends_an_answer(serve, tmp_path, capfd):
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
     assert answer(serve(model=tmp_path), BODY | {"ignore_eos": False})[0] == tokens[:4]
     assert "sets repetition_penalty, top_k, which" in capfd.readouterr().err
+
+
+def test_a_config_with_kv_scales_gets_an_fp8_cache(serve, seeded, tmp_path):
+    scheme = {"quant_method": "compressed-tensors", "kv_cache_scheme": {"type": "float"}}
+    config = write_model(tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": scheme}))
+    kvlane.load_shard(config.parent).save(tmp_path / "shard")
+    body = {"prompt": prompt_of(20)}
+    right = answer(serve(kv_cache_dtype="fp8"), body)
+    assert answer(serve(), body) != right
+    for model in (config.parent, tmp_path / "shard"):
+        assert answer(serve(model=model), body) == right
+
+
+@pytest.mark.parametrize(
+    ("config", "tokens"),
+    [
+        ({}, 4),
+        ({"split_special_tokens": True}, 13),
+        ({"added_tokens_decoder": {"7": {"content": "<a>"}, "258": {"content": "<|im_end|>"}}}, 2),
+        ({"additional_special_tokens": ["<|im_end|>", "<a>"]}, None),
+    ],
+)
+def test_the_tokenizers_config_is_followed_or_refused(serve, tmp_path, config, tokens):
+    (write_model(tmp_path) / "tokenizer_config.json").write_text(json.dumps(config))
+    server, body = serve(model=tmp_path), {"prompt": "<a><|im_end|>", "max_tokens": 1}
+    with contextlib.nullcontext() if tokens else rejected(400, "additional_special_tokens"):
+        assert server.ask(TEXT, body)["usage"]["prompt_tokens"] == tokens
+
+
+def test_a_chat_template_sees_the_clients_variables(serve, tmp_path):
+    template = "{{ note }}{{ messages[0].reasoning_content }}" + TEMPLATE
+    (write_model(tmp_path) / "chat_template.jinja").write_text(template)
+    server, message = serve(model=tmp_path), {"role": "user", "content": "?"}
+
+    def count(message, **more):
+        body = {"messages": [message], "max_tokens": 1, **more}
+        return server.ask(CHAT, body)["usage"]["prompt_tokens"]
+
+    assert count(message, chat_template_kwargs={"note": "abc"}) == count(message) + 3
+    assert count(message | {"reasoning_content": "ab"}) == count(message) + 2
+    with rejected(400, '"note"'):
+        count(message, chat_template_kwargs={"note": ["abc"]})

@@ -122,7 +122,7 @@ def test_an_unknown_name_gets_its_way_out(take, name, words):
 
 @pytest.mark.parametrize("options", [{}, {"fp8_dtype": "float8_e4m3fnuz"}])
 def test_kv_scales_of_zero_are_one(take, capfd, options):
-    zeros = {f"{ATTENTION}{x}_scale": 0 * ONE for x in "kv"}
+    zeros = {ATTENTION + "k_scale": 0 * ONE, ATTENTION + "v_scale": -ONE}
     assert snapshot(take(CONFIG, TENSORS | zeros, **options)) == snapshot(
         take(CONFIG, TENSORS, **options)
     )
@@ -166,9 +166,10 @@ def test_an_input_scale_blocks_only_a_path_that_uses_it(take, tmp_path, capfd, s
         take(config, faulty)
 
 
-def test_a_shard_file_without_an_input_scale_stays_weight_only(tmp_path):
+@pytest.mark.parametrize("absent", [DOWN, ATTENTION + "k_proj."])
+def test_a_shard_file_without_an_input_scale_stays_weight_only(tmp_path, absent):
     config, stored, _ = quantize_offline(CONFIG, TENSORS, "fp8_tensor")
-    del stored[DOWN + "input_scale"]
+    del stored[absent + "input_scale"]
     shard = kvlane.load_shard(
         write_folder(tmp_path, config, stored),
         execution="weight_only",
@@ -176,7 +177,7 @@ def test_a_shard_file_without_an_input_scale_stays_weight_only(tmp_path):
     )
     shard.save(tmp_path / "shard")
     assert snapshot(kvlane.load_shard(tmp_path / "shard")) == snapshot(shard)
-    with refused("mismatch", 'down_proj.input_scale" lacks a valid scale'):
+    with refused("mismatch", '_proj.input_scale" lacks a valid scale'):
         kvlane.load_shard(tmp_path / "shard", execution="w8a8")
 
 
@@ -209,6 +210,9 @@ def test_a_created_shard_takes_its_own_folder_whatever_the_config_omits(tmp_path
     with shard.update("") as update:
         update.load(tmp_path)
     assert snapshot(shard) == snapshot(kvlane.load_shard(tmp_path, tp_size=2))
+    for ignore, dtype in (("o_proj", "float8_e4m3fn"), ("mlp.gate", "bfloat16")):
+        created = kvlane.create_shard(tmp_path, ignore=[ignore])
+        assert created.tensors[router + "weight"].dtype == dtype
     os.truncate(tmp_path / "model.safetensors", 100)
     assert kvlane.create_shard(tmp_path).tensors[router + "weight"].dtype == "bfloat16"
 
@@ -217,6 +221,12 @@ def test_a_created_shard_takes_its_own_folder_whatever_the_config_omits(tmp_path
     ("section", "top", "kind", "words"),
     [
         ({"weight_block_size": [128, 150]}, {}, "mismatch", "blocks of 128x150"),
+        (
+            {"weight_block_size": [128, 150]},
+            {"model_type": None, "architectures": ["LlamaForCausalLM"]},
+            "mismatch",
+            "blocks of 128x150",
+        ),
         ({"fmt": "e5m2"}, {}, "unsupported", 'fmt "e5m2"'),
         ({}, {"num_attention_heads": 4}, "mismatch", "num_attention_heads is 4 there and 8"),
     ],
@@ -312,3 +322,50 @@ def test_a_file_that_keeps_its_bytes_loads_whole(tmp_path, harmless):
     expected = snapshot(kvlane.load_shard(tmp_path))
     write_safetensors(tmp_path / "new", make_weights(CONFIG, seed=1))
     assert snapshot(kvlane.load_shard(tmp_path, progress=once(lambda: harmless(file)))) == expected
+
+
+def test_one_of_several_files_may_not_be_replaced_during_a_load(tmp_path):
+    write_folder(tmp_path / "model", CONFIG, TENSORS, 2)
+    write_folder(tmp_path / "next", CONFIG, make_weights(CONFIG, seed=1), 2)
+    file = max((tmp_path / "next").glob("*.safetensors"))
+    with refused("corrupt", f"{file.name}: it was replaced"):
+        kvlane.load_shard(
+            tmp_path / "model", progress=once(lambda: file.replace(tmp_path / "model" / file.name))
+        )
+
+
+def groups_of(*groups):
+    named = {
+        f"group_{i}": fp8_group("channel", inputs) | {"targets": [target]}
+        for i, (target, inputs) in enumerate(groups)
+    }
+    return CONFIG | {"quantization_config": compressed_tensors() | {"config_groups": named}}
+
+
+def test_the_closest_target_gives_a_module_its_scheme(tmp_path):
+    groups = ("Linear", STATIC), ("re:.*mlp", DYNAMIC), (DOWN.rstrip("."), None)
+    modules = kvlane.create_shard(write_folder(tmp_path, groups_of(*groups))).modules
+    names = ATTENTION + "qkv_proj", LAYER + "mlp.gate_up_proj", DOWN.rstrip(".")
+    assert [modules[name].activations for name in names] == ["static", "dynamic", "wide"]
+    write_folder(tmp_path, groups_of(("Linear", DYNAMIC), ("re:.*v_proj$", None)))
+    with refused("unsupported", "v_proj different schemes"):
+        kvlane.create_shard(tmp_path)
+
+
+def test_dynamic_activations_of_another_strategy_are_named(tmp_path, capfd):
+    write_folder(tmp_path, groups_of(("Linear", DYNAMIC | {"strategy": "tensor"})))
+    kvlane.create_shard(tmp_path)
+    assert "a dynamic scale per tensor" in capfd.readouterr().err
+    write_folder(tmp_path, groups_of(("Linear", DYNAMIC | {"strategy": "attn_head"})))
+    with refused("unsupported", 'strategy "attn_head"'):
+        kvlane.create_shard(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "entry", [".*down_proj", r"model\.layers\.\d+\.mlp\.down_proj", "model.layers.(0|1).mlp.down"]
+)
+def test_modules_to_not_convert_may_be_regular_expressions(tmp_path, entry):
+    section = {"quant_method": "fp8", "modules_to_not_convert": [entry, "*.o_proj$"]}
+    shard = kvlane.create_shard(write_folder(tmp_path, CONFIG | {"quantization_config": section}))
+    wide = {name for name, module in shard.modules.items() if module.block_rows == 0}
+    assert wide == {"model.embed_tokens", "lm_head", DOWN.rstrip(".")}

@@ -14,6 +14,7 @@ from checkpoints import make_config, write_folder
     "form",
     [
         "model.layers.{}.mlp.experts.{}",
+        "re:model[.]layers[.]{}[.]mlp[.]experts[.]{}[.].*",
         "*.layers.{}.*.experts.{}.*",
         r"re:.*layers\.{}\.mlp.experts\.{}\.(gate|up|down)_proj$",
     ],

@@ -116,7 +116,8 @@ def test_a_head_alone_replaces_the_embedding_only_if_it_may_be_tied(tmp_path, ca
 
 
 def test_a_tied_checkpoint_fills_a_head_that_is_stored_apart(tmp_path, capfd):
-    shard = kvlane.load_shard(write_folder(tmp_path / "a", TIED, REST | DIFFERING[0]))
+    kvlane.load_shard(write_folder(tmp_path / "a", TIED, REST | DIFFERING[0])).save(tmp_path / "s")
+    shard = kvlane.load_shard(tmp_path / "s")
     with shard.update("") as update:
         update.load(write_folder(tmp_path / "b", TIED, REST | {EMBEDDING: -MATRIX}))
     assert_holds(shard, expected_shard(UNTIED, REST | {EMBEDDING: -MATRIX, HEAD: -MATRIX}))
