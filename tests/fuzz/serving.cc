@@ -86,7 +86,7 @@ bool run_serving(std::string_view input) {
   if (kind != 'j') return run_request(input, kind == 'c');
   const auto chat = load_template(input);
   return chat &&
-         chat->render(std::vector<model::ChatMessage>{{"system", " é x"}, {"assistant", "a"}});
+         chat->render(std::vector<model::ChatMessage>{{"system", " é x"}, {"assistant", "a"}}, Json::object());
 }
 
 std::vector<std::string> serving_seeds() {

@@ -3,7 +3,7 @@
 import json
 import math
 import statistics
-from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -125,7 +125,7 @@ def test_both_paths_compute_with_the_shards_fp8_weights(serve, tmp_path, quantiz
 
 
 def test_the_real_model_agrees_and_keeps_its_perplexity_in_fp8(serve, real_model):
-    text = (Path(__file__).parents[2] / "docs/security.md").read_text()
+    text = " ".join(topics["objects"].split())  # Prose that comes with Python.
     prompt = transformers.AutoTokenizer.from_pretrained(real_model).encode(text)[:600]
     model = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
     tokens, scores = scores_of(serve(real_model, kv_cache_dtype="float32"), prompt)

@@ -72,6 +72,7 @@ HOLLOW = {
         "no dense storage",
     ),
     "a oneDNN tensor": (lambda _: torch.ones(8, 4, 2, 2).to_mkldnn(), "no dense storage"),
+    "a lazy parameter": (lambda _: torch.nn.UninitializedParameter(), "no dense storage"),
     "a closed mapping": (lambda _: in_closed_mapping(), "not all of the array's memory"),
 }
 
@@ -145,6 +146,7 @@ def agent_on(pool):
 MOVES = {
     "share_memory_": lambda pool: pool.share_memory_(),
     "resize_": lambda pool: pool.resize_(4, *SHAPE[1:]),
+    "resize_ in place": lambda pool: pool.resize_(2, 32, *SHAPE[2:]),
     "a freed storage": lambda pool: pool.untyped_storage().resize_(0),
     "a grown storage": lambda pool: pool.untyped_storage().resize_(1 << 25),
     "set_": lambda pool: pool.set_(torch.zeros_like(pool)),
@@ -172,6 +174,56 @@ def test_a_numpy_view_of_a_tensor_that_has_moved_is_refused():
         pool.share_memory_()
         with refused("invalid_argument", MOVED):
             agent.offer("r", [1], 16)
+
+
+def test_a_numpy_view_that_its_tensor_has_left_behind_is_refused():
+    pool = torch.zeros(8, 4, 2, 2)  # Small, so that its old memory stays mapped.
+    view = pool.numpy()
+    pool.share_memory_()
+    with refused("invalid_argument", MOVED):
+        kvlane.Cache([(view,)])
+
+
+def test_indices_in_a_closed_mapping_are_refused():
+    pool, mapping = torch.ones(8, 4), mmap.mmap(-1, 1 << 26)
+    indices = torch.frombuffer(mapping, dtype=torch.int64), np.ndarray(1, int, mapping)
+    mapping.close()
+    for each in indices:
+        with refused("invalid_argument", "its mapping closed"):
+            kvlane.insert_blocks_to_device(pool, pool, each[:1], [0])
+
+
+def test_a_move_fails_only_the_pulls_that_it_meets():
+    pool = torch.zeros(SHAPE)
+    with agent_on(torch.ones(SHAPE)) as prefill, agent_on(pool) as decode:
+        busy, home = decode.offer("r", [0], 16), pool.data
+        before = decode.pull(prefill.offer("r", [0], 16).ticket, [1], 16)
+        before.wait(PATIENCE)
+        pool.data = torch.zeros(SHAPE)
+        busy.cancel()
+        pool.data = home
+        decode.pull(prefill.offer("r", [0], 16).ticket, [1], 16).wait(PATIENCE)
+        assert before.error is None
+
+
+def test_a_push_checks_its_own_layer_and_a_commit_all(tmp_path):
+    held = {}
+    shard = kvlane.load_shard(
+        write_model(tmp_path),
+        allocate=lambda n, dtype, shape: held.setdefault(
+            n, torch.empty(shape, dtype=getattr(torch, dtype))
+        ),
+    )
+    update, name = shard.update("1"), "model.layers.{}.input_layernorm.weight"
+    held[name.format(1)].untyped_storage().resize_(0)
+    update.push(name.format(0), torch.ones(96))
+    for call in (
+        lambda: update.push("module." + name.format(1), torch.ones(96)),
+        lambda: kvlane.fp8_linear(shard, "model.layers.1.mlp.down_proj", torch.ones(1, 192)),
+        update.commit,
+    ):
+        with refused("invalid_argument", "moved or freed"):
+            call()
 
 
 @pytest.mark.parametrize("move", ["share_memory_", "set_", "data"])

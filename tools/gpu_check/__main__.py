@@ -11,9 +11,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from .steps import Result, run_step, run_steps
 from .report import Report
 from .stages import Bundle, Stage
+from .steps import Result, run_step, run_steps
 
 SET_UP = "set-up"
 MOST_AT_ONCE = 6

@@ -245,11 +245,14 @@ class Agent:
     def poll(self) -> list[Offer | Hold | Pull]:
         """All that ended since the last call, oldest first, each equal to its first handle."""
         if ended := self._core.poll():
-            self._borrower.settle()
+            self._borrower.settle(ended)
         return [_HANDLE_TYPES[handle.kind()](handle, self) for handle in ended]
 
     def stats(self) -> AgentStats:
-        return AgentStats(*self._core.stats())
+        stats = AgentStats(*self._core.stats())
+        if stats.requests == 0:
+            self._borrower.settle()
+        return stats
 
     def metrics(self) -> str:
         """In Prometheus's text format."""

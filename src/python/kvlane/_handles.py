@@ -38,7 +38,7 @@ class Handle:
     def done(self) -> bool:
         """Whether it has ended, in any way. The agent then no longer touches its blocks."""
         if done := self._core.done():
-            self._agent._borrower.settle()
+            self._agent._borrower.settle([self._core])
         return done
 
     def wait(self, timeout_seconds: float | None = None) -> None:
@@ -58,14 +58,14 @@ class Handle:
                     raise TimeoutError(f"{self!r} {what} within {timeout_seconds} s")
                 left = deadline - time.monotonic()
         finally:
-            self._agent._borrower.settle()
+            self._agent._borrower.settle([self._core] if self._core.done() else [])
         if fault := self._fault():
             raise Error(fault.kind, fault.message)
 
     def cancel(self, wait: bool = True) -> None:
         """Ends it as cancelled, unless it has ended. With `wait`, returns once it is done."""
         self._core.cancel(to_flag("wait", wait))
-        self._agent._borrower.settle()
+        self.done()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Handle) and self._core.id() == other._core.id()
@@ -114,8 +114,7 @@ class Pull(Handle):
     """Succeeds when every requested token has been written and verified."""
 
     def _fault(self) -> Error | None:
-        released = self._core.done() and self._core.bytes() == 0
-        return None if released else self._agent._borrower.fault
+        return self._agent._borrower.faults.get(self._core.id())
 
     def wait_layer(self, layer: int, timeout_seconds: float | None = None) -> None:
         """Like `wait`, but returns as soon as that one of the cache's layers has arrived."""

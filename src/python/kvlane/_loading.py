@@ -1,11 +1,12 @@
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from . import _core
 from ._arguments import Path, to_callable, to_dtype, to_int, to_path, to_text, to_texts
 from ._errors import invalid
-from ._loan import Loan
+from ._loan import LayerLoans
 from ._shard import Progress, Shard
 from ._streams import current_stream, to_device
 
@@ -88,28 +89,22 @@ def _make_shard(
     allocate: Allocate | None,
     progress: Progress | None,
 ) -> Shard:
-    loan = Loan("load the shard again")
-    with loan:
-        shard = make(path, _checked(options), _sharing(loan, allocate), progress)
-        loan.check()
-    return Shard(shard, loan)
-
-
-def _sharing(
-    loan: Loan, allocate: Allocate | None
-) -> Callable[[str, str, list[int]], _core.Array] | None:
-    given = to_callable("allocate", allocate)
-    if given is None:
-        return None
+    given, loans, lent = to_callable("allocate", allocate), LayerLoans(), ExitStack()
 
     def shared(name: str, dtype: str, shape: list[int]) -> _core.Array:
+        assert given is not None
+        loan = loans.of(name)
+        lent.enter_context(loan)
         array = loan.share(f"allocate({name!r})", given(name, dtype, tuple(shape)), written=True)
         # It may still be being filled, or be in use by the tensor that had its memory before.
         if (stream := current_stream(array.device())) is not None:
             stream.synchronize()
         return array
 
-    return shared
+    with lent:
+        shard = make(path, _checked(options), None if given is None else shared, progress)
+        loans.check()
+    return Shard(shard, loans)
 
 
 def load_shard(

@@ -2,16 +2,14 @@
 
 import contextlib
 import os
+import re
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
 
 from . import _core
 from ._arrays import share
 from ._errors import Error, invalid
-from ._owners import Owner, Probe, find_owners
-
-T = TypeVar("T")
+from ._owners import Owner, Probe, find_owners, is_stale
 
 # For all pins. Nothing waits while it is held, and a child never inherits it from another thread.
 _LOCK = threading.RLock()
@@ -40,6 +38,8 @@ class Loan:
             for key, make in find_owners(array, shared).items():
                 if key not in self._owners:
                     self._add(name, key, make())
+        if is_stale(array, shared):
+            raise self._moved(name)
         return shared
 
     def _add(self, name: str, key: object, owner: Owner) -> None:
@@ -55,8 +55,10 @@ class Loan:
         if answers == self._answers:
             return
         changes = zip(self._names, answers, self._answers, strict=True)
-        name = next(name for name, now, before in changes if now != before)
-        raise invalid(
+        raise self._moved(next(name for name, now, before in changes if now != before))
+
+    def _moved(self, name: str) -> Error:
+        return invalid(
             f"{name}: its memory has been moved or freed, as by share_memory_(), resize_(), set_(),"
             f" resizing its storage or closing its mapping; {self._remedy}"
         )
@@ -81,6 +83,31 @@ class Loan:
                     owner.unpin()
 
 
+class LayerLoans:
+    """A shard's loans, one for each layer, so that a call on one tensor checks only that layer."""
+
+    def __init__(self) -> None:
+        self._loans: dict[int | None, Loan] = {}
+
+    def of(self, name: str) -> Loan:
+        """By the name of a tensor or a module, in the shard or in a checkpoint."""
+        found = re.search(r"\blayers\.\D*?([0-9]{1,9})\.", name)
+        return self._loans.setdefault(
+            int(found[1]) if found else None, Loan("load the shard again")
+        )
+
+    def check(self) -> None:
+        for loan in list(self._loans.values()):
+            loan.check()
+
+    @contextlib.contextmanager
+    def all(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for loan in list(self._loans.values()):
+                stack.enter_context(loan)
+            yield
+
+
 class Borrower:
     """Keeps an agent's cache in place from a request's start until the agent is seen to be idle."""
 
@@ -89,12 +116,13 @@ class Borrower:
         self._agent = agent
         self._process = os.getpid()
         self._busy: contextlib.ExitStack | None = None
-        self.fault: Error | None = None  # If the cache has moved under a request.
+        self._unseen: set[int] = set()  # The requests that have not been seen to end.
+        self.faults: dict[int, Error] = {}  # Of those under which the cache has moved.
 
     def check(self) -> None:
         self._loan.check()
 
-    def start(self, begin: Callable[[], T]) -> T:
+    def start(self, begin: Callable[[], _core.Handle]) -> _core.Handle:
         with _LOCK:
             if self._busy is not None:
                 self._loan.check()
@@ -103,23 +131,27 @@ class Borrower:
                 busy.enter_context(self._loan)
                 self._busy = busy
             try:
-                return begin()
+                handle = begin()
             except Error:
                 self.settle()
                 raise
+            self._unseen.add(handle.id())
+            return handle
 
-    def settle(self, closed: bool = False) -> None:
-        """Whenever a request may have ended."""
+    def settle(self, ended: Iterable[_core.Handle] = (), closed: bool = False) -> None:
+        """Whenever a request may have ended. Those of `ended` are known to have."""
         with _LOCK:
             if (busy := self._busy) is None:
                 return
             try:
                 self._loan.check()
             except Error as error:
-                self.fault = error.with_traceback(None)
+                self.faults |= dict.fromkeys(self._unseen, error.with_traceback(None))
+            self._unseen.difference_update(handle.id() for handle in ended)
             # In a forked child, the agent's threads and their requests are the parent's.
             if closed or os.getpid() != self._process or self._agent.stats()[0] == 0:
                 self._busy = None
+                self._unseen.clear()
                 busy.close()
 
     def close(self) -> None:

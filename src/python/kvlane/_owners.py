@@ -114,9 +114,10 @@ def find_owners(given: object, shared: _core.Array) -> dict[object, Callable[[],
     array = _follow_views(given)
     if is_tensor(array):
         # set_() and an assignment to .data move a tensor, and leave its storage and views behind.
+        # A resize_() may keep the address, and still put each element elsewhere.
         tensors = [array] if array._base is None else [array, array._base]
         found: dict[object, Callable[[], Owner]] = {
-            id(tensor): partial(Owner, tensor.data_ptr) for tensor in tensors
+            id(tensor): partial(Owner, tensor.data_ptr, tensor.numel) for tensor in tensors
         }
         storage = array.untyped_storage()
         # On a GPU, PyTorch's allocator must go on seeing who owns the memory.
@@ -130,3 +131,12 @@ def find_owners(given: object, shared: _core.Array) -> dict[object, Callable[[],
     if (memory := _core.memory_of(array)) is not None and not isinstance(array, ndarray):
         return {id(array): partial(_Buffer, array, memoryview, _mapped(*memory))}
     return {shared.memory(): partial(Owner, _mapped(*shared.memory()))}
+
+
+def is_stale(given: object, shared: _core.Array) -> bool:
+    """Whether the tensor behind the array has left the shared memory, before it had any probes."""
+    array = _follow_views(given)
+    if not is_tensor(array):
+        return False
+    (address, size), storage = shared.memory(), array.untyped_storage()
+    return size != 0 and not 0 <= address - storage.data_ptr() <= storage.nbytes() - size

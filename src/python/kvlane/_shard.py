@@ -6,7 +6,7 @@ from typing import Literal, SupportsIndex, TypeAlias
 from . import _core
 from ._arguments import Path, to_callable, to_int, to_optional_int, to_path, to_text
 from ._errors import Error, invalid
-from ._loan import Loan
+from ._loan import LayerLoans, Loan
 from ._streams import to_after
 from ._tensor import Tensor
 
@@ -34,9 +34,9 @@ class Update:
     aborts it.
     """
 
-    def __init__(self, update: _core.Update, progress: Progress | None, loan: Loan) -> None:
+    def __init__(self, update: _core.Update, progress: Progress | None, loans: LayerLoans) -> None:
         self._update = update
-        self._loan = loan
+        self._loans = loans
         self._progress = progress  # The C++ side only borrows it.
         self._ended = False
 
@@ -44,22 +44,22 @@ class Update:
         """One whole tensor, unsharded, under its name in the checkpoint. It isn't kept."""
         name, pushed = to_text("name", name), Loan()
         array = pushed.share(repr(name), tensor)
-        with self._loan, pushed:
+        with self._loans.of(name), pushed:
             self._update.push(name, array, to_after(after, array.device()))
 
     def load(self, folder: Path) -> None:
         """Every tensor of a checkpoint, which may hold only some of the model's."""
-        with self._loan:
+        with self._loans.all():
             self._update.load(to_path("folder", folder))
 
     def commit(self) -> None:
         """Gives the shard the update's version. Aborts if a module is left half written."""
         try:
-            self._loan.check()
+            self._loans.check()
         except Error:
             self.abort()
             raise
-        with self._loan:
+        with self._loans.all():
             self._update.commit()
         self._ended = True
 
@@ -81,10 +81,12 @@ class Update:
 class Shard:
     """One rank's weights, from `load_shard` or `create_shard`. No address in it ever changes."""
 
-    def __init__(self, shard: _core.Shard, loan: Loan) -> None:
+    def __init__(self, shard: _core.Shard, loans: LayerLoans) -> None:
         self._shard = shard
-        self._loan = loan
-        self._tensors = MappingProxyType({k: Tensor(v, loan) for k, v in shard.tensors().items()})
+        self._loans = loans
+        self._tensors = MappingProxyType(
+            {k: Tensor(v, loans.of(k)) for k, v in shard.tensors().items()}
+        )
         self._modules = MappingProxyType({k: ModuleInfo(*v) for k, v in shard.modules().items()})
 
     @property
@@ -118,13 +120,13 @@ class Shard:
         """Begins an update, one at a time. The caller pauses inference meanwhile."""
         progress = to_callable("progress", progress)
         point = to_after(after, next(iter(self._tensors.values())).device)
-        with self._loan:
+        with self._loans.all():
             update = self._shard.update(to_text("version", version), progress, point)
-        return Update(update, progress, self._loan)
+        return Update(update, progress, self._loans)
 
     def save(self, file: Path) -> None:
         """Atomically: `file` ends up as the whole shard, or as it was."""
-        with self._loan:
+        with self._loans.all():
             self._shard.save(to_path("file", file))
 
 
@@ -143,7 +145,7 @@ def fp8_linear(
     number = to_optional_int("expert", expert)
     lent = Loan()
     array = lent.share("x", x)
-    with shard._loan, lent:
+    with shard._loans.of(name), lent:
         return Tensor(
             shard._shard.linear(name, array, rows, number, to_int("threads", threads, bits=32))
         )

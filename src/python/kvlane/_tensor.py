@@ -38,6 +38,7 @@ class Tensor:
         return self._tensor.to_host(to_after(None, self.device))
 
     def data_ptr(self) -> int:
+        self._loan.check()
         return self._tensor.address()
 
     def tolist(self) -> Any:

@@ -10,8 +10,8 @@ import pytest
 
 import stand_in
 from gpu_check.__main__ import check
-from gpu_check.steps import Step, run_step
 from gpu_check.stages import Bundle, Stage
+from gpu_check.steps import Step, run_step
 from support import ROOT
 
 PROGRAMS = {

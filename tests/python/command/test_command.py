@@ -50,7 +50,9 @@ def test_bench_takes_a_models_folder(tmp_path, family, elements):
     config = make_config(family)
     write_folder(tmp_path, config)
     (trace := tmp_path / "trace.jsonl").write_text(TRACE)
-    report = json.loads(command("bench", "--json", "--model", tmp_path, "--mib=8", "--trace", trace))
+    report = json.loads(
+        command("bench", "--json", "--model", tmp_path, "--mib=8", "--trace", trace)
+    )
     layers = config["num_hidden_layers"]
     assert report["gb"] == pytest.approx((3000 - 1024) * layers * elements * 2 / 1e9)
 

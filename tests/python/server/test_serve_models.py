@@ -1,5 +1,6 @@
 """What the server makes of a model's files: shard files, heads, and the generation config."""
 
+import contextlib
 import json
 import shutil
 
@@ -8,8 +9,8 @@ import pytest
 
 import kvlane
 from checkpoints import write_folder
-from seeded_model import CONFIG, write_model
-from serving import TEXT, answer, rejected
+from seeded_model import CONFIG, TEMPLATE, write_model
+from serving import CHAT, TEXT, answer, prompt_of, rejected
 from support import command
 
 BODY = {"prompt": "abc"}
@@ -100,11 +101,11 @@ def test_an_update_with_other_windows_or_a_faulty_config_is_refused(serve, tmp_p
 
 def test_the_generation_config_says_what_ends_an_answer(serve, tmp_path, capfd):
     tokens, _ = answer(serve(), BODY)
-    assert tokens[3] not in tokens[:3]
+    last = next(i for i in range(2, len(tokens)) if tokens[i] not in tokens[:i])
     configure(write_model(tmp_path), eos_token_id=tokens[0])
-    settings = {"eos_token_id": [tokens[3]], "top_k": 20, "top_p": 1.0, "repetition_penalty": 1.1}
+    settings = {"eos_token_id": [tokens[last]], "top_k": 20, "top_p": 1, "repetition_penalty": 1.1}
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-    assert answer(serve(model=tmp_path), BODY | {"ignore_eos": False})[0] == tokens[:4]
+    assert answer(serve(model=tmp_path), BODY | {"ignore_eos": False})[0] == tokens[: last + 1]
     assert "sets repetition_penalty, top_k, which" in capfd.readouterr().err
 
 

@@ -335,11 +335,8 @@ def test_one_of_several_files_may_not_be_replaced_during_a_load(tmp_path):
 
 
 def groups_of(*groups):
-    named = {
-        f"group_{i}": fp8_group("channel", inputs) | {"targets": [target]}
-        for i, (target, inputs) in enumerate(groups)
-    }
-    return CONFIG | {"quantization_config": compressed_tensors() | {"config_groups": named}}
+    made = (fp8_group("channel", inputs, [target]) for target, inputs in groups)
+    return CONFIG | {"quantization_config": compressed_tensors(*made)}
 
 
 def test_the_closest_target_gives_a_module_its_scheme(tmp_path):

@@ -57,7 +57,7 @@ def test_patterns_name_what_python_says_they_do(tmp_path, capfd, seed):
             entry, used = pattern, any(fnmatch.filter(tensors, pattern + s) for s in ("", ".*"))
         entries.add(entry)
         unused |= set() if used else {entry}
-    kvlane.inspect_model(tmp_path, ignore=entries)
+    kvlane.inspect_model(tmp_path, ignore=sorted(entries))
     warned = re.findall('ignore: "(.*)" names no', capfd.readouterr().err)
     assert set(warned) == unused
     assert 50 < len(unused) < 400

@@ -74,9 +74,7 @@ class Pool:
         def describe(key: _GroupKey) -> Group:
             group = groups[key.group]
             size = None if group.is_state else group.block_size // key.split
-            return Group(
-                members[key], window=group.window, block_size=size, kv_heads=key.kv_heads
-            )
+            return Group(members[key], window=group.window, block_size=size, kv_heads=key.kv_heads)
 
         self._keys = list(members)
         self._scaled = [layer for layer in self._layers if layer.scale_names]
