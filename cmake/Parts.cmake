@@ -23,15 +23,20 @@ if(KVLANE_SANITIZE)
   add_link_options(-fsanitize=${KVLANE_SANITIZE})
 endif()
 
-# kvlane_part(<name> SOURCES <files> [USES <parts>] [LIBRARIES <private targets>])
+set(KVLANE_COLD $<$<NOT:$<CONFIG:Debug>>:-O1>)
+
+# kvlane_part(<name> SOURCES <files> [USES <parts>] [LIBRARIES <private targets>] [COLD])
 #
 # Makes the static library kvlane_<name> of the current folder. All parts share their include roots,
 # so the compiler can't keep them apart; configuring fails instead when a part includes a header of
-# one that it doesn't list.
+# one that it doesn't list. A COLD part has no hot loop, and is optimized less to compile sooner.
 function(kvlane_part name)
-  cmake_parse_arguments(PARSE_ARGV 1 part "" "" "SOURCES;USES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 part "COLD" "" "SOURCES;USES;LIBRARIES")
   add_library(kvlane_${name} STATIC ${part_SOURCES})
   target_link_libraries(kvlane_${name} PUBLIC kvlane_api PRIVATE kvlane_flags ${part_LIBRARIES})
+  if(part_COLD)
+    target_compile_options(kvlane_${name} PRIVATE ${KVLANE_COLD})
+  endif()
 
   set(linked ${name})
   foreach(used IN LISTS part_USES)

@@ -11,10 +11,12 @@ foreach(file IN LISTS model_files)
 endforeach()
 file(CONFIGURE OUTPUT builtin_models.inc CONTENT "@entries@" @ONLY)
 
-# It moves KV through the public API alone; the other parts only lend it their helpers.
-kvlane_part(harness
+# It moves KV through the public API alone; the other parts only lend it helpers.
+kvlane_part(harness COLD
   SOURCES bench.cc bench_report.cc geometry.cc pool.cc prefill.cc process_pair.cc
           replay.cc side.cc soak.cc soak_report.cc soak_worker.cc socket.cc trace.cc
   USES agent core io memory model weights
   LIBRARIES kvlane::kvlane Boost::headers nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 target_include_directories(kvlane_harness PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+# It fills and verifies the pools.
+set_source_files_properties(pool.cc PROPERTIES COMPILE_OPTIONS -O3)

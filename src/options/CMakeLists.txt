@@ -1,1 +1,1 @@
-kvlane_part(options SOURCES options.cc)
+kvlane_part(options COLD SOURCES options.cc)

@@ -15,7 +15,6 @@ namespace {
 
 using enum ErrorKind;
 
-constexpr double kPatience = 60;
 constexpr double kAMoment = 0.05;
 // 8 KiB a token, so this makes 17 chunks.
 constexpr std::int64_t kTokens = 1024;

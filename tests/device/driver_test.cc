@@ -12,8 +12,6 @@ namespace {
 
 using enum ErrorKind;
 
-constexpr double kPatience = 60;
-
 struct ThreadState {
   static ThreadState get() {
     ThreadState state;

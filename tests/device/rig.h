@@ -26,6 +26,8 @@
 
 namespace kvlane::test {
 
+inline constexpr double kPatience = 60;
+
 bool on_stand_in();
 void* find_in_driver(const char* symbol);
 Gpu& gpu();

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "io/json.h"
 #include "reference/server/reply.h"
 #include "tests/fuzz/folder.h"
 #include "tests/fuzz/targets.h"
@@ -86,7 +87,8 @@ bool run_serving(std::string_view input) {
   if (kind != 'j') return run_request(input, kind == 'c');
   const auto chat = load_template(input);
   return chat &&
-         chat->render(std::vector<model::ChatMessage>{{"system", " é x"}, {"assistant", "a"}}, Json::object());
+         chat->render(std::vector<model::ChatMessage>{{"system", " é x"}, {"assistant", "a"}},
+                      Json::object());
 }
 
 std::vector<std::string> serving_seeds() {
