@@ -9,7 +9,8 @@ add_library(kvlane_flags INTERFACE)
 target_include_directories(kvlane_flags INTERFACE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
 target_compile_options(kvlane_flags INTERFACE
   -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion -Wnon-virtual-dtor
-  $<$<BOOL:${KVLANE_WERROR}>:-Werror>)
+  $<$<BOOL:${KVLANE_WERROR}>:-Werror>
+  -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)  # So that ccache's objects serve any checkout.
 # A processor with SSSE3 and no SSE4 is too old to be worth a copy of every kernel.
 target_compile_definitions(kvlane_flags INTERFACE HWY_DISABLED_TARGETS=HWY_SSSE3)
 if(KVLANE_UNITY)

@@ -78,7 +78,8 @@ struct Metrics::Families {
   Gauge& running = add(BuildGauge(), "running_requests", "Requests that have not ended").Add({});
   Gauge& pinned = add(BuildGauge(), "pinned_blocks", "Blocks of running offers and pulls").Add({});
   Gauge& peers = add(BuildGauge(), "peers", "Control connections").Add({});
-  Gauge& staging = add(BuildGauge(), "staging_bytes", "Of the memory that staging_bytes limits").Add({});
+  Gauge& staging =
+      add(BuildGauge(), "staging_bytes", "Of the memory that staging_bytes limits").Add({});
   std::array<OfKind, 3> kinds{make(RequestKind::offer), make(RequestKind::hold),
                               make(RequestKind::pull)};
 };

@@ -33,7 +33,7 @@ TEST(Geometries, ErrorsNameTheLineAndTheCause) {
   EXPECT_TRUE(refused("layers = 2.5", "f, line 1: layers must be a whole number"));
   EXPECT_TRUE(refused("\nlayers = ", "f, line 2: "));
   EXPECT_TRUE(refused("layers = 2", "f: planes is missing"));
-  EXPECT_TRUE(fails(Geometry::load("/"), ErrorKind::invalid_argument, "llama-3.1-8b"));
+  EXPECT_TRUE(fails(Geometry::load("/no such model"), ErrorKind::invalid_argument, "llama-3.1-8b"));
 }
 
 // The benchmark's claim that every byte was verified rests on this.

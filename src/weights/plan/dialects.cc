@@ -249,6 +249,13 @@ const Declared::Group* Declared::group_of(std::span<const std::string> names) co
   return found;
 }
 
+bool Declared::singles_out(const std::string& name) const {
+  return std::ranges::any_of(groups, [&](const Group& group) {
+    const auto match = group.targets.closest(name);
+    return match && match->second != "Linear";
+  });
+}
+
 bool Declared::quantizes_head() const {
   const auto names_head = [](const Group& group) { return group.targets.matches("lm_head"); };
   return dialect == "compressed-tensors" && !ignore.matches("lm_head") &&

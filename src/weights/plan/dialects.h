@@ -28,6 +28,8 @@ struct Declared {
 
   // The group with the closest target for any of those names of one matrix, or null.
   [[nodiscard]] const Group* group_of(std::span<const std::string> names) const;
+  // Whether a group targets it by more than its class.
+  [[nodiscard]] bool singles_out(const std::string& name) const;
 
   std::string dialect = "none";
   std::vector<Group> groups;

@@ -135,10 +135,18 @@ class Chooser {
     std::optional<Scheme> scheme;
     if (groups.empty()) return scheme;
     if (groups.size() == 1 && groups[0].targets.names_all()) return std::optional(groups[0].scheme);
-    std::vector<std::string> names = whole_names(module);
+    // A pattern for v_proj also matches qkv_proj, so the module's own name counts only where its
+    // members' don't, or aren't in the files.
+    std::vector<std::string> members = member_names(module);
+    const auto is_singled_out = [&](const std::string& name) {
+      return declared_.singles_out(name);
+    };
+    std::vector<std::string> names;
+    if (fused_on_disk() || std::ranges::none_of(members, is_singled_out))
+      names = whole_names(module);
     names.emplace_back();
     std::string example;
-    for (std::string& member : member_names(module)) {
+    for (std::string& member : members) {
       names.back() = std::move(member);
       const Declared::Group* group = declared_.group_of(names);
       if (group == nullptr || scheme == group->scheme) continue;

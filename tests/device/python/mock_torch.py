@@ -44,7 +44,7 @@ class CudaEvent:
 
 
 class Tensor:
-    dtype, is_cuda, _base = "torch.float32", True, None
+    dtype, is_cpu, is_cuda, _base = "torch.float32", False, True, None
 
     def __init__(self, shape, device=0):
         self.real = stand_in.Array(shape, device)
@@ -76,6 +76,9 @@ class Tensor:
 
     def element_size(self):
         return 4
+
+    def is_contiguous(self):
+        return True
 
     def is_neg(self):
         return False

@@ -122,7 +122,7 @@ def test_a_shard_whose_memory_has_gone_is_refused(seeded, tmp_path):
         lambda: shard.save(tmp_path / "shard"),
         lambda: np.asarray(norm),
         norm.__dlpack__,
-        lambda: kvlane.fp8_linear(shard, "model.layers.0.mlp.gate_up_proj", values[None]),
+        lambda: kvlane.fp8_linear(shard, "lm_head", values[None]),
     ):
         with refused("invalid_argument", "allocate('model.norm.weight'): its memory has been"):
             call()

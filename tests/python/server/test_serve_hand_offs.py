@@ -180,7 +180,7 @@ def test_a_failed_hand_off_is_recomputed_or_fails_the_request(serve, tmp_path, c
     for words, request in cases.items():
         with rejected(502, words) if policy == "fail" else contextlib.nullcontext():
             assert answer(decode, request) == right
-    logged = [line for line in capfd.readouterr().err.splitlines() if "offer " not in line]
+    logged = [line for line in capfd.readouterr().err.splitlines() if "] offer " not in line]
     assert len(logged) == len(cases), logged
     outcome = "failed" if policy == "fail" else "recomputed"
     assert decode.metric("kvlane_server_hand_offs_total", outcome) == len(cases)

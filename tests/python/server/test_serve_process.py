@@ -216,7 +216,14 @@ def run_demo_without_the_hub(*arguments):
 
 def test_the_demo_falls_back_on_a_seeded_model():
     output = run_demo_without_the_hub("my", "prompt").communicate(timeout=PATIENCE)[0]
-    for words in ("Can't get", "seeded", "> my prompt", "27 prompt tokens", "ucx shared memory"):
+    for words in (
+        "Can't get",
+        "seeded",
+        "> my prompt",
+        "first contact",
+        "warm hand-off",
+        "ucx shared",
+    ):
         assert words in output
 
 
