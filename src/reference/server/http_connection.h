@@ -236,7 +236,7 @@ class HttpConnection final : public Exchange, public std::enable_shared_from_thi
   const Tcp::socket::executor_type executor_;
   Tcp::socket socket_;
   asio::steady_timer timer_;
-  boost::beast::flat_buffer input_{2 * kMaxHeaderBytes};
+  boost::beast::flat_buffer input_{std::size_t{2} * kMaxHeaderBytes};
   std::optional<http::request_parser<http::string_body>> parser_;
   http::response<http::buffer_body> response_;
   std::optional<http::response_serializer<http::buffer_body>> serializer_;

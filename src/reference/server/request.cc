@@ -71,7 +71,8 @@ Result<model::ChatMessage> read_message(const Json& message) {
     return fail(ErrorKind::unsupported,
                 "a message's role must be system, user or assistant; one is {}", quote(role));
   for (const char* key : {"tool_calls", "function_call", "audio", "refusal"}) {
-    if (!field(message, key).empty() && field(message, key) != "")
+    const Json& value = field(message, key);
+    if (value.is_string() ? !value.get_ref<const std::string&>().empty() : !value.empty())
       return fail(ErrorKind::unsupported, "a message with {} is not supported", key);
   }
   KVLANE_ASSIGN(std::string content, read_content(field(message, "content")));

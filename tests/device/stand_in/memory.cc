@@ -6,7 +6,13 @@
 #include <cstring>
 #include <new>
 
+// Clang has it only with its sanitizers' package.
+#if __has_include(<sanitizer/asan_interface.h>)
 #include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(address, bytes)
+#define ASAN_UNPOISON_MEMORY_REGION(address, bytes)
+#endif
 
 #include "core/error.h"
 #include "core/numbers.h"
