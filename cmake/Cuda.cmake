@@ -1,11 +1,11 @@
 # The CUDA Toolkit is optional. Kernels are compiled into one fatbin that the library holds as data,
 # and the driver is loaded on first use, so nothing of CUDA's is linked.
 
-set(default AUTO)
-if(DEFINED ENV{KVLANE_CUDA})
-  set(default $ENV{KVLANE_CUDA})
+set(KVLANE_CUDA "$ENV{KVLANE_CUDA}" CACHE STRING
+    "ON, OFF, or by default AUTO: if a CUDA Toolkit of 12.0 or later is found")
+if(KVLANE_CUDA STREQUAL "")
+  set(KVLANE_CUDA AUTO)
 endif()
-set(KVLANE_CUDA ${default} CACHE STRING "ON, OFF, or AUTO: if a CUDA Toolkit of 12.0 or later is found")
 
 if(KVLANE_CUDA)
   find_package(CUDAToolkit 12.0 QUIET)

@@ -24,19 +24,26 @@ if(KVLANE_SANITIZE)
   add_link_options(-fsanitize=${KVLANE_SANITIZE})
 endif()
 
-set(KVLANE_COLD $<$<NOT:$<CONFIG:Debug>>:-O1>)
+# Compiling takes a third less time at -O1 than at -O3, and few parts have a loop that would notice.
+if(NOT KVLANE_SANITIZE)
+  set(KVLANE_COLD $<$<CONFIG:Release>:-O1>)
+  set(KVLANE_WARM $<$<CONFIG:Release>:-O2>)
+endif()
 
-# kvlane_part(<name> SOURCES <files> [USES <parts>] [LIBRARIES <private targets>] [COLD])
+# kvlane_part(<name> SOURCES <files> [USES <parts>] [LIBRARIES <private targets>] [HOT|COLD])
 #
 # Makes the static library kvlane_<name> of the current folder. All parts share their include roots,
 # so the compiler can't keep them apart; configuring fails instead when a part includes a header of
-# one that it doesn't list. A COLD part has no hot loop, and is optimized less to compile sooner.
+# one that it doesn't list. A HOT part has loops over bytes or elements, and a COLD one is on no
+# request's path, or spends its time in other parts.
 function(kvlane_part name)
-  cmake_parse_arguments(PARSE_ARGV 1 part "COLD" "" "SOURCES;USES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 part "HOT;COLD" "" "SOURCES;USES;LIBRARIES")
   add_library(kvlane_${name} STATIC ${part_SOURCES})
   target_link_libraries(kvlane_${name} PUBLIC kvlane_api PRIVATE kvlane_flags ${part_LIBRARIES})
   if(part_COLD)
     target_compile_options(kvlane_${name} PRIVATE ${KVLANE_COLD})
+  elseif(NOT part_HOT)
+    target_compile_options(kvlane_${name} PRIVATE ${KVLANE_WARM})
   endif()
 
   set(linked ${name})

@@ -1,4 +1,4 @@
-kvlane_part(kernels
+kvlane_part(kernels HOT
   SOURCES marlin.cc quantize.cc walk.cc cpu/activation.cc cpu/convert.cc cpu/copy.cc
           cpu/copy_runs.cc cpu/product.cc cpu/recode.cc cuda/moves.cc
   USES core

@@ -74,6 +74,8 @@ def run(prompt: str) -> None:
             for role in ("prefill", "decode")
         )
         print(f"Prefill is at {prefill.url}, and decode at {decode.url}.\n\n> {prompt}\n")
+        # So that first contact doesn't also pay for the first pages of decode's cache.
+        decode.ask("/v1/completions", {"prompt": [100], "max_tokens": 1})
         _, contact_seconds = hand_off(prefill, decode, 2)
         speed = answer(prefill, decode, prompt, 200 if fetched else 32)
         print(f"\n\nDecode wrote that at {speed:.0f} tokens a second, from prefill's FP8 KV cache.")

@@ -221,12 +221,13 @@ Result<SharedEvent> AgentCore::mark(const After& after, std::optional<protocol::
 void AgentCore::await(protocol::Serial serial, SharedEvent fence,
                       std::function<void(Node&, Time)> event) {
   if (!running_.contains(serial)) return;
-  fences_.add(
-      serial, std::move(fence), [this, serial, event = std::move(event)](const Result<>& passed) {
-        step([&](Node& node, Time now) {
-          passed ? event(node, now) : node.abort(serial, passed.error().within("the GPU failed"));
-        });
-      });
+  fences_.add(serial, std::move(fence),
+              [this, serial, event = std::move(event)](const Result<>& passed) {
+                step([&](Node& node, Time now) {
+                  if (passed) return event(node, now);
+                  node.abort(serial, passed.error().within("the GPU failed"));
+                });
+              });
 }
 
 Result<Handle> AgentCore::submit(RequestKind kind, std::string_view request_id, TokenRange tokens,

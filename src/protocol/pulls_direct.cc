@@ -137,8 +137,11 @@ std::vector<PeerId> Pulls::take_stalled(Time now) {
              std::ranges::find(request->second.legs, *id, &Leg::peer)->reads == 0;
     });
     if (peer->draining.empty()) continue;
-    now >= peer->read_at + kStallTime ? stalled.push_back(*id)
-                                      : stalls_.set(*id, peer->read_at + kStallTime);
+    if (now >= peer->read_at + kStallTime) {
+      stalled.push_back(*id);
+    } else {
+      stalls_.set(*id, peer->read_at + kStallTime);
+    }
   }
   return stalled;
 }
