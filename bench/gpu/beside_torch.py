@@ -46,8 +46,10 @@ def compare(source: str, target: str, blocks: int, calls: int) -> None:
             new.index_copy_(0, placed_there, old[picked_there].to(target))
 
     lists = picked.tolist(), placed.tolist()
+    caches = [kvlane.Cache([(plane,) for plane in pool]) for pool in (src, dst)]
     ways: dict[str, Callable[[], object]] = {
         "kvlane": lambda: kvlane.insert_blocks_to_device(src, dst, *lists),
+        "kvlane_caches": lambda: kvlane.insert_blocks_to_device(caches[0], caches[1], *lists),
         "pytorch": with_torch,
     }
     ratios: dict[str, list[float]] = {name: [] for name in ways}

@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "kvlane/cache.h"
 #include "kvlane/result.h"
 #include "kvlane/tensor.h"
 
@@ -47,6 +48,17 @@ Result<> insert_blocks_to_device(const BlockArrays& src_cache, const BlockArrays
 Result<> swap_out_blocks_to_host(const BlockArrays& src_cache, const BlockArrays& dst_cache,
                                  std::span<const std::int64_t> src_block_indices,
                                  std::span<const std::int64_t> dst_block_indices,
+                                 const BlockCopyOptions& options = {});
+
+// The same for every plane of two caches, whose layers, groups, dtypes and scales must be equal.
+// There is a list of blocks for each group. `options.block_axis` must be left alone.
+Result<> insert_blocks_to_device(const Cache& src_cache, const Cache& dst_cache,
+                                 const BlockTables& src_block_indices,
+                                 const BlockTables& dst_block_indices,
+                                 const BlockCopyOptions& options = {});
+Result<> swap_out_blocks_to_host(const Cache& src_cache, const Cache& dst_cache,
+                                 const BlockTables& src_block_indices,
+                                 const BlockTables& dst_block_indices,
                                  const BlockCopyOptions& options = {});
 
 }  // namespace kvlane

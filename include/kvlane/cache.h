@@ -89,6 +89,7 @@ class Cache {
 
  private:
   friend class Agent;
+  friend struct LocalCache;
   explicit Cache(std::shared_ptr<const LocalCache> local) : local_(std::move(local)) {}
 
   std::shared_ptr<const LocalCache> local_;

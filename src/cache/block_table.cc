@@ -68,6 +68,14 @@ Result<> check_distinct(std::string_view what, std::span<const std::int64_t> blo
   return {};
 }
 
+Result<> check_targets(const LocalCache& cache,
+                       std::span<const std::span<const std::int64_t>> blocks) {
+  KVLANE_TRY(Result<>(cache.writable));
+  for (const auto used : blocks) KVLANE_TRY(check_distinct("block", used));
+  for (const SharedMemory& shared : cache.shared) KVLANE_TRY(check_apart(shared, blocks));
+  return {};
+}
+
 Result<SharedTables> make_tables(const LocalCache& cache, const BlockTables& blocks,
                                  TokenRange tokens, Access access) {
   KVLANE_TRY(check_range("num_tokens", tokens.end, 0, kMaxTokens));
@@ -88,11 +96,7 @@ Result<SharedTables> make_tables(const LocalCache& cache, const BlockTables& blo
     tables[g].assign(blocks.groups[g].data(), used->data() + used->size());
     in_use[g] = *used;
   }
-  if (access == Access::write) {
-    KVLANE_TRY(Result<>(cache.writable));
-    for (const auto used : in_use) KVLANE_TRY(check_distinct("block", used));
-    for (const SharedMemory& shared : cache.shared) KVLANE_TRY(check_apart(shared, in_use));
-  }
+  if (access == Access::write) KVLANE_TRY(check_targets(cache, in_use));
   return std::make_shared<const Tables>(std::move(tables));
 }
 

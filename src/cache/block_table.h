@@ -30,6 +30,10 @@ using SharedTables = std::shared_ptr<const Tables>;
 Result<SharedTables> make_tables(const LocalCache& cache, const BlockTables& blocks,
                                  TokenRange tokens, Access access);
 
+// Fails unless the cache can be written, and no byte lies in two of those blocks of its groups.
+Result<> check_targets(const LocalCache& cache,
+                       std::span<const std::span<const std::int64_t>> blocks);
+
 // How many entries of its tables hold a request's tokens.
 std::int64_t count_blocks(const LocalCache& cache, TokenRange tokens);
 

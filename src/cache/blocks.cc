@@ -1,26 +1,17 @@
-// insert_blocks_to_device: pairs up the arrays, checks everything, then runs one copy.
+// insert_blocks_to_device: pairs up the arrays of two tuples or of two caches, for one copy.
 #include "kvlane/blocks.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <numeric>
 #include <string>
-#include <utility>
+#include <vector>
 
+#include "cache/block_copy.h"
 #include "cache/block_table.h"
-#include "cache/device_copy.h"
 #include "core/error.h"
-#include "core/overlap.h"
-#include "core/thread_pool.h"
-#include "core/view.h"
-#include "device/after.h"
-#include "kernels/copy.h"
+#include "core/text.h"
 
 namespace kvlane {
 namespace {
-
-// One thread's turn: long enough to pay for waking it, short enough to even out the threads.
-constexpr std::int64_t kTaskBytes = std::int64_t{1} << 20;
 
 using Members = std::vector<std::optional<View>>;
 
@@ -52,188 +43,71 @@ Result<Members> members_of(const BlockArrays& arrays, const TensorTuple* other_t
   return members;
 }
 
-// An array as block 0 and the step to the next.
-struct Blocked {
-  [[nodiscard]] Extent extent(std::int64_t index) const {
-    const auto [begin, end] = block.extent();
-    return {begin + index * blocks.stride_bytes, end + index * blocks.stride_bytes};
-  }
-
-  View block;
-  Axis blocks;
-};
-
-Result<Blocked> split_blocks(const View& view, int block_axis,
-                             std::span<const std::int64_t> indices) {
-  const auto rank = std::ssize(view.axes);
-  if (block_axis < -rank || block_axis >= rank) {
-    return invalid("block_axis {} is not an axis of the shape {}", block_axis, view.shape());
-  }
-  const auto axis = static_cast<std::size_t>(block_axis < 0 ? block_axis + rank : block_axis);
-  KVLANE_TRY(check_in_range("block index", indices, view.axes[axis].count));
-  return Blocked{view.select(axis, 0), view.axes[axis]};
+Result<> add_entry(BlockCopy& copy, const std::optional<View>& src, const std::optional<View>& dst,
+                   BlockPairs blocks) {
+  if (src && dst) return copy.add(*src, *dst, blocks);
+  return invalid("the {} is absent but the {} is not", src ? "destination" : "source",
+                 src ? "source" : "destination");
 }
 
-Walk walk_blocks(const Blocked& array, std::span<const std::size_t> order,
-                 std::span<const std::int64_t> indices) {
-  std::vector<Axis> axes;
-  for (const std::size_t axis : order) axes.push_back(array.block.axes[axis]);
-  return {.base = array.block.data,
-          .blocks = indices.data(),
-          .block_stride_bytes = array.blocks.stride_bytes,
-          .tiles = std::ssize(indices),
-          .tile = Tile::of(axes, element_bytes(array.block.dtype))};
+// One scale equals the same for each head.
+bool same_scale(std::span<const float> a, std::span<const float> b) {
+  for (std::size_t i = 0; i < std::max(a.size(), b.size()); ++i) {
+    if (a[i % a.size()] != b[i % b.size()]) return false;
+  }
+  return true;
 }
 
-// Ranges of memory that a copy reads and writes.
-class Accesses {
- public:
-  void add(Extent extent, Access access) { all_.emplace_back(extent, access); }
-
-  // Whether a byte is both read and written.
-  bool conflict() {
-    std::ranges::sort(all_, {}, [](const auto& entry) { return entry.first.begin; });
-    std::intptr_t read_end = INTPTR_MIN;
-    std::intptr_t write_end = INTPTR_MIN;
-    for (const auto& [extent, access] : all_) {
-      if (extent.begin < (access == Access::write ? read_end : write_end)) return true;
-      std::intptr_t& end = access == Access::write ? write_end : read_end;
-      end = std::max(end, extent.end);
-    }
-    return false;
+// In what arrays can't show. Bytes mean other values under another scale or packing.
+Result<> check_alike(const LocalCache& src, const LocalCache& dst) {
+  if (src.views.size() != dst.views.size()) {
+    return invalid("the source has {} layers and the destination {}", src.views.size(),
+                   dst.views.size());
   }
-
- private:
-  std::vector<std::pair<Extent, Access>> all_;
-};
-
-class BlockCopy {
- public:
-  BlockCopy(std::span<const std::int64_t> src_indices, std::span<const std::int64_t> dst_indices,
-            BlockAxis axis)
-      : src_indices_(src_indices), dst_indices_(dst_indices), axis_(axis) {}
-
-  Result<> add(std::size_t index, const std::optional<View>& src, const std::optional<View>& dst) {
-    if (!src && !dst) return {};
-    if (!src || !dst) {
-      return invalid("the {} is absent but the {} is not", src ? "destination" : "source",
-                     src ? "source" : "destination");
+  if (src.group_of != dst.group_of || src.groups.size() != dst.groups.size())
+    return invalid("the source and the destination group their layers differently");
+  const SharedScales src_scales = src.scales->get();
+  const SharedScales dst_scales = dst.scales->get();
+  for (std::int64_t layer = 0; layer < std::ssize(src.views); ++layer) {
+    const auto& from = src.description.layers[layer];
+    const auto& to = dst.description.layers[layer];
+    if (from.size() != to.size()) {
+      return invalid("layer {} has {} planes in the source and {} in the destination", layer,
+                     from.size(), to.size());
     }
-    if (src->dtype != dst->dtype) {
+    for (std::int64_t plane = 0; plane < std::ssize(from); ++plane) {
+      if (from[plane].packing != to[plane].packing) {
+        return invalid("layer {}, plane {}: packing is {} in the source and {} in the destination",
+                       layer, plane, quote(from[plane].packing), quote(to[plane].packing));
+      }
+      if (same_scale(src_scales->of(layer, plane), dst_scales->of(layer, plane))) continue;
       return invalid(
-          "dtype is {} in the source and {} in the destination; blocks are copied as "
-          "bytes, so they must be equal",
-          name(src->dtype), name(dst->dtype));
+          "layer {}, plane {}: the scale differs between the source and the destination; blocks "
+          "are "
+          "copied as bytes, so give both caches the same scales",
+          layer, plane);
     }
-    KVLANE_TRY(within("destination", dst->check_writable()));
-    KVLANE_ASSIGN(const auto from, within("source", split_blocks(*src, axis_.src, src_indices_)));
-    KVLANE_ASSIGN(const auto to,
-                  within("destination", split_blocks(*dst, axis_.dst, dst_indices_)));
-    if (!std::ranges::equal(from.block.axes, to.block.axes, {}, &Axis::count, &Axis::count)) {
-      return invalid("block shape is {} in the source and {} in the destination",
-                     from.block.shape(), to.block.shape());
-    }
-
-    if (!entries_.empty() &&
-        (src->device != entries_[0].src.device || dst->device != entries_[0].dst.device)) {
-      return invalid("it goes from {} to {}, but an earlier entry from {} to {}", name(src->device),
-                     name(dst->device), name(entries_[0].src.device), name(entries_[0].dst.device));
-    }
-
-    // In the destination's memory order: if the source has the same, runs are as long as can be.
-    std::vector<std::size_t> order(to.block.axes.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::sort(order, std::greater(),
-                      [&](std::size_t axis) { return std::abs(to.block.axes[axis].stride_bytes); });
-    src_.arrays.push_back(*src);
-    src_.walks.push_back(walk_blocks(from, order, src_indices_));
-    dst_.arrays.push_back(*dst);
-    dst_.walks.push_back(walk_blocks(to, order, dst_indices_));
-    entries_.push_back({index, *src, *dst, from, to});
-    bytes_ += dst_.walks.back().bytes();
-    return {};
   }
+  return {};
+}
 
-  // A byte may be written twice only with the same value, as when an entry is repeated.
-  Result<> check_destinations() const {
-    const auto alike = [&](std::size_t i, std::size_t j) {
-      const Entry& a = entries_[i];
-      const Entry& b = entries_[j];
-      return a.dst.data - b.dst.data == a.src.data - b.src.data;
-    };
-    const auto later = find_overlap(dst_.arrays, alike);
-    if (!later) return {};
+Result<std::vector<BlockPairs>> pair_groups(std::size_t groups, const BlockTables& src,
+                                            const BlockTables& dst) {
+  if (src.groups.size() != groups || dst.groups.size() != groups) {
     return invalid(
-        "entry {}: the destination is the same memory as an earlier entry, or overlaps it",
-        entries_[*later].index);
+        "the block indices must have a list for each of the caches' {} groups, but the source's "
+        "have "
+        "{} and the destination's {}",
+        groups, src.groups.size(), dst.groups.size());
   }
-
-  // With no temporary, a byte that is both read and written would depend on the order of the copy.
-  // Whole arrays, then whole blocks, nearly always settle it before single runs have to.
-  Result<> check_no_overlap() const {
-    Accesses arrays;
-    for (const Entry& entry : entries_) {
-      arrays.add(entry.src.extent(), Access::read);
-      arrays.add(entry.dst.extent(), Access::write);
-    }
-    if (!arrays.conflict()) return {};
-
-    Accesses blocks;
-    for (const Entry& entry : entries_) {
-      for (std::size_t i = 0; i < src_indices_.size(); ++i) {
-        blocks.add(entry.from.extent(src_indices_[i]), Access::read);
-        blocks.add(entry.to.extent(dst_indices_[i]), Access::write);
-      }
-    }
-    if (!blocks.conflict()) return {};
-
-    Accesses runs;
-    Cursor src(src_.walks, 0);
-    Cursor dst(dst_.walks, 0);
-    for (std::int64_t left = bytes_; left > 0;) {
-      const std::int64_t length = std::min(src.contiguous(), dst.contiguous());
-      if (src.data() != dst.data()) {  // A block copied onto itself changes nothing.
-        runs.add(Extent::of(src.data(), length), Access::read);
-        runs.add(Extent::of(dst.data(), length), Access::write);
-      }
-      src.advance(length);
-      dst.advance(length);
-      left -= length;
-    }
-    if (!runs.conflict()) return {};
-    return invalid(
-        "a destination block overlaps a source block in memory; copy through other blocks, in two "
-        "calls");
+  std::vector<BlockPairs> pairs;
+  for (std::size_t group = 0; group < groups; ++group) {
+    const auto paired = BlockPairs::of(src.groups[group], dst.groups[group]);
+    KVLANE_ASSIGN(pairs.emplace_back(),
+                  groups == 1 ? paired : within(fmt::format("group {}", group), paired));
   }
-
-  Result<> run(const After& after, int threads) const {
-    if (!entries_.empty() &&
-        (entries_[0].src.device != Device{} || entries_[0].dst.device != Device{}))
-      return copy_on_gpu(src_, dst_, bytes_, after, threads);
-    if (!entries_.empty()) KVLANE_TRY(wait_for(nullptr, after));
-    const Stores stores = stores_for(bytes_);
-    parallel_for((bytes_ + kTaskBytes - 1) / kTaskBytes, threads, [&](std::int64_t task) {
-      const std::int64_t offset = task * kTaskBytes;
-      copy(src_.walks, dst_.walks, offset, std::min(kTaskBytes, bytes_ - offset), stores);
-    });
-    return {};
-  }
-
- private:
-  struct Entry {
-    std::size_t index;
-    View src, dst;
-    Blocked from, to;
-  };
-
-  std::span<const std::int64_t> src_indices_;
-  std::span<const std::int64_t> dst_indices_;
-  BlockAxis axis_;
-  std::vector<Entry> entries_;
-  CopySide src_;
-  CopySide dst_;
-  std::int64_t bytes_ = 0;
-};
+  return pairs;
+}
 
 }  // namespace
 
@@ -241,17 +115,8 @@ Result<> insert_blocks_to_device(const BlockArrays& src_cache, const BlockArrays
                                  std::span<const std::int64_t> src_block_indices,
                                  std::span<const std::int64_t> dst_block_indices,
                                  const BlockCopyOptions& options) {
-  if (options.threads < 0 || options.threads > kMaxThreads) {
-    return invalid("threads is {}; it must be from 0 to {}", options.threads, kMaxThreads);
-  }
-  if (src_block_indices.size() != dst_block_indices.size()) {
-    return invalid(
-        "there are {} source and {} destination block indices; the lists must have "
-        "equal length",
-        src_block_indices.size(), dst_block_indices.size());
-  }
-  KVLANE_TRY(check_distinct("destination block index", dst_block_indices));
-
+  KVLANE_ASSIGN(BlockCopy copy, BlockCopy::create(options));
+  KVLANE_ASSIGN(const BlockPairs blocks, BlockPairs::of(src_block_indices, dst_block_indices));
   const auto* src_tuple = std::get_if<TensorTuple>(&src_cache);
   const auto* dst_tuple = std::get_if<TensorTuple>(&dst_cache);
   KVLANE_ASSIGN(const Members src, within("source", members_of(src_cache, dst_tuple)));
@@ -260,19 +125,55 @@ Result<> insert_blocks_to_device(const BlockArrays& src_cache, const BlockArrays
     return invalid("the source has {} entries and the destination {}", src.size(), dst.size());
   }
 
-  BlockCopy copy(src_block_indices, dst_block_indices, options.block_axis);
+  std::vector<std::size_t> present;
   for (std::size_t i = 0; i < src.size(); ++i) {
-    auto added = copy.add(i, src[i], dst[i]);
+    if (!src[i] && !dst[i]) continue;
+    auto added = add_entry(copy, src[i], dst[i], blocks);
     if (!added) return src.size() == 1 ? added : within(fmt::format("entry {}", i), added);
+    present.push_back(i);
   }
-  KVLANE_TRY(copy.check_destinations());
-  KVLANE_TRY(copy.check_no_overlap());
-  return copy.run(options.after, options.threads == 0 ? default_threads() : options.threads);
+  if (const auto second = copy.find_second_write()) {
+    return invalid(
+        "entry {}: the destination is the same memory as an earlier entry, or overlaps it",
+        present[*second]);
+  }
+  return copy.run();
+}
+
+Result<> insert_blocks_to_device(const Cache& src_cache, const Cache& dst_cache,
+                                 const BlockTables& src_block_indices,
+                                 const BlockTables& dst_block_indices,
+                                 const BlockCopyOptions& options) {
+  if (options.block_axis.src != 0 || options.block_axis.dst != 0)
+    return invalid("block_axis is for arrays; a Cache's planes have their blocks on axis 0");
+  KVLANE_ASSIGN(BlockCopy copy, BlockCopy::create(options));
+  const LocalCache& src = LocalCache::of(src_cache);
+  const LocalCache& dst = LocalCache::of(dst_cache);
+  KVLANE_TRY(check_alike(src, dst));
+  KVLANE_ASSIGN(const auto blocks,
+                pair_groups(src.groups.size(), src_block_indices, dst_block_indices));
+  for (std::size_t layer = 0; layer < src.views.size(); ++layer) {
+    for (std::size_t plane = 0; plane < src.views[layer].size(); ++plane) {
+      const auto added =
+          copy.add(src.views[layer][plane], dst.views[layer][plane], blocks[src.group_of[layer]]);
+      if (!added) return within(fmt::format("layer {}, plane {}", layer, plane), added);
+    }
+  }
+  KVLANE_TRY(within("destination", check_targets(dst, dst_block_indices.groups)));
+  return copy.run();
 }
 
 Result<> swap_out_blocks_to_host(const BlockArrays& src_cache, const BlockArrays& dst_cache,
                                  std::span<const std::int64_t> src_block_indices,
                                  std::span<const std::int64_t> dst_block_indices,
+                                 const BlockCopyOptions& options) {
+  return insert_blocks_to_device(src_cache, dst_cache, src_block_indices, dst_block_indices,
+                                 options);
+}
+
+Result<> swap_out_blocks_to_host(const Cache& src_cache, const Cache& dst_cache,
+                                 const BlockTables& src_block_indices,
+                                 const BlockTables& dst_block_indices,
                                  const BlockCopyOptions& options) {
   return insert_blocks_to_device(src_cache, dst_cache, src_block_indices, dst_block_indices,
                                  options);

@@ -40,6 +40,7 @@ struct SharedMemory {
 // This process's cache: its description, and the memory that no peer learns of.
 struct LocalCache {
   static Result<LocalCache> create(const std::vector<Layer>& layers, const CacheOptions& options);
+  static const LocalCache& of(const Cache& cache) { return *cache.local_; }
 
   // By the layer's number in the whole model.
   [[nodiscard]] const View& view(std::int64_t layer, std::int64_t plane) const {

@@ -40,7 +40,9 @@ Scales to_scales(const ScaleArguments& arguments) {
   return scales;
 }
 
-BlockArrays views_of(const Arrays& arrays) {
+const Cache& to_side(const Cache& cache) { return cache; }
+
+BlockArrays to_side(const Arrays& arrays) {
   if (const auto* array = std::get_if<0>(&arrays)) return (*array)->view();
   TensorTuple tuple;
   for (const auto& entry : std::get<1>(arrays)) {
@@ -49,12 +51,13 @@ BlockArrays views_of(const Arrays& arrays) {
   return tuple;
 }
 
-void copy_blocks(const Arrays& src, const Arrays& dst, const Indices& src_indices,
-                 const Indices& dst_indices, int src_axis, int dst_axis, int threads,
+template <class Side, class Blocks>
+void copy_blocks(const Side& src, const Side& dst, const Blocks& src_indices,
+                 const Blocks& dst_indices, int src_axis, int dst_axis, int threads,
                  const AfterArguments& after) {
   unwrap(unlocked([&] {
     return insert_blocks_to_device(
-        views_of(src), views_of(dst), src_indices, dst_indices,
+        to_side(src), to_side(dst), src_indices, dst_indices,
         {.block_axis = {src_axis, dst_axis}, .threads = threads, .after = to_after(after)});
   }));
 }
@@ -205,7 +208,8 @@ void bind(nb::module_& module) {
     return table;
   });
   bind_array(module);
-  module.def("insert_blocks_to_device", copy_blocks);
+  module.def("copy_array_blocks", copy_blocks<Arrays, Indices>);
+  module.def("copy_cache_blocks", copy_blocks<Cache, Tables>);
   nb::class_<Cache>(module, "Cache")
       .def_static("create", make_cache, nb::arg("layers"), nb::arg("model"),
                   nb::arg("kv_heads").none(), nb::arg("tp_rank"), nb::arg("tp_size"),

@@ -168,6 +168,16 @@ def test_a_cache_that_has_moved_is_refused(move):
         assert first.error is None
 
 
+@pytest.mark.parametrize("move", MOVES)
+def test_a_copy_of_two_caches_refuses_one_that_has_moved(move):
+    pools = torch.ones(SHAPE), torch.zeros(SHAPE)
+    caches = [kvlane.Cache([tuple(pool)]) for pool in pools]
+    MOVES[move](pools[1])
+    for order in (caches, caches[::-1]):
+        with refused("invalid_argument", MOVED):
+            kvlane.insert_blocks_to_device(*order, [0], [1])
+
+
 def test_a_numpy_view_of_a_tensor_that_has_moved_is_refused():
     pool = torch.zeros(SHAPE)
     with agent_on(pool.numpy()) as agent:

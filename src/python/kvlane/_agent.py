@@ -7,13 +7,14 @@ from typing import Any, SupportsIndex, TypeAlias
 
 from . import _core
 from ._arguments import (
+    Blocks,
     Path,
     to_flag,
     to_float,
     to_indices,
     to_int,
-    to_list,
     to_path,
+    to_tables,
     to_text,
     to_texts,
 )
@@ -23,7 +24,6 @@ from ._handles import Hold, Offer, Pull
 from ._loan import Borrower
 from ._streams import to_after
 
-Blocks: TypeAlias = Iterable[SupportsIndex] | Iterable[Iterable[SupportsIndex]]
 TokenIds: TypeAlias = Iterable[SupportsIndex] | None
 
 _HANDLE_TYPES = (Offer, Hold, Pull)  # In the order of kvlane::RequestKind.
@@ -55,14 +55,6 @@ def _to_option(name: str, value: object, default: object) -> object:
     if value is None and default in ("", b""):
         return default
     return _CONVERTERS[type(default)](name, value)
-
-
-def _to_tables(blocks: Blocks) -> list[list[int]]:
-    items = to_list("blocks", blocks)
-    # An element of an array can be iterable by its type, and still be one number.
-    if items and isinstance(items[0], Iterable) and getattr(items[0], "ndim", 1) != 0:
-        return [to_indices(f"blocks[{i}]", table) for i, table in enumerate(items)]
-    return [to_indices("blocks", items)]
 
 
 def _to_ids(token_ids: TokenIds) -> list[int]:
@@ -136,7 +128,7 @@ class Agent:
         begin = partial(
             self._core.offer,
             to_text("request_id", request_id),
-            _to_tables(blocks),
+            to_tables("blocks", blocks),
             to_int("num_tokens", num_tokens),
             to_int("readers", readers),
             to_text("weights_version", weights_version),
@@ -231,7 +223,7 @@ class Agent:
             self._core.pull,
             request_id,
             sources,
-            _to_tables(blocks),
+            to_tables("blocks", blocks),
             end,
             start,
             to_text("weights_version", weights_version),

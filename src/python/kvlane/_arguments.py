@@ -8,6 +8,7 @@ from typing import Any, SupportsFloat, SupportsIndex, TypeAlias, TypeVar
 from ._errors import invalid
 from ._torch import check_readable
 
+Blocks: TypeAlias = Iterable[SupportsIndex] | Iterable[Iterable[SupportsIndex]]
 Path: TypeAlias = str | bytes | os.PathLike[str]
 T = TypeVar("T")
 
@@ -101,3 +102,12 @@ def to_indices(name: str, values: Iterable[SupportsIndex]) -> list[int]:
     if set(map(type, items)) == {int} and max(max(items), -min(items)).bit_length() < 64:
         return items
     return [to_int(f"{name}[{i}]", item) for i, item in enumerate(items)]
+
+
+def to_tables(name: str, blocks: Blocks) -> list[list[int]]:
+    """From one list of blocks, or from a list for each group."""
+    items = to_list(name, blocks)
+    # An element of an array can be iterable by its type, and still be one number.
+    if items and isinstance(items[0], Iterable) and getattr(items[0], "ndim", 1) != 0:
+        return [to_indices(f"{name}[{i}]", table) for i, table in enumerate(items)]
+    return [to_indices(name, items)]

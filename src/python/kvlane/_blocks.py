@@ -1,11 +1,11 @@
-from collections.abc import Iterable
-from typing import SupportsIndex
+from typing import Any
 
 from . import _core
-from ._arguments import to_indices, to_int
+from ._arguments import Blocks, to_indices, to_int, to_tables
+from ._cache import Cache
 from ._errors import invalid
 from ._loan import Loan
-from ._streams import keep_for, to_after
+from ._streams import gpu_tensors_in, keep_for, to_after
 
 
 def _share_all(
@@ -24,11 +24,52 @@ def _gpu_among(*caches: _core.Array | list[_core.Array | None]) -> str:
     return next((x.device() for x in arrays if x is not None and x.device() != "cpu"), "cpu")
 
 
+def _copy_caches(
+    src: Cache,
+    dst: Cache,
+    indices: tuple[Blocks, Blocks],
+    options: tuple[int, int, int],
+    after: object,
+) -> None:
+    with src._loan, dst._loan:
+        _core.copy_cache_blocks(
+            src._core,
+            dst._core,
+            to_tables("src_block_indices", indices[0]),
+            to_tables("dst_block_indices", indices[1]),
+            *options,
+            to_after(after, src._device if dst._device == "cpu" else dst._device),
+        )
+    keep_for(after, src._tensors, dst._tensors)
+
+
+def _copy_arrays(
+    src_cache: object,
+    dst_cache: object,
+    indices: tuple[Any, Any],
+    options: tuple[int, int, int],
+    after: object,
+) -> None:
+    loan = Loan()
+    src = _share_all(loan, "src_cache", src_cache, written=False)
+    dst = _share_all(loan, "dst_cache", dst_cache, written=True)
+    with loan:
+        _core.copy_array_blocks(
+            src,
+            dst,
+            to_indices("src_block_indices", indices[0]),
+            to_indices("dst_block_indices", indices[1]),
+            *options,
+            to_after(after, _gpu_among(dst, src)),
+        )
+    keep_for(after, gpu_tensors_in(src_cache), gpu_tensors_in(dst_cache))
+
+
 def insert_blocks_to_device(
     src_cache: object,
     dst_cache: object,
-    src_block_indices: Iterable[SupportsIndex],
-    dst_block_indices: Iterable[SupportsIndex],
+    src_block_indices: Blocks,
+    dst_block_indices: Blocks,
     *,
     block_axis: int | tuple[int, int] = 0,
     threads: int = 0,
@@ -40,6 +81,9 @@ def insert_blocks_to_device(
     that meets a tuple is read as its members stacked on axis 0. `block_axis`, or a `(src, dst)`
     pair of them, is always the members' axis. `threads=0` takes one a core, up to 8.
 
+    Both may instead be `Cache`s, whose arrays are then all copied and needn't be shared anew. With
+    several groups, each of the two lists of indices has a list for each group.
+
     With a GPU the copy runs in the stream `after`, or in PyTorch's current one after that event.
     Within a GPU it is only queued; otherwise it is done on return.
 
@@ -48,28 +92,25 @@ def insert_blocks_to_device(
     axes = block_axis if isinstance(block_axis, tuple | list) else (block_axis, block_axis)
     if len(axes) != 2:
         raise invalid(f"block_axis must be an int or a (src, dst) pair, not {len(axes)} values")
-    loan = Loan()
-    src = _share_all(loan, "src_cache", src_cache, written=False)
-    dst = _share_all(loan, "dst_cache", dst_cache, written=True)
-    with loan:
-        _core.insert_blocks_to_device(
-            src,
-            dst,
-            to_indices("src_block_indices", src_block_indices),
-            to_indices("dst_block_indices", dst_block_indices),
-            to_int("block_axis", axes[0], bits=32),
-            to_int("block_axis", axes[1], bits=32),
-            to_int("threads", threads, bits=32),
-            to_after(after, _gpu_among(dst, src)),
-        )
-    keep_for(after, src_cache, dst_cache)
+    indices = src_block_indices, dst_block_indices
+    options = (
+        to_int("block_axis", axes[0], bits=32),
+        to_int("block_axis", axes[1], bits=32),
+        to_int("threads", threads, bits=32),
+    )
+    if isinstance(src_cache, Cache) and isinstance(dst_cache, Cache):
+        _copy_caches(src_cache, dst_cache, indices, options, after)
+    elif isinstance(src_cache, Cache) or isinstance(dst_cache, Cache):
+        raise invalid("one side is a kvlane.Cache, so the other must be one too")
+    else:
+        _copy_arrays(src_cache, dst_cache, indices, options, after)
 
 
 def swap_out_blocks_to_host(
     src_cache: object,
     dst_cache: object,
-    src_block_indices: Iterable[SupportsIndex],
-    dst_block_indices: Iterable[SupportsIndex],
+    src_block_indices: Blocks,
+    dst_block_indices: Blocks,
     *,
     block_axis: int | tuple[int, int] = 0,
     threads: int = 0,

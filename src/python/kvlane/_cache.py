@@ -6,6 +6,7 @@ from . import _core
 from ._arguments import to_dtype, to_float, to_indices, to_int, to_list, to_optional_int, to_text
 from ._errors import invalid
 from ._loan import Loan
+from ._streams import gpu_tensors_in
 from ._torch import check_readable
 
 Scales: TypeAlias = Iterable[Iterable[SupportsFloat | Iterable[SupportsFloat]] | None] | None
@@ -71,12 +72,15 @@ def _to_scales(scales: Scales) -> list[list[list[float]]]:
     ]
 
 
-def _share_layer(
-    loan: Loan, index: int, layer: object
-) -> list[tuple[_core.Array, str | None, str]]:
+def _to_planes(index: int, layer: object) -> list[Plane]:
     if not isinstance(layer, tuple | list):
         raise invalid(f"layer {index} must be a tuple of planes, such as (k, v) or (latent,)")
-    planes = [item if isinstance(item, Plane) else Plane(item) for item in layer]
+    return [item if isinstance(item, Plane) else Plane(item) for item in layer]
+
+
+def _share_layer(
+    loan: Loan, index: int, planes: list[Plane]
+) -> list[tuple[_core.Array, str | None, str]]:
     return [
         (
             loan.share(f"layer {index}, plane {i}", plane.array, written=True),
@@ -114,9 +118,8 @@ class Cache:
         if hasattr(layers, "tolist"):
             raise invalid("layers must be a list of tuples of planes, not one array")
         self._loan = Loan("make a new Cache and a new Agent")
-        shared = [
-            _share_layer(self._loan, i, layer) for i, layer in enumerate(to_list("layers", layers))
-        ]
+        planes = [_to_planes(*item) for item in enumerate(to_list("layers", layers))]
+        shared = [_share_layer(self._loan, *item) for item in enumerate(planes)]
         self._core = _core.Cache.create(
             shared,
             to_text("model", model),
@@ -132,6 +135,7 @@ class Cache:
             ],
         )
         self._device = shared[0][0][0].device()
+        self._tensors = gpu_tensors_in([plane.array for layer in planes for plane in layer])
 
     def set_scales(self, scales: Scales) -> None:
         """For offers and pulls from now on; those in flight keep theirs."""

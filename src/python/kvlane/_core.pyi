@@ -21,7 +21,18 @@ class Array:
 
 def memory_of(owner: object, /) -> tuple[int, int] | None: ...
 def is_readable(address: int, size: int, /) -> bool: ...
-def insert_blocks_to_device(
+def copy_cache_blocks(
+    src: Cache,
+    dst: Cache,
+    src_indices: Sequence[Sequence[int]],
+    dst_indices: Sequence[Sequence[int]],
+    src_axis: int,
+    dst_axis: int,
+    threads: int,
+    after: _After,
+    /,
+) -> None: ...
+def copy_array_blocks(
     src: _Arrays,
     dst: _Arrays,
     src_indices: Sequence[int],

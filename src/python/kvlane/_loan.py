@@ -5,11 +5,14 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from operator import methodcaller
 
 from . import _core
 from ._arrays import share
 from ._errors import Error, invalid
 from ._owners import Owner, Probe, find_owners, is_stale
+
+_ASK = methodcaller("__call__")
 
 # For all pins. Nothing waits while it is held, and a child never inherits it from another thread.
 _LOCK = threading.RLock()
@@ -27,6 +30,7 @@ class Loan:
     def __init__(self, remedy: str = "leave it alone during the call") -> None:
         self._remedy = remedy
         self._owners: dict[object, Owner] = {}
+        self._pinnable: list[Owner] = []
         self._probes: list[Probe] = []
         self._answers: list[object] = []
         self._names: list[str] = []
@@ -47,11 +51,14 @@ class Loan:
         self._probes += owner.probes
         self._names += [name] * len(owner.probes)
         self._owners[key] = owner
+        if type(owner) is Owner:  # It has only probes.
+            return
+        self._pinnable.append(owner)
         if self._blocks != 0:
             owner.pin()
 
     def check(self) -> None:
-        answers = [probe() for probe in self._probes]
+        answers = list(map(_ASK, self._probes))
         if answers == self._answers:
             return
         changes = zip(self._names, answers, self._answers, strict=True)
@@ -67,7 +74,7 @@ class Loan:
         with _LOCK:
             self._blocks += 1
             if self._blocks == 1:
-                for owner in self._owners.values():
+                for owner in self._pinnable:
                     owner.pin()
             try:
                 self.check()
@@ -79,7 +86,7 @@ class Loan:
         with _LOCK:
             self._blocks -= 1
             if self._blocks == 0:
-                for owner in self._owners.values():
+                for owner in self._pinnable:
                     owner.unpin()
 
 

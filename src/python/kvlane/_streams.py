@@ -1,6 +1,7 @@
 """Names the caller's work on a GPU that a call comes after, without importing its library."""
 
 import sys
+from operator import methodcaller
 from typing import Any
 
 from ._errors import invalid
@@ -72,12 +73,15 @@ def to_after(after: object, device: str) -> tuple[int, int]:
     return stream, event or 0
 
 
-def keep_for(after: object, *caches: Any) -> None:
-    """Keeps PyTorch from reusing a tensor's memory while a copy is queued in another stream."""
+def gpu_tensors_in(cache: Any) -> list[Any]:
+    """Of an array or of several, one of PyTorch's tensors for each storage on a GPU."""
+    arrays = cache if isinstance(cache, tuple | list) else [cache]
+    tensors = (array for array in arrays if is_tensor(array) and array.is_cuda)
+    return list({tensor.untyped_storage()._cdata: tensor for tensor in tensors}.values())
+
+
+def keep_for(after: object, src: list[Any], dst: list[Any]) -> None:
+    """Keeps PyTorch from reusing the tensors' memory while a copy is queued in another stream."""
     torch, stream = sys.modules.get("torch"), _as_cuda_stream(after)
-    if torch is None or not isinstance(stream, torch.cuda.Stream):
-        return
-    for cache in caches:
-        for array in cache if isinstance(cache, tuple | list) else [cache]:
-            if is_tensor(array) and array.is_cuda:
-                array.record_stream(stream)
+    if torch is not None and isinstance(stream, torch.cuda.Stream):
+        list(map(methodcaller("record_stream", stream), src + dst))
