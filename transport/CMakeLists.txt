@@ -1,5 +1,6 @@
 kvlane_part(transport
-  SOURCES backend.cc endpoint.cc hub.cc receiver.cc sender.cc staging.cc transport.cc wire.cc
+  SOURCES backend.cc cards.cc endpoint.cc hub.cc receiver.cc sender.cc staging.cc transport.cc
+          wire.cc
   USES core memory
   LIBRARIES ${CMAKE_DL_LIBS})
 

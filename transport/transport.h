@@ -18,6 +18,7 @@
 #include "kvlane/result.h"
 #include "kvlane/tensor.h"
 #include "memory/shared_buffer.h"
+#include "transport/cards.h"
 
 namespace kvlane::transport {
 
@@ -27,6 +28,7 @@ inline constexpr std::size_t kSlotBytes = std::size_t{512} << 10;
 inline constexpr std::size_t kWindowSlots = 8;
 inline constexpr std::size_t kMinStagingBytes = 16 * kSlotBytes;
 inline constexpr std::size_t kMaxRegions = 4096;
+inline constexpr std::size_t kMaxDevices = 16;
 
 // One piece of the cache's memory.
 struct Region {
@@ -44,6 +46,8 @@ struct Options {
   bool shared_memory = true;
   std::size_t staging_bytes = std::size_t{64} << 20;
   std::vector<std::string> devices{};
+  Cards
+      cards{};  // Of the cache's GPU. They count where neither `devices` nor the environment does.
   PortRange ports{};
   std::string provider{};  // libfabric's.
   std::string host{};      // Where a library takes only one interface, it prefers this address's.

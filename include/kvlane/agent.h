@@ -32,8 +32,8 @@ struct AgentOptions {
   std::string secret_file{};
   bool allow_unauthenticated = false;  // Lets it listen beyond loopback without a secret.
 
-  // Network devices, such as "mlx5_0:1" or "eth0". Several are used at once. Empty: the library's
-  // choice.
+  // Network devices, such as "mlx5_0:1" or "eth0". Several are used at once. Empty: the cards
+  // nearest to the cache's GPU, or else the library's choice.
   std::vector<std::string> devices{};
   std::string data_ports{};  // "FIRST-LAST": the TCP ports that links may listen on. Empty: any.
   std::string provider{};    // libfabric's, such as "efa". Empty: the best that there is.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "agent/settings.h"
+#include "agent/system.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -75,6 +76,8 @@ Result<std::shared_ptr<AgentCore>> AgentCore::create(const std::shared_ptr<const
   KVLANE_ASSIGN(config.address, advertised_address(control->bound(), options.advertise));
   settings.transport.loopback_only = control->bound().loopback;
   settings.transport.host = Address::parse(config.address).value_or(Address()).host;
+  if (cache->gpu != nullptr && !settings.transport.loopback_only)
+    settings.transport.cards = cards_of_gpu(cache->gpu->device().index);
   // A library finds the GPU, ranks the cards and registers the cache by the current context.
   KVLANE_ASSIGN(const auto visit, Gpu::visit(cache->gpu));
   KVLANE_ASSIGN(auto transport, make_transport(settings.transport));

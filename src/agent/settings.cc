@@ -37,7 +37,7 @@ Result<std::vector<std::string>> parse_devices(const std::vector<std::string>& e
       if (std::ranges::count(devices, name) == 0) devices.emplace_back(name);
     }
   }
-  KVLANE_TRY(check_range("the number of devices", std::ssize(devices), 0, 16));
+  KVLANE_TRY(check_range("the number of devices", std::ssize(devices), 0, transport::kMaxDevices));
   return devices;
 }
 

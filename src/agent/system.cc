@@ -1,6 +1,7 @@
 #include "agent/system.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "agent/control_channel.h"
 #include "core/log.h"
@@ -16,6 +17,11 @@ namespace kvlane {
 
 std::string_view version() { return KVLANE_VERSION; }
 
+transport::Cards cards_of_gpu(int index) {
+  const Result<std::string> address = Gpu::pci_address(index);
+  return address ? transport::sort_cards(*address) : transport::Cards();
+}
+
 SystemReport inspect_system() {
   SystemReport report;
   report.libraries = {
@@ -27,7 +33,11 @@ SystemReport inspect_system() {
       {"nlohmann-json", protocol::json_version()}};
   transport::describe(report);
   report.devices = {fmt::format("cpu: {} cores, {}", available_cores(), simd_target())};
-  for (std::string& gpu : Gpu::describe_all()) report.devices.push_back(std::move(gpu));
+  for (int index = 0; std::string & gpu : Gpu::describe_all()) {
+    if (const auto cards = cards_of_gpu(index++).nearest; !cards.empty())
+      gpu += fmt::format("; nearest cards: {}", fmt::join(cards, ", "));
+    report.devices.push_back(std::move(gpu));
+  }
   return report;
 }
 

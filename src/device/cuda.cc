@@ -287,6 +287,15 @@ Result<std::unique_ptr<Gpu>> open_cuda(int index) {
   return gpu;
 }
 
+Result<std::string> cuda_pci_address(int index) {
+  KVLANE_TRY(count_gpus());
+  CUdevice gpu = 0;
+  std::array<char, 32> address{};
+  KVLANE_TRY(KVLANE_CUDA(cuDeviceGet, &gpu, index));
+  KVLANE_TRY(KVLANE_CUDA(cuDeviceGetPCIBusId, address.data(), address.size() - 1, gpu));
+  return address.data();
+}
+
 Result<std::vector<std::string>> describe_cuda() {
   KVLANE_ASSIGN(const int count, count_gpus());
   std::vector<std::string> lines;

@@ -11,5 +11,6 @@ namespace kvlane {
 
 Result<std::unique_ptr<Gpu>> open_cuda(int index);
 Result<std::vector<std::string>> describe_cuda();
+Result<std::string> cuda_pci_address(int index);
 
 }  // namespace kvlane

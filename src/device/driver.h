@@ -16,7 +16,7 @@
   F(cuMemFree) F(cuMemFreeHost) F(cuMemHostAlloc) F(cuMemcpyAsync) F(cuMemsetD8Async)             \
   F(cuModuleGetFunction) F(cuModuleLoadData) F(cuPointerGetAttributes)                            \
   F(cuStreamCreateWithPriority) F(cuStreamDestroy) F(cuStreamIsCapturing) F(cuStreamSynchronize)  \
-  F(cuStreamWaitEvent) F(cuThreadExchangeStreamCaptureMode)
+  F(cuStreamWaitEvent) F(cuThreadExchangeStreamCaptureMode) F(cuDeviceGetPCIBusId)
 // clang-format on
 
 namespace kvlane {

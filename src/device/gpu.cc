@@ -47,6 +47,8 @@ std::vector<std::string> Gpu::describe_all() {
   return lines ? *lines : std::vector{"cuda: none; " + lines.error().message};
 }
 
+Result<std::string> Gpu::pci_address(int index) { return cuda_pci_address(index); }
+
 Result<> Gpu::check_holds(const View& view) {
   KVLANE_ASSIGN(const bool held, holds(MemoryKind::device, view.extent()));
   if (held || view.empty()) return {};

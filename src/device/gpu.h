@@ -70,6 +70,8 @@ class Gpu {
   static Result<std::unique_ptr<Visit>> visit(Gpu* gpu);
   // A line for each, or one that says why there is none.
   static std::vector<std::string> describe_all();
+  // As "0000:3B:00.0". It makes no context.
+  static Result<std::string> pci_address(int index);
 
   explicit Gpu(int index) : index_(index) {}
   virtual ~Gpu() = default;

@@ -16,4 +16,6 @@ Result<std::unique_ptr<Gpu>> open_cuda(int /*index*/) { return left_out(); }
 
 Result<std::vector<std::string>> describe_cuda() { return left_out(); }
 
+Result<std::string> cuda_pci_address(int /*index*/) { return left_out(); }
+
 }  // namespace kvlane

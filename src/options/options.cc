@@ -21,7 +21,7 @@ std::vector<Option> options_of(AgentOptions& agent) {
       of_links({"transport", &agent.transport, "The library", {"auto", "ucx", "libfabric"}}),
       of_links({"provider", &agent.provider, "libfabric's provider [the best that there is]"}),
       of_links({"devices", &agent.devices,
-                "Network devices, with commas between [the library's choice]"}),
+                "Network devices, with commas between [a GPU's nearest cards]"}),
       of_links({"data_ports", &agent.data_ports, "FIRST-LAST, for the links' TCP ports [any]"}),
       of_links({"allow_direct", &agent.allow_direct, "Let peers read the whole cache by RDMA"}),
       of_links({"path", &agent.path, "How hand-offs travel", {"auto", "packed", "direct"}}),

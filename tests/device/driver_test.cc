@@ -240,5 +240,12 @@ TEST(StandIn, ACallNeedsAContextAndAnUnsafeOneSpoilsAnotherThreadsCapture) {
   EXPECT_EQ(ended, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
 }
 
+TEST(Gpus, HaveAPciAddressAsSysfsWritesIt) {
+  std::ignore = DRIVER(cuInit);  // It loads the driver that the tests use.
+  EXPECT_THAT(must(Gpu::pci_address(0)),
+              testing::MatchesRegex("[0-9A-Fa-f]{4}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\\.[0-7]"));
+  EXPECT_FALSE(Gpu::pci_address(1000));
+}
+
 }  // namespace
 }  // namespace kvlane::test

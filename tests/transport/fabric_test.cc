@@ -3,6 +3,7 @@
 #include "protocol/requests.h"
 #include "tests/transport/conformance.h"
 #include "tests/transport/strict_provider.h"
+#include "transport/fabric/provider.h"
 
 namespace kvlane::test {
 namespace {
@@ -40,6 +41,36 @@ Result<std::string> hand_off(Side& prefill, Side& decode) {
   if (!pulled) return pulled.error();
   EXPECT_TRUE(prefill.bytes == decode.bytes);
   return pull.transport();
+}
+
+int list_four_cards(std::uint32_t /*version*/, const char* /*node*/, const char* /*service*/,
+                    std::uint64_t /*flags*/, const fi_info* /*hints*/, fi_info** found) {
+  for (const char* domain : {"rdmap0-rdm", "rdmap1-rdm", "rdmap2-rdm", "rdmap3-rdm"}) {
+    fi_info* info = *found = transport::fabric::Api::load().value()->dupinfo(nullptr);
+    info->ep_attr->max_msg_size = transport::kSlotBytes;
+    info->fabric_attr->name = strdup("efa");
+    info->fabric_attr->prov_name = strdup("efa");
+    info->domain_attr->name = strdup(domain);
+    found = &info->next;
+  }
+  return 0;
+}
+
+TEST(Providers, AGpuTakesItsNearestCardsUnlessDevicesAreNamed) {
+  transport::fabric::Api api = *transport::fabric::Api::load().value();
+  api.getinfo = list_four_cards;
+  const auto routes = [&](std::vector<std::string> devices, std::vector<std::string> nearest) {
+    std::string all;
+    for (const auto& provider :
+         must(transport::fabric::choose_providers(api, {.loopback_only = false,
+                                                        .devices = std::move(devices),
+                                                        .cards = {std::move(nearest)}})))
+      all += provider.route() + " ";
+    return all;
+  };
+  EXPECT_EQ(routes({}, {"rdmap2", "absent", "rdmap3"}), "efa/rdmap2-rdm efa/rdmap3-rdm ");
+  EXPECT_EQ(routes({"rdmap1"}, {"rdmap2"}), "efa/rdmap1-rdm ");
+  EXPECT_EQ(routes({}, {"absent"}), "efa/rdmap0-rdm ");
 }
 
 class Strict : public testing::TestWithParam<std::string> {

@@ -58,6 +58,9 @@ def test_a_data_parallel_rank_takes_the_ports_after_those_before_it(start):
     ("given", "third"),
     [
         ({}, {}),
+        ({"devices": ["a", "b", "c"]}, {"devices": ["a", "b", "c"]}),
+        ({"devices": [["a"], ["b"], ["c", "d"]]}, {"devices": ["c", "d"]}),
+        ({"devices": [["a"], ["b"]]}, {"devices": ["a"]}),
         ({"listen": "0.0.0.0:5600"}, {"listen": "0.0.0.0:5602", "advertise": "127.0.0.1"}),
         ({"listen": "[::]:0", "advertise": "[::1]"}, {"listen": "[::]:0", "advertise": "[::1]"}),
         ({"listen": "[::1]:70", "advertise": "a:80"}, {"listen": "[::1]:72", "advertise": "a:82"}),

@@ -92,6 +92,30 @@ Error no_provider(const Options& options, const std::string& device) {
               format_bytes(kSlotBytes));
 }
 
+// Null if none is allowed on that device.
+const Provider* best_on(const std::string& device, std::span<const Provider> all,
+                        const Options& options) {
+  const Provider* best = nullptr;
+  for (const Provider& one : all) {
+    if (is_allowed(one, options, device) &&
+        (best == nullptr || rank(one, options) < rank(*best, options)))
+      best = &one;
+  }
+  return best;
+}
+
+// Those of the GPU's nearest cards that the best provider has; or else one device of any name.
+std::vector<std::string> default_devices(std::span<const Provider> all, Options options) {
+  std::vector<std::string> devices;
+  if (const Provider* best = best_on("", all, options)) {
+    options.provider = best->info->fabric_attr->prov_name;
+    std::ranges::copy_if(options.cards.nearest, std::back_inserter(devices),
+                         [&](const auto& card) { return best_on(card, all, options) != nullptr; });
+  }
+  if (devices.empty()) devices.emplace_back();
+  return devices;
+}
+
 }  // namespace
 
 std::string_view Provider::core() const {
@@ -142,13 +166,8 @@ Result<std::vector<Provider>> choose_providers(const Api& api, const Options& op
   Options wanted = options;
   std::vector<Provider> chosen;
   for (const std::string& device :
-       options.devices.empty() ? std::vector<std::string>(1) : options.devices) {
-    const Provider* best = nullptr;
-    for (const Provider& one : all) {
-      if (is_allowed(one, wanted, device) &&
-          (best == nullptr || rank(one, options) < rank(*best, options)))
-        best = &one;
-    }
+       options.devices.empty() ? default_devices(all, options) : options.devices) {
+    const Provider* best = best_on(device, all, wanted);
     if (best == nullptr) return no_provider(wanted, device);
     chosen.push_back({Info(api.dupinfo(best->info.get()), api.freeinfo)});
     wanted.provider = best->info->fabric_attr->prov_name;

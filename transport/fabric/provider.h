@@ -29,7 +29,8 @@ struct Provider {
 
 // All that can do what kvlane asks, in libfabric's order.
 Result<std::vector<Provider>> list_providers(const Api& api, const Options& options);
-// The best that the options and libfabric's variables leave, on each of the options' devices.
+// The best that the options and libfabric's variables leave, on each of the options' devices, or
+// without any on the GPU's nearest cards.
 Result<std::vector<Provider>> choose_providers(const Api& api, const Options& options);
 // Whether either of those names a provider.
 bool provider_is_named(const Options& options);

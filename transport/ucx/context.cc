@@ -49,6 +49,11 @@ Library library() {
   return {"ucx",
           [](const Options& options) -> Result<std::unique_ptr<Backend>> {
             KVLANE_ASSIGN(auto context, Context::create(options));
+            // Only a context can tell which devices there are, and it warns of any other name.
+            if (const auto near = near_devices(context->devices(), options); !near.empty()) {
+              context.reset();
+              KVLANE_ASSIGN(context, Context::create(options, near));
+            }
             return context;
           },
           [] { return std::string(ucp_get_version_string()); }, list_devices};
@@ -77,7 +82,8 @@ std::vector<std::vector<std::string>> printed_words(const std::function<void(FIL
   return words;
 }
 
-Result<std::unique_ptr<Context>> Context::create(const Options& options) {
+Result<std::unique_ptr<Context>> Context::create(const Options& options,
+                                                 std::span<const std::string> near) {
   take_log();
   // Now, so that "auto" takes another library.
   if (!options.shared_memory || !options.loopback_only) KVLANE_TRY(check_can_use_tcp());
@@ -85,7 +91,7 @@ Result<std::unique_ptr<Context>> Context::create(const Options& options) {
   KVLANE_TRY(check(ucp_config_read(nullptr, nullptr, &config), "can't read its UCX_ variables"));
   const std::unique_ptr<ucp_config_t, decltype(&ucp_config_release)> owner(config,
                                                                            ucp_config_release);
-  KVLANE_ASSIGN(const Settings settings, configure(config, options));
+  KVLANE_ASSIGN(const Settings settings, configure(config, options, near));
 
   ucp_params_t params{};
   params.field_mask = UCP_PARAM_FIELD_FEATURES;

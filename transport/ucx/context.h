@@ -24,7 +24,8 @@ std::vector<std::vector<std::string>> printed_words(const std::function<void(FIL
 
 class Context final : public Backend {
  public:
-  static Result<std::unique_ptr<Context>> create(const Options& options);
+  static Result<std::unique_ptr<Context>> create(const Options& options,
+                                                 std::span<const std::string> near = {});
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context() override { ucp_cleanup(context_); }

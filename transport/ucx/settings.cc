@@ -82,17 +82,25 @@ Result<> set_default(ucp_config_t* config, std::string_view name, const std::str
   return set(config, name, value);
 }
 
-Result<> set_devices(ucp_config_t* config, const Options& options) {
+Result<> set_rails(ucp_config_t* config, std::size_t count) {
+  if (count == 1) return {};
+  const std::string rails = std::to_string(count);
+  if (loaded_version() >= 1014) KVLANE_TRY(set_default(config, "MAX_RMA_RAILS", rails));
+  return set_default(config, "MAX_RNDV_RAILS", rails);
+}
+
+Result<> set_devices(ucp_config_t* config, const Options& options,
+                     std::span<const std::string> near) {
   if (const auto [first, last] = options.ports; first != 0)
     KVLANE_TRY(set(config, "TCP_PORT_RANGE", fmt::format("{}-{}", first, last)));
-  if (options.devices.empty())
+  const std::span<const std::string> devices = near.empty() ? options.devices : near;
+  if (devices.empty())
     return options.loopback_only ? set_default(config, "NET_DEVICES", "lo") : Result<>();
-  KVLANE_TRY(set(config, "NET_DEVICES", fmt::format("{}", fmt::join(options.devices, ","))));
-  if (options.devices.size() == 1) return {};
-  const std::string rails = std::to_string(options.devices.size());
-  if (loaded_version() >= 1014) KVLANE_TRY(set_default(config, "MAX_RMA_RAILS", rails));
-  KVLANE_TRY(set_default(config, "MAX_EAGER_RAILS", rails));  // TCP's.
-  return set_default(config, "MAX_RNDV_RAILS", rails);
+  KVLANE_TRY(set(config, "NET_DEVICES", fmt::format("{}", fmt::join(devices, ","))));
+  if (!near.empty()) return set_rails(config, options.cards.nearest.size());
+  if (devices.size() > 1)
+    KVLANE_TRY(set_default(config, "MAX_EAGER_RAILS", std::to_string(devices.size())));  // TCP's.
+  return set_rails(config, devices.size());
 }
 
 std::optional<std::uint64_t> size_variable(std::string_view name) {
@@ -128,8 +136,28 @@ void take_log() {
   }();
 }
 
-Result<Settings> configure(ucp_config_t* config, const Options& options) {
-  KVLANE_TRY(set_devices(config, options));
+std::vector<std::string> near_devices(std::span<const std::string> found, const Options& options) {
+  if (!options.devices.empty() || variable("NET_DEVICES") != nullptr) return {};
+  std::vector<std::string> kept;
+  bool has_near = false;
+  bool has_far = false;
+  for (const std::string& device : found) {
+    const std::string name = device.substr(device.find('/') + 1);
+    const bool is_tcp = device.starts_with("tcp/");
+    // A card's port has a number; shared memory and CUDA are no network's devices.
+    if (!is_tcp && name.find(':') == std::string::npos) continue;
+    const bool is_far = options.cards.passes_over(name);
+    has_far |= is_far;
+    has_near |= !is_far && !is_tcp;
+    if (!is_far && std::ranges::count(kept, name) == 0) kept.push_back(name);
+  }
+  // A container may have been given only cards that are far from its GPU.
+  return has_near && has_far ? kept : std::vector<std::string>();
+}
+
+Result<Settings> configure(ucp_config_t* config, const Options& options,
+                           std::span<const std::string> near) {
+  KVLANE_TRY(set_devices(config, options, near));
   // posix needs the right to trace the peer, and without it UCX fails the link.
   KVLANE_TRY(set_default(config, "TLS", options.shared_memory ? "^posix" : "^sm"));
   // Endpoints report errors, and without this UCX then drops shared memory without a word.

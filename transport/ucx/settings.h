@@ -3,6 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
 
 #include <ucp/api/ucp.h>
 
@@ -18,7 +21,13 @@ struct Settings {
   std::uint64_t tcp_receive_bytes = 0;
 };
 
-Result<Settings> configure(ucp_config_t* config, const Options& options);
+// `near` is empty, or what near_devices has returned.
+Result<Settings> configure(ucp_config_t* config, const Options& options,
+                           std::span<const std::string> near);
+
+// Of a context's devices, such as "rc_mlx5/mlx5_0:1", the network's without the cards that the GPU
+// passes over. TCP's stay, for peers without a card. Empty if the context may stay as it is.
+std::vector<std::string> near_devices(std::span<const std::string> found, const Options& options);
 
 // Sends UCX's lines to kvlane's log from then on.
 void take_log();

@@ -91,6 +91,11 @@ CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
   return describe(__func__, device, &length, length);
 }
 
+CUresult cuDeviceGetPCIBusId(char* address, int length, CUdevice device) {
+  std::snprintf(address, length, "FFFF:%02X:00.0", 0xA0 + device);
+  return describe(__func__, device, &length, length);
+}
+
 CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice device) {
   return describe(__func__, device, bytes, std::size_t{8} << 30);
 }

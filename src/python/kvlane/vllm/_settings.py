@@ -101,6 +101,9 @@ class Settings:
         for name in ("listen", "advertise"):
             if options.get(name) is not None:
                 options[name] = _add_to_port(name, options[name], worker)
+        devices = options.get("devices")
+        if isinstance(devices, list) and devices and all(isinstance(x, list) for x in devices):
+            options["devices"] = devices[worker % len(devices)]
         # Workers share one configuration, but may be on several hosts.
         everywhere = str(options.get("listen")).startswith(("0.0.0.0:", "[::]:"))
         if everywhere and not options.get("advertise"):

@@ -1,0 +1,132 @@
+#include "transport/cards.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <fstream>
+#include <span>
+#include <tuple>
+
+#include "transport/transport.h"
+
+namespace kvlane::transport {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Empty if it can't be read.
+std::string first_word(const fs::path& file) {
+  std::string word;
+  std::ifstream(file) >> word;
+  return word;
+}
+
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::error_code absent;
+  return {fs::directory_iterator(folder, absent), fs::directory_iterator()};
+}
+
+struct PciDevice {
+  explicit PciDevice(const fs::path& link) : node(first_word(link / "numa_node")) {
+    std::error_code absent;
+    place = fs::canonical(link, absent);
+  }
+
+  // More is nearer: being on one NUMA node, and then the bridges that both lie behind.
+  [[nodiscard]] auto nearness(const PciDevice& other) const {
+    const auto parted = std::ranges::mismatch(place, other.place).in1;
+    return std::pair(node == other.node, std::distance(place.begin(), parted));
+  }
+
+  fs::path place;  // Its folder lies within those of the bridges above it.
+  std::string node;
+};
+
+struct Card {
+  std::string name;
+  PciDevice device;
+  double gigabits;  // Of its fastest port that is up.
+};
+
+double gigabits_of(const fs::path& card) {
+  double most = 0;
+  for (const fs::path& port : entries_of(card / "ports")) {
+    if (first_word(port / "state") == "4:")  // "4: ACTIVE", and a rate is "400 Gb/sec (4X NDR)".
+      most = std::max({most, 1.0, std::strtod(first_word(port / "rate").c_str(), nullptr)});
+  }
+  return most;
+}
+
+// In the order of their places. Software's cards, such as Soft-RoCE's, have no place.
+std::vector<Card> list_cards(const fs::path& sysfs) {
+  std::vector<Card> cards;
+  for (const fs::path& card : entries_of(sysfs / "class/infiniband"))
+    cards.push_back({card.filename(), PciDevice(card / "device"), gigabits_of(card)});
+  // Slingshot's cards don't tell their speed there.
+  for (const fs::path& card : entries_of(sysfs / "class/cxi"))
+    cards.push_back({card.filename(), PciDevice(card / "device"), 200});
+  std::erase_if(cards, [](const Card& card) { return card.device.place.empty(); });
+  std::ranges::sort(cards, {},
+                    [](const Card& card) { return std::tie(card.device.place, card.name); });
+  return cards;
+}
+
+// NVIDIA's display and 3D controllers, in the order of their places. Its switches are bridges.
+std::vector<PciDevice> list_gpus(const fs::path& sysfs) {
+  std::vector<PciDevice> gpus;
+  for (const fs::path& device : entries_of(sysfs / "bus/pci/devices")) {
+    if (first_word(device / "vendor") == "0x10de" &&
+        first_word(device / "class").starts_with("0x03"))
+      gpus.emplace_back(device);
+  }
+  std::ranges::sort(gpus, {}, &PciDevice::place);
+  return gpus;
+}
+
+std::vector<std::string> nearest_to(const PciDevice& gpu, std::span<const Card> cards) {
+  const auto nearness = [&](const Card& card) { return gpu.nearness(card.device); };
+  const auto best = nearness(*std::ranges::max_element(cards, {}, nearness));
+  std::vector<std::string> names;
+  for (const Card& card : cards) {
+    if (nearness(card) == best) names.push_back(card.name);
+  }
+  return names;
+}
+
+}  // namespace
+
+bool Cards::passes_over(std::string_view device) const {
+  return std::ranges::count(others, device.substr(0, device.find(':'))) != 0;
+}
+
+Cards sort_cards(std::string_view gpu, const fs::path& sysfs) {
+  std::string address(gpu);
+  for (char& c : address) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const PciDevice own(sysfs / "bus/pci/devices" / address);
+  const std::vector<Card> all = list_cards(sysfs);
+  if (all.empty() || own.place.empty()) return {};
+  const double fastest = std::ranges::max_element(all, {}, &Card::gigabits)->gigabits;
+  if (fastest == 0) return {};
+  std::vector<Card> fast = all;
+  std::erase_if(fast, [&](const Card& card) { return card.gigabits < fastest / 2; });
+
+  const std::vector<std::string> nearest = nearest_to(own, fast);
+  std::size_t turn = 0;
+  std::size_t sharers = 1;
+  for (const PciDevice& other : list_gpus(sysfs)) {
+    if (other.place == own.place || nearest_to(other, fast) != nearest) continue;
+    ++sharers;
+    if (other.place < own.place) ++turn;
+  }
+  const std::size_t first = turn * nearest.size() / sharers;
+  const std::size_t count =
+      std::clamp<std::size_t>((turn + 1) * nearest.size() / sharers - first, 1, kMaxDevices);
+  const auto share = std::span(nearest).subspan(first, count);
+
+  Cards cards;
+  for (const Card& card : all)
+    (std::ranges::count(share, card.name) != 0 ? cards.nearest : cards.others).push_back(card.name);
+  return cards;
+}
+
+}  // namespace kvlane::transport
