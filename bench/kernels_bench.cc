@@ -48,7 +48,7 @@ void measure(benchmark::State& state, Work work) {
 }
 
 Stores stores_of(const benchmark::State& state) {
-  return state.range(1) == 0 ? Stores::cached : Stores::streaming;
+  return state.range(1) == 0 ? Stores::cached : Stores::non_temporal;
 }
 
 void flat_memcpy(benchmark::State& state) {

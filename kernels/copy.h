@@ -12,13 +12,13 @@
 namespace kvlane {
 
 enum class Stores : std::uint8_t {
-  cached,     // For bytes that this core will read soon.
-  streaming,  // Past the caches: the target needn't be fetched first, and evicts nothing.
+  cached,        // For bytes that this core will read soon.
+  non_temporal,  // Past the caches: the target needn't be fetched first, and evicts nothing.
 };
 
 // For a copy of `total_bytes` in all. A large one would push itself out of the caches anyway.
 inline Stores stores_for(std::int64_t total_bytes) {
-  return total_bytes >= std::int64_t{8} << 20 ? Stores::streaming : Stores::cached;
+  return total_bytes >= std::int64_t{8} << 20 ? Stores::non_temporal : Stores::cached;
 }
 
 // Copies [offset, offset + bytes) of `src` onto the same range of `dst`.

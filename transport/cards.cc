@@ -45,26 +45,29 @@ struct PciDevice {
 struct Card {
   std::string name;
   PciDevice device;
-  double gigabits;  // Of its fastest port that is up.
+  // Of its best port that is up. InfiniBand comes first, since beside it Ethernet is for storage.
+  std::pair<bool, double> infiniband_and_gigabits;
 };
 
-double gigabits_of(const fs::path& card) {
-  double most = 0;
+std::pair<bool, double> best_port_of(const fs::path& card) {
+  std::pair<bool, double> best;
   for (const fs::path& port : entries_of(card / "ports")) {
-    if (first_word(port / "state") == "4:")  // "4: ACTIVE", and a rate is "400 Gb/sec (4X NDR)".
-      most = std::max({most, 1.0, std::strtod(first_word(port / "rate").c_str(), nullptr)});
+    // As "4: ACTIVE" and "400 Gb/sec (4X NDR)".
+    if (first_word(port / "state") != "4:") continue;
+    const double rate = std::strtod(first_word(port / "rate").c_str(), nullptr);
+    best = std::max(best, {first_word(port / "link_layer") == "InfiniBand", std::max(1.0, rate)});
   }
-  return most;
+  return best;
 }
 
 // In the order of their places. Software's cards, such as Soft-RoCE's, have no place.
 std::vector<Card> list_cards(const fs::path& sysfs) {
   std::vector<Card> cards;
   for (const fs::path& card : entries_of(sysfs / "class/infiniband"))
-    cards.push_back({card.filename(), PciDevice(card / "device"), gigabits_of(card)});
+    cards.push_back({card.filename(), PciDevice(card / "device"), best_port_of(card)});
   // Slingshot's cards don't tell their speed there.
   for (const fs::path& card : entries_of(sysfs / "class/cxi"))
-    cards.push_back({card.filename(), PciDevice(card / "device"), 200});
+    cards.push_back({card.filename(), PciDevice(card / "device"), {false, 200}});
   std::erase_if(cards, [](const Card& card) { return card.device.place.empty(); });
   std::ranges::sort(cards, {},
                     [](const Card& card) { return std::tie(card.device.place, card.name); });
@@ -105,10 +108,13 @@ Cards sort_cards(std::string_view gpu, const fs::path& sysfs) {
   const PciDevice own(sysfs / "bus/pci/devices" / address);
   const std::vector<Card> all = list_cards(sysfs);
   if (all.empty() || own.place.empty()) return {};
-  const double fastest = std::ranges::max_element(all, {}, &Card::gigabits)->gigabits;
-  if (fastest == 0) return {};
+  const auto best =
+      std::ranges::max(all, {}, &Card::infiniband_and_gigabits).infiniband_and_gigabits;
+  if (best.second == 0) return {};
   std::vector<Card> fast = all;
-  std::erase_if(fast, [&](const Card& card) { return card.gigabits < fastest / 2; });
+  std::erase_if(fast, [&](const Card& card) {
+    return card.infiniband_and_gigabits <= std::pair(best.first, best.second / 2);
+  });
 
   const std::vector<std::string> nearest = nearest_to(own, fast);
   std::size_t turn = 0;

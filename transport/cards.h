@@ -18,8 +18,9 @@ struct Cards {
   std::vector<std::string> others{};
 };
 
-// `gpu` is its PCI address, as "0000:3b:00.0". Cards that are down, or have under half the speed of
-// the host's best, are never the nearest. GPUs that have the same nearest cards share them out.
+// `gpu` is its PCI address, as "0000:3b:00.0". Only cards that are up, of the best card's kind and
+// with over half of its speed, can be the nearest. GPUs that have the same nearest cards share them
+// out.
 Cards sort_cards(std::string_view gpu, const std::filesystem::path& sysfs = "/sys");
 
 }  // namespace kvlane::transport

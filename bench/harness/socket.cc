@@ -67,7 +67,13 @@ Result<std::array<Socket, 2>> Socket::pair() {
 
 Result<Socket> Socket::accept_one(const Address& address) {
   return State::make("listen on", address, [](Tcp::socket& socket, const auto& found) {
-    Tcp::acceptor(socket.get_executor(), found.begin()->endpoint()).accept(socket);
+    for (auto next = found.begin(); !socket.is_open();) {
+      try {
+        Tcp::acceptor(socket.get_executor(), (next++)->endpoint()).accept(socket);
+      } catch (const boost::system::system_error&) {
+        if (next == found.end()) throw;
+      }
+    }
   });
 }
 

@@ -50,7 +50,7 @@ Result<> swap_out_blocks_to_host(const BlockArrays& src_cache, const BlockArrays
                                  std::span<const std::int64_t> dst_block_indices,
                                  const BlockCopyOptions& options = {});
 
-// The same for every plane of two caches, whose layers, groups, dtypes and scales must be equal.
+// The same for every plane of two caches, whose planes, scales and groups of layers must be alike.
 // There is a list of blocks for each group. `options.block_axis` must be left alone.
 Result<> insert_blocks_to_device(const Cache& src_cache, const Cache& dst_cache,
                                  const BlockTables& src_block_indices,

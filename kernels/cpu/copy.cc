@@ -76,7 +76,7 @@ void transfer(Cursor src, Cursor dst, std::int64_t bytes, Stores stores, cpu::Ru
     at += length;
   }
   cpu::copy_runs({batch.data(), count}, stores, sum);
-  if (stores == Stores::streaming) cpu::flush_streaming_stores();
+  if (stores == Stores::non_temporal) cpu::flush_non_temporal_stores();
 }
 
 }  // namespace

@@ -163,7 +163,7 @@ HWY_INLINE void copy_rows(const Run& run, const Run& next, Stores stores, Runnin
     keys = hn::Add(lane_keys(), hn::Set(Words(), key_at(*sum, run.begin)));
     sum->summed_bytes = run.end;
   }
-  const bool stream = stores == Stores::streaming &&
+  const bool stream = stores == Stores::non_temporal &&
                       (reinterpret_cast<std::intptr_t>(run.dst) | run.dst_stride) % kLineBytes == 0;
   const Run rows = run;  // A copy, which the stores can't be taken to change.
   const std::int64_t count = (rows.end - rows.begin) / rows.row_bytes;
@@ -204,7 +204,7 @@ void copy_all(std::span<const Run> runs, Stores stores, RunningSum* sum) {
     const std::int64_t to_line = -reinterpret_cast<std::intptr_t>(run.dst) & (kLineBytes - 1);
     const std::int64_t to_word = kSum ? -run.begin & (kWordBytes - 1) : 0;
     const bool whole_lines = to_line == 0 && bytes % kLineBytes == 0;
-    const bool stream = stores == Stores::streaming &&
+    const bool stream = stores == Stores::non_temporal &&
                         (whole_lines || bytes >= kRaggedStreamBytes) &&
                         (!kSum || to_line % kWordBytes == to_word);
     const std::int64_t head = stream ? to_line : to_word;
@@ -260,7 +260,7 @@ Checksum finish_sum(RunningSum sum, std::int64_t bytes) {
   return sum.value;
 }
 
-void flush_streaming_stores() { hwy::FlushStream(); }
+void flush_non_temporal_stores() { hwy::FlushStream(); }
 
 }  // namespace kvlane::cpu
 

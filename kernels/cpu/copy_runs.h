@@ -45,6 +45,6 @@ void copy_runs(std::span<const Run> runs, Stores stores, RunningSum* sum);
 Checksum finish_sum(RunningSum sum, std::int64_t bytes);
 
 // Orders streaming stores before whatever tells another thread to read them.
-void flush_streaming_stores();
+void flush_non_temporal_stores();
 
 }  // namespace kvlane::cpu

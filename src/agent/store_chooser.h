@@ -19,7 +19,7 @@ namespace kvlane {
 class StoreChooser {
  public:
   [[nodiscard]] Stores next() const {
-    return cached_ != (trial_left_ > 0) ? Stores::cached : Stores::streaming;
+    return cached_ != (trial_left_ > 0) ? Stores::cached : Stores::non_temporal;
   }
 
   // Calls `write` with those. It returns how many bytes it wrote.

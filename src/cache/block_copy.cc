@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "cache/block_table.h"
@@ -124,7 +125,10 @@ Result<> BlockCopy::add(const View& src, const View& dst, BlockPairs blocks) {
 // A byte may be written twice with the same value, as when a pair is repeated.
 std::optional<std::size_t> BlockCopy::find_second_write() const {
   return find_overlap(dst_.arrays, [&](std::size_t i, std::size_t j) {
-    return dst_.arrays[i].data - dst_.arrays[j].data == src_.arrays[i].data - src_.arrays[j].data;
+    const auto& [src, dst] = std::tie(src_.arrays, dst_.arrays);
+    const std::ptrdiff_t shift = dst[i].data - dst[j].data;
+    return shift == src[i].data - src[j].data && src[i].axes == src[j].axes &&
+           dst[i].axes == dst[j].axes && (shift == 0 || src[i].axes == dst[i].axes);
   });
 }
 

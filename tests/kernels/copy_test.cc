@@ -113,7 +113,7 @@ TEST_P(Kernels, AnyRangeOfAnyWalksIsCopiedAndSummed) {
     const auto total = std::min(std::ssize(src.offsets), std::ssize(dst.offsets));
     const std::int64_t offset = between(0, 1, random) * between(0, total, random);
     const std::int64_t length = total - offset - between(0, (total - offset) / 4, random);
-    const Stores stores = seed % 2 == 0 ? Stores::cached : Stores::streaming;
+    const Stores stores = seed % 2 == 0 ? Stores::cached : Stores::non_temporal;
 
     Bytes chunk(length);
     const Bytes before = dst.memory;

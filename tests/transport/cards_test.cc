@@ -33,10 +33,12 @@ class Sysfs : public testing::Test {
     write(place / "class", "0x030200");
   }
 
-  void add_card(const std::string& bridges, const std::string& name, int node, int gigabits = 400) {
+  void add_card(const std::string& bridges, const std::string& name, int node, int gigabits = 400,
+                const std::string& kind = "InfiniBand") {
     const auto card = root_ / "class/infiniband" / name;
     link(add_device(bridges, fmt::format("0000:{:02x}:00.0", ++cards_), node), card / "device");
     write(card / "ports/1/rate", fmt::format("{} Gb/sec (4X NDR)", gigabits));
+    write(card / "ports/1/link_layer", kind);
     set_state(name, "4: ACTIVE");
   }
 
@@ -72,7 +74,7 @@ TEST_F(Sysfs, EachOfEightGpusTakesTheCardBehindItsOwnSwitch) {
     add_gpu(behind_switch(i), i, i / 4);
     add_card(behind_switch(i), fmt::format("mlx5_{}", 7 - i), i / 4);
   }
-  add_card(behind_switch(2), "storage", 0, 100);
+  add_card(behind_switch(2), "storage", 0, 200);
   for (int i = 0; i < 8; ++i) {
     EXPECT_THAT(cards_of(i).nearest, ElementsAre(fmt::format("mlx5_{}", 7 - i)));
     EXPECT_EQ(cards_of(i).others.size(), 8);
@@ -98,6 +100,7 @@ TEST_F(Sysfs, EachOfEightGpusTakesFourOfThirtyTwoCards) {
 
 TEST_F(Sysfs, GpusOfAFlatTreeShareTheCardsOut) {
   for (int i = 0; i < 4; ++i) add_gpu("pci0000:00", i, -1);
+  add_card("pci0000:00", "storage", -1, 400, "Ethernet");
   for (int i = 0; i < 2; ++i) add_card("pci0000:00", fmt::format("mlx5_{}", i), -1);
   for (int i = 0; i < 4; ++i)
     EXPECT_THAT(cards_of(i).nearest, ElementsAre(fmt::format("mlx5_{}", i / 2)));

@@ -15,6 +15,7 @@ TEST(Ucx, AGpuKeepsItsNearestCardsAndTcp) {
   transport::Options options{.cards = {{"mlx5_1"}, {"mlx5_0"}}};
   unsetenv("UCX_NET_DEVICES");
   EXPECT_THAT(near_devices(found, options), testing::ElementsAre("mlx5_1:1", "lo"));
+  EXPECT_EQ(near_devices(found, {.cards = {{"mlx5_0", "mlx5_1"}}}).size(), 3);
   EXPECT_TRUE(near_devices(found, {.cards = {{"mlx5_2"}, {"mlx5_0", "mlx5_1"}}}).empty());
   EXPECT_TRUE(near_devices(found, {.devices = {"mlx5_0:1"}, .cards = options.cards}).empty());
 

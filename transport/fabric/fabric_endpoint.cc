@@ -287,14 +287,16 @@ class FabricEndpoint final : public Endpoint {
       drain();
     }
     bool any = false;
-    for (const Rail& rail : connected_) any = poll_queue(rail.port->queue()) || any;
+    for (const Rail& rail : connected_) any = poll_queue(*rail.port) || any;
     if (const auto posted = usable() ? post_receives() : Result<>(); !posted) fail(posted.error());
     return any;
   }
 
-  bool poll_queue(fid_cq* queue) {
+  bool poll_queue(Port& port) {
+    fid_cq* queue = port.queue();
     std::array<fi_cq_msg_entry, 16> entries;
     const ssize_t count = fi_cq_read(queue, entries.data(), entries.size());
+    if (count > 0) port.heard_from_peer();
     for (ssize_t i = 0; i < count; ++i) on_completion(entries[i].op_context, entries[i].len, {});
     if (count == -FI_EAVAIL) {
       fi_cq_err_entry entry{};
@@ -313,7 +315,6 @@ class FabricEndpoint final : public Endpoint {
     const std::less<> before;
     if (before(found, &requests_.front()) || before(&requests_.back(), found)) return;
     Request& request = *found;
-    if (outcome) rails_[0].port->heard_from_peer();
     if (request.receives) {
       if (outcome) on_message({request.message, std::min(bytes, kMessageBytes)});
       return unposted_.push_back(&request);
@@ -356,16 +357,19 @@ class FabricEndpoint final : public Endpoint {
     take_back(~0U);
     // If tcp is closed in the middle of a read, 1.17 crashes, and in the middle of accepting, it
     // leaks the socket. It copes with a connection that ends.
+    bool cut = false;
     for (const Rail& rail : connected_) {
+      if (!rail.port->cut()) continue;
+      cut = true;
       // rxm looks at connections that are half made only every 10 ms.
-      if (rail.port->cut()) settled_at_ = Clock::now() + std::chrono::milliseconds(11);
+      if (!rail.port->has_heard()) settled_at_ = Clock::now() + std::chrono::milliseconds(11);
     }
-    if (settled_at_) drain();
+    if (cut) drain();
   }
 
   void drain() {
     for (const Rail& rail : connected_) {
-      for (std::size_t i = 0; i < 4 * kRequests; ++i) poll_queue(rail.port->queue());
+      for (std::size_t i = 0; i < 4 * kRequests; ++i) poll_queue(*rail.port);
     }
   }
 

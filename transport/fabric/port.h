@@ -39,6 +39,7 @@ class Port {
   [[nodiscard]] fi_addr_t peer() const { return peer_; }
   // To be called once any operation has succeeded.
   void heard_from_peer();
+  [[nodiscard]] bool has_heard() const { return heard_; }
   // Shuts down its TCP connections and accepts no more. Returns whether it has such.
   bool cut() const;
 

@@ -152,7 +152,8 @@ std::vector<std::string> near_devices(std::span<const std::string> found, const 
     if (!is_far && std::ranges::count(kept, name) == 0) kept.push_back(name);
   }
   // A container may have been given only cards that are far from its GPU.
-  return has_near && has_far ? kept : std::vector<std::string>();
+  return has_near && (has_far || options.cards.nearest.size() > 1) ? kept
+                                                                   : std::vector<std::string>();
 }
 
 Result<Settings> configure(ucp_config_t* config, const Options& options,

@@ -52,7 +52,7 @@ _CONVERTERS: dict[type, Callable[[str, Any], object]] = {
 
 
 def _to_option(name: str, value: object, default: object) -> object:
-    if value is None and default in ("", b""):
+    if value is None and isinstance(default, str | bytes) and not default:
         return default
     return _CONVERTERS[type(default)](name, value)
 

@@ -5,14 +5,11 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from operator import methodcaller
 
 from . import _core
 from ._arrays import share
 from ._errors import Error, invalid
 from ._owners import Owner, Probe, find_owners, is_stale
-
-_ASK = methodcaller("__call__")
 
 # For all pins. Nothing waits while it is held, and a child never inherits it from another thread.
 _LOCK = threading.RLock()
@@ -58,7 +55,7 @@ class Loan:
             owner.pin()
 
     def check(self) -> None:
-        answers = list(map(_ASK, self._probes))
+        answers = [probe() for probe in self._probes]
         if answers == self._answers:
             return
         changes = zip(self._names, answers, self._answers, strict=True)

@@ -1,7 +1,6 @@
 """Names the caller's work on a GPU that a call comes after, without importing its library."""
 
 import sys
-from operator import methodcaller
 from typing import Any
 
 from ._errors import invalid
@@ -84,4 +83,5 @@ def keep_for(after: object, src: list[Any], dst: list[Any]) -> None:
     """Keeps PyTorch from reusing the tensors' memory while a copy is queued in another stream."""
     torch, stream = sys.modules.get("torch"), _as_cuda_stream(after)
     if torch is not None and isinstance(stream, torch.cuda.Stream):
-        list(map(methodcaller("record_stream", stream), src + dst))
+        for tensor in src + dst:
+            tensor.record_stream(stream)

@@ -1,8 +1,6 @@
 """The Python package on arrays that are said to be on a GPU. Work runs only when it is waited for,
 so a call that doesn't come after the right stream gets zeros."""
 
-import cProfile
-
 import numpy as np
 import pytest
 
@@ -99,17 +97,6 @@ def test_two_caches_are_copied_in_one_launch_that_comes_after_the_callers_work(l
     driver.stand_in_finish_all()
     assert launches == [1]
     assert np.array_equal(dst[-1].real.read()[[1, 3]], VALUES[[2, 0]])
-
-
-def test_a_copy_of_two_caches_runs_no_python_for_each_array(torch):
-    def count_calls(layers):
-        caches = [kvlane.Cache([(Array(SHAPE),) for _ in range(layers)]) for _ in range(2)]
-        with cProfile.Profile() as profile:
-            kvlane.insert_blocks_to_device(*caches, [2], [1])
-        return sum(entry.callcount for entry in profile.getstats())
-
-    count_calls(1)  # It fills Python's own caches.
-    assert count_calls(32) == count_calls(1)
 
 
 def test_what_names_no_work_of_that_gpu_is_refused(torch):

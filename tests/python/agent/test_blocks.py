@@ -214,3 +214,16 @@ def test_a_device_is_refused_by_name_and_never_touched(copy):
 
     with refused("unsupported", "dst_cache: the array is on device rocm:3"):
         copy(noise((2, 2)), OnGpu(), [0], [0])
+
+
+def test_two_entries_may_share_a_destination_only_if_they_write_the_same(copy):
+    src, dst = np.arange(36, dtype=np.float32).reshape(4, 3, 3), np.zeros((4, 3, 3), np.float32)
+    for sources, targets in [
+        ((src, src.swapaxes(1, 2)), (dst, dst)),
+        ((src[:, :2],) * 2, (dst[:, :2], dst[:, 1:])),
+    ]:
+        with refused("invalid_argument", "entry 1: the destination is the same memory"):
+            copy(sources, targets, [0], [1])
+    assert not dst.any()
+    copy((src[:, :2], src[:, 1:]), (dst[:, :2], dst[:, 1:]), [0], [1])
+    assert np.array_equal(dst[1], src[0])

@@ -30,6 +30,14 @@ def test_every_plane_is_copied_whatever_its_strides(copy):
     assert np.array_equal(dst, expected)
 
 
+def test_no_array_is_shared_again(monkeypatch):
+    src, dst = random_pool(), random_pool(1)
+    caches = cache_of(src), cache_of(dst)
+    monkeypatch.delattr(kvlane._core, "Array")
+    kvlane.insert_blocks_to_device(*caches, [0], [1])
+    assert np.array_equal(dst[:, :, 1], src[:, :, 0])
+
+
 def test_each_group_has_its_own_blocks():
     src, dst = random_pool(), random_pool(1)
     expected = dst.copy()
