@@ -87,7 +87,7 @@ void bf16_to_fp8(benchmark::State& state) {
 }
 
 void over_runs(benchmark::internal::Benchmark* benchmark) {
-  benchmark->ArgNames({"run", "streaming"})
+  benchmark->ArgNames({"run", "non_temporal"})
       ->ArgsProduct({{256, 4 << 10, 32 << 10, 1 << 20}, {0, 1}})
       ->Unit(benchmark::kMillisecond);
 }

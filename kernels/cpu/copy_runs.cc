@@ -24,7 +24,8 @@ static_assert(std::endian::native == std::endian::little);
 
 // The hardware's own prefetcher starts over at every run and page, so we look ahead across them.
 constexpr std::int64_t kPrefetchBytes = 2048;
-// Below this, a run's partial first and last lines cost more than streaming the others saves.
+// Below this, a run's partial first and last lines cost more than non-temporal stores save on the
+// rest.
 constexpr std::int64_t kRaggedStreamBytes = 1024;
 
 using Words = hn::CappedTag<std::uint64_t, kLineBytes / kWordBytes>;

@@ -44,7 +44,7 @@ void copy_runs(std::span<const Run> runs, Stores stores, RunningSum* sum);
 // Adds the rest of a chunk of `bytes` bytes.
 Checksum finish_sum(RunningSum sum, std::int64_t bytes);
 
-// Orders streaming stores before whatever tells another thread to read them.
+// Orders non-temporal stores before whatever tells another thread to read them.
 void flush_non_temporal_stores();
 
 }  // namespace kvlane::cpu

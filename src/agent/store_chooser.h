@@ -13,9 +13,9 @@ namespace kvlane {
 // cache.
 //
 // If two cores share a cache, cached stores keep a slot out of memory altogether. If they don't,
-// every line must first be won back from the reader, and streaming is over twice as fast. Into
-// memory, streaming is the faster on some processors and the slower on others. Threads move, and a
-// virtual machine hides where they are, so we time both and take the cheaper.
+// every line must first be won back from the reader, and non-temporal stores are over twice as
+// fast. Into memory, they are the faster on some processors and the slower on others. Threads move,
+// and a virtual machine hides where they are, so we time both and take the cheaper.
 class StoreChooser {
  public:
   [[nodiscard]] Stores next() const {

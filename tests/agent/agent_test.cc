@@ -284,7 +284,7 @@ TEST(StoreChoosers, FollowWhicheverIsCheaperOnceWarm) {
     for (int i = 0; i < 1024; ++i) {
       const Stores stores = chooser.next();
       streak = stores == Stores::cached ? streak + 1 : 0;
-      // The first lap after streaming costs more.
+      // The first lap after non-temporal stores costs more.
       chooser.record(streak == 0 ? 1.0 : cached_cost * (streak <= 4 ? 1.4 : 1.0));
       cached += i >= 768 && streak != 0 ? 1 : 0;
     }

@@ -47,7 +47,7 @@ struct Scattered {
       used += add_walk(table, used, random);
     }
     memory = random_bytes(used + 128, random);
-    // From a cache line, so that the streaming path is taken too.
+    // From a cache line, so that the non-temporal path is taken too.
     const auto shift = -reinterpret_cast<std::intptr_t>(memory.data()) & 63;
     for (std::size_t i = 0; i < walks.size(); ++i) walks[i].base = &memory[shift + bases[i]];
     for (std::int64_t& offset : offsets) offset += shift;
