@@ -1,4 +1,6 @@
 // How kvlane uses the driver: contexts, captures, reserved memory and callers' events.
+#include <gmock/gmock.h>
+
 #include <future>
 
 #include "agent/agent_core.h"

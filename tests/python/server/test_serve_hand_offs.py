@@ -20,6 +20,18 @@ COMPUTED = ("kvlane_server_prompt_tokens_total", "computed")
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 
 
+def await_log(capfd, count, wanted):
+    """The wanted lines, once there are `count`. A server may write a line after its reply."""
+    lines = []
+
+    def enough():
+        lines.extend(filter(wanted, capfd.readouterr().err.splitlines()))
+        return len(lines) >= count
+
+    eventually(enough)
+    return lines
+
+
 @pytest.mark.parametrize(
     ("options", "on_decode"),
     [
@@ -180,7 +192,7 @@ def test_a_failed_hand_off_is_recomputed_or_fails_the_request(serve, tmp_path, c
     for words, request in cases.items():
         with rejected(502, words) if policy == "fail" else contextlib.nullcontext():
             assert answer(decode, request) == right
-    logged = [line for line in capfd.readouterr().err.splitlines() if "] offer " not in line]
+    logged = await_log(capfd, len(cases), lambda line: "] offer " not in line)
     assert len(logged) == len(cases), logged
     outcome = "failed" if policy == "fail" else "recomputed"
     assert decode.metric("kvlane_server_hand_offs_total", outcome) == len(cases)
@@ -261,7 +273,7 @@ def test_an_update_is_logged(serve, tmp_path, capfd):
     server.ask("/update_weights", update)
     with rejected(400, "already"):
         server.ask("/update_weights", update)
-    done, refused = (line for line in capfd.readouterr().err.splitlines() if '"one"' in line)
+    done, refused = await_log(capfd, 2, lambda line: '"one"' in line)
     assert ("step-1" in done, " took " in done, "was refused" in refused) == (True, True, True)
 
 
