@@ -117,8 +117,10 @@ TEST(DeviceErrors, WhatIsNotWhereItIsSaidToBeIsRefused) {
     for (auto& array : to) change(*array);
     return insert_blocks_to_device(arrays_of(src), to, Blocks{0}, Blocks{0});
   };
-  EXPECT_TRUE(
-      fails(copy_with([](auto& a) { a.shape[0] = 1 << 24; }), invalid_argument, "not all of it"));
+  TensorView too_long = *arrays_of(dst)[0];
+  too_long.shape[0] = 1 << 24;
+  EXPECT_TRUE(fails(insert_blocks_to_device(*arrays_of(src)[0], too_long, Blocks{0}, Blocks{0}),
+                    invalid_argument, "not all of it"));
   EXPECT_FALSE(copy_with([](auto& a) { a.device.index = 63; }));
   TensorTuple mixed = arrays_of(dst);
   mixed.back() = arrays_of(host).back();
