@@ -20,16 +20,16 @@ make_bundle() {
   local bundle=$1 library
   rm -rf "$bundle"
   mkdir -p "$bundle"/{gpu_check,lib/ucx,lib/openssl}
-  cp build/tests/device/device_test build/bench/gpu_bench bench/gpu/*.py bench/weights_load.py \
+  cp build/tests/{device_test,faults_test,fault_peer} build/bench/gpu_bench bench/gpu/*.py bench/weights_load.py \
     tests/gpu/*.py tools/gpu_check/run "$bundle"
   cp tools/gpu_check/*.py "$bundle/gpu_check"
   add_python_package "$bundle/python"
   cp -L "$2"/ucx/libuct_{cma,cuda}.so.0 "$bundle/lib/ucx"
-  LD_LIBRARY_PATH=$2 ldd "$bundle"/{device_test,gpu_bench} "$bundle"/python/kvlane/*.so |
+  LD_LIBRARY_PATH=$2 ldd "$bundle"/{device_test,faults_test,fault_peer,gpu_bench} "$bundle"/python/kvlane/*.so |
     awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so/ { print $3 }' | sort -u |
     while read -r library; do cp -L "$library" "$bundle/lib"; done
   mv "$bundle"/lib/libcrypto.* "$bundle/lib/openssl"
-  strip "$bundle"/{device_test,gpu_bench} "$bundle"/python/kvlane/*.so
+  strip "$bundle"/{device_test,faults_test,fault_peer,gpu_bench} "$bundle"/python/kvlane/*.so
   tar -C "$(dirname "$bundle")" -czf "$bundle.tar.gz" "$(basename "$bundle")"
   (($(du -sm "$bundle" | cut -f1) < 50)) || die "$bundle has grown to 50 MB"
   say "made $bundle.tar.gz; on a machine with a GPU, unpack it and start its \`run\`"

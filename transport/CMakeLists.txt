@@ -1,12 +1,12 @@
 kvlane_part(transport
-  SOURCES backend.cc cards.cc endpoint.cc hub.cc receiver.cc sender.cc staging.cc transport.cc
-          wire.cc
-  USES core memory
+  SOURCES backend.cc cards.cc endpoint.cc hub.cc loop.cc pool_reach.cc receiver.cc ring.cc
+          sender.cc slot_pool.cc staging.cc transport.cc wire.cc
+  USES core device memory
   LIBRARIES ${CMAKE_DL_LIBS})
 
 if(KVLANE_HAS_UCX)
   target_sources(kvlane_transport PRIVATE
-    ucx/context.cc ucx/lanes.cc ucx/listeners.cc ucx/settings.cc ucx/worker.cc)
+    ucx/context.cc ucx/listeners.cc ucx/settings.cc ucx/traits.cc ucx/worker.cc)
   target_link_libraries(kvlane_transport PRIVATE PkgConfig::ucx)
   set_property(SOURCE transport.cc APPEND PROPERTY COMPILE_DEFINITIONS KVLANE_HAS_UCX)
 endif()

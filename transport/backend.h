@@ -14,7 +14,7 @@ namespace kvlane::transport {
 
 class Backend;
 class Endpoint;
-class Staging;
+struct EndpointSetting;
 
 // A library's record of some memory, which it lets go of when this is destroyed.
 class Registration {
@@ -22,7 +22,8 @@ class Registration {
   virtual ~Registration() = default;
 };
 
-// Memory that a library reads or writes. It is registered with each when that first needs it.
+// Memory that a library reads or writes. It is registered with each when that first needs it,
+// on the set-up loop.
 class LinkMemory {
  public:
   explicit LinkMemory(std::span<std::byte> bytes, Device device = {}, bool writable = true)
@@ -42,15 +43,18 @@ class LinkMemory {
   std::map<const Backend*, Result<std::unique_ptr<Registration>>> registrations_;
 };
 
-// It outlives its endpoints and registrations.
+// A library on one card. It outlives its endpoints and registrations.
 class Backend {
  public:
   virtual ~Backend() = default;
 
   // False if the user has told the library what is to carry the bytes between local peers.
   [[nodiscard]] virtual bool allows_shared_memory() const = 0;
+  // Whether it has settled on that card, of those in Options::cards.
+  [[nodiscard]] virtual bool uses(const std::string& card) const = 0;
+  // A GPU's memory is refused unless a card can reach it without the CPU.
   virtual Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) = 0;
-  virtual Result<std::unique_ptr<Endpoint>> open_endpoint(Staging& staging) = 0;
+  virtual Result<std::unique_ptr<Endpoint>> open_endpoint(const EndpointSetting& setting) = 0;
 };
 
 struct Library {

@@ -42,7 +42,7 @@ struct PciDevice {
   std::string node;
 };
 
-struct Card {
+struct PciCard {
   std::string name;
   PciDevice device;
   // Of its best port that is up. InfiniBand comes first, since beside it Ethernet is for storage.
@@ -61,16 +61,16 @@ std::pair<bool, double> best_port_of(const fs::path& card) {
 }
 
 // In the order of their places. Software's cards, such as Soft-RoCE's, have no place.
-std::vector<Card> list_cards(const fs::path& sysfs) {
-  std::vector<Card> cards;
+std::vector<PciCard> list_cards(const fs::path& sysfs) {
+  std::vector<PciCard> cards;
   for (const fs::path& card : entries_of(sysfs / "class/infiniband"))
     cards.push_back({card.filename(), PciDevice(card / "device"), best_port_of(card)});
   // Slingshot's cards don't tell their speed there.
   for (const fs::path& card : entries_of(sysfs / "class/cxi"))
     cards.push_back({card.filename(), PciDevice(card / "device"), {false, 200}});
-  std::erase_if(cards, [](const Card& card) { return card.device.place.empty(); });
+  std::erase_if(cards, [](const PciCard& card) { return card.device.place.empty(); });
   std::ranges::sort(cards, {},
-                    [](const Card& card) { return std::tie(card.device.place, card.name); });
+                    [](const PciCard& card) { return std::tie(card.device.place, card.name); });
   return cards;
 }
 
@@ -86,17 +86,54 @@ std::vector<PciDevice> list_gpus(const fs::path& sysfs) {
   return gpus;
 }
 
-std::vector<std::string> nearest_to(const PciDevice& gpu, std::span<const Card> cards) {
-  const auto nearness = [&](const Card& card) { return gpu.nearness(card.device); };
+std::vector<std::string> nearest_to(const PciDevice& gpu, std::span<const PciCard> cards) {
+  const auto nearness = [&](const PciCard& card) { return gpu.nearness(card.device); };
   const auto best = nearness(*std::ranges::max_element(cards, {}, nearness));
   std::vector<std::string> names;
-  for (const Card& card : cards) {
+  for (const PciCard& card : cards) {
     if (nearness(card) == best) names.push_back(card.name);
   }
   return names;
 }
 
+// From a list such as "0-15,32-47".
+std::vector<int> cpus_near(const fs::path& device) {
+  std::vector<int> cpus;
+  std::ifstream list(device / "local_cpulist");
+  for (int first = 0; list >> first; list.ignore()) {
+    int last = first;
+    if (list.peek() == '-') list.ignore() >> last;
+    for (int cpu = first; cpu <= last; ++cpu) cpus.push_back(cpu);
+  }
+  return cpus;
+}
+
 }  // namespace
+
+Card describe_card(const std::string& name, const fs::path& sysfs) {
+  const std::string own = name.substr(0, name.ends_with("-rdm") ? name.size() - 4 : name.find(':'));
+  for (const PciCard& card : list_cards(sysfs)) {
+    if (card.name == own)
+      return {name, card.infiniband_and_gigabits.second, cpus_near(card.device.place)};
+  }
+  const fs::path interface = sysfs / "class/net" / own;
+  const double megabits = std::strtod(first_word(interface / "speed").c_str(), nullptr);
+  return {name, std::max(0.0, megabits / 1000), cpus_near(interface / "device")};
+}
+
+Card describe_fastest_card(const fs::path& sysfs) {
+  Card fastest;
+  for (const PciCard& card : list_cards(sysfs))
+    fastest.gigabits = std::max(fastest.gigabits, card.infiniband_and_gigabits.second);
+  return fastest;
+}
+
+Cards Cards::narrowed_to(const std::string& card) const {
+  if (card.empty()) return {};
+  Cards narrowed{{card}, others};
+  std::ranges::remove_copy(nearest, std::back_inserter(narrowed.others), card);
+  return narrowed;
+}
 
 bool Cards::passes_over(std::string_view device) const {
   return std::ranges::count(others, device.substr(0, device.find(':'))) != 0;
@@ -106,13 +143,13 @@ Cards sort_cards(std::string_view gpu, const fs::path& sysfs) {
   std::string address(gpu);
   for (char& c : address) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   const PciDevice own(sysfs / "bus/pci/devices" / address);
-  const std::vector<Card> all = list_cards(sysfs);
+  const std::vector<PciCard> all = list_cards(sysfs);
   if (all.empty() || own.place.empty()) return {};
   const auto best =
-      std::ranges::max(all, {}, &Card::infiniband_and_gigabits).infiniband_and_gigabits;
+      std::ranges::max(all, {}, &PciCard::infiniband_and_gigabits).infiniband_and_gigabits;
   if (best.second == 0) return {};
-  std::vector<Card> fast = all;
-  std::erase_if(fast, [&](const Card& card) {
+  std::vector<PciCard> fast = all;
+  std::erase_if(fast, [&](const PciCard& card) {
     return card.infiniband_and_gigabits <= std::pair(best.first, best.second / 2);
   });
 
@@ -130,7 +167,7 @@ Cards sort_cards(std::string_view gpu, const fs::path& sysfs) {
   const auto share = std::span(nearest).subspan(first, count);
 
   Cards cards;
-  for (const Card& card : all)
+  for (const PciCard& card : all)
     (std::ranges::count(share, card.name) != 0 ? cards.nearest : cards.others).push_back(card.name);
   return cards;
 }

@@ -1,4 +1,4 @@
-// Which of a host's RDMA cards a GPU should use, by the kernel's description of its PCI tree.
+// A host's network cards as the kernel describes them, and which of them a GPU should use.
 #pragma once
 
 #include <filesystem>
@@ -13,6 +13,8 @@ namespace kvlane::transport {
 struct Cards {
   // Whether a library's device, such as "mlx5_0:1", is a port of one of `others`.
   [[nodiscard]] bool passes_over(std::string_view device) const;
+  // With only that one as the nearest; or with "", none at all.
+  [[nodiscard]] Cards narrowed_to(const std::string& card) const;
 
   std::vector<std::string> nearest{};
   std::vector<std::string> others{};
@@ -22,5 +24,17 @@ struct Cards {
 // with over half of its speed, can be the nearest. GPUs that have the same nearest cards share them
 // out.
 Cards sort_cards(std::string_view gpu, const std::filesystem::path& sysfs = "/sys");
+
+// A network device that links use.
+struct Card {
+  std::string name{};       // Empty: the library's choice.
+  double gigabits = 0;      // 0 if unknown.
+  std::vector<int> cpus{};  // Those near it. Empty if unknown.
+};
+
+// By a library's name for it, such as "mlx5_0:1", "rdmap0-rdm" or "eth0".
+Card describe_card(const std::string& name, const std::filesystem::path& sysfs = "/sys");
+// What a library will likely choose: nameless, and with the speed of the fastest RDMA card.
+Card describe_fastest_card(const std::filesystem::path& sysfs = "/sys");
 
 }  // namespace kvlane::transport

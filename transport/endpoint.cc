@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/log.h"
 
 namespace kvlane::transport {
 namespace {
@@ -14,7 +15,8 @@ using std::chrono_literals::operator""us;
 
 // Longer than a chunk takes, so that a busy link never pays for a wake-up.
 constexpr auto kSpinTime = 300us;
-// How long a link without any slot waits for the slot pool, before it gets a slot of its own.
+// How long a link without any slot waits for the shared pool, for each kSlotBytes that its terms
+// let a peer sit on, before it gets a slot of its own.
 constexpr auto kStarvingTime = 20ms;
 // Fewer than any device's send queue holds. Further reads wait their turn here.
 constexpr std::size_t kMostOperations = 128;
@@ -34,8 +36,50 @@ Result<> Endpoint::connect(std::string_view address) {
   KVLANE_TRY(check_spare_descriptors());
   KVLANE_TRY(reach(address));
   connected_ = true;
-  unpark();
   return {};
+}
+
+Result<const Enrolled*> Endpoint::enroll(LinkMemory& memory) {
+  KVLANE_ASSIGN(Enrolled prepared, prepare(memory));
+  return &enrolled_.emplace_back(std::move(prepared));
+}
+
+Result<Endpoint::Supply> Endpoint::find_supply(SlotUse use, const Traits& traits) {
+  // On any other link the library would go through the host too, and wait for each copy.
+  if (SlotPool* pool = setting_.staging.card_pool(use);
+      pool != nullptr && traits.hardware && terms().labelled) {
+    const auto enrolled = enroll(pool->memory());
+    if (enrolled) return Supply{pool, *enrolled};
+    log(LogLevel::warning, "a link's chunks pass through pinned memory: {}",
+        enrolled.error().message);
+  }
+  KVLANE_ASSIGN(SlotPool * pool, setting_.staging.host_pool(use));
+  KVLANE_ASSIGN(const Enrolled* enrolled, enroll(pool->memory()));
+  return Supply{pool, enrolled};
+}
+
+void Endpoint::start(Loop& loop, Handlers handlers) {
+  KVLANE_ASSERT(connected_ && loop_ == nullptr);
+  loop_ = &loop;
+  life_->joined = true;
+  handlers_ = std::move(handlers);
+  unpark();
+  if (const auto added = loop.add(*this); !added) fail(added.error());
+}
+
+void Endpoint::stop() {
+  silenced_ = true;
+  life_->joined = false;
+  if (loop_ != nullptr) std::exchange(loop_, nullptr)->remove(*this);
+}
+
+void Endpoint::off_loop(std::function<std::function<void()>()> work) {
+  setting_.setup_loop.post([life = life_, loop = loop_, work = std::move(work)] {
+    if (!life->open) return;
+    loop->post([life, then = work()] {
+      if (life->joined) then();
+    });
+  });
 }
 
 Endpoint::Operation& Endpoint::add(Operation operation) {
@@ -62,66 +106,68 @@ void Endpoint::send(const Signal& signal) {
   if (usable()) submit(add({Operation::Kind::signal, signal}));
 }
 
-bool Endpoint::send_chunk(std::uint32_t slot, bool push,
-                          const std::function<std::size_t(const Slot&)>& fill) {
-  Operation* operation = lend_slot(SlotUse::send);
-  if (operation == nullptr) return false;
-  const std::size_t bytes = fill(Slot{operation->bytes});
-  if (bytes == 0) {
-    complete(*operation, {});
-    return false;
-  }
-  operation->signal = {Signal::Type::chunk, slot, static_cast<std::uint32_t>(bytes)};
-  operation->bytes = operation->bytes.first(bytes);
-  operation->push = push;
-  submit(*operation);
-  return true;
-}
-
-void Endpoint::send_from_device(std::uint32_t slot, std::span<const std::byte> chunk, Device device,
-                                std::shared_ptr<const void> keep) {
-  const std::span bytes(const_cast<std::byte*>(chunk.data()), chunk.size());
-  auto memory = std::make_unique<LinkMemory>(bytes, device);
+void Endpoint::send_chunk(const Signal& signal, Buffer buffer, bool push) {
+  if (!usable()) return;
   submit(add({.kind = Operation::Kind::chunk,
-              .signal = {Signal::Type::chunk, slot, static_cast<std::uint32_t>(chunk.size())},
-              .memory = memory.get(),
-              .bytes = bytes,
-              .keep = std::move(keep),
-              .own_memory = std::move(memory)}));
+              .signal = signal,
+              .memory = buffer.enrolled,
+              .bytes = buffer.lease.bytes().first(signal.value),
+              .push = push,
+              .buffer = std::move(buffer)}));
 }
 
-Result<std::pair<SlotPool*, std::byte*>> Endpoint::find_slot(SlotUse use) {
-  KVLANE_ASSIGN(SlotPool * slot_pool, staging_.slot_pool(use));
-  std::byte* slot = slot_pool->take(held_slots_);
-  if (slot == nullptr && held_slots_ == 0) {
-    starving_since_ = starving_since_.value_or(Clock::now());
-    if (!own_slot_ && Clock::now() - *starving_since_ > kStarvingTime) {
-      KVLANE_ASSIGN(own_slot_, SlotPool::allocate(1));
+std::optional<Buffer> Endpoint::take_buffer(std::size_t least, std::size_t most,
+                                            std::size_t own_bytes) {
+  for (const auto& [pool, enrolled] : {shared_, own_}) {
+    if (pool == nullptr) continue;
+    if (auto lease = pool->take(least, most, held_)) {
+      starving_since_.reset();
+      return Buffer{std::move(*lease), enrolled};
     }
-    if (own_slot_) slot = (slot_pool = own_slot_.get())->take(0);
   }
-  if (slot != nullptr) starving_since_.reset();
-  return std::pair(slot_pool, slot);
+  if (held_ != 0) return std::nullopt;
+  starving_since_ = starving_since_.value_or(Clock::now());
+  if (Clock::now() - *starving_since_ > kStarvingTime * (terms().slot_bytes / kSlotBytes) &&
+      !std::exchange(asked_for_own_, true))
+    ask_for_own_slot(own_bytes);
+  return std::nullopt;
 }
 
-Endpoint::Operation* Endpoint::lend_slot(SlotUse use) {
-  const auto found = find_slot(use);
-  if (!found) fail(found.error());
-  if (!found || found->second == nullptr) return nullptr;
-  const auto [slot_pool, slot] = *found;
-  if (slot_pool != own_slot_.get()) ++held_slots_;
-  return &add({.kind = use == SlotUse::send ? Operation::Kind::chunk : Operation::Kind::fetch,
-               .memory = &slot_pool->memory(),
-               .bytes = {slot, kSlotBytes},
-               .slots = slot_pool});
+void Endpoint::ask_for_own_slot(std::size_t bytes) {
+  const auto make = [this, bytes]() -> Result<Supply> {
+    KVLANE_ASSIGN(own_pool_, SlotPool::allocate(setting_.gpu, MemoryKind::pinned, bytes));
+    KVLANE_ASSIGN(const Enrolled* enrolled, enroll(own_pool_->memory()));
+    return Supply{own_pool_.get(), enrolled};
+  };
+  off_loop([this, make] {
+    return [this, made = make()] {
+      if (!made) return fail(made.error());
+      own_ = *made;
+    };
+  });
 }
 
-void Endpoint::deliver(const Signal& signal, std::span<const std::byte> data) const {
-  if (!silenced_) handlers_.on_signal(signal, data);
+std::optional<Buffer> Endpoint::take_buffer_for(const Signal& chunk) {
+  return take_buffer(chunk.value, chunk.value, terms().slot_bytes);
+}
+
+void Endpoint::deliver(const Signal& signal, std::span<std::byte> data,
+                       std::optional<Buffer> buffer) const {
+  if (!silenced_) handlers_.on_signal(signal, data, std::move(buffer));
+}
+
+// A GPU can't reach the library's memory, and needs the chunk for longer than this call.
+void Endpoint::receive(const Signal& signal, std::span<std::byte> data) {
+  if (setting_.gpu == nullptr || !signal.has_chunk()) return deliver(signal, data, std::nullopt);
+  if (!announce({.signal = signal})) return;
+  announced_.back().pushed = data;
+  fetch_announced();
+  if (!announced_.empty()) announced_.back().keep_pushed();
 }
 
 bool Endpoint::announce(Announced chunk) {
-  if (chunk.signal.value > kSlotBytes || announced_.size() == kWindowSlots)
+  if (!chunk.signal.has_chunk() || chunk.signal.value == 0 ||
+      chunk.signal.value > terms().slot_bytes || announced_.size() == terms().window)
     fail({ErrorKind::corrupt, "the peer sent a chunk outside its window"});
   if (!silenced_) announced_.push_back(std::move(chunk));
   return !silenced_;
@@ -129,12 +175,23 @@ bool Endpoint::announce(Announced chunk) {
 
 void Endpoint::fetch_announced() {
   while (!announced_.empty() && !silenced_) {
-    Operation* operation = lend_slot(SlotUse::receive);
-    if (operation == nullptr) return;
-    operation->source = std::move(announced_.front());
+    auto buffer = take_buffer_for(announced_.front().signal);
+    if (!buffer) return;
+    Announced chunk = std::move(announced_.front());
     announced_.pop_front();
-    operation->bytes = operation->bytes.first(operation->source.signal.value);
-    submit(*operation);
+    const std::span<std::byte> bytes = buffer->lease.bytes().first(chunk.signal.value);
+    if (chunk.pushed.empty()) {
+      submit(add({.kind = Operation::Kind::fetch,
+                  .memory = buffer->enrolled,
+                  .bytes = bytes,
+                  .source = std::move(chunk),
+                  .buffer = std::move(buffer)}));
+    } else if (buffer->lease.pool().kind() == Memory::device) {
+      fail({ErrorKind::corrupt, "the peer pushed a chunk that it was to announce"});
+    } else {
+      std::ranges::copy(chunk.pushed, bytes.begin());
+      deliver(chunk.signal, bytes, std::move(buffer));
+    }
   }
 }
 
@@ -170,15 +227,11 @@ void Endpoint::complete(Operation& operation, const Result<>& outcome) {
   if (!outcome) {
     fail(outcome.error());
   } else if (operation.kind == Operation::Kind::fetch) {
-    deliver(operation.source.signal, operation.bytes);
+    deliver(operation.source.signal, operation.bytes, std::move(operation.buffer));
   }
   if (operation.reading != nullptr) {
     operation.reading->completed += operation.transfers.size();
     if (!outcome) operation.reading->outcome = outcome;
-  }
-  if (operation.slots != nullptr) {
-    operation.slots->give_back(operation.bytes.data());
-    if (operation.slots != own_slot_.get()) --held_slots_;
   }
   operations_.erase(operation.self);
 }
@@ -188,23 +241,32 @@ void Endpoint::fail(const Error& error) {
 }
 
 void Endpoint::close() {
-  silenced_ = true;
+  KVLANE_ASSERT(loop_ == nullptr);
+  life_->open = false;
+  starving_since_.reset();
   closed_at_ = Clock::now();
   for (Operation* operation : std::exchange(waiting_, {})) complete(*operation, aborted());
   abort(std::exchange(announced_, {}));
   unpark();
 }
 
-void Endpoint::progress(Clock::time_point now) {
+// A GPU's chunks are few and long, so a wake-up for each costs less than waiting for them would.
+Endpoint::Clock::duration Endpoint::spin_time() const {
+  return terms().labelled && readings_.empty() ? 0us : kSpinTime;
+}
+
+bool Endpoint::progress(Clock::time_point now) {
   // UCX would still answer a peer's greeting, and 1.13 aborts if destroyed in the midst of it.
-  if (finished(now)) return;
+  if (finished(now)) return false;
   if (const auto interval = poll_interval(now); interval && now - polled_at_ >= *interval)
     parked_ = false;
+  bool news = false;
   if (!parked_) {
     polled_at_ = now;
-    if (poll()) {
+    news = poll();
+    if (news) {
       active_at_ = Clock::now();
-    } else if (now - active_at_ > kSpinTime) {
+    } else if (now - active_at_ >= spin_time()) {
       // UCX's can't be armed while sends wait for room in a stalled peer's queue.
       armed_ = arm();
       parked_ = armed_ || now - active_at_ > 2 * kSpinTime;
@@ -214,6 +276,7 @@ void Endpoint::progress(Clock::time_point now) {
   fetch_announced();
   begin_reads();
   end_readings();
+  return news;
 }
 
 void Endpoint::unpark() {
@@ -222,7 +285,8 @@ void Endpoint::unpark() {
 }
 
 std::optional<std::chrono::milliseconds> Endpoint::poll_interval(Clock::time_point now) const {
-  if (operations_.empty() && announced_.empty() && !closed_at_ && armed_) return std::nullopt;
+  if (operations_.empty() && announced_.empty() && !starving_since_ && !closed_at_ && armed_)
+    return std::nullopt;
   return now - active_at_ < 5s ? 1ms : 10ms;
 }
 

@@ -21,11 +21,32 @@
 
 namespace kvlane::transport {
 
+// Memory that an endpoint may use, and all that it needs to know for that.
+struct Enrolled {
+  LinkMemory* memory = nullptr;
+  void* handle = nullptr;  // The library's.
+  std::string key{};       // What the peer passes to add_key, to read it.
+};
+
+// A lease, and its pool as the endpoint knows it: null for a ring, which no library touches.
+struct Buffer {
+  SlotPool::Lease lease;
+  const Enrolled* enrolled;
+};
+
+// All of it outlives the endpoint.
+struct EndpointSetting {
+  Staging& staging;
+  Loop& setup_loop;
+  Gpu* gpu;
+  LinkTerms terms;
+};
+
 // A run that lies within one region on either side.
 struct Transfer {
   Read::Run run;
-  LinkMemory* memory;  // That holds `run.here`.
-  std::size_t key;     // Of the peer's region, counted in the order of add_key.
+  const Enrolled* memory;  // That holds `run.here`.
+  std::size_t key;         // Of the peer's region, counted in the order of add_key.
 };
 
 class Endpoint {
@@ -33,17 +54,23 @@ class Endpoint {
   using Clock = std::chrono::steady_clock;
 
   struct Handlers {
-    // `data` is valid during the call only.
-    std::function<void(const Signal&, std::span<const std::byte> data)> on_signal;
+    // Without a buffer, `data` is valid during the call only.
+    std::function<void(const Signal&, std::span<std::byte> data, std::optional<Buffer>)> on_signal;
     std::function<void(const Error&)> on_failure;
   };
 
   struct Traits {
-    std::string route;           // As "tcp/lo".
-    bool hardware = false;       // A device does its reads.
-    bool device_memory = false;  // And may read a GPU's memory.
-    bool cma = false;            // Its reads need the right to trace the peer.
-    bool lends = false;          // A chunk keeps the sender's slot until its credit comes.
+    std::string route;      // As "tcp/lo".
+    bool hardware = false;  // A card does its reads.
+    bool cma = false;       // Its reads need the right to trace the peer.
+    bool pushes = false;    // Chunks of kSlotBytes arrive in the library's own memory.
+    bool lends = false;     // A chunk keeps the sender's slot until its credit comes.
+  };
+
+  // Where its slots come from.
+  struct Supply {
+    SlotPool* pool = nullptr;
+    const Enrolled* enrolled = nullptr;
   };
 
   Endpoint(const Endpoint&) = delete;
@@ -51,44 +78,54 @@ class Endpoint {
   // By now the subclass has closed the library's endpoint, and so ended what was in flight.
   virtual ~Endpoint();
 
-  // For the link.
+  // For the link, on the set-up loop.
 
-  void listen(Handlers handlers) { handlers_ = std::move(handlers); }
   [[nodiscard]] virtual std::string address() const = 0;
   Result<> connect(std::string_view address);
-  [[nodiscard]] bool usable() const { return connected_ && !silenced_; }
-  // These need the connection.
+  // These need the connection. The first may also be called on the link's loop.
   [[nodiscard]] virtual Traits traits() const = 0;
   virtual Result<> check_peer_can_send_chunks() const { return {}; }
 
-  void send(const Signal& signal);
-  // Sends as many bytes as `fill` writes into a staging slot. False if no slot is free, or if it
-  // writes none. With `push`, the receiver isn't asked to fetch them, if the library can help it.
-  bool send_chunk(std::uint32_t slot, bool push,
-                  const std::function<std::size_t(const Slot&)>& fill);
-  // `keep` is held until the receiver has fetched it.
-  void send_from_device(std::uint32_t slot, std::span<const std::byte> chunk, Device device,
-                        std::shared_ptr<const void> keep);
-
-  // What the peer passes to add_key, to read that memory.
-  virtual Result<std::string> key_of(LinkMemory& memory) = 0;
+  // Registers it, unless that has been done. So the link's loop never does.
+  Result<const Enrolled*> enroll(LinkMemory& memory);
+  // Before the link starts: lets the peer read it, and lets this end read the peer's.
+  virtual std::string expose(const Enrolled& memory) = 0;
   virtual Result<> add_key(std::string_view key) = 0;
-  // kSlotBytes at most, in all. Read::done says when `done` is called.
+  // The GPU's pool if that may and can serve, and otherwise the host's.
+  Result<Supply> find_supply(SlotUse use, const Traits& traits);
+
+  // For the link, on its loop.
+
+  void start(Loop& loop, Handlers handlers);
+  void stop();
+  [[nodiscard]] bool usable() const { return loop_ != nullptr && !silenced_; }
+  // Runs `work` on the set-up loop, and then what it returns here, unless the link has stopped.
+  void off_loop(std::function<std::function<void()>()> work);
+
+  void supply_from(Supply supply) { shared_ = supply; }
+  // As SlotPool::take. A link that starves for long gets a slot of its own, of `own_bytes`.
+  std::optional<Buffer> take_buffer(std::size_t least, std::size_t most, std::size_t own_bytes);
+
+  void send(const Signal& signal);
+  // With `push`, the receiver isn't asked to fetch the chunk, if the library can help it.
+  void send_chunk(const Signal& signal, Buffer buffer, bool push);
+  // No transfer is longer than kSlotBytes. Read::done says when `done` is called.
   void read(std::vector<Transfer> transfers, std::function<void(const Result<>&)> done);
   [[nodiscard]] std::size_t reads() const { return readings_.size(); }
 
   // Reports `error`, after which no handler is called.
   void fail(const Error& error);
-  // Silences the handlers and aborts what is in flight.
+
+  // For the loops.
+
+  // Aborts what is in flight.
   void close();
-
-  // For the transport.
-
   // Readable when a parked endpoint has work. Negative if there is none.
   [[nodiscard]] virtual int descriptor() const = 0;
   // Does what there is to do, and parks once it has been quiet for a moment. A parked endpoint
-  // isn't polled until the transport unparks it, or its poll_interval has passed.
-  void progress(Clock::time_point now);
+  // isn't polled until its loop unparks it, or its poll_interval has passed. Returns whether
+  // anything happened.
+  bool progress(Clock::time_point now);
   [[nodiscard]] bool parked() const { return parked_; }
   void unpark();
   // Unset unless it waits for something that its descriptor may not announce.
@@ -99,9 +136,16 @@ class Endpoint {
  protected:
   // A chunk that the sender has announced, and where the library finds it.
   struct Announced {
+    void keep_pushed() {
+      kept.assign(pushed.begin(), pushed.end());
+      pushed = kept;
+    }
+
     Signal signal{};
     void* descriptor = nullptr;
     std::string place{};
+    std::span<std::byte> pushed{};  // Or the chunk itself, which has come unasked.
+    std::vector<std::byte> kept{};  // A copy of that, while no slot is free.
   };
 
   struct Reading {
@@ -118,7 +162,7 @@ class Endpoint {
 
     Kind kind;
     Signal signal{};
-    LinkMemory* memory = nullptr;
+    const Enrolled* memory = nullptr;
     std::span<std::byte> bytes{};
     bool push = false;
     Announced source{};                     // Of a fetch.
@@ -126,15 +170,17 @@ class Endpoint {
 
     Endpoint* owner = nullptr;
     std::list<Operation>::iterator self{};
-    SlotPool* slots = nullptr;
     Reading* reading = nullptr;
-    std::shared_ptr<const void> keep{};
-    std::unique_ptr<LinkMemory> own_memory{};
+    std::optional<Buffer> buffer{};
+    std::uint64_t word = 0;  // Data that the operation itself holds.
   };
 
-  Endpoint(Staging& staging, std::size_t runs_per_read, Clock::duration close_time)
-      : staging_(staging), runs_per_read_(runs_per_read), close_time_(close_time) {}
+  Endpoint(const EndpointSetting& setting, std::size_t runs_per_read, Clock::duration close_time)
+      : setting_(setting), runs_per_read_(runs_per_read), close_time_(close_time) {}
 
+  [[nodiscard]] const LinkTerms& terms() const { return setting_.terms; }
+
+  virtual Result<Enrolled> prepare(LinkMemory& memory) = 0;
   virtual Result<> reach(std::string_view address) = 0;
   // False if the library has no room now. Otherwise `complete` follows, perhaps within the call.
   virtual bool post(Operation& operation) = 0;
@@ -149,30 +195,48 @@ class Endpoint {
 
   Operation& add(Operation operation);
   void complete(Operation& operation, const Result<>& outcome);
-  void deliver(const Signal& signal, std::span<const std::byte> data) const;
+  // `data` is the library's own memory.
+  void receive(const Signal& signal, std::span<std::byte> data);
   // Returns whether the chunk is kept, to be fetched once a slot is free.
   bool announce(Announced chunk);
 
  private:
-  // An operation on a staging slot, or null.
-  Operation* lend_slot(SlotUse use);
-  Result<std::pair<SlotPool*, std::byte*>> find_slot(SlotUse use);
+  // Whether a task that was posted for it may still run: `joined` on its loop, `open` on the other.
+  struct Life {
+    bool joined = false;
+    bool open = true;
+  };
+
+  void deliver(const Signal& signal, std::span<std::byte> data, std::optional<Buffer> buffer) const;
+  void ask_for_own_slot(std::size_t bytes);
+  std::optional<Buffer> take_buffer_for(const Signal& chunk);
   void submit(Operation& operation);
   void post_waiting();
   void fetch_announced();
   void begin_reads();
   void end_readings();
+  [[nodiscard]] Clock::duration spin_time() const;
 
-  Staging& staging_;
+  EndpointSetting setting_;
   std::size_t runs_per_read_;
   // How long its operations get to complete after close, before it is destroyed under them.
   Clock::duration close_time_;
+  std::shared_ptr<Life> life_ = std::make_shared<Life>();
+  Loop* loop_ = nullptr;
   Handlers handlers_;
   bool connected_ = false;
   bool silenced_ = false;
-  std::unique_ptr<SlotPool> own_slot_;  // For when stalled peers sit on the whole slot pool.
+
+  // The set-up loop's own. The link's loop only follows pointers into them.
+  std::deque<Enrolled> enrolled_;
+  std::unique_ptr<SlotPool> own_pool_;
+
+  Supply shared_;
+  Supply own_;  // For when stalled peers sit on the whole of the shared pool.
+  std::size_t held_ = 0;
   std::optional<Clock::time_point> starving_since_;
-  std::size_t held_slots_ = 0;  // Of the shared slot pool.
+  bool asked_for_own_ = false;
+
   std::list<Operation> operations_;
   std::deque<Operation*> waiting_;  // For room in the library.
   std::deque<Announced> announced_;

@@ -5,32 +5,17 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/text.h"
+#include "core/log.h"
 #include "transport/links.h"
+#include "transport/pool_reach.h"
 #include "transport/ring.h"
 
 namespace kvlane::transport {
 namespace {
 
-// Long enough to be worth several threads, and short enough that other peers hardly wait.
-constexpr std::size_t kMappedReadBytes = std::size_t{32} << 20;
-
-// Which of `regions`, in ascending order, holds `address`, and how many bytes from there on.
-template <class Regions, class Bounds>
-std::pair<std::size_t, std::size_t> locate(const Regions& regions, std::uintptr_t address,
-                                           Bounds bounds) {
-  const auto after = std::ranges::upper_bound(
-      regions, address, {}, [&](const auto& region) { return bounds(region).first; });
-  KVLANE_ASSERT(after != regions.begin());
-  const auto [begin, bytes] = bounds(*(after - 1));
-  KVLANE_ASSERT(address - begin < bytes);
-  return {after - 1 - regions.begin(), bytes - (address - begin)};
-}
-
 class LinkReceiver final : public LinkEnd<Receiver> {
  public:
-  LinkReceiver(const LinkResources& resources, const LinkTerms& terms, const LinkEvents& events)
-      : LinkEnd(resources, terms, events), on_chunk_(events.on_chunk) {}
+  using LinkEnd::LinkEnd;
 
   [[nodiscard]] std::string address() const override {
     return LinkDescription{.endpoint = endpoint_.address()}.encode();
@@ -39,132 +24,116 @@ class LinkReceiver final : public LinkEnd<Receiver> {
   Result<> connect(std::string_view peer_address) override {
     KVLANE_ASSIGN(peer_, LinkDescription::decode(peer_address));
     KVLANE_TRY(endpoint_.connect(peer_.endpoint));
-    if (terms_.same_host && peer_.ring_slots != 0) {
-      auto ring = SharedBuffer::map(peer_.ring, peer_.ring_slots * kSlotBytes);
-      if (ring) {
-        ring_ = std::move(*ring);
-      } else {
-        log_no_ring(ring.error());
-      }
-    }
-    std::uint32_t how = Signal::kMappedRing;
-    if (!ring_) {
-      KVLANE_TRY(endpoint_.check_peer_can_send_chunks());
-      how = check_cma() ? 0 : Signal::kCannotFetch;
-    }
-    endpoint_.send({.type = Signal::Type::attach, .value = how});
+    if (terms_.device_ring) map_device_ring();
+    if (!device_ring_ && terms_.same_host && peer_.ring.slots != 0) map_ring();
+    Endpoint::Traits traits = endpoint_.traits();
+    // UCX aborts on a read that the kernel forbids.
+    const bool can_fetch = !traits.cma || peer_.process.check_readable();
+    if (!can_fetch) attach_ |= Signal::kCannotFetch;
+    if (ring_ || device_ring_) return {};
+
+    KVLANE_TRY(endpoint_.check_peer_can_send_chunks());
+    const bool pushed = !can_fetch || (traits.pushes && !terms_.labelled);
+    if (pushed && resources_.options.gpu == nullptr) return {};
+    traits.hardware &= !pushed;
+    KVLANE_ASSIGN(const auto supply, endpoint_.find_supply(SlotUse::receive, traits));
+    endpoint_.supply_from(supply);
     return {};
   }
 
   Result<PeerPool> open_pool() override {
     if (peer_.pool.empty()) return fail(ErrorKind::denied, "the peer doesn't expose its cache");
-    PeerPool pool;
-    for (const auto& region : peer_.pool) pool.regions.push_back({region.address, region.bytes});
-    auto opened = terms_.map ? map_pool(pool) : Error{ErrorKind::denied, "it wasn't agreed on"};
-    if (!opened && terms_.read) {
-      if (terms_.map) log(LogLevel::warning, "{}", opened.error().message);
-      opened = add_keys(pool);
-    }
-    KVLANE_TRY(std::move(opened));
-    return pool;
+    auto pool = terms_.map ? within("the peer's cache", reach_.map())
+                           : Error{ErrorKind::denied, "it wasn't agreed on"};
+    // A ring on the GPU is faster than reads through a card would be.
+    if (pool || !terms_.read || device_ring_) return pool;
+    if (terms_.map) log(LogLevel::warning, "{}", pool.error().message);
+    return reach_.add_keys(terms_);
   }
 
-  bool try_read(const std::function<std::optional<Read>(std::size_t)>& next) override {
-    if (!endpoint_.usable() || endpoint_.reads() == kWindowSlots) return false;
-    std::optional<Read> read = next(mappings_.empty() ? kSlotBytes : kMappedReadBytes);
-    if (!read) return false;
-    if (read->runs.empty()) {
-      read->done({});
-    } else {
-      endpoint_.read(split(read->runs), std::move(read->done));
-    }
-    return true;
+  void start(Loop& loop) override {
+    LinkEnd::start(loop);
+    endpoint_.send({.type = Signal::Type::attach, .value = attach_});
   }
+
+  [[nodiscard]] bool can_read() const override {
+    return endpoint_.usable() && endpoint_.reads() < terms_.window;
+  }
+
+  void read(Read read) override { endpoint_.read(reach_.split(read.runs), std::move(read.done)); }
 
  private:
-  // UCX aborts on a read that the kernel forbids.
-  [[nodiscard]] Result<> check_cma() const {
-    return endpoint_.traits().cma ? peer_.process.check_readable() : Result<>();
+  void map_device_ring() {
+    auto opened = open_offer(*resources_.options.gpu, peer_.device_ring, 1);
+    if (!opened) return log_fallback("its GPU's memory", opened.error());
+    device_ring_ = std::move(*opened);
+    attach_ |= Signal::kMappedDeviceRing;
   }
 
-  Result<> map_pool(PeerPool& pool) {
-    std::vector<SharedBuffer> mappings;
-    for (const auto& region : peer_.pool) {
-      KVLANE_ASSIGN(mappings.emplace_back(),
-                    within("the peer's cache", SharedBuffer::map(region.shared, region.bytes)));
+  void map_ring() {
+    auto ring = Ring::map(peer_.ring, resources_.options.gpu);
+    if (!ring) return log_fallback("shared memory", ring.error());
+    ring_ = std::move(*ring);
+    attach_ |= Signal::kMappedRing;
+  }
+
+  // The room that the signal's chunk begins, which is empty if there is no such place.
+  [[nodiscard]] std::pair<std::span<std::byte>, Memory> find_in_ring(const Signal& signal) const {
+    if (signal.type != Signal::Type::device_ring) {
+      if (!ring_ || signal.slot >= peer_.ring.slots) return {};
+      return {ring_->slot(signal.slot), Memory::shared};
     }
-    mappings_ = std::move(mappings);
-    for (std::size_t i = 0; i < mappings_.size(); ++i)
-      pool.regions[i].mapping = mappings_[i].bytes().data();
-    pool.mapped = true;
-    pool.route = "mapped memory";
-    return {};
+    const std::size_t offset = std::size_t{signal.offset_kib} << 10;
+    if (!device_ring_ || offset > device_ring_->pieces()[0].bytes.size()) return {};
+    return {device_ring_->pieces()[0].bytes.subspan(offset), Memory::device};
   }
 
-  Result<> add_keys(PeerPool& pool) {
-    if (!peer_.no_keys.empty()) return fail(ErrorKind::io, "there: {}", printable(peer_.no_keys));
-    for (LinkMemory& memory : resources_.pool) KVLANE_TRY(memory.registration(resources_.backend));
-    KVLANE_TRY(check_cma());
-    for (const auto& region : peer_.pool) KVLANE_TRY(endpoint_.add_key(region.key));
-    const Endpoint::Traits traits = endpoint_.traits();
-    pool.hardware = traits.hardware;
-    pool.route = fmt::format("{} {} direct", terms_.library, traits.route);
-    return {};
-  }
-
-  // Neighbouring regions have different keys, so a run that spans two becomes two.
-  [[nodiscard]] std::vector<Transfer> split(std::span<const Read::Run> runs) const {
-    std::vector<Transfer> transfers;
-    transfers.reserve(runs.size());
-    for (Read::Run run : runs) {
-      while (run.bytes != 0) {
-        const auto [memory, room] = locate(
-            resources_.options.pool, reinterpret_cast<std::uintptr_t>(run.here),
-            [](const Region& r) {
-              return std::pair(reinterpret_cast<std::uintptr_t>(r.bytes.data()), r.bytes.size());
-            });
-        const auto [key, left] =
-            locate(peer_.pool, run.there,
-                   [](const LinkDescription::Region& r) { return std::pair(r.address, r.bytes); });
-        const std::size_t bytes = std::min({run.bytes, room, left});
-        transfers.push_back({{run.here, run.there, bytes}, &resources_.pool[memory], key});
-        run = {run.here + bytes, run.there + bytes, run.bytes - bytes};
-      }
-    }
-    return transfers;
-  }
-
-  void on_signal(const Signal& signal, std::span<const std::byte> data) override {
-    const bool in_ring = signal.type == Signal::Type::ring;
-    if (!in_ring && signal.type != Signal::Type::chunk) return;
-    if (!endpoint_.usable() || signal.slot >= (ring_ ? peer_.ring_slots : kWindowSlots) ||
-        in_ring != ring_.has_value() || signal.value > kSlotBytes) {
+  void on_signal(const Signal& signal, std::span<std::byte> data,
+                 std::optional<Buffer> buffer) override {
+    const bool in_ring = !signal.has_chunk();
+    if (in_ring && signal.type != Signal::Type::ring && !signal.is_labelled()) return;
+    const auto [room, memory] =
+        in_ring ? find_in_ring(signal)
+                : std::pair(data, buffer ? buffer->lease.pool().kind() : Memory::host);
+    if (signal.slot >= terms_.window || (lent_slots_ >> signal.slot & 1) != 0 ||
+        signal.is_labelled() != terms_.labelled || signal.value > room.size() ||
+        signal.value <= label_bytes()) {
       return endpoint_.fail({ErrorKind::corrupt, "the peer sent a chunk outside its window"});
     }
-    learn_route(in_ring);
-    on_chunk_(ring_ ? ring_->bytes().subspan(signal.slot * kSlotBytes, signal.value) : data);
+    learn_route(memory, in_ring);
+    lent_slots_ |= 1U << signal.slot;
+    buffers_[signal.slot] = std::move(buffer);
+    Slot slot(*this, signal.slot, room.first(signal.value).subspan(label_bytes()), memory);
+    slot.label = signal.label;
+    std::ranges::copy(room.first(label_bytes()), slot.label.begin());
+    events_.on_chunk(std::move(slot));
+  }
 
-    // Over a network a credit costs a system call on each side, so they go back in batches unless
-    // they free memory. The sender always has the other half of the window.
-    owed_slots_ |= 1U << signal.slot;
-    if (ring_ || traits_.lends ||
-        std::cmp_greater_equal(std::popcount(owed_slots_), kWindowSlots / 2)) {
+  // Over a network a credit costs a system call on each side, so those of short chunks go back in
+  // batches unless they free memory. The sender always has the other half of the window.
+  void take_back(std::uint32_t index) override {
+    buffers_[index].reset();
+    lent_slots_ &= ~(1U << index);
+    owed_slots_ |= 1U << index;
+    if (ring_ || traits_.lends || terms_.labelled ||
+        std::cmp_greater_equal(std::popcount(owed_slots_), terms_.window / 2)) {
       endpoint_.send({.type = Signal::Type::credit, .value = std::exchange(owed_slots_, 0)});
     }
   }
 
-  std::function<void(std::span<const std::byte>)> on_chunk_;
   LinkDescription peer_;
-  std::optional<SharedBuffer> ring_;
-  std::vector<SharedBuffer> mappings_;
+  PoolReach reach_{resources_, peer_};
+  std::unique_ptr<Ring> ring_;
+  std::unique_ptr<Import> device_ring_;
+  std::uint32_t attach_ = 0;
+  std::uint32_t lent_slots_ = 0;
   std::uint32_t owed_slots_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Receiver> make_receiver(const LinkResources& resources, const LinkTerms& terms,
-                                        const LinkEvents& events) {
-  return std::make_unique<LinkReceiver>(resources, terms, events);
+std::unique_ptr<Receiver> make_receiver(LinkResources resources, const LinkTerms& terms) {
+  return std::make_unique<LinkReceiver>(std::move(resources), terms);
 }
 
 }  // namespace kvlane::transport

@@ -7,48 +7,46 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 
-#include "core/error.h"
-#include "core/log.h"
 #include "memory/shared_buffer.h"
 #include "transport/staging.h"
+#include "transport/wire.h"
 
 namespace kvlane::transport {
 
-// With no network between the ends, half of the window keeps both busy.
-inline constexpr std::size_t kRingSlots = kWindowSlots / 2;
-
+// All but `slot` is for the set-up loop.
 class Ring {
  public:
-  // Once the budget is spent, it has only the one slot that a link may have of its own. By then
-  // there are other links to fill the sender's waits.
-  static Result<std::unique_ptr<Ring>> allocate(Staging& staging) {
-    std::unique_ptr<Ring> ring(new Ring(staging));
-    KVLANE_ASSIGN(ring->memory_, SharedBuffer::allocate(ring->slots() * kSlotBytes));
-    KVLANE_TRY(ring->memory_.commit());
-    return ring;
-  }
+  // The sender's. Once the budget is spent, it has only the one slot that a link may have of its
+  // own. By then there are other links to fill the sender's waits.
+  static Result<std::unique_ptr<Ring>> allocate(Staging& staging, std::size_t slot_bytes);
+  // The receiver's. It is pinned if there is a GPU.
+  static Result<std::unique_ptr<Ring>> map(const RingAddress& address, Gpu* gpu);
   Ring(const Ring&) = delete;
   Ring& operator=(const Ring&) = delete;
-  ~Ring() {
-    if (budgeted_) staging_.release_ring(kRingSlots * kSlotBytes);
+  ~Ring();
+
+  // Takes the sender's memory, and pins it if there is a GPU.
+  Result<> commit(Gpu* gpu);
+
+  [[nodiscard]] const RingAddress& address() const { return address_; }
+  [[nodiscard]] std::span<std::byte> slot(std::size_t index) const {
+    return memory_.bytes().subspan(index * address_.slot_bytes, address_.slot_bytes);
   }
 
-  [[nodiscard]] std::size_t slots() const { return budgeted_ ? kRingSlots : 1; }
-  [[nodiscard]] const SharedBuffer& memory() const { return memory_; }
-
  private:
-  explicit Ring(Staging& staging)
-      : staging_(staging), budgeted_(staging.reserve_ring(kRingSlots * kSlotBytes)) {}
+  Ring() = default;
 
-  Staging& staging_;
-  bool budgeted_;
+  Result<> pin(Gpu* gpu, bool read_only);
+
+  RingAddress address_;
+  Staging* budget_ = nullptr;  // That it counts in.
   SharedBuffer memory_;
+  std::shared_ptr<void> pinned_;
 };
 
-inline void log_no_ring(const Error& error) {
-  log(LogLevel::warning, "a peer on this host takes a slower path than shared memory: {}",
-      error.message);
-}
+// Says that a peer on this host takes a slower path than `way`.
+void log_fallback(std::string_view way, const Error& error);
 
 }  // namespace kvlane::transport

@@ -1,4 +1,6 @@
 // The end of a link that has the KV.
+#include <algorithm>
+
 #include "core/error.h"
 #include "transport/links.h"
 #include "transport/ring.h"
@@ -8,11 +10,12 @@ namespace {
 
 class LinkSender final : public LinkEnd<Sender> {
  public:
-  LinkSender(const LinkResources& resources, const LinkTerms& terms, const LinkEvents& events)
-      : LinkEnd(resources, terms, events),
+  LinkSender(LinkResources resources, const LinkTerms& terms)
+      : LinkEnd(std::move(resources), terms),
         address_{.endpoint = endpoint_.address(), .process = ProcessProbe::of_this_process()} {
-    if (terms.same_host) add_ring();
-    if (terms.map || terms.read) add_pool();
+    if (terms.device_ring) offer_device_ring();
+    if (terms.same_host) offer_ring();
+    if (terms.map || terms.read) offer_pool();
   }
 
   [[nodiscard]] std::string address() const override { return address_.encode(); }
@@ -22,87 +25,154 @@ class LinkSender final : public LinkEnd<Sender> {
     return endpoint_.connect(address.endpoint);
   }
 
-  bool try_send(const std::function<std::size_t(const Slot&)>& fill) override {
-    return in_free_slot([&] {
-      if (!ring_) return endpoint_.send_chunk(next_slot_, push_, fill);
-      const auto bytes = static_cast<std::uint32_t>(
-          fill({ring_->memory().bytes().subspan(next_slot_ * kSlotBytes, kSlotBytes), true}));
-      if (bytes != 0) endpoint_.send({Signal::Type::ring, next_slot_, bytes});
-      return bytes != 0;
-    });
+  std::optional<Slot> take() override {
+    if (free_slots_ == 0 || !endpoint_.usable()) return std::nullopt;
+    while ((free_slots_ >> next_slot_ & 1) == 0) next_slot_ = (next_slot_ + 1) % kMaxWindowSlots;
+    const std::uint32_t index = next_slot_;
+    std::optional<Buffer>& buffer = buffers_[index];
+    if (!in_ring_) {
+      buffer = endpoint_.take_buffer(kSlotBytes, longest_, kSlotBytes);
+      if (!buffer) return std::nullopt;
+    }
+    const Memory memory = in_ring_ ? Memory::shared : buffer->lease.pool().kind();
+    learn_route(memory, in_ring_ || buffer->enrolled == nullptr);
+    free_slots_ &= ~(1U << index);
+    return Slot(*this, index, room_of(index).subspan(label_bytes()), memory);
   }
 
-  // On any other link the library would go through the host too, and wait for each copy.
-  [[nodiscard]] bool reads_device_memory() const override {
-    return !ring_ && traits_.device_memory;
-  }
-
-  bool try_send_from_device(std::span<const std::byte> chunk,
-                            const std::shared_ptr<const void>& keep) override {
-    return in_free_slot([&] {
-      endpoint_.send_from_device(next_slot_, chunk, resources_.options.device, keep);
-      return true;
-    });
+  void submit(Slot slot) override {
+    const std::uint32_t index = slot.release();
+    next_slot_ = (index + 1) % kMaxWindowSlots;
+    sent_slots_ |= 1U << index;
+    if (!terms_.labelled) std::ranges::copy(slot.label, room_of(index).begin());
+    Signal signal{.slot = index,
+                  .value = static_cast<std::uint32_t>(label_bytes() + slot.bytes.size()),
+                  .label = slot.label};
+    std::optional<Buffer>& buffer = buffers_[index];
+    if (in_ring_) {
+      signal.type = terms_.labelled ? Signal::Type::labelled_ring : Signal::Type::ring;
+    } else if (buffer->enrolled == nullptr) {
+      signal.type = Signal::Type::device_ring;
+      signal.offset_kib = static_cast<std::uint32_t>(buffer->lease.offset() >> 10);
+    } else {
+      signal.type = terms_.labelled ? Signal::Type::labelled_chunk : Signal::Type::chunk;
+      return endpoint_.send_chunk(signal, *std::exchange(buffer, std::nullopt), push_);
+    }
+    endpoint_.send(signal);
   }
 
  private:
-  void add_ring() {
-    auto ring = Ring::allocate(resources_.staging);
-    if (!ring) return log_no_ring(ring.error());
-    ring_ = std::move(*ring);
-    address_.ring = ring_->memory().address();
-    address_.ring_slots = ring_->slots();
+  void offer_device_ring() {
+    const auto ring = resources_.staging.device_ring();
+    if (!ring) {
+      address_.device_ring.why_not = ring.error().message;
+      return;
+    }
+    device_ring_ = ring->first;
+    address_.device_ring.address = ring->second->address();
   }
 
-  void add_pool() {
-    for (std::size_t i = 0; const auto& [bytes, shared] : resources_.options.pool) {
+  // Beside a ring on the GPU, it takes no memory until the receiver has chosen it.
+  void offer_ring() {
+    auto ring = Ring::allocate(resources_.staging, terms_.slot_bytes);
+    if (!ring) return log_fallback("shared memory", ring.error());
+    ring_ = std::move(*ring);
+    if (device_ring_ != nullptr || commit_ring()) address_.ring = ring_->address();
+  }
+
+  bool commit_ring() {
+    const Result<> committed = ring_->commit(resources_.options.gpu);
+    if (committed) return true;
+    log_fallback("shared memory", committed.error());
+    ring_.reset();
+    return false;
+  }
+
+  void offer_pool() {
+    address_.pool_on_gpu = resources_.options.gpu != nullptr;
+    if (const auto& exported = resources_.pool.exported; terms_.map && address_.pool_on_gpu) {
+      address_.device_pool = exported ? DeviceOffer{.address = (*exported)->address()}
+                                      : DeviceOffer{.why_not = exported.error().message};
+    }
+    for (std::size_t i = 0; const auto& [bytes, owner, shared] : resources_.options.pool) {
       LinkDescription::Region& region = address_.pool.emplace_back(
           LinkDescription::Region{reinterpret_cast<std::uintptr_t>(bytes.data()), bytes.size()});
-      if (terms_.map && shared) region.shared = shared->address();
+      if (terms_.map) region.shared = shared;
       if (!terms_.read || !address_.no_keys.empty()) continue;
-      auto key = endpoint_.key_of(resources_.pool[i++]);
-      (key ? region.key : address_.no_keys) = key ? std::move(*key) : key.error().message;
+      if (const auto enrolled = endpoint_.enroll(resources_.pool.regions[i++])) {
+        region.key = endpoint_.expose(**enrolled);
+      } else {
+        address_.no_keys = enrolled.error().message;
+      }
     }
   }
 
-  template <class Send>
-  bool in_free_slot(Send send) {
-    if (free_slots_ == 0 || !endpoint_.usable()) return false;
-    learn_route(!!ring_);
-    while ((free_slots_ >> next_slot_ & 1) == 0) next_slot_ = (next_slot_ + 1) % kWindowSlots;
-    if (!send()) return false;
-    free_slots_ &= ~(1U << next_slot_);
-    next_slot_ = (next_slot_ + 1) % kWindowSlots;
-    return true;
+  [[nodiscard]] std::span<std::byte> room_of(std::uint32_t index) const {
+    return in_ring_ ? ring_->slot(index) : buffers_[index]->lease.bytes();
   }
 
-  [[nodiscard]] std::uint32_t all_slots() const {
-    return (1U << (ring_ ? ring_->slots() : kWindowSlots)) - 1;
+  void take_back(std::uint32_t index) override {
+    buffers_[index].reset();
+    free_slots_ |= 1U << index;
   }
 
-  void on_signal(const Signal& signal, std::span<const std::byte> /*data*/) override {
+  void shrink(std::uint32_t index, std::size_t bytes) override {
+    if (!in_ring_) buffers_[index]->lease.shrink(label_bytes() + bytes);
+  }
+
+  void on_signal(const Signal& signal, std::span<std::byte> /*data*/,
+                 std::optional<Buffer> /*buffer*/) override {
     if (signal.type == Signal::Type::attach && !std::exchange(attached_, true)) {
-      if ((signal.value & Signal::kMappedRing) == 0) ring_.reset();
       push_ = (signal.value & Signal::kCannotFetch) != 0;
-      free_slots_ = all_slots();
+      Endpoint::Traits traits = endpoint_.traits();
+      traits.hardware &= !push_;
+      endpoint_.off_loop([this, how = signal.value, traits] {
+        return std::bind_front(&LinkSender::open_window, this, find_supply(how, traits));
+      });
     } else if (signal.type == Signal::Type::credit) {
-      free_slots_ |= signal.value & all_slots();
+      for (std::uint32_t index = 0; index < kMaxWindowSlots; ++index) {
+        if (((signal.value & sent_slots_) >> index & 1) != 0) take_back(index);
+      }
+      sent_slots_ &= ~signal.value;
     }
+  }
+
+  // On the set-up loop, while the window is still shut. Without a pool, the host's ring serves.
+  Result<Endpoint::Supply> find_supply(std::uint32_t how, const Endpoint::Traits& traits) {
+    const bool mapped = (how & Signal::kMappedRing) != 0 && ring_ != nullptr;
+    if (mapped && (device_ring_ == nullptr || commit_ring())) return Endpoint::Supply{};
+    ring_.reset();
+    if ((how & Signal::kMappedDeviceRing) != 0 && device_ring_ != nullptr)
+      return Endpoint::Supply{device_ring_};
+    return endpoint_.find_supply(SlotUse::send, traits);
+  }
+
+  void open_window(const Result<Endpoint::Supply>& supply) {
+    if (!supply) return endpoint_.fail(supply.error());
+    endpoint_.supply_from(*supply);
+    in_ring_ = supply->pool == nullptr;
+    if (!in_ring_ && supply->enrolled == nullptr)
+      longest_ = std::min(kMaxDeviceSlotBytes, device_ring_->longest_slot_bytes());
+    const std::size_t slots = in_ring_ ? ring_->address().slots : terms_.window;
+    free_slots_ = static_cast<std::uint32_t>((std::uint64_t{1} << slots) - 1);
   }
 
   LinkDescription address_;
   std::unique_ptr<Ring> ring_;
+  SlotPool* device_ring_ = nullptr;
   bool attached_ = false;
+  bool in_ring_ = false;  // The host's.
   bool push_ = false;
+  std::size_t longest_ = terms_.slot_bytes;
   std::uint32_t free_slots_ = 0;
+  std::uint32_t sent_slots_ = 0;
   std::uint32_t next_slot_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Sender> make_sender(const LinkResources& resources, const LinkTerms& terms,
-                                    const LinkEvents& events) {
-  return std::make_unique<LinkSender>(resources, terms, events);
+std::unique_ptr<Sender> make_sender(LinkResources resources, const LinkTerms& terms) {
+  return std::make_unique<LinkSender>(std::move(resources), terms);
 }
 
 }  // namespace kvlane::transport

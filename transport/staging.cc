@@ -1,45 +1,89 @@
 #include "transport/staging.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
+#include "core/log.h"
 
 namespace kvlane::transport {
+namespace {
 
-Result<std::unique_ptr<SlotPool>> SlotPool::allocate(std::size_t slots) {
-  KVLANE_ASSIGN(HostBuffer buffer, HostBuffer::allocate(slots * kSlotBytes));
-  return std::unique_ptr<SlotPool>(new SlotPool(std::move(buffer)));
-}
+constexpr auto kSend = static_cast<std::size_t>(SlotUse::send);
+constexpr auto kReceive = static_cast<std::size_t>(SlotUse::receive);
 
-SlotPool::SlotPool(HostBuffer buffer)
-    : buffer_(std::move(buffer)),
-      memory_(buffer_.bytes()),
-      reserved_(buffer_.bytes().size() / kSlotBytes / 2) {
-  for (std::size_t i = buffer_.bytes().size() / kSlotBytes; i-- > 0;)
-    free_.push_back(&buffer_.bytes()[i * kSlotBytes]);
-}
+}  // namespace
 
-std::byte* SlotPool::take(std::size_t held) {
-  if (free_.size() <= (held == 0 ? 0 : reserved_)) return nullptr;
-  std::byte* slot = free_.back();
-  free_.pop_back();
-  return slot;
-}
-
-Result<SlotPool*> Staging::slot_pool(SlotUse use) {
-  std::unique_ptr<SlotPool>& slot_pool = slot_pools_.at(static_cast<std::size_t>(use));
-  if (!slot_pool) {
-    const std::size_t slots = budget_bytes_ / 4 / kSlotBytes;
-    KVLANE_ASSIGN(slot_pool, SlotPool::allocate(slots));
-    slot_bytes_ += slots * kSlotBytes;
+Result<> Staging::start(Backend& backend, bool shares_memory) {
+  if (options_.gpu == nullptr) return {};
+  for (const SlotUse use : {SlotUse::send, SlotUse::receive}) KVLANE_TRY(host_pool(use));
+  if (options_.device_staging_bytes == 0) return {};
+  if (const auto allocated = allocate_on_device(backend, shares_memory); !allocated) {
+    log(LogLevel::warning, "chunks will pass through the host; lower device_staging_bytes: {}",
+        allocated.error().message);
+    exported_ = allocated.error();
   }
-  return slot_pool.get();
+  for (const auto& pool : on_device_) pool_bytes_ += pool ? pool->owned().bytes.size() : 0;
+  return {};
+}
+
+Result<> Staging::allocate_on_device(Backend& backend, bool shares_memory) {
+  KVLANE_ASSIGN(auto sending, SlotPool::allocate(options_.gpu, MemoryKind::device,
+                                                 options_.device_staging_bytes / 4 * 3));
+  const Result<> reached = open_to_cards(backend, *sending);
+  if (!reached) {
+    log(options_.cards.nearest.empty() ? LogLevel::info : LogLevel::warning,
+        "chunks for other hosts will pass through pinned memory: {}", reached.error().message);
+  }
+  if (shares_memory) exported_ = Export::create(*options_.gpu, {sending->owned()});
+  if (reached || exported_) on_device_[kSend] = std::move(sending);
+  return {};
+}
+
+// Only trying tells, since a library may do it by nvidia_peermem or by dma-buf.
+Result<> Staging::open_to_cards(Backend& backend, SlotPool& sending) {
+  KVLANE_TRY(sending.memory().registration(backend));
+  KVLANE_ASSIGN(auto receiving, SlotPool::allocate(options_.gpu, MemoryKind::device,
+                                                   options_.device_staging_bytes / 4));
+  KVLANE_TRY(receiving->memory().registration(backend));
+  on_device_[kReceive] = std::move(receiving);
+  return {};
+}
+
+Result<SlotPool*> Staging::host_pool(SlotUse use) {
+  std::unique_ptr<SlotPool>& pool = on_host_.at(static_cast<std::size_t>(use));
+  if (!pool) {
+    KVLANE_ASSIGN(pool,
+                  SlotPool::allocate(options_.gpu, MemoryKind::pinned, options_.staging_bytes / 4));
+    pool_bytes_ += pool->owned().bytes.size();
+  }
+  return pool.get();
+}
+
+SlotPool* Staging::card_pool(SlotUse use) const {
+  return on_device_[kReceive] ? on_device_.at(static_cast<std::size_t>(use)).get() : nullptr;
+}
+
+Result<std::pair<SlotPool*, const Export*>> Staging::device_ring() const {
+  if (!exported_) return exported_.error();
+  return std::pair<SlotPool*, const Export*>(on_device_[kSend].get(), exported_->get());
 }
 
 bool Staging::reserve_ring(std::size_t bytes) {
-  if (ring_bytes_ + bytes > budget_bytes_ / 2) return false;
+  if (ring_bytes_ + bytes > options_.staging_bytes / 2) return false;
   ring_bytes_ += bytes;
   return true;
+}
+
+std::size_t Staging::slot_bytes() const {
+  const std::size_t on_host = options_.staging_bytes / 4 / kSlotBytes / 3 * kSlotBytes;
+  const auto& receiving = on_device_[kReceive];
+  return std::min({kMaxSlotBytes, on_host, receiving ? receiving->longest_slot_bytes() : on_host});
+}
+
+// Between two CPUs, four links' windows fill a pool.
+std::size_t Staging::window() const {
+  return std::clamp(options_.staging_bytes / 4 / kSlotBytes / 4, kWindowSlots, kMaxWindowSlots);
 }
 
 }  // namespace kvlane::transport

@@ -1,4 +1,4 @@
-// The memory that chunks pass through, and its budget.
+// All the memory that an agent's chunks pass through, and its budgets.
 #pragma once
 
 #include <array>
@@ -6,52 +6,50 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <vector>
 
-#include "memory/host_buffer.h"
-#include "transport/backend.h"
+#include "transport/slot_pool.h"
 
 namespace kvlane::transport {
 
-// Slots of kSlotBytes, for the chunks that a library moves.
-class SlotPool {
- public:
-  static Result<std::unique_ptr<SlotPool>> allocate(std::size_t slots);
-
-  [[nodiscard]] LinkMemory& memory() { return memory_; }
-
-  // A slot for a link that has `held` already, or null. Half of the slot pool is kept for links
-  // that have none, so that stalled peers sitting on their slots can't starve the others.
-  [[nodiscard]] std::byte* take(std::size_t held);
-  void give_back(std::byte* slot) { free_.push_back(slot); }
-
- private:
-  explicit SlotPool(HostBuffer buffer);
-
-  HostBuffer buffer_;
-  LinkMemory memory_;
-  std::vector<std::byte*> free_;  // A stack: the slot used last is still in the cache.
-  std::size_t reserved_;
-};
-
 enum class SlotUse : std::uint8_t { send, receive };
 
-// Of the budget, a quarter is for sending, a quarter for receiving and half for rings. Each is
-// allocated when it is first needed.
+// Of the host's budget, a quarter is for sending, a quarter for receiving and half for rings. Of
+// the GPU's, three quarters are for sending, and are also the ring that peers on this host map; the
+// rest is for receiving. All but allocated_bytes is for the set-up loop.
 class Staging {
  public:
-  explicit Staging(std::size_t budget_bytes) : budget_bytes_(budget_bytes) {}
+  // It must outlive this.
+  explicit Staging(const Options& options) : options_(options) {}
 
-  Result<SlotPool*> slot_pool(SlotUse use);
+  // With a GPU, it allocates all but the host's rings now, before an engine has filled that GPU.
+  // Without one, each pool is allocated for the first link that needs it.
+  Result<> start(Backend& backend, bool shares_memory);
+
+  Result<SlotPool*> host_pool(SlotUse use);
+  // Null unless a card can reach it.
+  [[nodiscard]] SlotPool* card_pool(SlotUse use) const;
+  // The GPU's sending pool, or why peers can't map it.
+  [[nodiscard]] Result<std::pair<SlotPool*, const Export*>> device_ring() const;
 
   [[nodiscard]] bool reserve_ring(std::size_t bytes);
   void release_ring(std::size_t bytes) { ring_bytes_ -= bytes; }
-  [[nodiscard]] std::size_t allocated_bytes() const { return slot_bytes_ + ring_bytes_; }
+
+  [[nodiscard]] std::size_t slot_bytes() const;
+  [[nodiscard]] std::size_t window() const;
+  [[nodiscard]] std::size_t allocated_bytes() const { return pool_bytes_ + ring_bytes_; }
 
  private:
-  std::size_t budget_bytes_;
-  std::array<std::unique_ptr<SlotPool>, 2> slot_pools_;
-  std::atomic<std::size_t> slot_bytes_ = 0;
+  using Pools = std::array<std::unique_ptr<SlotPool>, 2>;  // By use.
+
+  Result<> allocate_on_device(Backend& backend, bool shares_memory);
+  Result<> open_to_cards(Backend& backend, SlotPool& sending);
+
+  const Options& options_;
+  Pools on_host_;
+  Pools on_device_;
+  Result<std::unique_ptr<Export>> exported_ =
+      Error{ErrorKind::denied, "it has no staging on a GPU"};
+  std::atomic<std::size_t> pool_bytes_ = 0;
   std::atomic<std::size_t> ring_bytes_ = 0;
 };
 

@@ -1,6 +1,7 @@
 // Chunks of bytes from one process to another, and reads of another process's pool.
 //
-// A transport, its links and all their callbacks belong to one thread; only wake() is for others.
+// Whatever can take long runs on one thread, that of the set-up loop: opening, connecting and
+// destroying a link. In between, a link belongs to the loop that it has joined, and never blocks.
 // tests/transport holds every library to what this file says.
 #pragma once
 
@@ -15,17 +16,24 @@
 #include <vector>
 
 #include "core/system_report.h"
+#include "device/sharing.h"
 #include "kvlane/result.h"
 #include "kvlane/tensor.h"
 #include "memory/shared_buffer.h"
 #include "transport/cards.h"
+#include "transport/loop.h"
+#include "transport/slot.h"
 
 namespace kvlane::transport {
 
-// The longest chunk. Shorter ones lose speed to signals and system calls.
+// Slots are multiples of this, and two CPUs use no other size. Shorter chunks lose speed to signals
+// and system calls.
 inline constexpr std::size_t kSlotBytes = std::size_t{512} << 10;
-// A link has at most this many chunks that its receiver has not finished with, and as many reads.
+// The longest chunk that a library carries, and the longest in a GPU's ring.
+inline constexpr std::size_t kMaxSlotBytes = std::size_t{8} << 20;
+inline constexpr std::size_t kMaxDeviceSlotBytes = std::size_t{64} << 20;
 inline constexpr std::size_t kWindowSlots = 8;
+inline constexpr std::size_t kMaxWindowSlots = 32;
 inline constexpr std::size_t kMinStagingBytes = 16 * kSlotBytes;
 inline constexpr std::size_t kMaxRegions = 4096;
 inline constexpr std::size_t kMaxDevices = 16;
@@ -33,7 +41,9 @@ inline constexpr std::size_t kMaxDevices = 16;
 // One piece of the cache's memory.
 struct Region {
   std::span<std::byte> bytes;
-  std::shared_ptr<const SharedBuffer> shared{};  // If these are all of its bytes.
+  // If these are all the bytes of an array from kvlane::allocate.
+  std::shared_ptr<const void> owner{};
+  SharedBuffer::Address shared{};
 };
 
 struct PortRange {
@@ -45,16 +55,17 @@ struct Options {
   bool loopback_only = true;  // Use no other device, unless `devices` or the environment names one.
   bool shared_memory = true;
   std::size_t staging_bytes = std::size_t{64} << 20;
-  std::vector<std::string> devices{};
-  Cards
-      cards{};  // Of the cache's GPU. They count where neither `devices` nor the environment does.
+  std::size_t device_staging_bytes = 0;
+  std::vector<std::string> devices{};  // A library is started with at most one.
+  // Of the cache's GPU. They count where neither `devices` nor the environment does.
+  Cards cards{};
   PortRange ports{};
   std::string provider{};  // libfabric's.
   std::string host{};      // Where a library takes only one interface, it prefers this address's.
 
   // The cache, in ascending order and without overlaps. It must outlive the transport.
   std::vector<Region> pool{};
-  Device device{};
+  Gpu* gpu = nullptr;  // That holds it, and that fills and drains the slots.
   bool writable = true;
   bool link_reads = false;  // Registers the pool, so that links can read from it and into it.
 };
@@ -65,12 +76,19 @@ struct LinkTerms {
   bool same_host = false;  // Their localities are equal.
   bool map = false;        // The receiver may map the sender's pool.
   bool read = false;       // It may read that pool through the link.
+  std::size_t card = 0;    // In Transport::cards().
+  std::size_t slot_bytes = kSlotBytes;
+  // The most chunks that the receiver has not finished with, and the most reads.
+  std::size_t window = kWindowSlots;
+  bool labelled = false;     // A label travels with its signal. Otherwise it leads its slot.
+  bool device_ring = false;  // Both have a GPU on this host.
 };
 
-// Called from within progress(). They must not destroy a link.
+// Called from within the link's loop. They must not stop it.
 struct LinkEvents {
-  // On the receiver, once for each chunk, in any order. The bytes are valid during the call only.
-  std::function<void(std::span<const std::byte>)> on_chunk{};
+  // On the receiver, once for each chunk, in any order. Without a GPU, the slot may be the
+  // library's own memory, and must be dropped during the call.
+  std::function<void(Slot)> on_chunk{};
   // At most once; no chunk follows it. A transport needn't notice that a peer has died or frozen.
   std::function<void(const Error&)> on_failure{};
 };
@@ -84,27 +102,22 @@ class Link {
   // The ends swap addresses by other means, and each calls connect, in either order.
   [[nodiscard]] virtual std::string address() const = 0;
   virtual Result<> connect(std::string_view peer_address) = 0;
+  virtual void listen(LinkEvents events) = 0;
 
-  // What really carries the chunks, such as "ucx tcp/lo". Known once one has passed.
+  // After those, on the loop's thread. From stop on there are no events.
+  virtual void start(Loop& loop) = 0;
+  virtual void stop() = 0;
+
+  // What really carries the chunks, such as "ucx tcp/lo". Known once one has a slot.
   [[nodiscard]] virtual const std::string& route() const = 0;
-};
-
-struct Slot {
-  std::span<std::byte> bytes;  // kSlotBytes of them, aligned to a cache line.
-  bool shared = false;         // The peer will read it in place, so this core never will.
 };
 
 class Sender : public Link {
  public:
-  // If a slot is free and the receiver has room, has `fill` write a chunk into the slot, and sends
-  // as many bytes as it returns, which may be none. Returns whether a chunk was sent.
-  virtual bool try_send(const std::function<std::size_t(const Slot&)>& fill) = 0;
-
-  // Whether the link reads a GPU's memory by itself. It may become true once the link is up.
-  [[nodiscard]] virtual bool reads_device_memory() const = 0;
-  // If so: try_send for a chunk in that memory. The link holds `keep` until it has let go of it.
-  virtual bool try_send_from_device(std::span<const std::byte> chunk,
-                                    const std::shared_ptr<const void>& keep) = 0;
+  // Nothing, unless a slot is free and the receiver has room. Once there may be one, the loop's
+  // call of progress returns. It has at least kSlotBytes, less a label.
+  virtual std::optional<Slot> take() = 0;
+  virtual void submit(Slot slot) = 0;
 };
 
 // The sender's pool, as its receiver reaches it.
@@ -119,6 +132,7 @@ struct PeerPool {
   bool mapped = false;
   bool hardware = false;  // A device does the link's reads, and not the two CPUs.
   std::string route{};
+  std::size_t piece_bytes = 0;  // The most to read or copy at once.
 };
 
 struct Read {
@@ -130,7 +144,7 @@ struct Read {
 
   std::vector<Run> runs{};
   // Exactly once, and only when nothing writes to the runs any more, be that after the link has
-  // gone. Without runs it is called at once.
+  // gone, on the set-up loop.
   std::function<void(const Result<>&)> done{};
 };
 
@@ -140,9 +154,9 @@ class Receiver : public Link {
   // reads are possible, and leaves the link as it is.
   virtual Result<PeerPool> open_pool() = 0;
 
-  // If the window has room, asks `next` for a read of at most so many bytes. From a mapped pool,
-  // `next` copies them itself and gives no runs. Returns whether there was a read.
-  virtual bool try_read(const std::function<std::optional<Read>(std::size_t)>& next) = 0;
+  // For a pool that isn't mapped: whether the window has room for a read.
+  [[nodiscard]] virtual bool can_read() const = 0;
+  virtual void read(Read read) = 0;
 };
 
 class Transport {
@@ -154,19 +168,19 @@ class Transport {
   // Equal for two transports that may be able to share memory; empty if this one can't.
   [[nodiscard]] virtual const std::string& locality() const = 0;
 
-  virtual Result<std::unique_ptr<Sender>> open_sender(const LinkTerms& terms,
-                                                      const LinkEvents& events) = 0;
-  virtual Result<std::unique_ptr<Receiver>> open_receiver(const LinkTerms& terms,
-                                                          const LinkEvents& events) = 0;
+  // The network devices that links are spread over. There is at least one, which may be nameless.
+  [[nodiscard]] virtual const std::vector<Card>& cards() const = 0;
+  // The most that a link's terms may have.
+  [[nodiscard]] virtual std::size_t slot_bytes() const = 0;
+  [[nodiscard]] virtual std::size_t window() const = 0;
 
-  // Moves all links on. With `may_sleep`, and once they have been quiet for a moment, it sleeps
-  // until one has something to do or wake() is called.
-  virtual void progress(bool may_sleep) = 0;
-  // Makes the current call of progress return, or else the next.
-  virtual void wake() = 0;
+  // Someone must run it. The transport's destructor finishes what is left in it.
+  virtual Loop& setup_loop() = 0;
+  virtual Result<std::unique_ptr<Sender>> open_sender(const LinkTerms& terms) = 0;
+  virtual Result<std::unique_ptr<Receiver>> open_receiver(const LinkTerms& terms) = 0;
 
-  // Allocated now; never more than Options::staging_bytes. May be read from any thread. Beyond it,
-  // a link may have one slot of its own.
+  // Allocated now, on the host and on the GPU; never more than the options allow. May be read from
+  // any thread. Beyond it, a link may have one slot of its own.
   [[nodiscard]] virtual std::size_t staging_bytes() const = 0;
 };
 

@@ -8,22 +8,48 @@
 
 #include "core/error.h"
 #include "core/random.h"
-#include "transport/transport.h"
 
 namespace kvlane::transport {
 namespace {
 
-// For both directions. `resize` runs once the number of regions is known.
-void fields(auto& f, auto& m, auto regions, const auto& resize) {
-  f(m.endpoint)(m.ring.segment)(m.ring.token)(m.ring_slots);
-  f(m.process.pid)(m.process.address)(m.process.word);
-  f(m.no_keys)(regions);
-  resize(regions);
+// These serve both directions. `resize` runs once the length of a list is known.
+
+void list(auto& f, auto& items, const auto& resize) {
+  std::uint64_t count = items.size();
+  f(count);
+  resize(items, count);
+}
+
+void first_fields(auto& f, auto& m, const auto& resize) {
+  f(m.endpoint)(m.ring.memory.segment)(m.ring.memory.token)(m.ring.slots);
+  f(m.process.pid)(m.process.address)(m.process.word)(m.no_keys);
+  list(f, m.pool, resize);
   for (auto& region : m.pool)
     f(region.address)(region.bytes)(region.shared.segment)(region.shared.token)(region.key);
 }
 
+// An agent that states no capacity leaves them out.
+void later_fields(auto& f, auto& m, std::uint64_t& on_gpu, const auto& resize) {
+  f(m.ring.slot_bytes)(on_gpu);
+  for (auto* offer : {&m.device_ring, &m.device_pool}) {
+    f(offer->why_not)(offer->address.roll.segment)(offer->address.roll.token);
+    list(f, offer->address.pieces, resize);
+    for (auto& piece : offer->address.pieces) f(piece.allocation)(piece.offset)(piece.bytes);
+  }
+}
+
 }  // namespace
+
+std::optional<Signal> Signal::read(std::span<const std::byte> message) {
+  Signal signal;
+  // The first round reads the type, on which the length depends.
+  for (int round = 0; round < 2; ++round) {
+    const std::size_t length = signal.bytes().size();
+    if (message.size() < length) return std::nullopt;
+    std::memcpy(&signal, message.data(), length);
+  }
+  return signal;
+}
 
 ProcessProbe ProcessProbe::of_this_process() {
   static const std::uint64_t word = secure_random();
@@ -45,10 +71,17 @@ Result<LinkDescription> LinkDescription::decode(std::string_view bytes) {
   LinkDescription address;
   FieldReader reader(bytes);
   bool sound = true;
-  fields(reader, address, std::uint64_t{0}, [&](std::uint64_t regions) {
-    sound = regions <= kMaxRegions;
-    address.pool.resize(sound ? regions : 0);
-  });
+  const auto resize = [&](auto& items, std::uint64_t count) {
+    sound = sound && count <= kMaxRegions;
+    items.resize(sound ? count : 0);
+  };
+  first_fields(reader, address, resize);
+  std::uint64_t on_gpu = 0;
+  if (!reader.at_end()) later_fields(reader, address, on_gpu, resize);
+  address.pool_on_gpu = on_gpu != 0;
+  const RingAddress& ring = address.ring;
+  sound = sound && ring.slots <= kWindowSlots && ring.slot_bytes <= kMaxSlotBytes &&
+          ring.slot_bytes % kSlotBytes == 0 && ring.slot_bytes != 0;
   // So that all arithmetic on them fits a signed word.
   constexpr std::uint64_t kLimit = std::uint64_t{1} << 62;
   std::uint64_t end = 0;
@@ -56,13 +89,16 @@ Result<LinkDescription> LinkDescription::decode(std::string_view bytes) {
     sound = sound && region.address >= end && region.address < kLimit && region.bytes < kLimit;
     end = region.address + region.bytes;
   }
-  if (sound && address.ring_slots <= kWindowSlots && reader.intact()) return address;
+  if (sound && reader.intact()) return address;
   return fail(ErrorKind::corrupt, "the peer's link address is malformed");
 }
 
 std::string LinkDescription::encode() const {
   FieldWriter writer;
-  fields(writer, *this, pool.size(), [](std::size_t /*regions*/) {});
+  const auto keep = [](const auto& /*items*/, std::uint64_t /*count*/) {};
+  std::uint64_t on_gpu = pool_on_gpu ? 1 : 0;
+  first_fields(writer, *this, keep);
+  later_fields(writer, *this, on_gpu, keep);
   return writer.bytes();
 }
 

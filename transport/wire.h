@@ -2,12 +2,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "kvlane/result.h"
-#include "memory/shared_buffer.h"
+#include "transport/transport.h"
 
 namespace kvlane::transport {
 
@@ -21,15 +22,37 @@ struct Signal {
     credit = 4,  // To the sender: the slots whose bits are set in `value` are free again.
     ask = 5,     // To the sender: `value` bytes of its pool, from the address that follows.
     answer = 6,  // To the receiver: the bytes for the ask with the same `slot`.
+    // To the receiver, as ring and chunk, but with the label here and not before the data.
+    labelled_ring = 7,
+    labelled_chunk = 8,
+    device_ring = 9,  // Likewise: `value` bytes lie at `offset_kib` in the ring on the GPU.
   };
   static constexpr std::uint32_t kMappedRing = 1;
   static constexpr std::uint32_t kCannotFetch = 2;
+  static constexpr std::uint32_t kMappedDeviceRing = 4;
+
+  // From the start of a message. Nothing if that is too short.
+  static std::optional<Signal> read(std::span<const std::byte> message);
+
+  [[nodiscard]] bool is_labelled() const {
+    return type >= Type::labelled_ring && type <= Type::device_ring;
+  }
+  // Whether the library carries a chunk with it.
+  [[nodiscard]] bool has_chunk() const {
+    return type == Type::chunk || type == Type::labelled_chunk;
+  }
+  // As it travels: without the last two fields, unless it is labelled.
+  [[nodiscard]] std::span<const std::byte> bytes() const {
+    return std::as_bytes(std::span(this, 1)).first(is_labelled() ? sizeof(Signal) : 12);
+  }
 
   Type type{};
   std::uint32_t slot = 0;
   std::uint32_t value = 0;
+  std::uint32_t offset_kib = 0;
+  Label label{};
 };
-static_assert(sizeof(Signal) == 12);
+static_assert(sizeof(Signal) == 80);
 
 // A word that shows whether the kernel lets another process read this one's memory (cma).
 struct ProcessProbe {
@@ -39,6 +62,20 @@ struct ProcessProbe {
   std::uint64_t pid = 0;
   std::uint64_t address = 0;
   std::uint64_t word = 0;
+};
+
+struct RingAddress {
+  [[nodiscard]] std::size_t bytes() const { return slots * slot_bytes; }
+
+  SharedBuffer::Address memory{};
+  std::uint64_t slots = 0;  // 0 without a ring.
+  std::uint64_t slot_bytes = kSlotBytes;
+};
+
+// A GPU's memory that the sender offers, or why it can't.
+struct DeviceOffer {
+  Export::Address address{};
+  std::string why_not{};
 };
 
 struct LinkDescription {
@@ -53,11 +90,13 @@ struct LinkDescription {
   [[nodiscard]] std::string encode() const;
 
   std::string endpoint{};  // The library's own.
-  SharedBuffer::Address ring{};
-  std::uint64_t ring_slots = 0;  // 0 without a ring.
+  RingAddress ring{};
   ProcessProbe process{};
   std::vector<Region> pool{};
   std::string no_keys{};  // Why the regions lack the keys that were agreed on.
+  bool pool_on_gpu = false;
+  DeviceOffer device_ring{};
+  DeviceOffer device_pool{};  // It has a piece for each region.
 };
 
 // Addresses and keys are sequences of fields: 64-bit little-endian words, and strings after their
@@ -82,6 +121,7 @@ class FieldReader {
 
   // Whether every field so far was there.
   [[nodiscard]] bool intact() const { return intact_; }
+  [[nodiscard]] bool at_end() const { return rest_.empty(); }
 
  private:
   std::string_view take(std::uint64_t bytes);

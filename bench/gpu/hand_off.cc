@@ -1,99 +1,45 @@
-// A hand-off between the device caches of two processes, against the same between host caches.
-#include <sys/prctl.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <csignal>
-
-#include "bench/gpu/pool.h"
-#include "core/descriptor.h"
+// A hand-off between two processes, against one flat copy of as many bytes by the driver.
+#include "bench/gpu/pair.h"
 
 namespace kvlane::bench {
 namespace {
 
-constexpr std::int64_t kBytes = 256 << 20;
+constexpr std::int64_t kBytes = std::int64_t{1} << 30;
 
-struct Side {
-  Side(Place place, bool shared_memory, Effort effort)
-      : pool(*must(Gpu::open({DeviceKind::cuda})), place, DType::bfloat16, kBytes / effort.divisor),
-        agent(must(Agent::create(describe(pool), {.shared_memory = shared_memory}))) {}
-
-  static Cache describe(const Pool& pool) {
-    std::vector<Layer> layers;
-    for (std::int64_t index = 0; index < kPlanes; index += 2)
-      layers.push_back({{pool.plane(index)}, {pool.plane(index + 1)}});
-    return must(Cache::create(layers));
-  }
-
-  Pool pool;
-  Agent agent;
-};
-
-// For each byte that it is sent, it offers from that one of its sides, and answers with the ticket.
-void run_prefill(int socket, Effort effort) {
-  std::array sides{Side(Place::device, true, effort), Side(Place::pageable, true, effort)};
-  const Blocks blocks = sides[0].pool.draw(1);
-  for (const Side& side : sides) side.pool.fill(blocks);
-  for (std::uint8_t which = 0; recv(socket, &which, 1, 0) == 1;) {
-    const Offer offer =
-        must(sides.at(which).agent.offer("bench", blocks, std::ssize(blocks) * kBlockTokens));
-    if (send(socket, offer.ticket().data(), offer.ticket().size(), MSG_NOSIGNAL) < 0) return;
-    must(offer.wait());
-  }
-}
-
-void run_decode(int socket, bool shared_memory, Effort effort) {
-  std::array sides{Side(Place::device, shared_memory, effort),
-                   Side(Place::pageable, shared_memory, effort)};
-  std::uint64_t seed = 1;
-  const auto pull = [&](std::uint8_t which) {
-    Side& side = sides.at(which);
-    const Blocks blocks = side.pool.draw(++seed);
-    side.pool.fill({});
-    std::string ticket(4096, '\0');
-    const auto length = send(socket, &which, 1, MSG_NOSIGNAL) == 1
-                            ? recv(socket, ticket.data(), ticket.size(), 0)
-                            : 0;
-    if (length <= 0) throw std::runtime_error("the prefill process has failed");
-    ticket.resize(length);
-    const double seconds = seconds_of([&] {
-      must(must(side.agent.pull({&ticket, 1}, blocks, std::ssize(blocks) * kBlockTokens)).wait());
-    });
-    side.pool.verify(blocks);
-    return seconds;
+// The flat copy goes from the GPU to `flat_target`.
+void run(const Route& route, Place flat_target, Effort effort) {
+  const std::int64_t bytes = kBytes / effort.divisor;
+  effort.rounds = std::min(effort.rounds, 5);  // To fill and verify the cache takes a second.
+  Pair pair(route, bytes);
+  Gpu& gpu = *must(Gpu::open({DeviceKind::cuda}));
+  const Pool from(gpu, Place::device, DType::bfloat16, bytes);
+  const Pool to(gpu, flat_target, DType::bfloat16, bytes);
+  const auto stream = must(gpu.make_stream());
+  const auto copy_flat = [&] {
+    must(stream->copy(to.data(), from.data(), bytes));
+    must(stream->finish());
   };
   compare(
-      effort, kBytes / effort.divisor, [&] { return pull(0); }, "host_caches",
-      [&] { return pull(1); });
-}
-
-void run(bool shared_memory, Effort effort) {
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) != 0)
-    must<void>(errno_error("no socket"));
-  const pid_t child = fork();
-  if (child < 0) must<void>(errno_error("can't fork"));
-  close(ends.at(child == 0 ? 0 : 1));
-  if (child == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    run_prefill(ends[1], effort);
-    _exit(0);
-  }
-  {
-    const Descriptor socket(ends[0]);
-    run_decode(socket.get(), shared_memory, effort);
-  }
-  int status = 0;
-  if (waitpid(child, &status, 0) != child || status != 0)
-    throw std::runtime_error("the prefill process has failed");
+      effort, bytes, [&] { return pair.hand_off().seconds; },
+      flat_target == Place::device ? "flat_device_copy" : "flat_pinned_copy",
+      [&] { return seconds_of(copy_flat); });
 }
 
 }  // namespace
 
 std::vector<Benchmark> hand_off_benchmarks() {
-  return {{"hand-off of 256 MiB between GPU caches: shared memory", std::bind_front(run, true)},
-          {"hand-off of 256 MiB between GPU caches: TCP", std::bind_front(run, false)}};
+  const AgentOptions allowing{.allow_direct = true};
+  const std::vector<std::pair<Route, Place>> cases{
+      {{"mapped, runs of 32 KiB", "mapped device memory", allowing}, Place::device},
+      {{"mapped, runs of 256 B", "mapped device memory", allowing, false, true}, Place::device},
+      {{"the ring on the GPU", "ucx device memory"}, Place::device},
+      {{"a pinned ring", "shared memory", {.device_staging_bytes = 0}}, Place::pinned},
+      {{"pinned slots and TCP", "tcp/lo", {.shared_memory = false}}, Place::pinned}};
+  std::vector<Benchmark> all;
+  all.reserve(cases.size());
+  for (const auto& [route, target] : cases)
+    all.push_back({"hand-off of 1 GiB: " + route.name, std::bind_front(run, route, target)});
+  return all;
 }
 
 }  // namespace kvlane::bench

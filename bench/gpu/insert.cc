@@ -25,8 +25,8 @@ void run_insert(Case one, Effort effort) {
   one.bytes /= effort.divisor;
   const Pool src(gpu, one.from, one.dtype, one.bytes);
   const Pool dst(gpu, one.to, one.dtype, one.bytes, one.transposes);
-  const Pool flat_src(gpu, std::min(one.from, Place::pinned), one.dtype, one.bytes / 2);
-  const Pool flat_dst(gpu, std::min(one.to, Place::pinned), one.dtype, one.bytes / 2);
+  const Pool flat_src(gpu, std::min(one.from, Place::pinned), one.dtype, one.bytes);
+  const Pool flat_dst(gpu, std::min(one.to, Place::pinned), one.dtype, one.bytes);
   const Blocks from = src.draw(1);
   const Blocks to = dst.draw(2);
   src.fill(from);

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "core/error.h"
+#include "core/numbers.h"
 #include "device/work.h"
 #include "kvlane/kvlane.h"
 #include "memory/host_buffer.h"
@@ -30,16 +31,22 @@ T must(Result<T> result) {
 
 enum class Place : std::uint8_t { device, pinned, pageable };
 
-// Twice as many blocks as a request has.
+// It has a quarter more blocks than a request.
 class Pool {
  public:
-  Pool(Gpu& gpu, Place place, DType dtype, std::int64_t request_bytes, bool head_major = false)
+  // `allocated` takes it from kvlane::allocate.
+  Pool(Gpu& gpu, Place place, DType dtype, std::int64_t request_bytes, bool head_major = false,
+       bool allocated = false)
       : gpu_(gpu),
         place_(place),
         dtype_(dtype),
         head_major_(head_major),
-        bytes_(2 * request_bytes) {
-    if (place == Place::pageable) {
+        request_blocks_(std::max<std::int64_t>(1, request_bytes / kPlanes / block_bytes())),
+        bytes_(divide_up(request_blocks_ * 5, 4) * block_bytes() * kPlanes) {
+    if (allocated) {
+      const Allocation made = must(allocate({bytes_}, DType::uint8, gpu.device()));
+      memory_ = {made.owner, static_cast<std::byte*>(made.array.data)};
+    } else if (place == Place::pageable) {
       const auto buffer = std::make_shared<HostBuffer>(must(HostBuffer::allocate(bytes_)));
       memory_ = {buffer, buffer->bytes().data()};
     } else {
@@ -62,49 +69,63 @@ class Pool {
     Blocks all(blocks());
     std::iota(all.begin(), all.end(), 0);
     std::ranges::shuffle(all, std::mt19937_64(seed));
-    all.resize(all.size() / 2);
+    all.resize(request_blocks_);
     return all;
   }
 
   // The request's bytes in `blocks`, and zeros in all others.
   void fill(const Blocks& blocks) const {
-    const auto image = make_image(blocks);
-    if (place_ == Place::device) return must(upload(gpu_, image.bytes(), data()));
-    std::ranges::copy(image.bytes(), data());
+    const auto image = must(gpu_.allocate(MemoryKind::pinned, plane_bytes()));
+    for (std::int64_t index = 0; index < kPlanes; ++index) {
+      draw_plane(index, blocks, image.get());
+      copy_plane(data() + index * plane_bytes(), image.get());
+    }
   }
   void verify(const Blocks& blocks) const {
-    const HostBuffer copy = must(HostBuffer::allocate(bytes_));
-    if (place_ == Place::device) must(download(gpu_, data(), copy.bytes()));
-    if (std::memcmp(make_image(blocks).bytes().data(),
-                    place_ == Place::device ? copy.bytes().data() : data(), bytes_) != 0)
-      throw std::runtime_error("a byte is wrong");
+    const auto found = must(gpu_.allocate(MemoryKind::pinned, plane_bytes()));
+    std::vector<std::byte> expected(plane_bytes());
+    for (std::int64_t index = 0; index < kPlanes; ++index) {
+      draw_plane(index, blocks, expected.data());
+      copy_plane(found.get(), data() + index * plane_bytes());
+      if (std::memcmp(expected.data(), found.get(), expected.size()) != 0)
+        throw std::runtime_error("a byte is wrong");
+    }
   }
 
  private:
   [[nodiscard]] std::int64_t row_bytes() const { return kHeadSize * element_bytes(dtype_); }
   [[nodiscard]] std::int64_t block_bytes() const { return kBlockTokens * kHeads * row_bytes(); }
 
-  [[nodiscard]] HostBuffer make_image(const Blocks& used) const {
-    HostBuffer image = must(HostBuffer::allocate(bytes_));
-    std::uint64_t count = 0;
-    for (std::int64_t index = 0; index < kPlanes; ++index) {
-      for (const std::int64_t block : used) {
-        for (std::int64_t row = 0; row < kBlockTokens * kHeads; ++row) {
-          const std::int64_t at = head_major_ ? row % kHeads * kBlockTokens + row / kHeads : row;
-          std::generate_n(
-              reinterpret_cast<std::uint64_t*>(
-                  &image.bytes()[(index * blocks() + block) * block_bytes() + at * row_bytes()]),
-              row_bytes() / 8, [&] { return ++count * kChecksumStep; });
-        }
+  [[nodiscard]] std::int64_t plane_bytes() const { return bytes_ / kPlanes; }
+
+  void copy_plane(std::byte* to, const std::byte* from) const {
+    if (place_ != Place::device) {
+      std::copy_n(from, plane_bytes(), to);
+      return;
+    }
+    const auto stream = must(gpu_.make_stream());
+    must(stream->copy(to, from, plane_bytes()));
+    must(stream->finish());
+  }
+
+  void draw_plane(std::int64_t index, const Blocks& used, std::byte* image) const {
+    std::fill_n(image, plane_bytes(), std::byte{});
+    std::uint64_t count = index * plane_bytes();
+    for (const std::int64_t block : used) {
+      for (std::int64_t row = 0; row < kBlockTokens * kHeads; ++row) {
+        const std::int64_t at = head_major_ ? row % kHeads * kBlockTokens + row / kHeads : row;
+        std::generate_n(
+            reinterpret_cast<std::uint64_t*>(image + block * block_bytes() + at * row_bytes()),
+            row_bytes() / 8, [&] { return ++count * kChecksumStep; });
       }
     }
-    return image;
   }
 
   Gpu& gpu_;
   Place place_;
   DType dtype_;
   bool head_major_;
+  std::int64_t request_blocks_;
   std::int64_t bytes_;
   std::shared_ptr<std::byte> memory_;
 };
@@ -152,5 +173,7 @@ struct Benchmark {
 
 std::vector<Benchmark> insert_benchmarks();
 std::vector<Benchmark> hand_off_benchmarks();
+// Prints what each route asks of the stand-in driver and of the CPU.
+void report_costs(Effort effort, bool fallbacks, bool json);
 
 }  // namespace kvlane::bench

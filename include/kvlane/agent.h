@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -37,11 +38,16 @@ struct AgentOptions {
   std::vector<std::string> devices{};
   std::string data_ports{};  // "FIRST-LAST": the TCP ports that links may listen on. Empty: any.
   std::string provider{};    // libfabric's, such as "efa". Empty: the best that there is.
-  // Lets peers that allow it too read this whole cache by RDMA, which skips the checksum.
+  // Lets peers that allow it too read this whole cache by RDMA, or map it if it is on a GPU of
+  // their host. Both skip the checksum.
   bool allow_direct = false;
   // "auto"; "packed", which exposes nothing; or "direct", which allows that path and takes it
   // wherever it is possible.
   std::string path = "auto";
+
+  std::optional<std::int64_t> lanes{};  // Threads that move KV. Unset: by the cards and the cores.
+  // Of the GPU's memory, beside staging_bytes, if the cache is on one. 0, or 8 MiB or more.
+  std::int64_t device_staging_bytes = std::int64_t{256} << 20;
 };
 
 struct OfferOptions {
@@ -68,7 +74,7 @@ struct PullOptions {
 struct AgentStats {
   std::int64_t requests = 0;       // Offers, holds and pulls that have not ended.
   std::int64_t peers = 0;          // Control connections.
-  std::int64_t staging_bytes = 0;  // Allocated now.
+  std::int64_t staging_bytes = 0;  // Allocated now, on the host and on the GPU.
   std::int64_t pinned_blocks = 0;  // Of running offers and pulls, each counting its own.
 };
 
@@ -118,8 +124,8 @@ class Agent {
   // Those of several agents as one text, with each one's index as the label `rank`.
   [[nodiscard]] static std::string metrics_of(std::span<const Agent> ranks);
 
-  // Cancels all requests, tells the peers, and returns once the cache is no longer touched.
-  // The destructor calls it.
+  // Cancels all requests, tells the peers, and returns once the cache is no longer touched, nor
+  // mapped by a peer. The destructor calls it.
   void close();
 
  private:

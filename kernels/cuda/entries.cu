@@ -12,8 +12,10 @@ using kvlane::cuda::kThreads;
 
 KVLANE_ENTRY(0, 4)
 KVLANE_ENTRY(1, 2)
-KVLANE_ENTRY(2, 2)
+KVLANE_ENTRY(2, 3)
 KVLANE_ENTRY(3, 2)
 KVLANE_ENTRY(4, 2)
 KVLANE_ENTRY(5, 2)
-static_assert(std::variant_size_v<Kernel> == 6);
+KVLANE_ENTRY(6, 2)
+KVLANE_ENTRY(7, 2)
+static_assert(std::variant_size_v<Kernel> == 8);

@@ -9,6 +9,7 @@
 namespace kvlane::cuda {
 
 // entries.cu has an entry point for each, named by its index here.
-using Kernel = std::variant<Move<false>, Move<true>, Sum, Amax, FindScalings, Store>;
+using Kernel = std::variant<Move<false, false>, Move<true, false>, Move<false, true>,
+                            Move<true, true>, Sum, Amax, FindScalings, Store>;
 
 }  // namespace kvlane::cuda

@@ -1,12 +1,12 @@
-// The kernels that execute plans: any number of walks in one launch, and a chunk's checksum.
+// The kernel that executes plans: any number of walks in one launch, with a chunk's checksum.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/checksum.h"
 #include "kernels/cuda/elements.h"
+#include "kernels/cuda/sum.h"
 
 namespace kvlane::cuda {
 
@@ -85,44 +85,15 @@ struct Jobs {
   const std::uint32_t* first_slabs;  // Of each job, and then their total.
   std::uint32_t count;
   std::uint32_t slabs;
+  Summing summing{};
+  bool gathers = false;  // The chunk that is summed is the jobs' destination, and not their source.
 };
 
-// All loads come before any store, so that they are in flight together.
-template <class Unit>
-KVLANE_BODY void copy_units(const Job& job, std::uint32_t first) {
-  const std::uint32_t end = job.units;
-  std::array<std::uint32_t, kUnitsPerThread> units{};
-  std::array<Unit, kUnitsPerThread> values{};
-  KVLANE_UNROLL
-  for (std::uint32_t i = 0; i < kUnitsPerThread; ++i)
-    units[i] = first + i * kThreads < end ? first + i * kThreads : first;
-  const auto from = job.src.locate(units);
-  KVLANE_UNROLL
-  for (std::uint32_t i = 0; i < kUnitsPerThread; ++i) values[i] = load<Unit>(from[i]);
-  const auto to = job.dst.locate(units);
-  KVLANE_UNROLL
-  for (std::uint32_t i = 0; i < kUnitsPerThread; ++i) {
-    if (first + i * kThreads < end) store(values[i], to[i]);
-  }
-}
-
-KVLANE_BODY void convert_unit(const Job& job, std::uint32_t unit) {
-  const Recoding how = job.recoding;
-  const Scaling scaling = how.scalings[how.outer.at(how.first + unit) * how.inner.count.value() +
-                                       how.inner.at(how.first + unit)];
-  Codes codes = read_codes(job.src.locate<1>({unit})[0], how.from.bits / 8, job.width);
-  if (!how.same_dtype || scaling.multiplier != scaling.divisor) {
-    KVLANE_UNROLL
-    for (std::uint32_t i = 0; i < kLanes; ++i)
-      codes[i] = convert_code(codes[i], how.from, how.to, scaling);
-  }
-  write_codes(codes, how.to.bits / 8, job.width, job.dst.locate<1>({unit})[0]);
-}
-
-// Conversion takes registers, and so would slow down a launch that only copies.
-template <bool kConverts>
+// Conversion and the checksum take registers, and so would slow down a launch that only copies.
+template <bool kConverts, bool kSums>
 struct Move : Jobs {
   KVLANE_BODY void operator()(Thread thread) const {
+    Adder adder(summing);
     for (std::uint32_t slab = thread.block; slab < slabs; slab += thread.blocks) {
       std::uint32_t low = 0;
       for (std::uint32_t high = count; high - low > 1;) {
@@ -134,62 +105,64 @@ struct Move : Jobs {
         }
       }
       const std::uint32_t first = (slab - first_slabs[low]) * kSlabUnits + thread.index;
-      if (first < jobs[low].units) run(jobs[low], first);
+      if (first < jobs[low].units) run(jobs[low], first, adder);
     }
+    if constexpr (kSums) adder.finish(thread);
   }
 
-  static KVLANE_BODY void run(const Job& job, std::uint32_t first) {
+  KVLANE_BODY void run(const Job& job, std::uint32_t first, Adder& adder) const {
     if (kConverts && job.recoding.scalings != nullptr) {
       for (std::uint32_t unit = first; unit < first + kSlabUnits && unit < job.units;
            unit += kThreads)
-        convert_unit(job, unit);
+        convert_unit(job, unit, adder);
       return;
     }
-    switch (job.width) {
-      case 16: return copy_units<Vector>(job, first);
-      case 8: return copy_units<std::uint64_t>(job, first);
-      case 4: return copy_units<std::uint32_t>(job, first);
-      case 2: return copy_units<std::uint16_t>(job, first);
-      default: return copy_units<std::uint8_t>(job, first);
+    if (job.width == 16) return copy_units<Vector>(job, first, adder);
+    if (kSums || job.width == 8) return copy_units<std::uint64_t>(job, first, adder);
+    if constexpr (!kSums) {
+      if (job.width == 4) return copy_units<std::uint32_t>(job, first, adder);
+      if (job.width == 2) return copy_units<std::uint16_t>(job, first, adder);
+      copy_units<std::uint8_t>(job, first, adder);
     }
   }
-};
 
-// Adds the checksum of some bytes, which are aligned to a Vector, to `total`.
-struct Sum {
-  [[nodiscard]] constexpr std::int64_t threads() const { return bytes / 64 + 1; }
-
-  KVLANE_BODY void operator()(Thread thread) const {
-    std::uint64_t words = 0;
-    std::uint64_t products = 0;
-    const auto add = [&](std::uint64_t word, std::int64_t at) {
-      const std::uint64_t x = word ^ (seed + static_cast<std::uint64_t>(at / 8) * kChecksumStep);
-      words += word;
-      products += (x & 0xFFFFFFFF) * (x >> 32);
-    };
-    const std::int64_t step = std::int64_t{thread.blocks} * kThreads * 16;
-    for (std::int64_t at = std::int64_t{thread.in_grid()} * 16; at < bytes; at += step) {
-      std::array<std::uint64_t, 2> pair{};
-      if (at + 16 <= bytes) {
-        pair = std::bit_cast<decltype(pair)>(load<Vector>(data + at));
-      } else {
-        KVLANE_UNROLL
-        for (int i = 0; i < 16; ++i) {
-          if (at + i < bytes)
-            pair[i / 8] |= std::uint64_t{load<std::uint8_t>(data + at + i)} << i % 8 * 8;
-        }
-      }
-      add(pair[0], at);
-      if (at + 8 < bytes) add(pair[1], at + 8);
+  // All loads come before any store, so that they are in flight together.
+  template <class Unit>
+  KVLANE_BODY void copy_units(const Job& job, std::uint32_t first, Adder& adder) const {
+    const std::uint32_t end = job.units;
+    std::array<std::uint32_t, kUnitsPerThread> units{};
+    std::array<Unit, kUnitsPerThread> values{};
+    KVLANE_UNROLL
+    for (std::uint32_t i = 0; i < kUnitsPerThread; ++i)
+      units[i] = first + i * kThreads < end ? first + i * kThreads : first;
+    const auto from = job.src.locate(units);
+    KVLANE_UNROLL
+    for (std::uint32_t i = 0; i < kUnitsPerThread; ++i) values[i] = load<Unit>(from[i]);
+    const auto to = job.dst.locate(units);
+    KVLANE_UNROLL
+    for (std::uint32_t i = 0; i < kUnitsPerThread; ++i) {
+      if (first + i * kThreads >= end) continue;
+      store(values[i], to[i]);
+      if constexpr (kSums) adder.add(values[i], gathers ? to[i] : from[i]);
     }
-    add_to(&total->words, words);
-    add_to(&total->products, products);
   }
 
-  const std::byte* data;
-  std::int64_t bytes;
-  std::uint64_t seed;
-  Checksum* total;
+  KVLANE_BODY void convert_unit(const Job& job, std::uint32_t unit, Adder& adder) const {
+    const Recoding how = job.recoding;
+    const Scaling scaling = how.scalings[how.outer.at(how.first + unit) * how.inner.count.value() +
+                                         how.inner.at(how.first + unit)];
+    const std::byte* from = job.src.locate<1>({unit})[0];
+    Codes codes = read_codes(from, how.from.bits / 8, job.width);
+    if (kSums && !gathers) adder.add(codes, how.from.bits / 8, job.width, from);
+    if (!how.same_dtype || scaling.multiplier != scaling.divisor) {
+      KVLANE_UNROLL
+      for (std::uint32_t i = 0; i < kLanes; ++i)
+        codes[i] = convert_code(codes[i], how.from, how.to, scaling);
+    }
+    std::byte* to = job.dst.locate<1>({unit})[0];
+    write_codes(codes, how.to.bits / 8, job.width, to);
+    if (kSums && gathers) adder.add(codes, how.to.bits / 8, job.width, to);
+  }
 };
 
 }  // namespace kvlane::cuda

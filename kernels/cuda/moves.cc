@@ -92,28 +92,40 @@ void Moves::copy_dense(Direction direction, std::span<const Walk> walks, std::in
   copy({&flat, 1}, 0, walks, offset, flat.bytes());
 }
 
-void Moves::recode(Direction direction, const Walk& walk, std::int64_t first, std::int64_t count,
-                   std::byte* dense, DType from, DType to, const ScalingPattern& pattern) {
+void Moves::recode(const Elements& src, const Elements& dst, std::int64_t count,
+                   const ScalingPattern& pattern) {
   KVLANE_ASSERT(count <= kMaxJobUnits);
-  const bool gathers = direction == Direction::gather;
-  const std::int64_t stored = element_bytes(gathers ? from : to);
-  // A unit lies within one run, and has one scaling.
-  std::int64_t bits = first | count | walk.tile.run_bytes / stored;
+  // A unit lies within one run on either side, and has one scaling.
+  std::int64_t bits = count;
+  for (const auto& [walk, first, dtype] : {src, dst})
+    bits |= first | walk.tile.run_bytes / element_bytes(dtype);
   for (const auto& cycle : {pattern.outer, pattern.inner}) bits |= cycle.count > 1 ? cycle.step : 0;
   const std::int64_t width = widest_unit(bits);
   const auto in_units = [&](const ScalingPattern::Cycle& cycle) {
     return Recoding::Cycle{Divisor(cycle.count), Divisor(cycle.count > 1 ? cycle.step / width : 1)};
   };
-  const Side scattered = side_of(walk, first * stored, count / width, width * stored);
-  const Side flat{.base = dense, .block_stride_bytes = width * element_bytes(gathers ? to : from)};
+  const auto side = [&](const Elements& of) {
+    const std::int64_t bytes = element_bytes(of.dtype);
+    return side_of(of.walk, of.first * bytes, count / width, width * bytes);
+  };
+  const Elements& tiled = src.first != 0 ? src : dst;
+  const std::int64_t in_tile = tiled.first % (tiled.walk.tile.bytes / element_bytes(tiled.dtype));
   need(pattern.scalings.data(), pattern.scalings.size_bytes());
+  converts_ = true;
   add({.units = static_cast<std::uint32_t>(count / width),
        .width = static_cast<std::uint32_t>(width),
-       .src = gathers ? scattered : flat,
-       .dst = gathers ? flat : scattered,
-       .recoding = {pattern.scalings.data(), *float_format(from), *float_format(to), from == to,
-                    static_cast<std::uint32_t>(first % (walk.tile.bytes / stored) / width),
+       .src = side(src),
+       .dst = side(dst),
+       .recoding = {pattern.scalings.data(), *float_format(src.dtype), *float_format(dst.dtype),
+                    src.dtype == dst.dtype, static_cast<std::uint32_t>(in_tile / width),
                     in_units(pattern.outer), in_units(pattern.inner)}});
+}
+
+bool Moves::can_sum(Direction direction, const std::byte* chunk) const {
+  return std::ranges::all_of(jobs_, [&](const Job& job) {
+    const Side& dense = direction == Direction::gather ? job.dst : job.src;
+    return ((dense.base - chunk) | dense.block_stride_bytes) % 8 == 0;
+  });
 }
 
 // The jobs, then the arrays that they point to, then first_slabs_.
@@ -123,7 +135,7 @@ std::size_t Moves::table_bytes() const {
   return bytes;
 }
 
-Kernel Moves::write_table(std::byte* host, const std::byte* device) const {
+Jobs Moves::write_jobs(std::byte* host, const std::byte* device) const {
   std::size_t at = std::span(jobs_).size_bytes();
   const auto append = [&](const void* array, std::size_t bytes) {
     std::memcpy(host + at, array, bytes);
@@ -135,20 +147,30 @@ Kernel Moves::write_table(std::byte* host, const std::byte* device) const {
     array = reinterpret_cast<const T*>(copies[array]);
   };
 
-  bool converts = false;
   for (std::size_t i = 0; i < jobs_.size(); ++i) {
     Job job = jobs_[i];
-    converts |= job.recoding.scalings != nullptr;
     redirect(job.src.blocks);
     redirect(job.dst.blocks);
     redirect(job.recoding.scalings);
     std::memcpy(host + i * sizeof job, &job, sizeof job);
   }
-  const Jobs jobs{reinterpret_cast<const Job*>(device),
-                  reinterpret_cast<const std::uint32_t*>(
-                      append(first_slabs_.data(), std::span(first_slabs_).size_bytes())),
-                  static_cast<std::uint32_t>(jobs_.size()), slabs()};
-  return converts ? Kernel(Move<true>{jobs}) : Kernel(Move<false>{jobs});
+  return {reinterpret_cast<const Job*>(device),
+          reinterpret_cast<const std::uint32_t*>(
+              append(first_slabs_.data(), std::span(first_slabs_).size_bytes())),
+          static_cast<std::uint32_t>(jobs_.size()), slabs()};
+}
+
+Kernel Moves::write_table(std::byte* host, const std::byte* device) const {
+  const Jobs jobs = write_jobs(host, device);
+  return converts_ ? Kernel(Move<true, false>{jobs}) : Kernel(Move<false, false>{jobs});
+}
+
+Kernel Moves::write_table(std::byte* host, const std::byte* device, Direction direction,
+                          const Summing& summing) const {
+  Jobs jobs = write_jobs(host, device);
+  jobs.summing = summing;
+  jobs.gathers = direction == Direction::gather;
+  return converts_ ? Kernel(Move<true, true>{jobs}) : Kernel(Move<false, true>{jobs});
 }
 
 }  // namespace kvlane::cuda

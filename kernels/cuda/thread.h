@@ -97,6 +97,19 @@ KVLANE_BODY void add_to(std::uint64_t* total, std::uint64_t value) {
 #endif
 }
 
+// Every thread calls it once, after its add_to. True for one, which then sees what all have added.
+KVLANE_BODY bool is_last(std::uint32_t* arrivals, Thread thread) {
+#ifdef __CUDA_ARCH__
+  if (threadIdx.x % 32 != 0) return false;
+  __threadfence();
+  const bool last = atomicAdd(arrivals, 1) + 1 == thread.blocks * (kThreads / 32);
+  __threadfence();
+  return last;
+#else
+  return ++*arrivals == thread.blocks * kThreads;
+#endif
+}
+
 KVLANE_BODY void raise_to(std::uint32_t* largest, std::uint32_t value) {
 #ifdef __CUDA_ARCH__
   const unsigned alike =

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "core/thread.h"
 
 namespace kvlane {
 namespace {
@@ -58,7 +59,8 @@ AgentCore::AgentCore(protocol::Config config, Trust trust)
 
 Result<std::shared_ptr<AgentCore>> AgentCore::create(const std::shared_ptr<const LocalCache>& cache,
                                                      const AgentOptions& options,
-                                                     const TransportFactory& make_transport) {
+                                                     const TransportFactory& make_transport,
+                                                     DataPath::CopierFilter filter) {
   KVLANE_ASSIGN(Settings settings, Settings::from(cache, options));
   protocol::Config& config = settings.protocol;
   KVLANE_ASSIGN(const Address listen, within("listen", Address::parse(options.listen)));
@@ -83,29 +85,38 @@ Result<std::shared_ptr<AgentCore>> AgentCore::create(const std::shared_ptr<const
   KVLANE_ASSIGN(auto transport, make_transport(settings.transport));
   config.transports = transport->libraries();
   config.locality = transport->locality();
+  const bool gpu = cache->gpu != nullptr;
+  const LanePlan lanes = LanePlan::of(transport->cards(), gpu, available_cores(), options.lanes);
+  config.capacity = {static_cast<std::int64_t>(transport->slot_bytes()),
+                     static_cast<std::int64_t>(transport->window()), lanes.cards,
+                     lanes.lanes_per_card(), gpu};
 
   std::shared_ptr<AgentCore> core(new AgentCore(std::move(config), std::move(trust)));
-  if (auto started = core->start(std::move(control), std::move(transport)); !started) {
+  if (auto started =
+          core->start(std::move(control), std::move(transport), lanes, std::move(filter));
+      !started) {
     core->close();
     return started.error();
   }
-  log(LogLevel::info, "agent listens on {}, {} a secret", core->address(),
-      core->trust_.secret() ? "with" : "without");
+  log(LogLevel::info, "agent listens on {}, {} a secret; lanes: {}", core->address(),
+      core->trust_.secret() ? "with" : "without", lanes.lanes);
   return core;
 }
 
 Result<> AgentCore::start(std::unique_ptr<ControlChannel> control,
-                          std::unique_ptr<transport::Transport> transport) {
+                          std::unique_ptr<transport::Transport> transport, LanePlan lanes,
+                          DataPath::CopierFilter filter) {
   control_ = std::move(control);
-  data_ = std::make_unique<DataPath>(*cache_, std::move(transport), metrics_,
-                                     [this](const auto& event) { step(event); });
+  data_ = std::make_unique<DataPath>(
+      *cache_, std::move(transport), lanes, metrics_, [this](const auto& event) { step(event); },
+      std::move(filter));
   KVLANE_TRY(data_->start());
   if (cache_->gpu != nullptr) KVLANE_TRY(fences_.start(*cache_->gpu));
 
   ControlChannel::Events events;
-  events.on_accept = [this](std::string address) {
+  events.on_accept = [this](const std::string& address) {
     Result<PeerId> peer;
-    step([&](Node& node, Time now) { peer = node.accept(now, std::move(address)); });
+    step([&](Node& node, Time now) { peer = node.accept(now, address); });
     return peer;
   };
   events.on_turned_away = [this](const Error& error) {
@@ -156,7 +167,7 @@ void AgentCore::carry_out(protocol::Action action) {
         note_disconnect(a.reason);
         control_->hang_up(a.peer);
       }
-      data_->post(std::move(a));
+      data_->carry_out(std::move(a));
     }
   };
   std::visit(handle, action);

@@ -1,4 +1,4 @@
-// Runs the protocol: feeds the node events from the caller and from its two threads, under one
+// Runs the protocol: feeds the node events from the caller and from its own threads, under one
 // lock that is never held across a copy or a wait, and carries out its actions.
 #pragma once
 
@@ -34,7 +34,8 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   // The caller must close the core before it lets go of it.
   static Result<std::shared_ptr<AgentCore>> create(const std::shared_ptr<const LocalCache>& cache,
                                                    const AgentOptions& options,
-                                                   const TransportFactory& make_transport);
+                                                   const TransportFactory& make_transport,
+                                                   DataPath::CopierFilter filter = {});
 
   [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] const LocalCache& cache() const { return *cache_; }
@@ -55,7 +56,8 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   AgentCore(protocol::Config config, Trust trust);
 
   Result<> start(std::unique_ptr<ControlChannel> control,
-                 std::unique_ptr<transport::Transport> transport);
+                 std::unique_ptr<transport::Transport> transport, LanePlan lanes,
+                 DataPath::CopierFilter filter);
   void step(const std::function<void(protocol::Node&, protocol::Time)>& event);
   // Starts a request, whose state `begin` may still fill in.
   Result<Handle> submit(RequestKind kind, std::string_view request_id, TokenRange tokens,

@@ -12,7 +12,7 @@
 #include <boost/system/system_error.hpp>
 #include <boost/version.hpp>
 
-#include "agent/connection.h"
+#include "agent/control_socket.h"
 #include "core/descriptor.h"
 #include "core/log.h"
 #include "core/random.h"
@@ -121,12 +121,13 @@ class AsioChannel final : public ControlChannel {
     });
   }
 
-  std::shared_ptr<Connection> make_connection(Handshake::Side side, protocol::Incarnation prefill) {
+  std::shared_ptr<ControlSocket> make_connection(Handshake::Side side,
+                                                 protocol::Incarnation prefill) {
     std::optional<Handshake> handshake;
     if (identity_.secret)
       handshake.emplace(side, identity_.secret, protocol::Nonce{secure_random(), secure_random()},
                         prefill);
-    return std::make_shared<Connection>(io_, events_, std::move(handshake));
+    return std::make_shared<ControlSocket>(io_, events_, std::move(handshake));
   }
 
   // It waits first, because without a descriptor accept fails even if nobody is calling.
@@ -206,9 +207,9 @@ class AsioChannel final : public ControlChannel {
   Tcp::endpoint caller_;
   asio::steady_timer timer_{io_};
   asio::steady_timer accept_pause_{io_};
-  std::unordered_map<PeerId, std::shared_ptr<Connection>> connections_;
+  std::unordered_map<PeerId, std::shared_ptr<ControlSocket>> connections_;
   // Oldest first, and with those that have been refused but not yet closed.
-  std::map<std::uint64_t, std::weak_ptr<Connection>> strangers_;
+  std::map<std::uint64_t, std::weak_ptr<ControlSocket>> strangers_;
   std::uint64_t last_stranger_ = 0;
   Descriptor spare_{eventfd(0, EFD_CLOEXEC)};
   bool warned_of_pause_ = false;

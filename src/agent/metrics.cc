@@ -79,7 +79,7 @@ struct Metrics::Families {
   Gauge& pinned = add(BuildGauge(), "pinned_blocks", "Blocks of running offers and pulls").Add({});
   Gauge& peers = add(BuildGauge(), "peers", "Control connections").Add({});
   Gauge& staging =
-      add(BuildGauge(), "staging_bytes", "Of the memory that staging_bytes limits").Add({});
+      add(BuildGauge(), "staging_bytes", "For chunks in flight, on the host and the GPU").Add({});
   std::array<OfKind, 3> kinds{make(RequestKind::offer), make(RequestKind::hold),
                               make(RequestKind::pull)};
 };
@@ -105,7 +105,7 @@ void Metrics::refused(RequestKind kind, ErrorKind reason) {
 
 void Metrics::disconnected(ErrorKind reason) { families_->disconnects.count(reason); }
 
-Metrics::LinkMeter Metrics::meter_link(const std::string& route, bool sender) {
+LinkMeter Metrics::meter_link(const std::string& route, bool sender) {
   const prometheus::Labels labels{{"direction", sender ? "sent" : "received"},
                                   {"transport", route}};
   const std::shared_ptr<Gauge> open(&families_->links.Add(labels),

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
 
+#include "agent/channel/channel.h"
 #include "kvlane/agent.h"
 #include "protocol/actions.h"
 
@@ -14,9 +14,6 @@ namespace kvlane {
 
 class Metrics {
  public:
-  // Counts a link's bytes. The link counts as open until the last copy of this is gone.
-  using LinkMeter = std::function<void(std::int64_t bytes)>;
-
   explicit Metrics(const std::string& transport);
   ~Metrics();
 

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "agent/direct_path.h"
+#include "agent/channel/source.h"
+#include "agent/lane_plan.h"
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
@@ -59,13 +60,20 @@ Result<Settings> Settings::from(const std::shared_ptr<const LocalCache>& cache,
                 protocol::to_duration("peer_timeout_seconds", options.peer_timeout_seconds));
   KVLANE_TRY(check_range("staging_bytes", options.staging_bytes, transport::kMinStagingBytes,
                          std::int64_t{1} << 36));
+  if (options.device_staging_bytes != 0) {
+    KVLANE_TRY(check_range("device_staging_bytes, unless it is 0,", options.device_staging_bytes,
+                           transport::kMinStagingBytes, std::int64_t{1} << 36));
+  }
+  KVLANE_TRY(check_range("lanes", options.lanes.value_or(1), 1, kMaxLanes));
   KVLANE_TRY(check_description(cache->description));
 
-  transport::Options link{.shared_memory = options.shared_memory,
-                          .staging_bytes = static_cast<std::size_t>(options.staging_bytes),
-                          .provider = options.provider,
-                          .device = cache->views[0][0].device,
-                          .writable = cache->writable.has_value()};
+  transport::Options link{
+      .shared_memory = options.shared_memory,
+      .staging_bytes = static_cast<std::size_t>(options.staging_bytes),
+      .device_staging_bytes = static_cast<std::size_t>(options.device_staging_bytes),
+      .provider = options.provider,
+      .gpu = cache->gpu,
+      .writable = cache->writable.has_value()};
   KVLANE_ASSIGN(link.devices, parse_devices(options.devices));
   KVLANE_ASSIGN(link.ports, parse_ports(options.data_ports));
 
@@ -73,8 +81,8 @@ Result<Settings> Settings::from(const std::shared_ptr<const LocalCache>& cache,
   KVLANE_ASSIGN(wish.path, protocol::parse_path(options.path));
   if (wish.path != protocol::Path::packed) link.pool = regions_of(*cache);
   wish.reads = !link.pool.empty() && (options.allow_direct || wish.path == protocol::Path::direct);
-  wish.mappable = !link.pool.empty() && link.pool[0].shared;
   wish.maps = cache->gpu == nullptr;
+  (wish.maps ? wish.mappable : wish.exports) = !link.pool.empty() && link.pool[0].owner;
   link.link_reads = wish.reads;
   return Settings{std::move(config), std::move(link)};
 }

@@ -136,56 +136,81 @@ void Selection::transfer(Direction direction, const LocalCache& cache, std::int6
   parallel_for(divide_up(std::ssize(chunk), kSliceBytes), threads, [&](std::int64_t slice) {
     const std::int64_t from = align(offset + slice * kSliceBytes);
     const std::int64_t to = align(std::min(end, offset + (slice + 1) * kSliceBytes));
-    for_each_piece(cache, from, chunk.subspan(from - offset, to - from), [&](const Piece& piece) {
-      if (piece.pattern.scalings.empty())
-        return copy_dense(direction, {&piece.walk, 1}, piece.first * element_bytes(piece.from),
-                          piece.dense);
-      recode(direction, piece.walk, piece.first, piece.count, piece.dense.data(), piece.from,
-             piece.to, piece.pattern);
-    });
+    std::byte* next = chunk.data() + (from - offset);
+    for (const Piece& piece : pieces(cache, {from, to - from})) {
+      const std::span dense(std::exchange(next, next + piece.bytes), piece.bytes);
+      if (piece.pattern.scalings.empty()) {
+        copy_dense(direction, {&piece.walk, 1}, piece.first * element_bytes(piece.from), dense);
+      } else {
+        recode(direction, piece.walk, piece.first, piece.count, dense.data(), piece.from, piece.to,
+               piece.pattern);
+      }
+    }
   });
 }
 
 void Selection::add_moves(Direction direction, const LocalCache& cache, std::int64_t offset,
                           std::span<std::byte> chunk, cuda::Moves& moves) const {
-  for_each_piece(cache, offset, chunk, [&](const Piece& piece) {
-    if (piece.pattern.scalings.empty())
-      return moves.copy_dense(direction, {&piece.walk, 1}, piece.first * element_bytes(piece.from),
-                              piece.dense);
-    moves.recode(direction, piece.walk, piece.first, piece.count, piece.dense.data(), piece.from,
-                 piece.to, piece.pattern);
-  });
+  std::byte* next = chunk.data();
+  for (const auto& [walk, first, count, bytes, from, to, pattern] :
+       pieces(cache, {offset, std::ssize(chunk)})) {
+    const std::span dense(std::exchange(next, next + bytes), bytes);
+    const Walk flat = Walk::flat(dense);
+    if (pattern.scalings.empty()) {
+      moves.copy_dense(direction, {&walk, 1}, first * element_bytes(from), dense);
+    } else if (direction == Direction::gather) {
+      moves.recode({walk, first, from}, {flat, 0, to}, count, pattern);
+    } else {
+      moves.recode({flat, 0, from}, {walk, first, to}, count, pattern);
+    }
+  }
 }
 
-void Selection::for_each_piece(const LocalCache& cache, std::int64_t offset,
-                               std::span<std::byte> chunk,
-                               const std::function<void(const Piece&)>& visit) const {
+// The two sides' pieces match, since the plan sets the tiles, and at most one of a pair converts.
+void Selection::add_moves(const LocalCache& there, const Selection& source, const LocalCache& cache,
+                          PayloadRange range, cuda::Moves& moves) const {
+  const std::vector<Piece> sources = source.pieces(there, range);
+  for (std::size_t i = 0; const Piece& dst : pieces(cache, range)) {
+    const Piece& src = sources[i++];
+    const ScalingPattern& pattern = src.pattern.scalings.empty() ? dst.pattern : src.pattern;
+    if (pattern.scalings.empty()) {
+      const std::int64_t offset = dst.first * element_bytes(dst.to);
+      moves.copy({&src.walk, 1}, offset, {&dst.walk, 1}, offset, dst.bytes);
+    } else {
+      moves.recode({src.walk, src.first, src.from}, {dst.walk, dst.first, dst.to}, dst.count,
+                   pattern);
+    }
+  }
+}
+
+std::vector<Selection::Piece> Selection::pieces(const LocalCache& cache, PayloadRange range) const {
+  std::vector<Piece> found;
   std::vector<Walk> walks;
-  for (std::size_t portion = portion_at(offset); !chunk.empty(); ++portion) {
+  for (std::size_t portion = portion_at(range.offset); range.bytes != 0; ++portion) {
     const Portion& of = plan_->portions[portion];
     const PlaneDescription& plane = of.plane_in(cache.description);
     const bool copies = conversion_.empty() || conversion_[portion].scalings.empty();
     const std::int64_t wire = element_bytes(of.dtype);
     const std::int64_t stored = element_bytes(plane.dtype);
-    std::int64_t first = std::max<std::int64_t>(0, offset - starts_[portion]) / wire;
+    std::int64_t first = std::max<std::int64_t>(0, range.offset - starts_[portion]) / wire;
     walks.clear();
     add_walks(cache, portion, walks);
     for (const Walk& walk : walks) {
       const std::int64_t elements = walk.bytes() / stored;
-      const std::int64_t count =
-          std::clamp<std::int64_t>(elements - first, 0, std::ssize(chunk) / wire);
-      Piece piece{walk, first, count, chunk.first(count * wire), of.dtype, of.dtype, {}};
+      const std::int64_t count = std::clamp<std::int64_t>(elements - first, 0, range.bytes / wire);
+      Piece piece{walk, first, count, count * wire, of.dtype, of.dtype, {}};
       if (!copies) {
         piece.from = conversion_[portion].from;
         piece.to = conversion_[portion].to;
         piece.pattern = pattern_of(of, plane.head_size, walk.tile.bytes / stored,
                                    conversion_[portion].scalings);
       }
-      if (count != 0) visit(piece);
-      chunk = chunk.subspan(count * wire);
+      if (count != 0) found.push_back(piece);
+      range.bytes -= piece.bytes;
       first = std::max<std::int64_t>(0, first - elements);
     }
   }
+  return found;
 }
 
 }  // namespace kvlane

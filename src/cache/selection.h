@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -54,6 +53,9 @@ class Selection {
   // What a GPU must do for either, where the chunk is in its memory.
   void add_moves(Direction direction, const LocalCache& cache, std::int64_t offset,
                  std::span<std::byte> chunk, cuda::Moves& moves) const;
+  // What it must do to take a range straight from `source`, which is this payload in `there`.
+  void add_moves(const LocalCache& there, const Selection& source, const LocalCache& cache,
+                 PayloadRange range, cuda::Moves& moves) const;
 
   // Up to three: the end of a first tile, whole tiles, and the start of a last.
   void add_walks(const LocalCache& cache, std::size_t portion, std::vector<Walk>& walks) const;
@@ -62,19 +64,18 @@ class Selection {
                                              std::int64_t bytes) const;
 
  private:
-  // Some of one walk's elements, and their place in a chunk.
+  // Some of one walk's elements, and the bytes that they take on the wire.
   struct Piece {
-    const Walk& walk;
+    Walk walk;
     std::int64_t first;
     std::int64_t count;
-    std::span<std::byte> dense;
+    std::int64_t bytes;
     DType from;
     DType to;
     ScalingPattern pattern;  // Without scalings if the bytes are only copied.
   };
 
-  void for_each_piece(const LocalCache& cache, std::int64_t offset, std::span<std::byte> chunk,
-                      const std::function<void(const Piece&)>& visit) const;
+  [[nodiscard]] std::vector<Piece> pieces(const LocalCache& cache, PayloadRange range) const;
 
   std::shared_ptr<const Plan> plan_;
   SharedTables blocks_;

@@ -31,6 +31,8 @@ std::string default_of(const Option& option) {
   const auto format = []<class T>(const T* value) {
     if constexpr (std::is_same_v<T, std::vector<std::string>>) {
       return fmt::format("{}", fmt::join(*value, ","));
+    } else if constexpr (std::is_same_v<T, std::optional<std::int64_t>>) {
+      return *value ? std::to_string(**value) : "";
     } else {
       return fmt::format("{}", *value);
     }

@@ -1,8 +1,8 @@
-kvlane_part(device SOURCES after.cc gpu.cc work.cc USES core kernels)
+kvlane_part(device SOURCES after.cc gpu.cc sharing.cc work.cc USES core kernels memory)
 
 if(KVLANE_HAS_CUDA)
   kvlane_fatbin(kvlane_fatbin ${PROJECT_SOURCE_DIR}/kernels/cuda/entries.cu)
-  target_sources(kvlane_device PRIVATE cuda.cc driver.cc kvlane_fatbin.cc)
+  target_sources(kvlane_device PRIVATE cuda.cc cuda_context.cc driver.cc kvlane_fatbin.cc)
   target_include_directories(kvlane_device SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(kvlane_device PRIVATE ${CMAKE_DL_LIBS})
   # So that CI, which has a toolkit, compiles and lints it too.

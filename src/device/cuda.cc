@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
-#include <tuple>
+#include <bit>
+#include <cstring>
 #include <utility>
 
-#include "core/log.h"
-#include "device/driver.h"
+#include "device/cuda_context.h"
 
 // NOLINTNEXTLINE(modernize-avoid-c-arrays): bin2c defines it so
 extern "C" unsigned long long kvlane_fatbin[];
@@ -14,173 +14,36 @@ extern "C" unsigned long long kvlane_fatbin[];
 namespace kvlane {
 namespace {
 
-// The context that a Visit has made current in this thread.
-thread_local CUcontext visited = nullptr;
-
-// Within a visit to the same context, it calls the driver for nothing.
-class CudaVisit final : public Visit {
- public:
-  CudaVisit() = default;
-  CudaVisit(const CudaVisit&) = delete;
-  CudaVisit& operator=(const CudaVisit&) = delete;
-  // These two fail only once the driver has shut down, when there is nothing left to restore.
-  ~CudaVisit() override {
-    CUcontext popped = nullptr;
-    if (relaxed_) std::ignore = KVLANE_CUDA(cuThreadExchangeStreamCaptureMode, &mode_);
-    if (pushed_) std::ignore = KVLANE_CUDA(cuCtxPopCurrent, &popped);
-    visited = outer_;
+// What the driver knows of an address. All is zero for one that it doesn't know.
+struct Pointer {
+  static Result<Pointer> at(CUdeviceptr address) {
+    std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                     CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                     CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+                     CU_POINTER_ATTRIBUTE_MAPPING_SIZE};
+    Pointer p;
+    std::array<void*, asked.size()> answers{&p.type,        &p.ordinal, &p.seen,         &p.range,
+                                            &p.range_bytes, &p.mapping, &p.mapping_bytes};
+    KVLANE_TRY(
+        KVLANE_CUDA(cuPointerGetAttributes, asked.size(), asked.data(), answers.data(), address));
+    return p;
   }
 
-  Result<> begin(CUcontext context) {
-    if (visited == context) return {};
-    KVLANE_TRY(KVLANE_CUDA(cuCtxPushCurrent, context));
-    pushed_ = true;
-    KVLANE_TRY(KVLANE_CUDA(cuThreadExchangeStreamCaptureMode, &mode_));
-    relaxed_ = true;
-    visited = context;
-    return {};
+  // An allocation's range may be a reservation that is only partly mapped, as with PyTorch's
+  // expandable segments, and its mapping may hold other allocations too.
+  [[nodiscard]] CUdeviceptr end_of_mapped() const {
+    // cuda.h doesn't say that pinned memory has a mapping.
+    if (type == CU_MEMORYTYPE_HOST && mapping_bytes == 0) return range + range_bytes;
+    return std::min(range + range_bytes, mapping + mapping_bytes);
   }
 
- private:
-  CUcontext outer_ = visited;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-  bool pushed_ = false;
-  bool relaxed_ = false;
-};
-
-// What all of one GPU's objects share. It is the primary context, and so PyTorch's too.
-struct Context {
-  // Runs `calls` within a visit.
-  template <class Calls>
-  auto enter(Calls calls) const -> decltype(calls()) {
-    CudaVisit visit;
-    KVLANE_TRY(visit.begin(handle));
-    return calls();
-  }
-
-  // For destructors, which have nobody to tell.
-  template <class Calls>
-  void clean_up(Calls calls) const {
-    if (const Result<> done = enter(calls); !done) log(LogLevel::debug, "{}", done.error().message);
-  }
-
-  CUcontext handle = nullptr;
-  std::array<CUfunction, std::variant_size_v<cuda::Kernel>> kernels{};
-  int highest_priority = 0;
-};
-
-CUdeviceptr address_of(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
-
-// Where the mapped memory of that kind that begins at or before `at` ends; `at` if there is none.
-// An allocation's range may be a reservation that is only partly mapped, as with PyTorch's
-// expandable segments, and its mapping may hold other allocations too.
-Result<CUdeviceptr> end_of_mapped(MemoryKind memory, int index, CUdeviceptr at) {
-  std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                   CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
-                   CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
-                   CU_POINTER_ATTRIBUTE_MAPPING_SIZE};
   unsigned type = 0;
   int ordinal = -1;
-  CUdeviceptr seen = 0;
+  CUdeviceptr seen = 0;  // By the current context's kernels.
   CUdeviceptr range = 0;
   std::size_t range_bytes = 0;
   CUdeviceptr mapping = 0;
   std::size_t mapping_bytes = 0;
-  std::array<void*, asked.size()> answers{&type,        &ordinal, &seen,         &range,
-                                          &range_bytes, &mapping, &mapping_bytes};
-  KVLANE_TRY(KVLANE_CUDA(cuPointerGetAttributes, asked.size(), asked.data(), answers.data(), at));
-  const bool fits = memory == MemoryKind::pinned ? type == CU_MEMORYTYPE_HOST
-                                                 : type == CU_MEMORYTYPE_DEVICE && ordinal == index;
-  if (!fits || seen != at) return at;
-  // cuda.h doesn't say that pinned memory has a mapping.
-  if (memory == MemoryKind::pinned && mapping_bytes == 0) return range + range_bytes;
-  return std::min(range + range_bytes, mapping + mapping_bytes);
-}
-
-class CudaEvent final : public Event {
- public:
-  CudaEvent(const Context& context, CUevent event, bool owned)
-      : context_(context), event_(event), owned_(owned) {}
-  CudaEvent(const CudaEvent&) = delete;
-  CudaEvent& operator=(const CudaEvent&) = delete;
-  ~CudaEvent() override {
-    if (owned_) context_.clean_up([&] { return KVLANE_CUDA(cuEventDestroy, event_); });
-  }
-
-  Result<bool> done() override {
-    return context_.enter([&]() -> Result<bool> {
-      const CUresult status = Driver::get()->cuEventQuery(event_);
-      if (status == CUDA_ERROR_NOT_READY) return false;
-      KVLANE_TRY(Driver::get()->check(status, "cuEventQuery"));
-      return true;
-    });
-  }
-  Result<> wait() override {
-    return context_.enter([&] { return KVLANE_CUDA(cuEventSynchronize, event_); });
-  }
-  void* handle() override { return event_; }
-
- private:
-  const Context& context_;
-  CUevent event_;
-  bool owned_;
-};
-
-class CudaStream final : public Stream {
- public:
-  CudaStream(const Context& context, CUstream stream, bool owned)
-      : context_(context), stream_(stream), owned_(owned) {}
-  CudaStream(const CudaStream&) = delete;
-  CudaStream& operator=(const CudaStream&) = delete;
-  ~CudaStream() override {
-    if (owned_) context_.clean_up([&] { return KVLANE_CUDA(cuStreamDestroy, stream_); });
-  }
-
-  Result<> copy(std::byte* dst, const std::byte* src, std::size_t bytes) override {
-    return context_.enter([&] {
-      return KVLANE_CUDA(cuMemcpyAsync, address_of(dst), address_of(src), bytes, stream_);
-    });
-  }
-
-  Result<> zero(std::byte* dst, std::size_t bytes) override {
-    return context_.enter(
-        [&] { return KVLANE_CUDA(cuMemsetD8Async, address_of(dst), 0, bytes, stream_); });
-  }
-
-  Result<> launch(const cuda::Kernel& kernel, std::uint32_t blocks) override {
-    void* argument = std::visit(
-        [](const auto& k) { return const_cast<void*>(static_cast<const void*>(&k)); }, kernel);
-    return context_.enter([&] {
-      return KVLANE_CUDA(cuLaunchKernel, context_.kernels[kernel.index()], blocks, 1, 1,
-                         cuda::kThreads, 1, 1, 0, stream_, &argument, nullptr);
-    });
-  }
-
-  Result<> wait_for(void* event) override {
-    return context_.enter(
-        [&] { return KVLANE_CUDA(cuStreamWaitEvent, stream_, static_cast<CUevent>(event), 0); });
-  }
-
-  Result<SharedEvent> record() override {
-    return context_.enter([&]() -> Result<SharedEvent> {
-      CUevent handle = nullptr;
-      KVLANE_TRY(KVLANE_CUDA(cuEventCreate, &handle, CU_EVENT_DISABLE_TIMING));
-      SharedEvent event = std::make_shared<CudaEvent>(context_, handle, /*owned=*/true);
-      KVLANE_TRY(KVLANE_CUDA(cuEventRecord, handle, stream_));
-      return event;
-    });
-  }
-
-  Result<> finish() override {
-    return context_.enter([&] { return KVLANE_CUDA(cuStreamSynchronize, stream_); });
-  }
-
-  void* handle() override { return stream_; }
-
- private:
-  const Context& context_;
-  CUstream stream_;
-  bool owned_;
 };
 
 class CudaGpu final : public Gpu {
@@ -192,6 +55,14 @@ class CudaGpu final : public Gpu {
     CUdevice gpu = 0;
     KVLANE_TRY(KVLANE_CUDA(cuDeviceGet, &gpu, device().index));
     KVLANE_TRY(KVLANE_CUDA(cuDevicePrimaryCtxRetain, &context_.handle, gpu));
+    int ordering = 0;
+    int flushes = 0;
+    KVLANE_TRY(KVLANE_CUDA(cuDeviceGetAttribute, &ordering,
+                           CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, gpu));
+    KVLANE_TRY(KVLANE_CUDA(cuDeviceGetAttribute, &flushes,
+                           CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS, gpu));
+    needs_flush_ = ordering < CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER &&
+                   (flushes & CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST) != 0;
     return context_.enter([&]() -> Result<> {
       CUmodule module = nullptr;
       KVLANE_TRY(
@@ -225,16 +96,94 @@ class CudaGpu final : public Gpu {
                                       });
   }
 
-  // An extent may span several allocations that lie side by side.
   Result<bool> holds(MemoryKind memory, Extent extent) override {
-    return context_.enter([&]() -> Result<bool> {
-      for (auto at = static_cast<CUdeviceptr>(extent.begin); std::cmp_less(at, extent.end);) {
-        KVLANE_ASSIGN(const CUdeviceptr end, end_of_mapped(memory, device().index, at));
-        if (end <= at) return false;
-        at = end;
-      }
-      return true;
+    return covers(extent, [&](const Pointer& pointer) {
+      return memory == MemoryKind::pinned
+                 ? pointer.type == CU_MEMORYTYPE_HOST
+                 : pointer.type == CU_MEMORYTYPE_DEVICE && pointer.ordinal == device().index;
     });
+  }
+
+  Result<bool> reaches(Extent extent) override {
+    return covers(extent, [](const Pointer& /*any*/) { return true; });
+  }
+
+  Result<> open_peer(Gpu& other) override {
+    if (&other == this) return {};
+    return context_.enter([&]() -> Result<> {
+      const Driver& driver = *Driver::get();
+      const CUresult status =
+          driver.cuCtxEnablePeerAccess(static_cast<CudaGpu&>(other).context_.handle, 0);
+      if (status == CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) return {};
+      return within(fmt::format("{} can't reach {}", name(device()), name(other.device())),
+                    driver.check(status, "cuCtxEnablePeerAccess"));
+    });
+  }
+
+  Result<std::shared_ptr<void>> pin(std::span<std::byte> bytes, bool read_only) override {
+    const unsigned flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP |
+                           (read_only ? CU_MEMHOSTREGISTER_READ_ONLY : 0);
+    KVLANE_TRY(context_.enter(
+        [&] { return KVLANE_CUDA(cuMemHostRegister, bytes.data(), bytes.size(), flags); }));
+    std::shared_ptr<void> pinned(bytes.data(), [this](void* data) {
+      context_.clean_up([&] { return KVLANE_CUDA(cuMemHostUnregister, data); });
+    });
+    KVLANE_ASSIGN(const bool reached, reaches(Extent::of(bytes.data(), std::ssize(bytes))));
+    if (reached) return pinned;
+    return fail(ErrorKind::unsupported, "{} sees pinned memory at another address", name(device()));
+  }
+
+  Result<MemoryHandle> export_memory(std::span<std::byte> bytes) override {
+    return context_.enter([&]() -> Result<MemoryHandle> {
+      KVLANE_ASSIGN(const Pointer pointer, Pointer::at(address_of(bytes.data())));
+      const std::uint64_t offset = address_of(bytes.data()) - pointer.range;
+      if (offset + bytes.size() > pointer.range_bytes)
+        return fail(ErrorKind::unsupported, "an array spans several allocations");
+      CUipcMemHandle handle{};
+      KVLANE_TRY(
+          within("CUDA has no handle for memory that is mapped piece by piece, as under PyTorch's "
+                 "expandable_segments or vLLM's sleep mode, and has none for this",
+                 KVLANE_CUDA(cuIpcGetMemHandle, &handle, pointer.range)));
+      return MemoryHandle{{handle.reserved, sizeof handle.reserved}, offset, bytes.size()};
+    });
+  }
+
+  Result<std::shared_ptr<std::byte>> import_memory(const MemoryHandle& handle) override {
+    CUipcMemHandle theirs{};
+    const Error malformed{ErrorKind::corrupt, "the handle doesn't fit its allocation"};
+    if (handle.allocation.size() != sizeof theirs) return malformed;
+    std::memcpy(&theirs, handle.allocation.data(), sizeof theirs);
+    return context_.enter([&]() -> Result<std::shared_ptr<std::byte>> {
+      CUdeviceptr base = 0;
+      KVLANE_TRY(
+          KVLANE_CUDA(cuIpcOpenMemHandle, &base, theirs, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+      const std::shared_ptr<std::byte> whole(std::bit_cast<std::byte*>(base), [this](auto* data) {
+        context_.clean_up([&] { return KVLANE_CUDA(cuIpcCloseMemHandle, address_of(data)); });
+      });
+      KVLANE_ASSIGN(const Pointer pointer, Pointer::at(base));
+      const std::uint64_t room = pointer.range + pointer.range_bytes - base;
+      if (pointer.range_bytes == 0 || handle.offset > room || handle.bytes > room - handle.offset)
+        return malformed;
+      return std::shared_ptr<std::byte>(whole, whole.get() + handle.offset);
+    });
+  }
+
+  [[nodiscard]] bool needs_flush() const override { return needs_flush_; }
+
+  Result<> flush_card_writes() override {
+    return context_.enter([] {
+      return KVLANE_CUDA(cuFlushGPUDirectRDMAWrites,
+                         CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+                         CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER);
+    });
+  }
+
+  Result<SharedEvent> make_event() override {
+    CUevent event = nullptr;
+    KVLANE_TRY(context_.enter([&] {
+      return KVLANE_CUDA(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC);
+    }));
+    return wrap_event(context_, event, /*owned=*/true);
   }
 
   Result<std::unique_ptr<Visit>> begin_visit() override {
@@ -249,7 +198,7 @@ class CudaGpu final : public Gpu {
       return KVLANE_CUDA(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING,
                          context_.highest_priority);
     }));
-    return std::make_unique<CudaStream>(context_, stream, /*owned=*/true);
+    return wrap_stream(context_, stream, /*owned=*/true);
   }
 
   Result<std::unique_ptr<Stream>> borrow_stream(void* handle) override {
@@ -259,15 +208,28 @@ class CudaGpu final : public Gpu {
     if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
       return fail(ErrorKind::unsupported,
                   "the stream is being captured, and this can't be part of a CUDA graph");
-    return std::make_unique<CudaStream>(context_, stream, /*owned=*/false);
+    return wrap_stream(context_, stream, /*owned=*/false);
   }
 
   SharedEvent borrow_event(void* handle) override {
-    return std::make_shared<CudaEvent>(context_, static_cast<CUevent>(handle), /*owned=*/false);
+    return wrap_event(context_, static_cast<CUevent>(handle), /*owned=*/false);
   }
 
  private:
-  Context context_;
+  // Whether this GPU sees all of it at its own addresses. It may span several allocations.
+  Result<bool> covers(Extent extent, const auto& fits) const {
+    return context_.enter([&]() -> Result<bool> {
+      for (auto at = static_cast<CUdeviceptr>(extent.begin); std::cmp_less(at, extent.end);) {
+        KVLANE_ASSIGN(const Pointer pointer, Pointer::at(at));
+        if (!fits(pointer) || pointer.seen != at || pointer.end_of_mapped() <= at) return false;
+        at = pointer.end_of_mapped();
+      }
+      return true;
+    });
+  }
+
+  CudaContext context_;
+  bool needs_flush_ = false;
 };
 
 Result<int> count_gpus() {

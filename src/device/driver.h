@@ -16,7 +16,9 @@
   F(cuMemFree) F(cuMemFreeHost) F(cuMemHostAlloc) F(cuMemcpyAsync) F(cuMemsetD8Async)             \
   F(cuModuleGetFunction) F(cuModuleLoadData) F(cuPointerGetAttributes)                            \
   F(cuStreamCreateWithPriority) F(cuStreamDestroy) F(cuStreamIsCapturing) F(cuStreamSynchronize)  \
-  F(cuStreamWaitEvent) F(cuThreadExchangeStreamCaptureMode) F(cuDeviceGetPCIBusId)
+  F(cuStreamWaitEvent) F(cuThreadExchangeStreamCaptureMode) F(cuDeviceGetPCIBusId)                \
+  F(cuCtxEnablePeerAccess) F(cuFlushGPUDirectRDMAWrites) F(cuIpcCloseMemHandle)                   \
+  F(cuIpcGetMemHandle) F(cuIpcOpenMemHandle) F(cuMemHostRegister) F(cuMemHostUnregister)
 // clang-format on
 
 namespace kvlane {

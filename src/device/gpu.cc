@@ -9,7 +9,7 @@
 namespace kvlane {
 namespace {
 
-constexpr std::size_t kLeastStagingBytes = 64 << 10;
+constexpr std::size_t kLeastScratchBytes = 64 << 10;
 constexpr std::ptrdiff_t kMostQueued = 256;
 
 struct Registry {
@@ -68,16 +68,16 @@ Result<bool> Gpu::holds_all(MemoryKind memory, std::span<const View> views) {
   return true;
 }
 
-Result<> Gpu::reserve_staging(std::size_t bytes, std::size_t count) {
+Result<> Gpu::reserve_scratch(std::size_t bytes, std::size_t count) {
   if (count == 0) return {};
-  KVLANE_ASSIGN(const StagingPair staging, take_staging(bytes, /*may_wait=*/false));
-  Result<> rest = reserve_staging(bytes, count - 1);
-  give_back(staging, nullptr);
+  KVLANE_ASSIGN(const Scratch scratch, take_scratch(bytes, /*may_wait=*/false));
+  Result<> rest = reserve_scratch(bytes, count - 1);
+  give_back(scratch, nullptr);
   return rest;
 }
 
-Result<StagingPair> Gpu::take_staging(std::size_t bytes, bool may_wait) {
-  bytes = std::bit_ceil(std::max(bytes, kLeastStagingBytes));
+Result<Scratch> Gpu::take_scratch(std::size_t bytes, bool may_wait) {
+  bytes = std::bit_ceil(std::max(bytes, kLeastScratchBytes));
   std::unique_lock lock(mutex_);
   const auto [first, end] = spare_.equal_range(bytes);
   for (auto next = first; next != end; ++next) {
@@ -88,22 +88,22 @@ Result<StagingPair> Gpu::take_staging(std::size_t bytes, bool may_wait) {
     if (idle) return spare_.extract(next).mapped().first;
   }
   if (may_wait && std::distance(first, end) >= kMostQueued) {
-    const auto [staging, idle_after] = spare_.extract(first).mapped();
+    const auto [scratch, idle_after] = spare_.extract(first).mapped();
     lock.unlock();
     KVLANE_TRY(idle_after->wait());
-    return staging;
+    return scratch;
   }
   lock.unlock();
   KVLANE_ASSIGN(const auto device, allocate(MemoryKind::device, bytes));
   KVLANE_ASSIGN(const auto host, allocate(MemoryKind::pinned, bytes));
   lock.lock();
   allocations_.insert(allocations_.end(), {host, device});
-  return StagingPair{host.get(), device.get(), bytes};
+  return Scratch{host.get(), device.get(), bytes};
 }
 
-void Gpu::give_back(const StagingPair& staging, SharedEvent idle_after) {
+void Gpu::give_back(const Scratch& scratch, SharedEvent idle_after) {
   const std::scoped_lock lock(mutex_);
-  spare_.emplace(staging.bytes, std::pair(staging, std::move(idle_after)));
+  spare_.emplace(scratch.bytes, std::pair(scratch, std::move(idle_after)));
 }
 
 }  // namespace kvlane

@@ -40,17 +40,25 @@ class Stream {
   virtual Result<> launch(const cuda::Kernel& kernel, std::uint32_t blocks) = 0;
   virtual Result<> wait_for(void* event) = 0;
   virtual Result<SharedEvent> record() = 0;
-  virtual Result<> finish() = 0;  // This one waits, for when no event can be had.
+  virtual Result<> record(Event& event) = 0;  // One from Gpu::make_event, which it moves here.
+  virtual Result<> finish() = 0;              // This one waits, for when no event can be had.
   [[nodiscard]] virtual void* handle() = 0;
 };
 
 enum class MemoryKind : std::uint8_t { device, pinned };
 
-// As many bytes of pinned memory as of the GPU's.
-struct StagingPair {
+// As many bytes of pinned memory as of the GPU's, for one block copy or one band of weights.
+struct Scratch {
   std::byte* host = nullptr;
   std::byte* device = nullptr;
   std::size_t bytes = 0;
+};
+
+// What another process needs to map some of a GPU's memory.
+struct MemoryHandle {
+  std::string allocation{};  // CUDA's handle of the whole allocation, all of which it exposes.
+  std::uint64_t offset = 0;
+  std::uint64_t bytes = 0;
 };
 
 // While it lives, its GPU is this thread's current device, and no call of the driver's on this
@@ -82,6 +90,23 @@ class Gpu {
   virtual Result<std::shared_ptr<std::byte>> allocate(MemoryKind memory, std::size_t bytes) = 0;
   // Whether all of the extent is such memory, at the same addresses for this GPU's kernels.
   virtual Result<bool> holds(MemoryKind memory, Extent extent) = 0;
+  // Whether this GPU's kernels reach all of the extent, which may be another GPU's.
+  virtual Result<bool> reaches(Extent extent) = 0;
+  // Lets them reach another GPU's ordinary allocations, if the hardware can.
+  virtual Result<> open_peer(Gpu& other) = 0;
+  // Makes host memory pinned, for as long as the result lives.
+  virtual Result<std::shared_ptr<void>> pin(std::span<std::byte> bytes, bool read_only) = 0;
+
+  // device/sharing.h is the safe way to use these two.
+  virtual Result<MemoryHandle> export_memory(std::span<std::byte> bytes) = 0;
+  virtual Result<std::shared_ptr<std::byte>> import_memory(const MemoryHandle& handle) = 0;
+
+  // Whether what a network card has written is hidden from running kernels until it is flushed.
+  [[nodiscard]] virtual bool needs_flush() const = 0;
+  virtual Result<> flush_card_writes() = 0;  // It blocks.
+
+  // For recording many times. A wait for it sleeps, and doesn't spin.
+  virtual Result<SharedEvent> make_event() = 0;
   // It waits for no other stream, and its kernels go before theirs.
   virtual Result<std::unique_ptr<Stream>> make_stream() = 0;
   // Refuses one that is being captured into a graph.
@@ -94,19 +119,19 @@ class Gpu {
   // Whether `holds` is true of all. Memory that several of them span is asked about once.
   Result<bool> holds_all(MemoryKind memory, std::span<const View> views);
 
-  // Staging is kept for reuse, because freeing would wait for the whole GPU.
+  // Scratch is kept for reuse, because freeing would wait for the whole GPU.
   // With `may_wait`, it stops growing once much of it is held by queued work.
-  Result<StagingPair> take_staging(std::size_t bytes, bool may_wait);
+  Result<Scratch> take_scratch(std::size_t bytes, bool may_wait);
   // So that there are that many to take.
-  Result<> reserve_staging(std::size_t bytes, std::size_t count);
-  void give_back(const StagingPair& staging, SharedEvent idle_after);
+  Result<> reserve_scratch(std::size_t bytes, std::size_t count);
+  void give_back(const Scratch& scratch, SharedEvent idle_after);
 
  private:
   virtual Result<std::unique_ptr<Visit>> begin_visit() = 0;
 
   int index_;
   std::mutex mutex_;
-  std::multimap<std::size_t, std::pair<StagingPair, SharedEvent>> spare_;
+  std::multimap<std::size_t, std::pair<Scratch, SharedEvent>> spare_;
   std::vector<std::shared_ptr<std::byte>> allocations_;
 };
 

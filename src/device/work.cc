@@ -11,7 +11,6 @@
 namespace kvlane {
 namespace {
 
-constexpr std::uint32_t kPcieBlocks = 64;
 constexpr std::int64_t kPieceBytes = 8 << 20;
 constexpr std::int64_t kTaskBytes = 512 << 10;
 
@@ -30,26 +29,26 @@ Result<> copy_flat(Gpu& gpu, Direction direction, const std::byte* on_gpu,
   KVLANE_ASSIGN(const auto stream, gpu.make_stream());
   const Walk device = Walk::flat({on_gpu, on_host.size()});
   const Walk host = Walk::flat(on_host);
-  return copy_through_staging(gpu, *stream, direction, {&device, 1}, {&host, 1}, host.bytes(), 1);
+  return copy_through_scratch(gpu, *stream, direction, {&device, 1}, {&host, 1}, host.bytes(), 1);
 }
 
 }  // namespace
 
 Work::~Work() {
-  // If even that fails, the GPU may yet touch the staging, so it is never used again.
+  // If even that fails, the GPU may yet touch the scratch, so it is never used again.
   if (!sealed_ && !wait()) return;
-  for (const StagingPair& staging : staged_) gpu_.give_back(staging, idle_ ? nullptr : sealed_);
+  for (const Scratch& taken : taken_) gpu_.give_back(taken, idle_ ? nullptr : sealed_);
 }
 
-Result<StagingPair> Work::stage(std::size_t bytes) {
-  KVLANE_ASSIGN(const StagingPair staging, gpu_.take_staging(bytes, throttled_));
-  return staged_.emplace_back(staging);
+Result<Scratch> Work::scratch(std::size_t bytes) {
+  KVLANE_ASSIGN(const Scratch taken, gpu_.take_scratch(bytes, throttled_));
+  return taken_.emplace_back(taken);
 }
 
 Result<> Work::run(const cuda::Moves& moves, bool crosses_pcie) {
   if (moves.slabs() == 0) return {};
   const std::size_t bytes = moves.table_bytes();
-  KVLANE_ASSIGN(const StagingPair table, stage(bytes));
+  KVLANE_ASSIGN(const Scratch table, scratch(bytes));
   const cuda::Kernel kernel = moves.write_table(table.host, table.device);
   KVLANE_TRY(copy(table.device, table.host, bytes));
   return stream_.launch(kernel,
@@ -92,14 +91,14 @@ Result<> overlap(Gpu& gpu, std::span<Stream* const> streams, std::int64_t steps,
   return outcome;
 }
 
-Result<> copy_through_staging(Gpu& gpu, Stream& stream, Direction direction,
+Result<> copy_through_scratch(Gpu& gpu, Stream& stream, Direction direction,
                               std::span<const Walk> on_gpu, std::span<const Walk> on_host,
                               std::int64_t bytes, int threads) {
   const auto begin = [&](Work& work, std::int64_t piece) -> Result<FinishStep> {
     const std::int64_t offset = piece * kPieceBytes;
     const std::int64_t length = std::min(kPieceBytes, bytes - offset);
-    KVLANE_ASSIGN(const StagingPair staging, work.stage(length));
-    const std::span pinned(staging.host, static_cast<std::size_t>(length));
+    KVLANE_ASSIGN(const Scratch scratch, work.scratch(length));
+    const std::span pinned(scratch.host, static_cast<std::size_t>(length));
     if (direction == Direction::scatter)
       copy_on_host(Direction::gather, on_host, offset, pinned, threads);
     cuda::Moves moves;

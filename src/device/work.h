@@ -1,4 +1,4 @@
-// Operations in one stream, with the staging that they need until they have run.
+// Operations in one stream, with the scratch that they need until they have run.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +12,9 @@
 
 namespace kvlane {
 
+// Moves that cross PCIe would only idle on more of the GPU than so many blocks.
+inline constexpr std::uint32_t kPcieBlocks = 64;
+
 class Work {
  public:
   // The stream must outlive it.
@@ -23,12 +26,12 @@ class Work {
 
   // For work that will be left in a caller's stream, which may be far behind.
   void throttle() { throttled_ = true; }
-  Result<StagingPair> stage(std::size_t bytes);
+  Result<Scratch> scratch(std::size_t bytes);
   Result<> copy(std::byte* dst, const std::byte* src, std::size_t bytes) {
     return stream_.copy(dst, src, bytes);
   }
   Result<> zero(std::byte* dst, std::size_t bytes) { return stream_.zero(dst, bytes); }
-  // One launch. Moves that cross PCIe would only idle on more of the GPU than they are given.
+  // One launch.
   Result<> run(const cuda::Moves& moves, bool crosses_pcie = false);
   template <class Kernel>
   Result<> launch(const Kernel& kernel) {
@@ -45,7 +48,7 @@ class Work {
  private:
   Gpu& gpu_;
   Stream& stream_;
-  std::vector<StagingPair> staged_;
+  std::vector<Scratch> taken_;
   SharedEvent sealed_;
   bool idle_ = false;
   bool throttled_ = false;
@@ -61,7 +64,7 @@ Result<> overlap(Gpu& gpu, std::span<Stream* const> streams, std::int64_t steps,
 
 // Gathers walks in the GPU's memory into walks in any host memory, or scatters them back, and
 // returns when that is done. The CPU works on one piece while the GPU works on another.
-Result<> copy_through_staging(Gpu& gpu, Stream& stream, Direction direction,
+Result<> copy_through_scratch(Gpu& gpu, Stream& stream, Direction direction,
                               std::span<const Walk> on_gpu, std::span<const Walk> on_host,
                               std::int64_t bytes, int threads);
 

@@ -1,1 +1,1 @@
-kvlane_part(memory SOURCES allocation.cc host_buffer.cc shared_buffer.cc USES core)
+kvlane_part(memory SOURCES host_buffer.cc shared_buffer.cc USES core)

@@ -81,6 +81,16 @@ Result<> SharedBuffer::commit() const {
   return errno_error(fmt::format("can't allocate {} bytes of shared memory", bytes_));
 }
 
+void SharedBuffer::hide_from_children() const {
+  madvise(data_.get(), bytes_ + kTokenBytes, MADV_DONTFORK);
+}
+
+std::size_t SharedBuffer::mappings() const {
+  shmid_ds status{};
+  shmctl(static_cast<int>(address_.segment), IPC_STAT, &status);
+  return status.shm_nattch;
+}
+
 void SharedBuffer::Detach::operator()(std::byte* data) const { shmdt(data); }
 
 }  // namespace kvlane

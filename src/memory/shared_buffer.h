@@ -7,7 +7,6 @@
 #include <memory>
 #include <span>
 
-#include "core/view.h"
 #include "kvlane/result.h"
 
 namespace kvlane {
@@ -27,6 +26,10 @@ class SharedBuffer {
 
   // Takes all of its memory now, as huge pages where the kernel has them.
   Result<> commit() const;
+  // A forked child then doesn't get it, and must not destroy this.
+  void hide_from_children() const;
+  // In all processes together, with this one.
+  [[nodiscard]] std::size_t mappings() const;
 
   [[nodiscard]] const Address& address() const { return address_; }
   [[nodiscard]] std::span<std::byte> bytes() const { return {data_.get(), bytes_}; }
@@ -42,8 +45,5 @@ class SharedBuffer {
   std::size_t bytes_ = 0;
   std::unique_ptr<std::byte, Detach> data_;
 };
-
-// The memory from kvlane::allocate that holds all of `extent`, or null.
-std::shared_ptr<const SharedBuffer> find_allocation(const Extent& extent);
 
 }  // namespace kvlane

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -16,7 +17,9 @@ struct Option {
   [[nodiscard]] std::string flag() const;
 
   std::string_view key;
-  std::variant<std::string*, std::int64_t*, double*, bool*, std::vector<std::string>*> value;
+  std::variant<std::string*, std::int64_t*, std::optional<std::int64_t>*, double*, bool*,
+               std::vector<std::string>*>
+      value;
   std::string_view help;
   std::vector<std::string_view> choices{};  // Empty: any text.
   std::int64_t least = 1;                   // Of a whole number.

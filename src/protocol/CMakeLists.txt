@@ -1,6 +1,6 @@
 kvlane_part(protocol
-  SOURCES admission.cc codec.cc coverage.cc direct.cc early_claims.cc framer.cc handshake.cc
-          inflow.cc node.cc offers.cc outflow.cc peers.cc pull_request.cc pulls.cc pulls_direct.cc
-          readers.cc requests.cc secret.cc terms.cc ticket.cc
+  SOURCES admission.cc channel.cc codec.cc coverage.cc early_claims.cc framer.cc handshake.cc
+          inflow.cc links.cc node.cc offers.cc outflow.cc peers.cc pull_request.cc pulls.cc
+          pulls_direct.cc readers.cc requests.cc secret.cc terms.cc ticket.cc
   USES cache core
   LIBRARIES nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::libxxhash)

@@ -9,6 +9,7 @@
 
 #include "cache/selection.h"
 #include "kvlane/result.h"
+#include "protocol/channel.h"
 #include "protocol/ids.h"
 #include "protocol/message.h"
 
@@ -26,7 +27,7 @@ struct Send {
   Message message;
 };
 
-// Deliver what was sent, if that can be done soon, and close the connection and its link.
+// Deliver what was sent, if that can be done soon, and close the connection and its links.
 struct HangUp {
   PeerId peer;
   Error reason;
@@ -34,23 +35,21 @@ struct HangUp {
 
 // Answered by Node::link_opened or link_failed.
 struct OpenLink {
-  PeerId peer;
+  LinkId link;
   bool sender;
-  std::string transport;
-  bool same_host;
-  DirectTerms direct;
+  ChannelTerms terms;
 };
 
-// With `source`, answered by Node::source_opened or link_failed.
+// With `source`, link 0 answers by Node::source_opened or link_failed.
 struct ConnectLink {
-  PeerId peer;
+  LinkId link;
   std::string address;
   std::optional<CacheDescription> source{};  // Prefill's, if decode is to open its pool.
   Placement placement{};
 };
 
-// Node::begin_gather or begin_read has something for this peer again.
-struct WakeLink {
+// There are permits to be had for this peer's links again.
+struct WakeLinks {
   PeerId peer;
 };
 
@@ -79,7 +78,7 @@ struct End {
 };
 
 using Action =
-    std::variant<Dial, Send, HangUp, OpenLink, ConnectLink, WakeLink, Arrived, Served, Warn, End>;
+    std::variant<Dial, Send, HangUp, OpenLink, ConnectLink, WakeLinks, Arrived, Served, Warn, End>;
 using Actions = std::vector<Action>;
 
 // A range of one claim's payload.
@@ -92,9 +91,16 @@ struct ChunkRange {
   friend bool operator==(const ChunkRange&, const ChunkRange&) = default;
 };
 
-// Permission to read or write a range of the cache. Its request can't end until it is handed back.
-struct Chunk {
+// What a link asks a permit for: any work of at most so many bytes, or a chunk that has arrived.
+using Wanted = std::variant<std::int64_t, ChunkRange>;
+
+// Permission to read or write a range of the cache. Its request can't end until it is given back.
+struct Permit {
+  enum class Kind : std::uint8_t { gather, insert, read };
+
+  Kind kind;
   Serial request;
+  LinkId link;
   ChunkRange range;
   SharedSelection selection;
   SharedSelection source{};  // Of a read: the payload in prefill's cache.

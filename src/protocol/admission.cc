@@ -6,12 +6,13 @@
 namespace kvlane::protocol {
 
 Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpec& offer,
-                                   const Peer& peer, const Pull& pull) {
+                                   const DecodePeer& peer, const Pull& pull) {
   const TokenRange tokens{pull.first_token, pull.end_token};
-  if (*peer.plan == nullptr || tokens.begin < 0 || tokens.size() <= 0) {
+  if (peer.binding.plan == nullptr || tokens.begin < 0 || tokens.size() <= 0) {
     return fail(ErrorKind::corrupt, "the pull has no plan or no tokens");
   }
-  if (pull.offered_scales != offer.terms.scales || pull.wire_scales != peer.wire_scales.id) {
+  if (pull.offered_scales != offer.terms.scales ||
+      pull.wire_scales != peer.binding.wire_scales.id) {
     return fail(ErrorKind::corrupt, "the pull expects other scales than prefill would use");
   }
   if (pull.weights_version != offer.weights_version) {
@@ -19,7 +20,7 @@ Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpe
                 "weights version is {} in the offer and {} in the pull; compute the prompt again",
                 quote(offer.weights_version), quote(pull.weights_version));
   }
-  const Plan& plan = **peer.plan;
+  const Plan& plan = *peer.binding.plan;
   KVLANE_TRY(plan.check_offered(cache, offer.terms.num_tokens, tokens));
   if (pull.prompt != 0 && !offer.token_ids.empty() &&
       pull.prompt != digest_of(std::span(offer.token_ids).first(tokens.end))) {
@@ -29,8 +30,8 @@ Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpe
                 tokens.end);
   }
   return std::make_shared<const Selection>(
-      *peer.plan, offer.blocks, tokens,
-      convert_on_prefill(plan, {cache, *offer.scales}, peer.wire_scales.scales));
+      peer.binding.plan, offer.blocks, tokens,
+      convert_on_prefill(plan, {cache, *offer.scales}, peer.binding.wire_scales.scales));
 }
 
 }  // namespace kvlane::protocol

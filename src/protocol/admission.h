@@ -25,6 +25,6 @@ struct OfferSpec {
 };
 
 Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpec& offer,
-                                   const Peer& peer, const Pull& pull);
+                                   const DecodePeer& peer, const Pull& pull);
 
 }  // namespace kvlane::protocol

@@ -67,6 +67,11 @@ void fields(auto& f, LayerPlacement& m) {
 void fields(auto& f, PayloadRange& m) { f("offset", m.offset); f("bytes", m.bytes); }
 void fields(auto& f, DirectWish& m) {
   f("path", m.path); f("reads", m.reads); f("mappable", m.mappable); f("maps", m.maps);
+  f("exports", m.exports);
+}
+void fields(auto& f, Capacity& m) {
+  f("slot_bytes", m.slot_bytes); f("window", m.window); f("cards", m.cards);
+  f("lanes_per_card", m.lanes_per_card); f("gpu", m.gpu);
 }
 void fields(auto& f, Hello& m) {
   f("version", m.version); f("oldest_version", m.oldest_version);
@@ -74,18 +79,18 @@ void fields(auto& f, Hello& m) {
   f("incarnation", m.incarnation); f("wanted_incarnation", m.wanted_incarnation);
   f("address", m.address); f("peer_timeout_ms", m.peer_timeout_ms);
   f("transports", m.transports); f("locality", m.locality); f("cache", m.cache);
-  f("allow_lossy", m.allow_lossy); f("direct", m.direct);
+  f("allow_lossy", m.allow_lossy); f("direct", m.direct); f("capacity", m.capacity);
 }
 void fields(auto& /*f*/, Unknown& /*m*/) {}
 void fields(auto& f, Challenge& m) { f("nonce", m.nonce); }
 void fields(auto& f, Proof& m) {
   f("wanted_incarnation", m.wanted_incarnation); f("signature", m.signature);
 }
-void fields(auto& f, Heartbeat& m) { f("chunks", m.chunks); }
+void fields(auto& f, Heartbeat& m) { f("chunks", m.chunks); f("by_link", m.by_link); }
 void fields(auto& f, Goodbye& m) { f("error", m.error); }
 void fields(auto& f, LinkAddress& m) {
   Hex hex{m.address};
-  f("address", hex); f("placement", m.placement);
+  f("address", hex); f("placement", m.placement); f("link", m.link);
 }
 void fields(auto& f, UsePlan& m) { f("parts", m.plan.portions); }
 void fields(auto& f, UseScales& m) { f("scales", m.scales); f("id", m.id); }

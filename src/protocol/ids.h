@@ -2,6 +2,7 @@
 
 #include <array>
 #include <chrono>
+#include <compare>
 #include <cstdint>
 
 namespace kvlane::protocol {
@@ -15,6 +16,14 @@ inline constexpr Duration kMaxDuration = std::chrono::days(7);
 using Serial = std::uint64_t;   // An offer, hold or pull. A request id is only a label.
 using PeerId = std::uint64_t;   // A control connection.
 using ClaimId = std::uint64_t;  // One hold's or pull's interest in one offer.
+
+// One of a connection's links, which both ends number alike.
+struct LinkId {
+  PeerId peer = 0;
+  std::int64_t index = 0;
+
+  friend auto operator<=>(const LinkId&, const LinkId&) = default;
+};
 
 // Random, so that it tells an agent from an earlier one at the same address.
 using Incarnation = std::uint64_t;

@@ -13,7 +13,7 @@
 #include "cache/placement.h"
 #include "cache/selection.h"
 #include "kvlane/result.h"
-#include "protocol/direct.h"
+#include "protocol/abilities.h"
 #include "protocol/ids.h"
 #include "protocol/terms.h"
 
@@ -47,6 +47,7 @@ struct Hello {
   CacheDescription cache{};
   bool allow_lossy = true;
   DirectWish direct{};
+  Capacity capacity{};
 
   [[nodiscard]] bool speaks_our_version() const {
     return oldest_version <= kWireVersion && version >= kOldestWireVersion;
@@ -54,8 +55,9 @@ struct Hello {
 };
 
 struct Heartbeat {
-  // From prefill: those that it has sent on the link, and one more if it has more to send.
+  // From prefill: those that it has sent on all links, and one more if it has more to send.
   std::int64_t chunks = 0;
+  std::vector<std::int64_t> by_link{};  // Those that it has sent on each.
 };
 
 // Why the sender gives up the connection.
@@ -66,11 +68,12 @@ struct Goodbye {
 struct LinkAddress {
   std::string address{};  // The transport's own bytes.
   Placement placement{};  // From prefill, if the direct path is possible.
+  std::int64_t link = 0;
 };
 
 // From decode.
 
-// Sent once, before the first Pull. It also asks for a link.
+// Sent once, before the first Pull. It also asks for the links.
 struct UsePlan {
   Plan plan{};
 };

@@ -10,9 +10,12 @@
 namespace kvlane::protocol {
 namespace {
 
-template <class M>
-constexpr bool kFromPrefill = std::is_same_v<M, Refuse> || std::is_same_v<M, Offered> ||
-                              std::is_same_v<M, Readable> || std::is_same_v<M, Confirmed>;
+template <class M, class... Kinds>
+constexpr bool kIsOneOf = (std::is_same_v<M, Kinds> || ...);
+
+Error from_the_wrong_end() {
+  return fail(ErrorKind::corrupt, "a message came from the wrong end of the connection");
+}
 
 }  // namespace
 
@@ -85,9 +88,59 @@ void Node::close() {
   for (const PeerId id : peers_.ids()) lose(id, {ErrorKind::peer_lost, why});
 }
 
-Result<PeerId> Node::accept(Time now, std::string address) {
+Result<PeerId> Node::accept(Time now, const std::string& address) {
   if (closed_) return fail(ErrorKind::peer_lost, "the agent was closed");
-  return peers_.accept(now, std::move(address));
+  return peers_.accept(now, address);
+}
+
+template <class M>
+Result<> Node::dispatch_by_role(Time now, PrefillPeer& peer, M& message) {
+  if constexpr (std::is_same_v<M, Offered>) {
+    return pulls_.on_offered(now, peer, std::move(message));
+  } else if constexpr (kIsOneOf<M, Refuse, Readable, Confirmed>) {
+    pulls_.on(peer, std::move(message));
+    return {};
+  } else {
+    return from_the_wrong_end();
+  }
+}
+
+template <class M>
+Result<> Node::dispatch_by_role(Time now, DecodePeer& peer, M& message) {
+  if constexpr (std::is_same_v<M, UseScales>) {
+    return Peers::on_scales(peer, std::move(message));
+  } else if constexpr (std::is_same_v<M, UsePlan>) {
+    return peers_.on_plan(peer, std::move(message.plan));
+  } else if constexpr (kIsOneOf<M, Claim, ClaimById, Renew, Pull, Confirm, Release, Unclaim>) {
+    offers_.on(now, peer, message);
+    return {};
+  } else {
+    return from_the_wrong_end();
+  }
+}
+
+template <class End, class M>
+Result<> Node::dispatch(Time now, End& peer, M& message) {
+  constexpr bool kPulls = std::is_same_v<End, PrefillPeer>;
+  if constexpr (std::is_same_v<M, Hello>) {
+    KVLANE_TRY(peers_.on_hello(now, peer, std::move(message)));
+    if constexpr (kPulls) pulls_.on_news(peer);
+    return {};
+  } else if constexpr (std::is_same_v<M, Goodbye>) {
+    return Error{message.error.kind, printable(message.error.message)};
+  } else if constexpr (kIsOneOf<M, Challenge, Proof>) {
+    return only_one_has_a_secret();
+  } else if constexpr (std::is_same_v<M, Heartbeat> && kPulls) {
+    return peers_.on_heartbeat(now, peer, message);
+  } else if constexpr (kIsOneOf<M, Heartbeat, Unknown>) {
+    return {};  // Being heard was all.
+  } else if (!peer.hello) {
+    return fail(ErrorKind::corrupt, "a message came before the hello");
+  } else if constexpr (std::is_same_v<M, LinkAddress>) {
+    return peers_.on_link_address(peer, std::move(message));
+  } else {
+    return dispatch_by_role(now, peer, message);
+  }
 }
 
 void Node::receive(Time now, PeerId id, Message message) {
@@ -95,111 +148,75 @@ void Node::receive(Time now, PeerId id, Message message) {
   if (peer == nullptr) return;
   peer->heard_at = now;
   offers_.tick(now);  // A late timer doesn't stretch a lease.
-  if (const auto handled = dispatch(now, *peer, message); !handled) lose(id, handled.error());
-}
-
-Result<> Node::dispatch(Time now, Peer& peer, Message& message) {
-  const auto handle = [&]<class M>(M& m) -> Result<> {
-    if constexpr (std::is_same_v<M, Hello>) {
-      KVLANE_TRY(peers_.on_hello(now, peer, std::move(m)));
-      if (peer.dialed) pulls_.on_news(peer);
-    } else if constexpr (std::is_same_v<M, Goodbye>) {
-      return Error{m.error.kind, printable(m.error.message)};
-    } else if constexpr (std::is_same_v<M, Challenge> || std::is_same_v<M, Proof>) {
-      return only_one_has_a_secret();
-    } else if constexpr (std::is_same_v<M, Heartbeat>) {
-      return peers_.on_heartbeat(now, peer, m);
-    } else if constexpr (std::is_same_v<M, Unknown>) {
-      // Being heard was all.
-    } else if (!peer.hello) {
-      return fail(ErrorKind::corrupt, "a message came before the hello");
-    } else if constexpr (std::is_same_v<M, LinkAddress>) {
-      return peers_.on_link_address(peer, std::move(m));
-    } else if (peer.dialed != kFromPrefill<M>) {
-      return fail(ErrorKind::corrupt, "a message came from the wrong end of the connection");
-    } else if constexpr (std::is_same_v<M, Refuse>) {
-      pulls_.on_refuse(peer, m);
-    } else if constexpr (std::is_same_v<M, Offered>) {
-      return pulls_.on_offered(now, peer, std::move(m));
-    } else if constexpr (std::is_same_v<M, Readable>) {
-      pulls_.on_readable(peer, std::move(m));
-    } else if constexpr (std::is_same_v<M, Confirmed>) {
-      pulls_.on_confirmed(peer, m);
-    } else if constexpr (std::is_same_v<M, UseScales>) {
-      return Peers::on_scales(peer, std::move(m));
-    } else if constexpr (std::is_same_v<M, UsePlan>) {
-      return peers_.on_plan(peer, std::move(m.plan));
-    } else {
-      offers_.on(now, peer, m);
-    }
-    return {};
+  const auto handle = [&](auto& m) {
+    PrefillPeer* prefill = peers_.prefill(id);
+    return prefill != nullptr ? dispatch(now, *prefill, m) : dispatch(now, *peers_.decode(id), m);
   };
-  return std::visit(handle, message);
+  if (const auto handled = std::visit(handle, message); !handled) lose(id, handled.error());
 }
 
 void Node::lose(PeerId id, const Error& error) {
   const Peer* peer = peers_.find(id);
   if (peer == nullptr) return;
   peers_.send(id, Goodbye{error});
-  if (peer->dialed) {
-    pulls_.on_peer_lost(*peer, error);
+  if (const PrefillPeer* prefill = peers_.prefill(id)) {
+    pulls_.on_peer_lost(*prefill, error);
   } else {
-    offers_.on_peer_lost(*peer, error);
+    offers_.on_peer_lost(*peers_.decode(id), error);
   }
   peers_.remove(id, peer->blame(error));
 }
 
-void Node::link_opened(PeerId id, std::string address) {
-  const Peer* peer = peers_.find(id);
-  const bool exposed = peer != nullptr && !peer->dialed && peer->direct.possible();
-  peers_.send(
-      id, LinkAddress{std::move(address), exposed ? placement_of(*config_.cache) : Placement()});
+void Node::link_opened(LinkId link, std::string address) {
+  const DecodePeer* decode = peers_.decode(link.peer);
+  const bool exposed = decode != nullptr && decode->terms.direct();
+  peers_.send(link.peer,
+              LinkAddress{std::move(address), exposed ? placement_of(*config_.cache) : Placement(),
+                          link.index});
 }
 
 void Node::source_opened(PeerId id, Result<Source> source) {
-  Peer* peer = peers_.find(id);
+  PrefillPeer* peer = peers_.prefill(id);
   if (peer == nullptr) return;
-  peer->worth_reading = source && is_worth_reading(*source, **peer->plan, *config_.cache);
-  peer->source = std::move(source);
+  PullBinding& binding = peer->binding;
+  binding.worth_reading = source && is_worth_reading(*source, **binding.plan, *config_.cache);
+  binding.source = std::move(source);
   pulls_.on_news(*peer);
 }
 
-void Node::link_failed(PeerId id, const Error& error) {
-  Peer* peer = peers_.find(id);
-  if (peer == nullptr) return;
-  if (peer->dialed) return lose(id, error);
+void Node::link_failed(LinkId link, const Error& error) {
+  DecodePeer* decode = peers_.decode(link.peer);
+  if (decode == nullptr) return lose(link.peer, error);
   // Decode may have finished and closed its link, with its releases still on their way. So prefill
   // reads on, and leaves it to decode to hang up.
-  if (std::exchange(peer->link, LinkState::failed) != LinkState::failed) {
-    peers_.send(id, Goodbye{error});
+  if (decode->links.fail()) peers_.send(link.peer, Goodbye{error});
+}
+
+std::optional<Permit> Node::take_permit(Time now, LinkId link, const Wanted& wanted) {
+  if (DecodePeer* decode = peers_.decode(link.peer)) {
+    offers_.tick(now);
+    auto permit = offers_.begin_gather(link, std::get<std::int64_t>(wanted));
+    decode->backlog = permit.has_value();
+    if (permit) decode->links.count_chunks(link.index, 1);
+    return permit;
   }
+  PrefillPeer* prefill = peers_.prefill(link.peer);
+  if (prefill == nullptr) return std::nullopt;
+  if (const auto* range = std::get_if<ChunkRange>(&wanted)) {
+    prefill->links.count_chunks(link.index, 1);
+    return pulls_.begin_insert(*prefill, link, *range);
+  }
+  return pulls_.begin_read(now, *prefill, link, std::get<std::int64_t>(wanted));
 }
 
-std::optional<Chunk> Node::begin_gather(Time now, PeerId id, std::int64_t max_bytes) {
-  offers_.tick(now);
-  Peer* peer = peers_.find(id);
-  if (peer == nullptr) return std::nullopt;
-  auto chunk = offers_.begin_gather(id, max_bytes);
-  peer->backlog = chunk.has_value();
-  if (chunk) ++peer->chunks;
-  return chunk;
-}
-
-void Node::drop_chunk(PeerId id) {
-  if (Peer* peer = peers_.find(id)) --peer->chunks;
-}
-
-std::optional<Chunk> Node::begin_insert(PeerId id, const ChunkRange& range) {
-  Peer* peer = peers_.find(id);
-  if (peer == nullptr) return std::nullopt;
-  ++peer->chunks;
-  peer->owes_since.reset();
-  return pulls_.begin_insert(*peer, range);
-}
-
-std::optional<Chunk> Node::begin_read(Time now, PeerId id, std::int64_t max_bytes) {
-  Peer* peer = peers_.find(id);
-  return peer == nullptr ? std::nullopt : pulls_.begin_read(now, *peer, max_bytes);
+void Node::give_back(Time now, const Permit& permit, const Result<>& outcome,
+                     const std::string& route) {
+  if (permit.kind != Permit::Kind::gather) return pulls_.give_back(now, permit, outcome, route);
+  if (!outcome) {
+    offers_.cancel(permit.request, outcome.error());
+    if (Peer* peer = peers_.find(permit.link.peer)) peer->links.count_chunks(permit.link.index, -1);
+  }
+  offers_.end_gather(permit);
 }
 
 void Node::tick(Time now) {

@@ -42,30 +42,22 @@ class Node {
 
   // From the control channel. Events for a peer that is gone are ignored, here and below.
 
-  Result<PeerId> accept(Time now, std::string address);
+  Result<PeerId> accept(Time now, const std::string& address);
   void receive(Time now, PeerId id, Message message);
   // The connection has ended, or can't go on.
   void lose(PeerId id, const Error& error);
 
   // From the data path.
 
-  void link_opened(PeerId id, std::string address);
+  void link_opened(LinkId link, std::string address);
   // Prefill's cache, or why pulls can't read it.
   void source_opened(PeerId id, Result<Source> source);
-  void link_failed(PeerId id, const Error& error);
-  std::optional<Chunk> begin_gather(Time now, PeerId id, std::int64_t max_bytes);
-  void end_gather(const Chunk& chunk) { offers_.end_gather(chunk); }
-  // One that was gathered for that peer will not be sent.
-  void drop_chunk(PeerId id);
-  std::optional<Chunk> begin_insert(PeerId id, const ChunkRange& range);
-  void end_insert(const Chunk& chunk, bool intact, const std::string& route) {
-    pulls_.end_insert(chunk, intact, route);
-  }
-  std::optional<Chunk> begin_read(Time now, PeerId id, std::int64_t max_bytes);
-  // Only once nothing writes the chunk's range any more, even if the peer is gone.
-  void end_read(Time now, const Chunk& chunk, const Result<>& outcome, const std::string& route) {
-    pulls_.end_read(now, chunk, outcome, route);
-  }
+  void link_failed(LinkId link, const Error& error);
+  // Nothing, if there is no work for that link, or if its chunk is stale or repeated.
+  std::optional<Permit> take_permit(Time now, LinkId link, const Wanted& wanted);
+  // Only once nothing touches the permit's range any more, even if the peer is gone. An error
+  // fails the request, and means that a gathered chunk won't be sent.
+  void give_back(Time now, const Permit& permit, const Result<>& outcome, const std::string& route);
 
   // From the clock, no later than next_deadline(), which is Time::max() if there is none.
   void tick(Time now);
@@ -79,7 +71,12 @@ class Node {
 
  private:
   Result<> admit_request(bool needs_room) const;
-  Result<> dispatch(Time now, Peer& peer, Message& message);
+  template <class End, class M>
+  Result<> dispatch(Time now, End& peer, M& message);
+  template <class M>
+  Result<> dispatch_by_role(Time now, PrefillPeer& peer, M& message);
+  template <class M>
+  Result<> dispatch_by_role(Time now, DecodePeer& peer, M& message);
 
   Config config_;
   Actions actions_;

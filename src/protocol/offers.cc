@@ -141,8 +141,8 @@ void Offers::give_turn(PeerId peer, ClaimId id) {
   if (claim.direct) return grant(peer, id, claim);
   if (!claim.outflow || std::exchange(claim.has_turn, true)) return;
   claims_[peer].turns.push_back(id);
-  peers_.find(peer)->backlog = true;
-  actions_.emplace_back(WakeLink{peer});
+  peers_.decode(peer)->backlog = true;
+  actions_.emplace_back(WakeLinks{peer});
 }
 
 void Offers::grant(PeerId peer, ClaimId id, ClaimState& claim) {
@@ -156,7 +156,7 @@ void Offers::grant(PeerId peer, ClaimId id, ClaimState& claim) {
   peers_.send(peer, std::move(readable));
 }
 
-void Offers::on(Time now, const Peer& peer, const Claim& message) {
+void Offers::on(Time now, const DecodePeer& peer, const Claim& message) {
   if (message.claim <= claims_[peer.id].last) return;
   claims_[peer.id].last = message.claim;
   const auto admitted = admit(message);
@@ -168,7 +168,7 @@ void Offers::on(Time now, const Peer& peer, const Claim& message) {
                                          admitted.error().message)});
 }
 
-void Offers::on(Time now, const Peer& peer, const ClaimById& message) {
+void Offers::on(Time now, const DecodePeer& peer, const ClaimById& message) {
   if (message.claim <= claims_[peer.id].last) return;
   claims_[peer.id].last = message.claim;
   if (const auto found = by_id_.find(message.request_id); found != by_id_.end()) {
@@ -181,13 +181,13 @@ void Offers::on(Time now, const Peer& peer, const ClaimById& message) {
   if (!waits) peers_.send(peer.id, Refuse{message.claim, waits.error()});
 }
 
-void Offers::on(Time now, const Peer& peer, const Renew& message) {
+void Offers::on(Time now, const DecodePeer& peer, const Renew& message) {
   if (const ClaimState* claim = find_claim(peer.id, message.claim)) {
     leases_.set(claim->offer, now + config_.lease);
   }
 }
 
-void Offers::on(Time now, const Peer& peer, const Pull& message) {
+void Offers::on(Time now, const DecodePeer& peer, const Pull& message) {
   ClaimState* claim = find_claim(peer.id, message.claim);
   if (claim == nullptr || claim->pulled) return;
   Offer& offer = offers_.at(claim->offer);
@@ -202,7 +202,7 @@ void Offers::on(Time now, const Peer& peer, const Pull& message) {
     return release(peer, message.claim, admitted.error());
   }
   claim->outflow.emplace(std::move(*admitted), config_.cache->description.first_layer);
-  claim->direct = message.direct && peer.direct.possible() &&
+  claim->direct = message.direct && peer.terms.direct() &&
                   count_entries(*offer.spec.blocks) <= kMaxDirectBlocks;
   if (claim->direct) {
     claim->untold_blocks = tables_for_peer(*config_.cache, *offer.spec.blocks,
@@ -213,7 +213,7 @@ void Offers::on(Time now, const Peer& peer, const Pull& message) {
 }
 
 // An offer's claims end with it. So this one's blocks are as they were when they were read.
-void Offers::on(Time /*now*/, const Peer& peer, const Confirm& message) {
+void Offers::on(Time /*now*/, const DecodePeer& peer, const Confirm& message) {
   ClaimState* claim = find_claim(peer.id, message.claim);
   if (claim == nullptr || !claim->direct) return;
   peers_.send(peer.id, Confirmed{message.claim, message.bytes});
@@ -222,7 +222,7 @@ void Offers::on(Time /*now*/, const Peer& peer, const Confirm& message) {
   actions_.emplace_back(Served{read - std::exchange(claim->confirmed, read)});
 }
 
-void Offers::on(Time /*now*/, const Peer& peer, const Release& message) {
+void Offers::on(Time /*now*/, const DecodePeer& peer, const Release& message) {
   Result<> outcome;
   if (message.error) {
     outcome = fail(message.error->kind, "its pull failed: {}",
@@ -233,12 +233,12 @@ void Offers::on(Time /*now*/, const Peer& peer, const Release& message) {
                  within("peer " + peer.address, outcome));
 }
 
-void Offers::on(Time /*now*/, const Peer& peer, const Unclaim& message) {
+void Offers::on(Time /*now*/, const DecodePeer& peer, const Unclaim& message) {
   if (find_claim(peer.id, message.claim) != nullptr) unclaim(peer.id, message.claim);
   early_.drop(peer.id, message.claim);
 }
 
-void Offers::on_peer_lost(const Peer& peer, const Error& error) {
+void Offers::on_peer_lost(const DecodePeer& peer, const Error& error) {
   // A pull has failed, and so waives. A hold's request may yet be pulled over a new connection.
   for (auto& open = claims_[peer.id].open; !open.empty();) {
     const auto& [id, claim] = *open.begin();
@@ -258,7 +258,7 @@ Serial Offers::unclaim(PeerId peer, ClaimId claim) {
   return serial;
 }
 
-void Offers::release(const Peer& peer, ClaimId claim, const Result<>& outcome) {
+void Offers::release(const DecodePeer& peer, ClaimId claim, const Result<>& outcome) {
   count_reader(unclaim(peer.id, claim), Reader::of(peer.hello->cache),
                outcome ? outcome : peer.blame(outcome.error()));
 }
@@ -270,7 +270,8 @@ void Offers::count_reader(Serial serial, const Reader& reader, const Result<>& o
   if (offer.readers.complete() >= offer.spec.readers) finish(serial, offer.verdict);
 }
 
-std::optional<Chunk> Offers::begin_gather(PeerId peer, std::int64_t max_bytes) {
+std::optional<Permit> Offers::begin_gather(LinkId link, std::int64_t max_bytes) {
+  const PeerId peer = link.peer;
   const auto claims = claims_.find(peer);
   if (claims == claims_.end()) return std::nullopt;
   for (auto& turns = claims->second.turns; !turns.empty();) {
@@ -280,21 +281,23 @@ std::optional<Chunk> Offers::begin_gather(PeerId peer, std::int64_t max_bytes) {
     if (claim == nullptr) continue;
     Offer& offer = offers_.at(claim->offer);
     const auto range =
-        offer.spec.gated ? std::nullopt : claim->outflow->take(offer.ready, max_bytes);
+        offer.spec.gated ? std::nullopt : claim->outflow->take_chunk(offer.ready, max_bytes);
     claim->has_turn = range.has_value();
     if (!range) continue;
     turns.push_back(id);
     ++offer.gathers;
-    return Chunk{claim->offer,
-                 {peers_.find(peer)->hello->incarnation, id, range->offset, range->bytes},
-                 claim->outflow->selection()};
+    return Permit{Permit::Kind::gather,
+                  claim->offer,
+                  link,
+                  {peers_.find(peer)->hello->incarnation, id, range->offset, range->bytes},
+                  claim->outflow->selection()};
   }
   return std::nullopt;
 }
 
-void Offers::end_gather(const Chunk& chunk) {
-  --offers_.at(chunk.request).gathers;
-  end_if_idle(chunk.request);
+void Offers::end_gather(const Permit& permit) {
+  --offers_.at(permit.request).gathers;
+  end_if_idle(permit.request);
 }
 
 void Offers::tick(Time now) {

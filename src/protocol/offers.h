@@ -37,18 +37,18 @@ class Offers {
   [[nodiscard]] std::size_t size() const { return offers_.size(); }
 
   // From a peer that has said hello. A stale or repeated message changes nothing.
-  void on(Time now, const Peer& peer, const Claim& message);
-  void on(Time now, const Peer& peer, const ClaimById& message);
-  void on(Time now, const Peer& peer, const Renew& message);
-  void on(Time now, const Peer& peer, const Pull& message);
-  void on(Time now, const Peer& peer, const Confirm& message);
-  void on(Time now, const Peer& peer, const Release& message);
-  void on(Time now, const Peer& peer, const Unclaim& message);
-  void on_peer_lost(const Peer& peer, const Error& error);
+  void on(Time now, const DecodePeer& peer, const Claim& message);
+  void on(Time now, const DecodePeer& peer, const ClaimById& message);
+  void on(Time now, const DecodePeer& peer, const Renew& message);
+  void on(Time now, const DecodePeer& peer, const Pull& message);
+  void on(Time now, const DecodePeer& peer, const Confirm& message);
+  void on(Time now, const DecodePeer& peer, const Release& message);
+  void on(Time now, const DecodePeer& peer, const Unclaim& message);
+  void on_peer_lost(const DecodePeer& peer, const Error& error);
 
   // The next chunk for the peer. Its pulls take turns, so a long one doesn't starve the rest.
-  std::optional<Chunk> begin_gather(PeerId peer, std::int64_t max_bytes);
-  void end_gather(const Chunk& chunk);
+  std::optional<Permit> begin_gather(LinkId link, std::int64_t max_bytes);
+  void end_gather(const Permit& permit);
 
   void tick(Time now);
   [[nodiscard]] Time next_deadline() const {
@@ -91,7 +91,7 @@ class Offers {
   void grant(PeerId peer, ClaimId id, ClaimState& claim);
   // Removes the claim, and returns its offer.
   Serial unclaim(PeerId peer, ClaimId claim);
-  void release(const Peer& peer, ClaimId claim, const Result<>& outcome);
+  void release(const DecodePeer& peer, ClaimId claim, const Result<>& outcome);
   void count_reader(Serial serial, const Reader& reader, const Result<>& outcome);
   void finish(Serial serial, const Result<>& outcome);
   void end_if_idle(Serial serial);

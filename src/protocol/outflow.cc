@@ -1,6 +1,7 @@
 #include "protocol/outflow.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 namespace kvlane::protocol {
@@ -31,6 +32,17 @@ std::optional<PayloadRange> Outflow::take(std::span<const std::int64_t> ready,
     range = PayloadRange{offset, end - offset};
     taken_[portion] = end;
   }
+  return range;
+}
+
+std::optional<PayloadRange> Outflow::take_chunk(std::span<const std::int64_t> ready,
+                                                std::int64_t max_bytes) {
+  constexpr std::int64_t kFirstChunkBytes = 1 << 20;
+  // A power of two, so that a short chunk costs the later ones no alignment.
+  const auto most = static_cast<std::int64_t>(
+      std::bit_floor(static_cast<std::uint64_t>(std::max(kFirstChunkBytes, chunked_bytes_))));
+  const auto range = take(ready, std::min(max_bytes, most));
+  if (range) chunked_bytes_ += range->bytes;
   return range;
 }
 

@@ -22,6 +22,10 @@ class Outflow {
   // The first bytes that are ready and not yet taken. `ready` has each layer's ready tokens, and is
   // empty if all are.
   std::optional<PayloadRange> take(std::span<const std::int64_t> ready, std::int64_t max_bytes);
+  // The same, but a chunk is no longer than all before it together, so that the first bytes are on
+  // the wire while the next are being gathered.
+  std::optional<PayloadRange> take_chunk(std::span<const std::int64_t> ready,
+                                         std::int64_t max_bytes);
 
   [[nodiscard]] const SharedSelection& selection() const { return selection_; }
 
@@ -30,6 +34,7 @@ class Outflow {
   std::int64_t first_layer_;
   std::vector<std::int64_t> taken_;  // For each portion, up to where in the payload.
   std::size_t first_open_ = 0;       // The portions before it are all taken.
+  std::int64_t chunked_bytes_ = 0;
 };
 
 }  // namespace kvlane::protocol

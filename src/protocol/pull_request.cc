@@ -1,6 +1,7 @@
 #include "protocol/pull_request.h"
 
 #include <algorithm>
+#include <set>
 
 #include "core/error.h"
 
@@ -13,11 +14,11 @@ Result<bool> find_needed_legs(std::vector<Leg>& legs, const Config& config, Peer
   bool awaits_hello = false;
   for (Leg& leg : legs) {
     if (!leg.open) continue;
-    const Peer& peer = *peers.find(leg.peer);
-    if (!peer.plan) return peer.blame(peer.plan.error());
-    awaits_hello |= *peer.plan == nullptr;
-    leg.needed = *peer.plan != nullptr && !(*peer.plan)->portions.empty();
-    if (leg.needed) plans.push_back(peer.plan->get());
+    const PrefillPeer& peer = *peers.prefill(leg.peer);
+    if (!peer.binding.plan) return peer.blame(peer.binding.plan.error());
+    awaits_hello |= *peer.binding.plan == nullptr;
+    leg.needed = *peer.binding.plan != nullptr && !(*peer.binding.plan)->portions.empty();
+    if (leg.needed) plans.push_back(peer.binding.plan->get());
   }
   const auto covered = check_coverage(config.cache->description, plans);
   if (covered || awaits_hello) return covered.has_value();
@@ -39,8 +40,8 @@ Result<> check_no_rank_missing(const std::vector<Ticket>& tickets, std::int64_t 
 
 Result<SharedSelection> select(const PullSpec& spec, const Leg& leg, const Terms& terms,
                                const Config& config, Peers& peers) {
-  Peer& peer = *peers.find(leg.peer);
-  const Plan& plan = **peer.plan;
+  PrefillPeer& peer = *peers.prefill(leg.peer);
+  const Plan& plan = **peer.binding.plan;
   const CacheDescription& prefill = peer.hello->cache;
   KVLANE_TRY(plan.check_offered(prefill, terms.num_tokens, spec.tokens));
   KVLANE_ASSIGN(
@@ -53,7 +54,7 @@ Result<SharedSelection> select(const PullSpec& spec, const Leg& leg, const Terms
     }
     peers.warn_of_loss(peer, decided.loss);
   }
-  return std::make_shared<const Selection>(*peer.plan, spec.blocks, spec.tokens,
+  return std::make_shared<const Selection>(*peer.binding.plan, spec.blocks, spec.tokens,
                                            std::move(decided.conversion));
 }
 
@@ -74,6 +75,25 @@ Error Leg::misfit(PayloadRange range) {
               range.bytes, range.offset);
 }
 
+void Route::add(LinkId link, const std::string& route) {
+  if (links_.empty() || links_.begin()->first.peer == link.peer) links_.try_emplace(link, route);
+}
+
+std::string Route::text() const {
+  std::string text;
+  std::set<std::string_view> devices;
+  const auto end_of_device = [](std::string_view route) {
+    return std::min(route.size(), route.find(' ', route.find(' ') + 1));
+  };
+  for (const auto& [link, route] : links_) {
+    const std::string_view device =
+        std::string_view(route).substr(0, end_of_device(route)).substr(route.find(' ') + 1);
+    if (!devices.insert(device).second) continue;
+    text.insert(end_of_device(text), text.empty() ? route : fmt::format("+{}", device));
+  }
+  return text;
+}
+
 Result<bool> PullRequest::prepare(const Config& config, Peers& peers) {
   KVLANE_ASSIGN(const bool covered, find_needed_legs(legs, config, peers));
   const auto untold = [](const Leg& leg) { return leg.needed && leg.scales == nullptr; };
@@ -90,7 +110,7 @@ Result<bool> PullRequest::prepare(const Config& config, Peers& peers) {
   for (Leg& leg : legs) {
     if (!leg.needed) continue;
     auto selected = select(spec, leg, terms, config, peers);
-    if (!selected) return peers.find(leg.peer)->blame(selected.error());
+    if (!selected) return peers.prefill(leg.peer)->blame(selected.error());
     leg.selection = std::move(*selected);
     const Selection& payload = *leg.selection;
     leg.missing_bytes = payload.bytes();

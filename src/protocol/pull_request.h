@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -50,6 +51,18 @@ struct Leg {
   int reads = 0;                   // That have begun and not ended.
 };
 
+// What carried a pull from the first peer that delivered.
+class Route {
+ public:
+  // A link's route is its library, its device, and perhaps more words.
+  void add(LinkId link, const std::string& route);
+  // With the devices of all links that took part, as "ucx tcp/eth0+tcp/eth1".
+  [[nodiscard]] std::string text() const;
+
+ private:
+  std::map<LinkId, std::string> links_;
+};
+
 struct PullRequest {
   // Gives each needed leg its selection, and returns true, once it is known that together they
   // supply every byte exactly once and that no rank will refuse. Until then nothing is asked for.
@@ -64,10 +77,10 @@ struct PullRequest {
   bool started = false;
   std::vector<std::int64_t> missing_by_layer{};
   Time renew_at = Time::max();
-  std::optional<Result<>> outcome{};  // Once it has one, it only waits for its inserts.
-  int inserts = 0;                    // Reads included.
+  std::optional<Result<>> outcome{};  // Once it has one, it only waits for its permits.
+  int permits = 0;
   std::int64_t bytes = 0;
-  std::string route{};
+  Route route{};
 };
 
 }  // namespace kvlane::protocol

@@ -41,7 +41,7 @@ void Pulls::open_leg(Time now, Request& request, const Ticket& ticket) {
   if (spec.by_id)
     return peers_.send(leg.peer, ClaimById{leg.claim, ticket.request_id, spec.timeout.count()});
   static const SharedScales ones = std::make_shared<const ScaleSet>();
-  for (const SharedScales& known : {ones, peers_.find(leg.peer)->offered_scales}) {
+  for (const SharedScales& known : {ones, peers_.prefill(leg.peer)->binding.offered_scales}) {
     if (known != nullptr && known->id == ticket.terms.scales) leg.scales = known;
   }
   const bool send_scales = leg.scales == nullptr && spec.tokens.size() != 0;
@@ -105,25 +105,27 @@ std::vector<ClaimId> Pulls::claims_on(PeerId peer) const {
   return claims;
 }
 
-void Pulls::on_news(const Peer& peer) {
+void Pulls::on_news(const PrefillPeer& peer) {
   for (const ClaimId claim : claims_on(peer.id)) {
     if (Request* request = find_leg(peer.id, claim).first) review(*request);
   }
 }
 
-Result<> Pulls::on_offered(Time now, Peer& peer, Offered message) {
+Result<> Pulls::on_offered(Time now, PrefillPeer& peer, Offered message) {
   const std::uint64_t id = message.terms.scales;
   auto checked = check_range("lease_ms", message.lease_ms, 1, kMaxDuration.count());
-  if (checked && (peer.offered_scales == nullptr || peer.offered_scales->id != id)) {
+  if (checked &&
+      (peer.binding.offered_scales == nullptr || peer.binding.offered_scales->id != id)) {
     if (id != 0 && message.scales.empty())
       return fail(ErrorKind::corrupt, "an offer came without its scales");
-    peer.offered_scales = std::make_shared<const ScaleSet>(ScaleSet{id, std::move(message.scales)});
-    checked = peer.offered_scales->check(peer.hello->cache);
+    peer.binding.offered_scales =
+        std::make_shared<const ScaleSet>(ScaleSet{id, std::move(message.scales)});
+    checked = peer.binding.offered_scales->check(peer.hello->cache);
   }
   if (!checked) return fail(ErrorKind::corrupt, "bad offer: {}", checked.error().message);
   const auto [request, leg] = find_leg(peer.id, message.claim);
   if (request == nullptr || leg->scales != nullptr) return {};
-  leg->scales = peer.offered_scales;
+  leg->scales = peer.binding.offered_scales;
   Ticket& ticket = request->spec.tickets[leg - request->legs.data()];
   ticket.terms = message.terms;
   ticket.lease = Duration(message.lease_ms);
@@ -132,12 +134,12 @@ Result<> Pulls::on_offered(Time now, Peer& peer, Offered message) {
   return {};
 }
 
-void Pulls::on_refuse(const Peer& peer, const Refuse& message) {
+void Pulls::on(const PrefillPeer& peer, const Refuse& message) {
   fail_leg(peer.id, message.claim,
            peer.blame({message.error.kind, printable(message.error.message)}));
 }
 
-void Pulls::on_peer_lost(const Peer& peer, const Error& error) {
+void Pulls::on_peer_lost(const PrefillPeer& peer, const Error& error) {
   for (const ClaimId claim : claims_on(peer.id)) fail_leg(peer.id, claim, peer.blame(error));
   stalls_.clear(peer.id);
 }
@@ -164,7 +166,7 @@ void Pulls::review(Request& request) {
   if (!*prepared || request.spec.gated) return;
   bool paths_known = true;
   for (const Leg& leg : request.legs) {
-    if (leg.needed) paths_known &= peers_.prepare_link(*peers_.find(leg.peer));
+    if (leg.needed) paths_known &= peers_.prepare_links(*peers_.prefill(leg.peer));
   }
   if (paths_known) start(request);
 }
@@ -177,7 +179,7 @@ void Pulls::start(Request& request) {
       close_leg(request, leg, {});
       continue;
     }
-    Peer& peer = *peers_.find(leg.peer);
+    PrefillPeer& peer = *peers_.prefill(leg.peer);
     leg.direct = goes_direct(leg, peer);
     const std::uint64_t wire_scales = peers_.share_scales(peer, *spec.scales);
     peers_.send(leg.peer, Pull{leg.claim, spec.tokens.begin, spec.tokens.end, spec.weights_version,
@@ -185,31 +187,38 @@ void Pulls::start(Request& request) {
   }
 }
 
-std::optional<Chunk> Pulls::begin_insert(const Peer& peer, const ChunkRange& range) {
+std::optional<Permit> Pulls::begin_insert(const PrefillPeer& peer, LinkId link,
+                                          const ChunkRange& range) {
   const auto [request, leg] = find_leg(peer.id, range.claim);
   if (request == nullptr || range.claimant != config_.incarnation) return std::nullopt;
   const PayloadRange sent{range.offset, range.bytes};
   const Result<bool> fresh = request->started ? leg->begin(sent) : Leg::misfit(sent);
   if (!fresh) finish(*request, peer.blame(fresh.error()));
   if (!fresh || !*fresh) return std::nullopt;
-  ++request->inserts;
-  return Chunk{request->serial, range, leg->selection};
+  ++request->permits;
+  return Permit{Permit::Kind::insert, request->serial, link, range, leg->selection};
 }
 
-void Pulls::end_insert(const Chunk& chunk, bool intact, const std::string& route) {
-  Request& request = requests_.at(chunk.request);
-  --request.inserts;
+void Pulls::give_back(Time now, const Permit& permit, const Result<>& outcome,
+                      const std::string& route) {
+  Request& request = requests_.at(permit.request);
+  const std::size_t index = permit.range.claim - request.legs.front().claim;
+  Leg& leg = request.legs[index];
+  const bool read = permit.kind == Permit::Kind::read;
+  --request.permits;
+  if (read) end_read(now, permit, leg);
   if (request.outcome) return end_if_idle(request);
-
-  const std::size_t index = chunk.range.claim - request.legs.front().claim;
-  if (!intact) {
-    return finish(request,
-                  fail(ErrorKind::corrupt, "peer {}: the chunk at offset {} failed its checksum",
-                       request.spec.tickets[index].address, chunk.range.offset));
+  if (!outcome) {
+    const bool own_fault = outcome.error().kind == ErrorKind::io;
+    return finish(request, own_fault
+                               ? outcome
+                               : within("peer " + request.spec.tickets[index].address, outcome));
   }
-  if (request.route.empty()) request.route = route;
-  count(request, request.legs[index],
-        std::array{PayloadRange{chunk.range.offset, chunk.range.bytes}});
+  request.route.add(permit.link, route);
+  const PayloadRange range{permit.range.offset, permit.range.bytes};
+  if (!read) return count(request, leg, std::array{range});
+  leg.inflow->read(range);
+  ask_to_confirm(leg);
 }
 
 void Pulls::count(Request& request, Leg& leg, std::span<const PayloadRange> verified) {
@@ -251,9 +260,9 @@ void Pulls::finish(Request& request, const Result<>& outcome) {
 }
 
 void Pulls::end_if_idle(Request& request) {
-  if (request.inserts != 0) return;
+  if (request.permits != 0) return;
   const Serial serial = request.serial;
-  actions_.emplace_back(End{serial, *request.outcome, request.bytes, std::move(request.route)});
+  actions_.emplace_back(End{serial, *request.outcome, request.bytes, request.route.text()});
   requests_.erase(serial);
 }
 

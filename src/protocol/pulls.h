@@ -33,21 +33,20 @@ class Pulls {
   [[nodiscard]] std::size_t size() const { return requests_.size(); }
 
   // Its hello has come, or its link has tried to open its pool.
-  void on_news(const Peer& peer);
+  void on_news(const PrefillPeer& peer);
   // An error means that the connection must be given up.
-  Result<> on_offered(Time now, Peer& peer, Offered message);
-  void on_refuse(const Peer& peer, const Refuse& message);
-  void on_peer_lost(const Peer& peer, const Error& error);
+  Result<> on_offered(Time now, PrefillPeer& peer, Offered message);
+  void on(const PrefillPeer& peer, const Refuse& message);
+  void on(PrefillPeer& peer, Readable message);
+  void on(const PrefillPeer& peer, const Confirmed& message);
+  void on_peer_lost(const PrefillPeer& peer, const Error& error);
 
   // Where a chunk goes. Nothing, if it is stale, repeated or not this peer's to send.
-  std::optional<Chunk> begin_insert(const Peer& peer, const ChunkRange& range);
-  void end_insert(const Chunk& chunk, bool intact, const std::string& route);
-
-  void on_readable(Peer& peer, Readable message);
-  void on_confirmed(const Peer& peer, const Confirmed& message);
+  std::optional<Permit> begin_insert(const PrefillPeer& peer, LinkId link, const ChunkRange& range);
   // The next range to read from the peer. Its pulls take turns.
-  std::optional<Chunk> begin_read(Time now, Peer& peer, std::int64_t max_bytes);
-  void end_read(Time now, const Chunk& chunk, const Result<>& outcome, const std::string& route);
+  std::optional<Permit> begin_read(Time now, PrefillPeer& peer, LinkId link,
+                                   std::int64_t max_bytes);
+  void give_back(Time now, const Permit& permit, const Result<>& outcome, const std::string& route);
 
   void tick(Time now);
   // The peers whose reads keep a request from ending, and which must be given up.
@@ -70,8 +69,9 @@ class Pulls {
   void fail_leg(PeerId peer, ClaimId claim, const Error& error);
   void schedule_renewal(Time now, Request& request);
 
-  bool goes_direct(const Leg& leg, Peer& peer);
-  Result<> open_inflow(const Request& request, Leg& leg, const Peer& peer, Tables tables);
+  bool goes_direct(const Leg& leg, PrefillPeer& peer);
+  Result<> open_inflow(const Request& request, Leg& leg, const PrefillPeer& peer, Tables tables);
+  void end_read(Time now, const Permit& permit, Leg& leg);
   void ask_to_confirm(Leg& leg);
   void watch_reads(const Request& request);
 

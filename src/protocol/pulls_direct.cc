@@ -8,30 +8,29 @@
 namespace kvlane::protocol {
 namespace {
 
-// A read can't be taken back. If a request has ended but for its reads, and none of that peer's
-// completes for this long, the link is given up, which ends them.
+// A read can't be taken back. If a request has ended but for its reads, and one of that peer's
+// links completes none for this long, the links are given up, which ends them.
 constexpr Duration kStallTime{1000};
+
+// A copy from a mapping doesn't. It may wait for a busy GPU, which giving up a link wouldn't end.
+bool takes_a_link(const PrefillPeer& peer) { return !(*peer.binding.source)->mapped; }
 
 }  // namespace
 
-bool Pulls::goes_direct(const Leg& leg, Peer& peer) {
-  const auto forbidden = [&](std::string_view why) {
-    if (peer.direct.forced || peer.direct.map) peers_.warn_of_packing(peer, why);
-    return false;
-  };
-  if (!peer.direct.possible())
-    return forbidden("both sides must set allow_direct, and neither the packed path");
-  if (!*peer.source) return forbidden(peer.source->error().message);
-  if ((*peer.source)->mapped) return true;
-  if (leg.selection->converts() || (*peer.plan)->narrows(peer.hello->cache))
-    return forbidden("a link's reads can't convert a dtype or a scale");
-  return peer.direct.forced || peer.worth_reading;
+bool Pulls::goes_direct(const Leg& leg, PrefillPeer& peer) {
+  const PullBinding& binding = peer.binding;
+  const bool converts = leg.selection->converts() || (*binding.plan)->narrows(peer.hello->cache);
+  const PullPath path =
+      choose_path(peer.terms, binding.source.value_or(Source()), binding.worth_reading, converts);
+  if (!path.why_not.empty()) peers_.warn_of_packing(peer, path.why_not);
+  return path.direct;
 }
 
-Result<> Pulls::open_inflow(const Request& request, Leg& leg, const Peer& peer, Tables tables) {
-  KVLANE_TRY(check_peer_tables(*(*peer.source)->cache, tables, request.spec.tokens));
+Result<> Pulls::open_inflow(const Request& request, Leg& leg, const PrefillPeer& peer,
+                            Tables tables) {
+  KVLANE_TRY(check_peer_tables(*(*peer.binding.source)->cache, tables, request.spec.tokens));
   // What prefill would do to the values before it sent them.
-  const Plan& plan = **peer.plan;
+  const Plan& plan = **peer.binding.plan;
   Conversion conversion;
   if (plan.narrows(peer.hello->cache)) {
     conversion =
@@ -39,12 +38,12 @@ Result<> Pulls::open_inflow(const Request& request, Leg& leg, const Peer& peer, 
                            scales_of(plan, {config_.cache->description, *request.spec.scales}));
   }
   leg.inflow.emplace(std::make_shared<const Selection>(
-      *peer.plan, std::make_shared<const Tables>(std::move(tables)), request.spec.tokens,
+      *peer.binding.plan, std::make_shared<const Tables>(std::move(tables)), request.spec.tokens,
       std::move(conversion)));
   return {};
 }
 
-void Pulls::on_readable(Peer& peer, Readable message) {
+void Pulls::on(PrefillPeer& peer, Readable message) {
   const auto [request, leg] = find_leg(peer.id, message.claim);
   if (request == nullptr || !leg->direct) return;
   const auto grant = [&]() -> Result<> {
@@ -61,10 +60,11 @@ void Pulls::on_readable(Peer& peer, Readable message) {
   }
   if (std::exchange(leg->inflow->has_turn, true)) return;
   peer.turns.push_back(leg->claim);
-  actions_.emplace_back(WakeLink{peer.id});
+  actions_.emplace_back(WakeLinks{peer.id});
 }
 
-std::optional<Chunk> Pulls::begin_read(Time now, Peer& peer, std::int64_t max_bytes) {
+std::optional<Permit> Pulls::begin_read(Time now, PrefillPeer& peer, LinkId link,
+                                        std::int64_t max_bytes) {
   while (!peer.turns.empty()) {
     const ClaimId claim = peer.turns.front();
     peer.turns.pop_front();
@@ -74,42 +74,30 @@ std::optional<Chunk> Pulls::begin_read(Time now, Peer& peer, std::int64_t max_by
     leg->inflow->has_turn = range.has_value();
     if (!range) continue;
     peer.turns.push_back(claim);
-    ++request->inserts;
+    ++request->permits;
     ++leg->reads;
-    if (peer.reads++ == 0) peer.read_at = now;
-    return Chunk{request->serial,
-                 {config_.incarnation, claim, range->offset, range->bytes},
-                 leg->selection,
-                 leg->inflow->source()};
+    if (takes_a_link(peer)) peer.links.begin_read(now, link.index);
+    return Permit{Permit::Kind::read,
+                  request->serial,
+                  link,
+                  {config_.incarnation, claim, range->offset, range->bytes},
+                  leg->selection,
+                  leg->inflow->source()};
   }
   return std::nullopt;
 }
 
-void Pulls::end_read(Time now, const Chunk& chunk, const Result<>& outcome,
-                     const std::string& route) {
-  Request& request = requests_.at(chunk.request);
-  const std::size_t index = chunk.range.claim - request.legs.front().claim;
-  Leg& leg = request.legs[index];
-  --request.inserts;
+void Pulls::end_read(Time now, const Permit& permit, Leg& leg) {
   --leg.reads;
-  if (Peer* peer = peers_.find(leg.peer)) {
-    --peer->reads;
-    peer->read_at = now;
-    peer->owes_since.reset();
-  }
-  if (request.outcome) return end_if_idle(request);
-  if (!outcome)
-    return finish(request, outcome.error().within("peer " + request.spec.tickets[index].address));
-  if (request.route.empty()) request.route = route;
-  leg.inflow->read({chunk.range.offset, chunk.range.bytes});
-  ask_to_confirm(leg);
+  PrefillPeer* peer = peers_.prefill(leg.peer);
+  if (peer != nullptr && takes_a_link(*peer)) peer->links.end_read(now, permit.link.index);
 }
 
 void Pulls::ask_to_confirm(Leg& leg) {
   if (const auto bytes = leg.inflow->ask()) peers_.send(leg.peer, Confirm{leg.claim, *bytes});
 }
 
-void Pulls::on_confirmed(const Peer& peer, const Confirmed& message) {
+void Pulls::on(const PrefillPeer& peer, const Confirmed& message) {
   const auto [request, leg] = find_leg(peer.id, message.claim);
   if (request == nullptr || !leg->inflow) return;
   const std::vector<PayloadRange> ranges = leg->inflow->confirm(message.bytes);
@@ -119,28 +107,29 @@ void Pulls::on_confirmed(const Peer& peer, const Confirmed& message) {
 
 void Pulls::watch_reads(const Request& request) {
   for (const Leg& leg : request.legs) {
-    Peer* peer = peers_.find(leg.peer);
-    if (leg.reads == 0 || peer == nullptr) continue;
+    PrefillPeer* peer = peers_.prefill(leg.peer);
+    if (leg.reads == 0 || peer == nullptr || !takes_a_link(*peer)) continue;
     peer->draining.insert(request.serial);
-    stalls_.set(peer->id, peer->read_at + kStallTime);
+    if (const auto since = peer->links.reading_since()) stalls_.set(peer->id, *since + kStallTime);
   }
 }
 
 std::vector<PeerId> Pulls::take_stalled(Time now) {
   std::vector<PeerId> stalled;
   while (const auto id = stalls_.pop_due(now)) {
-    Peer* peer = peers_.find(*id);
+    PrefillPeer* peer = peers_.prefill(*id);
     if (peer == nullptr) continue;
     std::erase_if(peer->draining, [&](Serial serial) {
       const auto request = requests_.find(serial);
       return request == requests_.end() ||
              std::ranges::find(request->second.legs, *id, &Leg::peer)->reads == 0;
     });
-    if (peer->draining.empty()) continue;
-    if (now >= peer->read_at + kStallTime) {
+    const std::optional<Time> since = peer->links.reading_since();
+    if (peer->draining.empty() || !since) continue;
+    if (now >= *since + kStallTime) {
       stalled.push_back(*id);
     } else {
-      stalls_.set(*id, peer->read_at + kStallTime);
+      stalls_.set(*id, *since + kStallTime);
     }
   }
   return stalled;

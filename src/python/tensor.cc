@@ -48,9 +48,11 @@ void bind_tensor(nb::module_& module) {
       .def("export",
            [](const Tensor& self, bool raw) { return export_array(self.view, self.owner, raw); });
   const nb::class_<Allocation> owner(module, "Allocation");
-  module.def("allocate", [](const std::vector<std::int64_t>& shape, std::string_view dtype_name) {
+  module.def("allocate", [](const std::vector<std::int64_t>& shape, std::string_view dtype_name,
+                            std::string_view device_name) {
     const DType dtype = unwrap(parse_dtype(dtype_name));
-    const Allocation allocation = unwrap(unlocked([&] { return allocate(shape, dtype); }));
+    const Device device = unwrap(parse_device(device_name));
+    const Allocation allocation = unwrap(unlocked([&] { return allocate(shape, dtype, device); }));
     return Tensor{allocation.array, nb::cast(allocation, nb::rv_policy::copy)};
   });
 }

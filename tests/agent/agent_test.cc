@@ -8,7 +8,7 @@
 
 #include <gmock/gmock.h>
 
-#include "agent/store_chooser.h"
+#include "agent/channel/store_chooser.h"
 #include "tests/support/results.h"
 #include "tests/support/test_cache.h"
 

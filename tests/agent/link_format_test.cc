@@ -4,7 +4,7 @@
 
 #include <gtest/gtest.h>
 
-#include "agent/chunk.h"
+#include "agent/channel/chunk.h"
 #include "transport/wire.h"
 
 namespace kvlane::test {
@@ -18,20 +18,36 @@ std::string words(std::initializer_list<std::uint64_t> values) {
 }
 
 TEST(LinkFormat, AnAddressHasTheDocumentedFieldsAndMayGainMore) {
-  const transport::LinkDescription address{.endpoint = "end",
-                                           .ring = {11, 12},
-                                           .ring_slots = 4,
-                                           .process = {13, 14, 15},
-                                           .pool = {{16, 17, {18, 19}, "k"}},
-                                           .no_keys = "no"};
-  const std::string bytes = words({3}) + "end" + words({11, 12, 4, 13, 14, 15, 2}) + "no" +
+  using transport::LinkDescription;
+  LinkDescription address{.endpoint = "end",
+                          .ring = {{11, 12}, 4},
+                          .process = {13, 14, 15},
+                          .pool = {{16, 17, {18, 19}, "k"}},
+                          .no_keys = "no"};
+  const std::string first = words({3}) + "end" + words({11, 12, 4, 13, 14, 15, 2}) + "no" +
                             words({1, 16, 17, 18, 19, 1}) + "k";
-  EXPECT_EQ(address.encode(), bytes);
-  EXPECT_EQ(transport::LinkDescription::decode(bytes + words({20})).value().encode(), bytes);
-  EXPECT_EQ(transport::LinkDescription::decode(transport::LinkDescription{.ring_slots = 9}.encode())
-                .error()
-                .kind,
+  EXPECT_EQ(LinkDescription::decode(first).value().encode(), address.encode());
+
+  address.ring.slot_bytes = 1 << 20;
+  address.pool_on_gpu = true;
+  address.device_ring.address = {{20, 21}, {{"h", 22, 23}}};
+  address.device_pool.why_not = "why";
+  const std::string whole = first + words({1 << 20, 1, 0, 20, 21, 1, 1}) + "h" +
+                            words({22, 23, 3}) + "why" + words({0, 0, 0});
+  EXPECT_EQ(address.encode(), whole);
+  EXPECT_EQ(LinkDescription::decode(whole + words({24})).value().encode(), whole);
+  EXPECT_EQ(LinkDescription::decode(LinkDescription{.ring = {.slots = 9}}.encode()).error().kind,
             ErrorKind::corrupt);
+}
+
+TEST(LinkFormat, OnlyALabelledSignalIsLongerThanThreeWords) {
+  using transport::Signal;
+  for (const auto& [type, bytes] : {std::pair{1U, 12U}, {6, 12}, {7, 80}, {9, 80}, {10, 12}}) {
+    const Signal signal{static_cast<Signal::Type>(type)};
+    EXPECT_EQ(signal.bytes().size(), bytes);
+    EXPECT_TRUE(Signal::read(signal.bytes()));
+    EXPECT_FALSE(Signal::read(signal.bytes().first(bytes - 1)));
+  }
 }
 
 TEST(LinkFormat, AChunksHeaderHasTheDocumentedFields) {

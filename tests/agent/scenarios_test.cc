@@ -160,11 +160,7 @@ TEST(Scenarios, FragmentsTakeAsFewTransportOperationsAsOneRun) {
     prefill.cache.write(table, {0, 100'000}, 1);
     TestCache target(shape);
     Fault counter;
-    const auto decode =
-        must(AgentCore::create(target.local(), {}, [&](const transport::Options& options) {
-          return std::make_unique<FaultyTransport>(must(transport::create("auto", options)),
-                                                   counter);
-        }));
+    const auto decode = must(make_faulty_agent(*target.local(), {}, counter));
     const std::array tickets{must(prefill.agent.offer("r", table, 100'000)).ticket()};
     std::ranges::shuffle(table, random);
     EXPECT_TRUE(

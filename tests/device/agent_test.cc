@@ -1,11 +1,8 @@
 #include "kvlane/agent.h"
 
-#include <dlfcn.h>
-
 #include <chrono>
 #include <thread>
 
-#include "agent/agent_core.h"
 #include "protocol/requests.h"
 #include "tests/device/rig.h"
 #include "tests/faults/faulty_transport.h"
@@ -16,14 +13,15 @@ namespace {
 using enum ErrorKind;
 
 constexpr double kAMoment = 0.05;
-// 8 KiB a token, so this makes 17 chunks.
+// 8 KiB a token, so this makes 4 chunks.
 constexpr std::int64_t kTokens = 1024;
 CacheShape wide() { return {.blocks = 70, .block_size = 16, .kv_heads = 8, .head_size = 128}; }
 
 struct Rank {
   Rank(const CacheShape& shape, Place place, bool shared_memory)
       : cache(shape, place),
-        agent(must(Agent::create(cache.cache(), {.shared_memory = shared_memory}))) {}
+        agent(must(Agent::create(
+            cache.cache(), {.shared_memory = shared_memory, .device_staging_bytes = 32 << 20}))) {}
 
   PlacedCache cache;
   Agent agent;
@@ -45,13 +43,8 @@ class DeviceAgents : public testing::TestWithParam<bool> {
 
   // An agent on a transport of the test's own.
   static std::shared_ptr<AgentCore> start(PlacedCache& cache, Fault& fault) {
-    const auto local = std::make_shared<const LocalCache>(
-        must(LocalCache::create(cache.layers(), cache.host.options())));
-    return must(AgentCore::create(
-        local, {.shared_memory = GetParam()}, [&](const transport::Options& options) {
-          return Result<std::unique_ptr<transport::Transport>>(
-              std::make_unique<FaultyTransport>(must(transport::create("auto", options)), fault));
-        }));
+    return must(make_faulty_agent(must(LocalCache::create(cache.layers(), cache.host.options())),
+                                  {.shared_memory = GetParam()}, fault));
   }
 
   std::mt19937_64 random_{1};
@@ -188,7 +181,7 @@ TEST_P(DeviceAgents, OnTheStandInAFailedCallCostsOneRequest) {
   NEED_STAND_IN();
   prefill_.cache.upload();
   // The first two calls are those of offer and pull themselves.
-  for (std::int64_t calls = 2; calls < 70; calls += calls < 9 ? 1 : 5) {
+  for (std::int64_t calls = 2; calls < 26; ++calls) {
     DRIVER(stand_in_fail_after)(calls);
     const Offer offered = offer();
     EXPECT_TRUE(fails(pull(offered).wait(kPatience), io, "a planted fault")) << calls;
@@ -211,36 +204,6 @@ TEST_P(DeviceAgents, AFlippedBitIsFoundOnTheGpu) {
   EXPECT_TRUE(
       fails(must(decode->pull(must(spec))).wait(kPatience), corrupt, "failed its checksum"));
   decode->close();
-}
-
-// No RDMA card is at hand, so the link is told that it reads the GPU's memory.
-TEST_P(DeviceAgents, ALinkThatReadsDeviceMemoryIsGivenThat) {
-  prefill_.cache.upload();
-  const bool by_ucx = !on_stand_in() && !GetParam() &&
-                      dlopen("libuct_cuda.so.0", RTLD_NOW | RTLD_NOLOAD) != nullptr;
-  std::printf("{\"sent_by_ucx\": %s}\n", by_ucx ? "true" : "false");
-  std::size_t bytes = 0;
-  Fault fault;
-  fault.from_device = [&](transport::Sender& link, std::span<const std::byte> chunk,
-                          const std::shared_ptr<const void>& keep) {
-    EXPECT_TRUE(must(gpu().holds(MemoryKind::device, Extent::of(chunk.data(), std::ssize(chunk)))));
-    const bool sent = by_ucx
-                          ? link.try_send_from_device(chunk, keep)
-                          : link.try_send([&](const transport::Slot& slot) {
-                              must(download(gpu(), chunk.data(), slot.bytes.first(chunk.size())));
-                              return chunk.size();
-                            });
-    bytes += sent ? chunk.size() - sizeof(ChunkHeader) : 0;
-    return sent;
-  };
-  const auto prefill = start(prefill_.cache, fault);
-  const Offer offered = must(must(prefill->offer(must(protocol::make_offer(
-                                      prefill->cache(), "request", from_, kTokens, {}, {1, 2}))))
-                                 .as<Offer>());
-  EXPECT_TRUE(pull(offered).wait(kPatience));
-  prefill->close();
-  EXPECT_TRUE(arrived());
-  EXPECT_EQ(bytes, kTokens << 13);
 }
 
 INSTANTIATE_TEST_SUITE_P(Paths, DeviceAgents, testing::Bool(),

@@ -136,17 +136,36 @@ TEST(DeviceErrors, WhatIsNotWhereItIsSaidToBeIsRefused) {
   EXPECT_TRUE(fails(gpu().allocate(MemoryKind::device, std::size_t{1} << 44), exhausted));
 }
 
-TEST(DeviceErrors, OnTheStandInACopyBetweenTwoGpusIsRefusedByName) {
+TEST(TwoGpusOnTheStandIn, BlocksAreCopiedInOneLaunchOrByWayOfTheHost) {
   NEED_STAND_IN();
-  const DeviceBytes here{Bytes(8)};
+  constexpr std::int64_t kBlockBytes = 1 << 20;
+  const Reservation piecewise(6, {0, 1, 2, 3, 4, 5});
   Gpu& second = *must(Gpu::open({DeviceKind::cuda, 1}));
-  const auto there = must(second.allocate(MemoryKind::device, 8));
-  EXPECT_TRUE(
-      fails(insert_blocks_to_device(
-                TensorView{.data = here.span().data(), .device = gpu().device(), .shape = {8}},
-                TensorView{.data = there.get(), .device = second.device(), .shape = {8}}, Blocks{0},
-                Blocks{0}),
-            unsupported, "cuda:1"));
+  Bytes values(12 * kBlockBytes);
+  std::mt19937 random(1);
+  std::ranges::generate(values, [&] { return static_cast<std::byte>(random()); });
+  const DeviceBytes plain(values);
+  must(upload(gpu(), values, piecewise.data));
+  const Blocks order{11, 3, 4, 0, 1, 2, 5, 6, 10, 9, 8, 7};
+  const auto launches_of_a_copy_from = [&](std::byte* source) {
+    const auto there = must(second.allocate(MemoryKind::device, values.size()));
+    const CallCount launches("cuLaunchKernel");
+    must(insert_blocks_to_device(
+        TensorView{.data = source, .device = gpu().device(), .shape = {12, kBlockBytes}},
+        TensorView{.data = there.get(), .device = second.device(), .shape = {12, kBlockBytes}},
+        order, order));
+    const std::int64_t count = launches.since();
+    Bytes copied(values.size());
+    must(download(second, there.get(), copied));
+    EXPECT_TRUE(copied == values);
+    return count;
+  };
+  {
+    const Forbidden no_peers("cuCtxEnablePeerAccess");
+    EXPECT_EQ(launches_of_a_copy_from(plain.span().data()), 4);
+  }
+  EXPECT_EQ(launches_of_a_copy_from(plain.span().data()), 1);
+  EXPECT_EQ(launches_of_a_copy_from(piecewise.data), 4);
 }
 
 }  // namespace

@@ -66,30 +66,27 @@ TEST(Driver, ALibraryIsStartedRunAndStoppedWithTheCachesContextAndCannotSpoilACa
   EXPECT_EQ(inside.mode, CU_STREAM_CAPTURE_MODE_RELAXED);
 
   std::vector<ThreadState> seen;
-  std::promise<void> sent;
   Fault fault;
-  fault.on_close = [&] { seen.push_back(ThreadState::get()); };
-  fault.from_device = [&](auto&&...) {
+  std::mutex mutex;
+  fault.on_connect = fault.on_submit = fault.on_close = [&] {
+    const std::scoped_lock lock(mutex);
     seen.push_back(ThreadState::get());
-    sent.set_value();
-    return true;
   };
   const auto core = must(AgentCore::create(
       std::make_shared<const LocalCache>(must(LocalCache::create(cache.layers(), {}))), {},
       [&](const transport::Options& options) {
-        seen.push_back(ThreadState::get());
-        return Result<std::unique_ptr<transport::Transport>>(
-            std::make_unique<FaultyTransport>(must(transport::create("auto", options)), fault));
+        fault.on_connect();
+        return Result<std::unique_ptr<transport::Transport>>(std::make_unique<FaultyTransport>(
+            must(transport::create("auto", options)), fault, options.gpu));
       }));
   const Offer offer = must(
       must(core->offer(must(protocol::make_offer(core->cache(), "r", Blocks{0}, 1, {}, {1, 2}))))
           .as<Offer>());
   PlacedCache other({});
   Agent decode = must(Agent::create(must(Cache::create(other.layers()))));
-  must(decode.pull(std::array{offer.ticket()}, Blocks{0}, 1));
-  sent.get_future().wait();
+  must(must(decode.pull(std::array{offer.ticket()}, Blocks{0}, 1)).wait(kPatience));
   core->close();
-  EXPECT_EQ(seen, std::vector(3, inside));
+  EXPECT_EQ(seen, std::vector(4, inside));
   EXPECT_EQ(ThreadState::get(), outside);
 }
 
@@ -113,27 +110,11 @@ TEST(Driver, AHandOffLeavesAnotherStreamsCaptureAloneAndIsNoPartOfOne) {
   EXPECT_TRUE(dst.download().holds_only(Blocks{5}, {0, 4}, 1));
 }
 
-// As PyTorch's expandable segments and vLLM's sleep mode have it.
 TEST(Driver, OnlyTheMappedPartOfAReservationIsTaken) {
   const auto visit = must(Gpu::visit(&gpu()));
-  CUmemAllocationProp kind{};
-  kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  const CUmemAccessDesc access{kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-  std::size_t granule = 0;
-  CUdeviceptr base = 0;
-  ASSERT_EQ(
-      DRIVER(cuMemGetAllocationGranularity)(&granule, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
-      CUDA_SUCCESS);
-  ASSERT_EQ(DRIVER(cuMemAddressReserve)(&base, 6 * granule, 0, 0, 0), CUDA_SUCCESS);
-  for (const int at : {0, 1, 2, 4}) {
-    CUmemGenericAllocationHandle handle = 0;
-    ASSERT_EQ(DRIVER(cuMemCreate)(&handle, granule, &kind, 0), CUDA_SUCCESS);
-    ASSERT_EQ(DRIVER(cuMemMap)(base + at * granule, granule, 0, handle, 0), CUDA_SUCCESS);
-    ASSERT_EQ(DRIVER(cuMemSetAccess)(base + at * granule, granule, &access, 1), CUDA_SUCCESS);
-    ASSERT_EQ(DRIVER(cuMemRelease)(handle), CUDA_SUCCESS);
-  }
-  auto* data = std::bit_cast<std::byte*>(base);
+  const Reservation reservation(6, {0, 1, 2, 4});
+  const std::size_t granule = reservation.granule;
+  std::byte* data = reservation.data;
   const auto copy_within = [&](std::int64_t granules) {
     const TensorView array{.data = data,
                            .device = gpu().device(),
@@ -150,7 +131,7 @@ TEST(Driver, OnlyTheMappedPartOfAReservationIsTaken) {
 
   for (const std::int64_t granules : {4, 5, 6})
     EXPECT_TRUE(fails(copy_within(granules), invalid_argument, "not all of it")) << granules;
-  ASSERT_EQ(DRIVER(cuMemUnmap)(base + granule, granule), CUDA_SUCCESS);
+  ASSERT_EQ(DRIVER(cuMemUnmap)(std::bit_cast<CUdeviceptr>(data + granule), granule), CUDA_SUCCESS);
   EXPECT_TRUE(fails(copy_within(3), invalid_argument, "not all of it"));
 }
 
@@ -197,23 +178,6 @@ TEST(DriverOnTheStandIn, EventsThatAreDoneOrWaitedForParkNoWaitAndOthersShareARe
   const SharedEvent unrelated = must(marker.mark(&gpu(), other.after(/*as_event=*/true), 99));
   other.release();
   must(unrelated->wait());
-}
-
-TEST(DriverOnTheStandIn, TheAgentsThreadsSetTheirContextOnceAndNotForEachChunk) {
-  NEED_STAND_IN();
-  const CacheShape shape{.blocks = 64, .block_size = 16, .kv_heads = 8, .head_size = 128};
-  PlacedCache src(shape);
-  PlacedCache dst(shape);
-  Agent prefill = must(Agent::create(src.cache()));
-  Agent decode = must(Agent::create(dst.cache()));
-  std::mt19937_64 random(1);
-  const Blocks blocks = random_blocks(64, 64, random);
-  const CallCount pushes("cuCtxPushCurrent");
-  const CallCount launches("cuLaunchKernel");
-  const Offer offer = must(prefill.offer("r", blocks, 1024));
-  must(must(decode.pull(std::array{offer.ticket()}, blocks, 1024)).wait(kPatience));
-  EXPECT_GE(launches.since(), 64);
-  EXPECT_LE(pushes.since(), 8);  // The two calls, the four threads, and two events' ends.
 }
 
 // Without these, the tests above could pass on a driver that enforces nothing.

@@ -1,6 +1,7 @@
 // The GPU's kernels against the CPU's, bit for bit.
 #include <numeric>
 
+#include "agent/channel/copier.h"
 #include "cache/conversion.h"
 #include "core/error.h"
 #include "kernels/copy.h"
@@ -15,10 +16,10 @@ Bytes noise(std::int64_t count, std::mt19937_64& random) {
   return bytes;
 }
 
-void run(const cuda::Moves& moves, bool few_blocks = false) {
+void run(const cuda::Moves& moves) {
   const auto stream = must(gpu().make_stream());
   Work work(gpu(), *stream);
-  must(work.run(moves, few_blocks));
+  must(work.run(moves));
   must(work.wait());
 }
 
@@ -65,7 +66,7 @@ TEST(Kernels, EveryCodeIsConvertedAsOnTheCpu) {
       const ScalingPattern pattern{{&scaling, 1}};
       recode(Direction::gather, Walk::flat(codes), 0, count, expected.data(), from, to, pattern);
       cuda::Moves moves;
-      moves.recode(Direction::gather, Walk::flat(src.span()), 0, count, dst.span().data(), from, to,
+      moves.recode({Walk::flat(src.span()), 0, from}, {Walk::flat(dst.span()), 0, to}, count,
                    pattern);
       run(moves);
       const Bytes got = dst.read();
@@ -82,11 +83,14 @@ TEST(Kernels, TheChecksumOfAnyLengthIsTheCpus) {
   for (std::int64_t i = 0; i < 80; ++i) {
     const Bytes bytes = noise(i < 70 ? i : between(1, 600'000, random), random);
     const DeviceBytes data(bytes);
+    const DeviceBytes tally{Bytes(sizeof(cuda::Tally))};
     const DeviceBytes total{Bytes(sizeof(Checksum))};
     const std::uint64_t seed = random();
     Work work(gpu(), *stream);
-    must(work.launch(cuda::Sum{data.span().data(), std::ssize(bytes), seed,
-                               reinterpret_cast<Checksum*>(total.span().data())}));
+    must(work.launch(
+        cuda::Sum{{data.span().data(), seed, reinterpret_cast<cuda::Tally*>(tally.span().data()),
+                   reinterpret_cast<Checksum*>(total.span().data())},
+                  std::ssize(bytes)}));
     must(work.wait());
     const Checksum expected = checksum(bytes, seed);
     ASSERT_TRUE(std::ranges::equal(total.read(), std::as_bytes(std::span(&expected, 1))))
@@ -113,7 +117,30 @@ Scales random_scales(const CacheShape& shape, std::mt19937_64& random) {
   return scales;
 }
 
-TEST(Kernels, AnyPlanIsExecutedAsOnTheCpuInChunksOfAnyLength) {
+// The agent's own copiers for some caches, with this thread as their lane.
+class Copiers {
+ public:
+  explicit Copiers(std::vector<std::shared_ptr<LocalCache>> caches) : caches_(std::move(caches)) {
+    for (const auto& cache : caches_) copiers_.push_back(must(make_gpu_copier(*cache, *lane_)));
+  }
+
+  Checksum run(std::size_t cache, const protocol::Permit& permit, Copy copy) {
+    std::optional<Checksum> sum;
+    copy.permit = &permit;
+    copiers_[cache]->start(
+        copy, [&](const Result<Checksum>& done) { sum = must(Result<Checksum>(done)); });
+    while (!sum) lane_->progress(/*may_sleep=*/true);
+    return *sum;
+  }
+
+ private:
+  std::vector<std::shared_ptr<LocalCache>> caches_;
+  std::unique_ptr<transport::Loop> lane_ = must(transport::Loop::create());
+  std::vector<std::shared_ptr<Copier>> copiers_;
+};
+
+TEST(Kernels, AnyPlanIsExecutedAsOnTheCpuInChunksOfAnyLengthOrInOneCopy) {
+  using Kind = protocol::Permit::Kind;
   for (std::uint64_t seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937_64 random(seed);
@@ -128,6 +155,7 @@ TEST(Kernels, AnyPlanIsExecutedAsOnTheCpuInChunksOfAnyLength) {
     if (seed % 3 == 0) target.dtype = source.dtype;
     PlacedCache src(source, Place::device, seed % 5 != 0);
     PlacedCache dst(target, Place::device, seed % 7 != 0);
+    PlacedCache direct(target, Place::device, seed % 11 != 0);
     TestCache expected(target);
     const Scales src_scales = seed % 6 == 0 ? Scales() : random_scales(source, random);
     const Scales dst_scales = seed % 6 == 0 ? Scales() : random_scales(target, random);
@@ -144,27 +172,66 @@ TEST(Kernels, AnyPlanIsExecutedAsOnTheCpuInChunksOfAnyLength) {
     const auto plan = std::make_shared<const Plan>(must(Plan::make(prefill->description, *decode)));
     const ScaledCache sender{prefill->description, *prefill->scales->get()};
     const ScaledCache receiver{decode->description, *decode->scales->get()};
-    const Selection out(plan, must(make_tables(*prefill, from, tokens, Access::read)), tokens,
-                        convert_on_prefill(*plan, sender, scales_of(*plan, receiver)));
-    const Selection in(plan, must(make_tables(*decode, to, tokens, Access::write)), tokens,
-                       must(convert_on_decode(*plan, sender, receiver)).conversion);
+    const auto out = std::make_shared<const Selection>(
+        plan, must(make_tables(*prefill, from, tokens, Access::read)), tokens,
+        convert_on_prefill(*plan, sender, scales_of(*plan, receiver)));
+    const auto in = std::make_shared<const Selection>(
+        plan, must(make_tables(*decode, to, tokens, Access::write)), tokens,
+        must(convert_on_decode(*plan, sender, receiver)).conversion);
+    Copiers copiers({prefill, decode, describe(direct.layers(), direct.host, dst_scales)});
 
-    for (std::int64_t offset = 0, next = 0; offset < out.bytes(); offset = next) {
-      next = out.align(std::min(out.bytes(), offset + (seed % 2 == 0 ? 64 * between(1, 400, random)
-                                                                     : between(4, 20000, random))));
+    for (std::int64_t offset = 0, next = 0; offset < out->bytes(); offset = next) {
+      next =
+          out->align(std::min(out->bytes(), offset + (seed % 2 == 0 ? 64 * between(1, 400, random)
+                                                                    : between(4, 20000, random))));
       Bytes wire(next - offset);
       const DeviceBytes chunk(wire);
-      out.gather(*src.host.local(), offset, wire, 0, Stores::cached);
-      in.scatter(*expected.local(), offset, wire, 0);
-      cuda::Moves gathers;
-      out.add_moves(Direction::gather, *prefill, offset, chunk.span(), gathers);
-      run(gathers);
+      const Checksum sum = out->gather(*src.host.local(), offset, wire, seed, Stores::cached);
+      in->scatter(*expected.local(), offset, wire, 0);
+      const protocol::ChunkRange range{.offset = offset, .bytes = next - offset};
+      ASSERT_EQ(
+          copiers.run(0, {Kind::gather, 1, {}, range, out},
+                      {.chunk = chunk.span(), .memory = transport::Memory::device, .seed = seed}),
+          sum);
       ASSERT_TRUE(chunk.read() == wire) << offset;
-      cuda::Moves scatters;
-      in.add_moves(Direction::scatter, *decode, offset, chunk.span(), scatters);
-      run(scatters, /*few_blocks=*/true);
+      ASSERT_EQ(
+          copiers.run(1, {Kind::insert, 1, {}, range, in}, {.chunk = chunk.span(), .seed = seed}),
+          sum);
+      copiers.run(2, {Kind::read, 1, {}, range, in, out}, {.source = prefill.get()});
     }
     ASSERT_TRUE(dst.download().equals(expected));
+    ASSERT_TRUE(direct.download().equals(expected));
+  }
+}
+
+// A block of one word makes a block table as long as the payload, and too long for one launch.
+TEST(KernelsOnTheStandIn, AChunkTakesOneLaunchUnlessItsUnitsAreNarrowOrItsTableIsLong) {
+  NEED_STAND_IN();
+  for (const auto& [head_size, blocks, launches] :
+       {std::tuple{128, 1000, 1}, {4, 1000, 1}, {3, 1000, 2}, {4, 200'000, 4}, {3, 200'000, 5}}) {
+    PlacedCache src({.layers = 1,
+                     .planes = 1,
+                     .blocks = blocks,
+                     .block_size = 1,
+                     .kv_heads = 1,
+                     .head_size = head_size});
+    std::mt19937_64 random(1);
+    const Blocks table = random_blocks(blocks, blocks, random);
+    src.host.write(table, {0, blocks}, 1);
+    src.upload();
+    const auto cache = describe(src.layers(), src.host, {});
+    const auto out = std::make_shared<const Selection>(
+        std::make_shared<const Plan>(must(Plan::make(cache->description, *cache))),
+        std::make_shared<const Tables>(Tables{table}), TokenRange{0, blocks});
+    Bytes wire(out->bytes());
+    const DeviceBytes chunk(wire);
+    const CallCount count("cuLaunchKernel");
+    EXPECT_EQ(Copiers({cache}).run(
+                  0, {protocol::Permit::Kind::gather, 1, {}, {.bytes = out->bytes()}, out},
+                  {.chunk = chunk.span(), .seed = 7}),
+              out->gather(*src.host.local(), 0, wire, 7, Stores::cached));
+    EXPECT_EQ(count.since(), launches) << head_size << " " << blocks;
+    EXPECT_TRUE(chunk.read() == wire);
   }
 }
 

@@ -4,25 +4,12 @@
 
 #include <atomic>
 #include <cstdlib>
-#include <filesystem>
 
 // NOLINTNEXTLINE(modernize-avoid-c-arrays): bin2c defines it so
 extern "C" unsigned long long hold_fatbin[];
 
 namespace kvlane::test {
 namespace {
-
-// Once the stand-in is loaded by its path, kvlane finds it under the driver's name.
-void* load_driver() {
-  static void* const library = [] {
-    const auto folder = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-    void* loaded = dlopen(
-        on_stand_in() ? (folder / "stand_in/libcuda.so.1").c_str() : "libcuda.so.1", RTLD_NOW);
-    if (loaded == nullptr) throw std::runtime_error(dlerror());
-    return loaded;
-  }();
-  return library;
-}
 
 // What holds need is made once, since making it may wait for a hold.
 struct Holds {
@@ -33,7 +20,7 @@ struct Holds {
     CUmodule module = nullptr;
     EXPECT_EQ(DRIVER(cuModuleLoadData)(&module, hold_fatbin), CUDA_SUCCESS);
     EXPECT_EQ(DRIVER(cuModuleGetFunction)(&kernel, module, "kvlane_hold"), CUDA_SUCCESS);
-    must(gpu().reserve_staging(1, 4));  // For the tables of block copies.
+    must(gpu().reserve_scratch(1, 4));  // For the tables of block copies.
   }
   static Holds& get() {
     static auto* const holds = new Holds;
@@ -47,8 +34,6 @@ struct Holds {
 };
 
 }  // namespace
-
-bool on_stand_in() { return std::getenv("KVLANE_TEST_GPU") == nullptr; }
 
 void* find_in_driver(const char* symbol) {
   void* found = dlsym(load_driver(), symbol);
@@ -74,7 +59,7 @@ void transfer(std::byte* on_gpu, std::span<std::byte> on_host, bool uploads) {
   if (on_host.empty()) return;
   const auto stream = must(gpu().make_stream());
   Work work(gpu(), *stream);
-  std::byte* pinned = must(work.stage(on_host.size())).host;
+  std::byte* pinned = must(work.scratch(on_host.size())).host;
   if (uploads) std::ranges::copy(on_host, pinned);
   must(work.copy(uploads ? on_gpu : pinned, uploads ? pinned : on_gpu, on_host.size()));
   must(work.wait());
@@ -91,6 +76,27 @@ Bytes DeviceBytes::read() const {
   Bytes bytes(span_.size());
   transfer(span_.data(), bytes, /*uploads=*/false);
   return bytes;
+}
+
+Reservation::Reservation(std::size_t granules, std::initializer_list<int> mapped) {
+  const auto visit = must(Gpu::visit(&gpu()));
+  CUmemAllocationProp kind{};
+  kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  const CUmemAccessDesc access{kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  CUdeviceptr base = 0;
+  EXPECT_EQ(
+      DRIVER(cuMemGetAllocationGranularity)(&granule, &kind, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+      CUDA_SUCCESS);
+  EXPECT_EQ(DRIVER(cuMemAddressReserve)(&base, granules * granule, 0, 0, 0), CUDA_SUCCESS);
+  for (const int at : mapped) {
+    CUmemGenericAllocationHandle handle = 0;
+    EXPECT_EQ(DRIVER(cuMemCreate)(&handle, granule, &kind, 0), CUDA_SUCCESS);
+    EXPECT_EQ(DRIVER(cuMemMap)(base + at * granule, granule, 0, handle, 0), CUDA_SUCCESS);
+    EXPECT_EQ(DRIVER(cuMemSetAccess)(base + at * granule, granule, &access, 1), CUDA_SUCCESS);
+    EXPECT_EQ(DRIVER(cuMemRelease)(handle), CUDA_SUCCESS);
+  }
+  data = std::bit_cast<std::byte*>(base);
 }
 
 PlacedCache::PlacedCache(const CacheShape& shape, Place place, bool aligned)

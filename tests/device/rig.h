@@ -13,6 +13,7 @@
 #include "device/work.h"
 #include "tests/device/hold.h"
 #include "tests/device/stand_in/controls.h"
+#include "tests/device/stand_in/load.h"
 #include "tests/support/results.h"
 #include "tests/support/test_cache.h"
 
@@ -28,7 +29,6 @@ namespace kvlane::test {
 
 inline constexpr double kPatience = 60;
 
-bool on_stand_in();
 void* find_in_driver(const char* symbol);
 Gpu& gpu();
 
@@ -62,6 +62,30 @@ class DeviceBytes {
  private:
   std::shared_ptr<std::byte> memory_;
   std::span<std::byte> span_;
+};
+
+// Memory as PyTorch's expandable segments and vLLM's sleep mode have it: addresses for so many
+// granules, of which some are mapped. It is never freed.
+struct Reservation {
+  Reservation(std::size_t granules, std::initializer_list<int> mapped);
+
+  std::size_t granule = 0;
+  std::byte* data = nullptr;
+};
+
+// While it lives, that function of the stand-in's fails.
+class Forbidden {
+ public:
+  explicit Forbidden(const char* function) : function_(function) {
+    DRIVER(stand_in_forbid)(function_, true);
+  }
+  Forbidden(const Forbidden&) = delete;
+  Forbidden& operator=(const Forbidden&) = delete;
+  ~Forbidden() { forbid_(function_, false); }
+
+ private:
+  const char* function_;
+  decltype(&stand_in_forbid) forbid_ = DRIVER(stand_in_forbid);
 };
 
 enum class Place : std::uint8_t { device, pinned, pageable };

@@ -1,133 +1,55 @@
-// A real transport, with a fault that strikes at a chosen chunk or read.
+// An agent whose real transport and copier pass through a Fault.
 #pragma once
 
-#include <chrono>
-#include <csignal>
-#include <cstdint>
-#include <fstream>
 #include <memory>
-#include <mutex>
 #include <string>
-#include <thread>
 #include <utility>
 #include <vector>
 
-#include "transport/transport.h"
+#include "agent/agent_core.h"
+#include "core/error.h"
+#include "device/work.h"
+#include "tests/faults/fault.h"
 
 namespace kvlane::test {
 
-class Fault {
- public:
-  // On either side: "signal" sends the signal `argument` to this process, or else to `victim`. On
-  // the receiver also, though the first three never befall a read:
-  //   "flip"    a bit of the byte `argument`      "cut"   to `argument` bytes
-  //   "repeat", "lose"                            "fail"  the link reports a failure
-  //   "mute"    the link loses all from there on  "slow"  each chunk from there on takes so many ms
-  struct Kind {
-    std::string name;
-    std::int64_t argument = 0;
-    pid_t victim = 0;
-  };
-
-  // Counted from 1, and from now. A signal at a negative one comes before the next link connects.
-  void arm(std::int64_t chunk, Kind kind) {
-    const std::scoped_lock lock(mutex_);
-    strikes_at_ = chunk < 0 ? chunk : chunks_ + chunk;
-    kind_ = std::move(kind);
-  }
-
-  void before_connecting() {
-    const std::scoped_lock lock(mutex_);
-    if (strikes_at_ >= 0) return;
-    strikes_at_ = 0;
-    std::this_thread::sleep_for(std::chrono::milliseconds(100));  // For the other end to connect.
-    signal();
-  }
-
-  // What befalls the next chunk.
-  Kind next() {
-    const std::scoped_lock lock(mutex_);
-    ++chunks_;
-    const bool strikes = chunks_ == strikes_at_ || (kind_.name == "slow" && chunks_ > strikes_at_);
-    if (strikes && kind_.name == "signal") signal();
-    return strikes ? kind_ : Kind();
-  }
-
-  [[nodiscard]] std::int64_t chunks() {
-    const std::scoped_lock lock(mutex_);
-    return chunks_;
-  }
-
-  // If set, senders claim to read a GPU's memory, and this sends such a chunk on the real link.
-  std::function<bool(transport::Sender&, std::span<const std::byte>,
-                     const std::shared_ptr<const void>&)>
-      from_device;
-  std::function<void()> on_close = [] {};  // As the transport is destroyed.
-
- private:
-  void signal() const {
-    if (kind_.victim == 0) {
-      std::raise(static_cast<int>(kind_.argument));
-      return;
-    }
-    kill(kind_.victim, static_cast<int>(kind_.argument));
-    // Until it is stopped, dead or gone.
-    for (std::string state = "R"; !state.empty() && state != "T" && state != "Z";) {
-      std::string pid;
-      std::string name;
-      state.clear();
-      std::ifstream("/proc/" + std::to_string(kind_.victim) + "/stat") >> pid >> name >> state;
-    }
-  }
-
-  std::mutex mutex_;
-  std::int64_t chunks_ = 0;
-  std::int64_t strikes_at_ = 0;
-  Kind kind_;
-};
-
+// Its chunks and reads are no longer than those between two CPUs, so that all routes count alike.
 class FaultyTransport final : public transport::Transport {
  public:
-  FaultyTransport(std::unique_ptr<Transport> real, Fault& fault)
-      : real_(std::move(real)), fault_(fault) {}
+  FaultyTransport(std::unique_ptr<Transport> real, Fault& fault, Gpu* gpu)
+      : real_(std::move(real)), fault_(fault), gpu_(gpu) {}
   FaultyTransport(const FaultyTransport&) = delete;
   FaultyTransport& operator=(const FaultyTransport&) = delete;
   ~FaultyTransport() override { fault_.on_close(); }
 
   Result<std::unique_ptr<transport::Receiver>> open_receiver(
-      const transport::LinkTerms& terms, const transport::LinkEvents& events) override {
-    transport::LinkEvents faulty = events;
-    faulty.on_chunk = [this, events, muted = false](std::span<const std::byte> chunk) mutable {
-      const auto [kind, argument, victim] = fault_.next();
-      muted |= kind == "mute" || kind == "fail";
-      if (kind == "fail") events.on_failure({ErrorKind::peer_lost, "the link was dropped"});
-      if (muted || kind == "lose") return;
-      if (kind == "slow") std::this_thread::sleep_for(std::chrono::milliseconds(argument));
-      if (kind == "repeat") events.on_chunk(chunk);
-      if (kind != "flip") return events.on_chunk(kind == "cut" ? chunk.first(argument) : chunk);
-      std::vector<std::byte> damaged(chunk.begin(), chunk.end());
-      damaged.at(argument) ^= std::byte{0x10};
-      events.on_chunk(damaged);
-    };
-    auto receiver = real_->open_receiver(terms, faulty);
+      const transport::LinkTerms& terms) override {
+    auto receiver = real_->open_receiver(terms);
     if (!receiver) return receiver;
-    return std::make_unique<Receiver>(std::move(*receiver), fault_, events);
+    return std::make_unique<Receiver>(std::move(*receiver), fault_, gpu_);
   }
 
   Result<std::unique_ptr<transport::Sender>> open_sender(
-      const transport::LinkTerms& terms, const transport::LinkEvents& events) override {
-    auto sender = real_->open_sender(terms, events);
+      const transport::LinkTerms& terms) override {
+    auto sender = real_->open_sender(terms);
     if (!sender) return sender;
     return std::make_unique<Sender>(std::move(*sender), fault_);
   }
 
   [[nodiscard]] std::vector<std::string> libraries() const override { return real_->libraries(); }
   [[nodiscard]] const std::string& locality() const override { return real_->locality(); }
-  void progress(bool may_sleep) override { real_->progress(may_sleep); }
-  void wake() override { real_->wake(); }
+  [[nodiscard]] const std::vector<transport::Card>& cards() const override {
+    return real_->cards();
+  }
+  [[nodiscard]] std::size_t slot_bytes() const override { return real_->slot_bytes(); }
+  [[nodiscard]] std::size_t window() const override { return real_->window(); }
   [[nodiscard]] std::size_t staging_bytes() const override { return real_->staging_bytes(); }
+  transport::Loop& setup_loop() override { return real_->setup_loop(); }
 
  private:
+  static constexpr std::size_t kLabelBytes = sizeof(transport::Label);
+  static constexpr std::size_t kDataBytes = transport::kSlotBytes - kLabelBytes;
+
   template <class Interface>
   class End : public Interface {
    public:
@@ -135,9 +57,13 @@ class FaultyTransport final : public transport::Transport {
 
     [[nodiscard]] std::string address() const override { return real_->address(); }
     Result<> connect(std::string_view peer) override {
+      fault_.on_connect();
       fault_.before_connecting();
       return real_->connect(peer);
     }
+    void listen(transport::LinkEvents events) override { real_->listen(std::move(events)); }
+    void start(transport::Loop& loop) override { real_->start(loop); }
+    void stop() override { real_->stop(); }
     [[nodiscard]] const std::string& route() const override { return real_->route(); }
 
    protected:
@@ -150,54 +76,93 @@ class FaultyTransport final : public transport::Transport {
    public:
     using End::End;
 
-    bool try_send(const std::function<std::size_t(const transport::Slot&)>& fill) override {
-      const bool sent = real_->try_send(fill);
-      if (sent) fault_.next();
-      return sent;
+    std::optional<transport::Slot> take() override {
+      auto slot = real_->take();
+      if (slot) slot->shrink(kDataBytes);
+      return slot;
     }
-    [[nodiscard]] bool reads_device_memory() const override { return !!fault_.from_device; }
-    bool try_send_from_device(std::span<const std::byte> chunk,
-                              const std::shared_ptr<const void>& keep) override {
-      return fault_.from_device(*real_, chunk, keep);
+    void submit(transport::Slot slot) override {
+      real_->submit(std::move(slot));
+      fault_.on_submit();
+      fault_.next();
     }
   };
 
-  // Its reads are as long as chunks, and its fault strikes as one ends. A lost read ends with the
-  // link.
+  // A read's fault strikes as it ends. A lost read ends with the link.
   class Receiver final : public End<transport::Receiver> {
    public:
-    Receiver(std::unique_ptr<transport::Receiver> real, Fault& fault, transport::LinkEvents events)
-        : End(std::move(real), fault), events_(std::move(events)) {}
+    Receiver(std::unique_ptr<transport::Receiver> real, Fault& fault, Gpu* gpu)
+        : End(std::move(real), fault), gpu_(gpu) {}
     Receiver(const Receiver&) = delete;
     Receiver& operator=(const Receiver&) = delete;
     ~Receiver() override {
       for (const Done& done : lost_) done(Error{ErrorKind::peer_lost, "the link was closed"});
     }
 
-    Result<transport::PeerPool> open_pool() override { return real_->open_pool(); }
+    void listen(transport::LinkEvents events) override {
+      events_ = events;
+      events.on_chunk = [this](transport::Slot slot) { deliver(std::move(slot)); };
+      real_->listen(std::move(events));
+    }
+    void start(transport::Loop& loop) override {
+      fault_.fail_link_with(events_.on_failure);
+      real_->start(loop);
+    }
 
-    bool try_read(const std::function<std::optional<transport::Read>(std::size_t)>& next) override {
-      return real_->try_read([&](std::size_t /*room*/) {
-        auto read = next(transport::kSlotBytes - 64);
-        if (!read) return read;
-        read->done = [this, alive = std::weak_ptr(alive_), done = read->done](const auto& outcome) {
-          alive.expired() || !outcome ? done(outcome) : strike(done);
-        };
-        return read;
-      });
+    Result<transport::PeerPool> open_pool() override {
+      auto pool = real_->open_pool();
+      if (pool) pool->piece_bytes = kDataBytes;
+      return pool;
+    }
+
+    [[nodiscard]] bool can_read() const override { return real_->can_read(); }
+    void read(transport::Read read) override {
+      read.done = [this, alive = std::weak_ptr(alive_), done = read.done](const auto& outcome) {
+        if (alive.expired() || !outcome) return done(outcome);
+        if (strike().name == "lose" || muted_) return lost_.push_back(done);
+        done({});
+      };
+      real_->read(std::move(read));
     }
 
    private:
     using Done = std::function<void(const Result<>&)>;
 
-    void strike(const Done& done) {
-      const auto [kind, argument, victim] = fault_.next();
-      muted_ |= kind == "mute" || kind == "fail";
-      if (kind == "fail") events_.on_failure({ErrorKind::peer_lost, "the link was dropped"});
-      if (kind == "slow") std::this_thread::sleep_for(std::chrono::milliseconds(argument));
-      muted_ || kind == "lose" ? lost_.push_back(done) : done({});
+    Fault::Kind strike() {
+      Fault::Kind kind = fault_.next();
+      muted_ |= kind.name == "mute" || kind.name == "fail";
+      return kind;
     }
 
+    void deliver(transport::Slot slot) {
+      const auto [kind, argument, victim] = strike();
+      if (muted_ || kind == "lose") return;
+      const std::size_t at = argument;
+      std::vector<std::byte> damaged;
+      if (kind == "cut") slot.bytes = slot.bytes.first(std::max(at, kLabelBytes) - kLabelBytes);
+      if (kind == "flip" && at < kLabelBytes) slot.label.at(at) ^= std::byte{0x10};
+      if (kind == "flip" && at >= kLabelBytes) flip(slot, at - kLabelBytes, damaged);
+      transport::Slot twin;
+      std::tie(twin.bytes, twin.memory, twin.label) = std::tie(slot.bytes, slot.memory, slot.label);
+      events_.on_chunk(std::move(slot));
+      if (kind == "repeat") events_.on_chunk(std::move(twin));
+    }
+
+    // The host's ring can't be written from here, so without a GPU a copy stands in for the slot.
+    void flip(transport::Slot& slot, std::size_t at, std::vector<std::byte>& copy) const {
+      if (gpu_ == nullptr) {
+        copy.assign(slot.bytes.begin(), slot.bytes.end());
+        copy.at(at) ^= std::byte{0x10};
+        slot.bytes = copy;
+        return;
+      }
+      std::byte value{};
+      KVLANE_ASSERT(download(*gpu_, &slot.bytes[at], {&value, 1}));
+      value ^= std::byte{0x10};
+      KVLANE_ASSERT(upload(*gpu_, {&value, 1}, &slot.bytes[at]));
+    }
+
+    Gpu* gpu_;
     transport::LinkEvents events_;
     std::shared_ptr<bool> alive_ = std::make_shared<bool>();
     bool muted_ = false;
@@ -206,6 +171,40 @@ class FaultyTransport final : public transport::Transport {
 
   std::unique_ptr<Transport> real_;
   Fault& fault_;
+  Gpu* gpu_;
 };
+
+// Its fault strikes as a copy from a mapping ends.
+class FaultyCopier final : public Copier {
+ public:
+  FaultyCopier(std::shared_ptr<Copier> real, Fault& fault)
+      : real_(std::move(real)), fault_(fault) {}
+
+  void start(const Copy& copy, Done done) override {
+    if (copy.source == nullptr) return real_->start(copy, std::move(done));
+    real_->start(copy, [&fault = fault_, done = std::move(done)](const Result<Checksum>& sum) {
+      fault.next();
+      done(sum);
+    });
+  }
+
+ private:
+  std::shared_ptr<Copier> real_;
+  Fault& fault_;
+};
+
+inline Result<std::shared_ptr<AgentCore>> make_faulty_agent(LocalCache cache,
+                                                            const AgentOptions& options,
+                                                            Fault& fault) {
+  return AgentCore::create(
+      std::make_shared<const LocalCache>(std::move(cache)), options,
+      [&](const transport::Options& settings) -> Result<std::unique_ptr<transport::Transport>> {
+        KVLANE_ASSIGN(auto real, transport::create(options.transport, settings));
+        return std::make_unique<FaultyTransport>(std::move(real), fault, settings.gpu);
+      },
+      [&fault](std::shared_ptr<Copier> real) {
+        return std::make_shared<FaultyCopier>(std::move(real), fault);
+      });
+}
 
 }  // namespace kvlane::test

@@ -48,6 +48,7 @@ TEST_P(Faults, ARepeatedChunkIsHarmless) {
 }
 
 TEST_P(Faults, ALinkThatLosesChunksIsReplaced) {
+  if (GetParam().mapped) GTEST_SKIP() << "a copy from a mapping can't be lost";
   Peer& prefill = add();
   Peer& decode = add({.peer_timeout_seconds = 1});
   for (const char* fault : {"lose", "mute"}) {
@@ -57,6 +58,23 @@ TEST_P(Faults, ALinkThatLosesChunksIsReplaced) {
     EXPECT_THAT(prefill.wait(), StartsWith("peer_lost"));
     EXPECT_TRUE(hands_off(prefill, decode));
   }
+}
+
+TEST_P(Faults, OneOfSeveralLanesLinksGoesMuteOrIsDropped) {
+  if (GetParam().mapped || GetParam().name == "gpu_ring") GTEST_SKIP() << "it has only one link";
+  AgentOptions options{.peer_timeout_seconds = 1, .lanes = 3};
+  Peer& prefill = add(options);
+  options.lanes = 2;
+  Peer& decode = add(options);
+  for (const char* fault : {"mute", "fail"}) {
+    ASSERT_TRUE(hands_off(prefill, decode));
+    decode.fault(3, fault);
+    decode.pull(prefill.offer());
+    EXPECT_THAT(decode.wait(), StartsWith("peer_lost"));
+    EXPECT_THAT(prefill.wait(), StartsWith("peer_lost"));
+    EXPECT_EQ(decode.idle(), "ok");
+  }
+  EXPECT_TRUE(hands_off(prefill, decode));
 }
 
 TEST_P(Faults, ASlowReceiverCompletesOnlyAfterItsBytesAndHoldsUpNoOther) {

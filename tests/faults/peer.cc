@@ -75,10 +75,10 @@ std::string Peer::ask(const std::string& line) {
 }
 
 std::string Peer::start(const Route& route, const AgentOptions& options) {
-  return ask(fmt::format(R"(start {} "{}" {:d} {} {:d} {} {} {})", route.transport, route.provider,
-                         route.shared_memory, route.path, route.mapped, options.listen,
-                         options.lease_seconds * kSlowdown,
-                         options.peer_timeout_seconds * kSlowdown));
+  return ask(fmt::format(
+      R"(start {} "{}" {:d} {} {:d} {:d} {} {} {} {})", route.transport, route.provider,
+      route.shared_memory, route.path, route.mapped, route.gpu, options.lanes.value_or(1),
+      options.listen, options.lease_seconds * kSlowdown, options.peer_timeout_seconds * kSlowdown));
 }
 
 Offered Peer::offer(int slot) {
@@ -176,5 +176,9 @@ void Faults::TearDown() {
 
 INSTANTIATE_TEST_SUITE_P(Routes, Faults, testing::ValuesIn(routes()),
                          testing::PrintToStringParamName());
+#ifdef KVLANE_HAS_CUDA
+INSTANTIATE_TEST_SUITE_P(GpuRoutes, Faults, testing::ValuesIn(gpu_routes()),
+                         testing::PrintToStringParamName());
+#endif
 
 }  // namespace kvlane::test

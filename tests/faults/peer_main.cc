@@ -14,11 +14,11 @@
 #include <numeric>
 #include <sstream>
 
-#include "agent/agent_core.h"
 #include "core/descriptor.h"
 #include "core/error.h"
 #include "kvlane/allocation.h"
 #include "protocol/requests.h"
+#include "tests/device/stand_in/load.h"
 #include "tests/faults/faulty_transport.h"
 
 #ifdef __SANITIZE_THREAD__
@@ -65,6 +65,9 @@ class Server {
       requests_.at(read<int>(in)).handle->cancel();
     } else if (verb == "close") {
       core_->close();
+    } else if (verb == "free") {
+      core_.reset();
+      allocation_ = {};
     } else if (verb == "isolate") {
       // UCX finds devices in /sys, which must be that of the new namespace.
       if (unshare(CLONE_NEWNET | CLONE_NEWNS) != 0 ||
@@ -97,35 +100,47 @@ class Server {
   Result<std::string> start(std::istream& in) {
     AgentOptions options{.devices = devices_};
     bool mapped = false;
+    bool on_gpu = false;
     in >> options.transport >> std::quoted(options.provider) >> options.shared_memory >>
-        options.path >> mapped >> options.listen >> options.lease_seconds >>
-        options.peer_timeout_seconds;
+        options.path >> mapped >> on_gpu >> options.lanes.emplace() >> options.listen >>
+        options.lease_seconds >> options.peer_timeout_seconds;
+    if (on_gpu) options.staging_bytes = options.device_staging_bytes = 24 << 20;
     direct_ = options.path == "direct";
-    TensorView array{nullptr, DType::bfloat16, {}, {kSlots * kBlocks, 16, 8, 128}};
-    if (mapped) {
-      KVLANE_ASSIGN(allocation_, allocate(array.shape, array.dtype));
-    } else {
-      own_words_.resize(kSlots * kSlotWords);
+    if (on_gpu) load_driver();
+    TensorView array{nullptr,
+                     DType::bfloat16,
+                     {on_gpu ? DeviceKind::cuda : DeviceKind::cpu},
+                     {kSlots * kBlocks, 16, 8, 128}};
+    KVLANE_ASSIGN(gpu_, Gpu::open(array.device));
+    if (mapped || on_gpu) {
+      KVLANE_ASSIGN(allocation_, allocate(array.shape, array.dtype, array.device));
+      if (!mapped) options.path = "packed";
     }
-    array.data = mapped ? allocation_.array.data : own_words_.data();
-    words_ = {static_cast<std::uint64_t*>(array.data), kSlots * kSlotWords};
+    if (!mapped || on_gpu) own_words_.resize(kSlots * kSlotWords);
+    array.data = allocation_.owner ? allocation_.array.data : own_words_.data();
+    words_ = {on_gpu ? own_words_.data() : static_cast<std::uint64_t*>(array.data),
+              kSlots * kSlotWords};
     KVLANE_ASSIGN(LocalCache cache, LocalCache::create({{{array}}}, {}));
-    const auto make_transport =
-        [&](const transport::Options& settings) -> Result<std::unique_ptr<transport::Transport>> {
-      KVLANE_ASSIGN(auto real, transport::create(options.transport, settings));
-      return std::make_unique<FaultyTransport>(std::move(real), fault_);
-    };
-    KVLANE_ASSIGN(core_, AgentCore::create(std::make_shared<const LocalCache>(std::move(cache)),
-                                           options, make_transport));
+    KVLANE_ASSIGN(core_, make_faulty_agent(std::move(cache), options, fault_));
     return core_->address();
+  }
+
+  // With a GPU, words_ is a copy on the host, which this brings in step.
+  void copy_slot(std::int64_t slot, bool to_gpu) {
+    if (gpu_ == nullptr) return;
+    const auto here = std::as_writable_bytes(words_.subspan(slot * kSlotWords, kSlotWords));
+    std::byte* there = static_cast<std::byte*>(allocation_.array.data) + slot * here.size();
+    KVLANE_ASSERT(to_gpu ? upload(*gpu_, here, there) : download(*gpu_, there, here));
   }
 
   void fill(std::int64_t slot, std::uint64_t prompt) {
     for (std::int64_t i = 0; i < kSlotWords; ++i)
       words_[slot * kSlotWords + i] = word_of(prompt, i);
+    copy_slot(slot, /*to_gpu=*/true);
   }
 
-  [[nodiscard]] bool holds(std::int64_t slot, std::uint64_t prompt) const {
+  [[nodiscard]] bool holds(std::int64_t slot, std::uint64_t prompt) {
+    copy_slot(slot, /*to_gpu=*/false);
     for (std::int64_t i = 0; i < kSlotWords; ++i) {
       if (words_[slot * kSlotWords + i] != word_of(prompt, i)) return false;
     }
@@ -171,8 +186,9 @@ class Server {
   }
 
   Result<std::string> idle() {
-    if (!std::ranges::all_of(words_, [](std::uint64_t word) { return word == 0; }))
-      return "a free block was written";
+    for (std::int64_t slot = 0; slot < kSlots; ++slot) {
+      if (!holds(slot, 0)) return "a free block was written";
+    }
     const AgentStats stats = core_->stats();
     return stats.requests == 0 && stats.pinned_blocks == 0 ? "ok" : "blocks are pinned";
   }
@@ -190,6 +206,7 @@ class Server {
   std::vector<std::string> devices_;
   std::string route_ = "none";
   bool direct_ = false;
+  Gpu* gpu_ = nullptr;
   Allocation allocation_;
   std::vector<std::uint64_t> own_words_;
   std::span<std::uint64_t> words_;  // One of those two.

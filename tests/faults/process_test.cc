@@ -180,10 +180,30 @@ TEST_P(Faults, EitherSideShutsDownWithWorkInFlight) {
   }
 }
 
+// As an engine does that goes to sleep. The stand-in driver aborts if a peer still has it open.
+TEST_P(Faults, PrefillClosesAndFreesItsCacheWhileDecodeIsBusyOrFrozen) {
+  for (const bool frozen : {false, true}) {
+    Peer& prefill = add();
+    Peer& decode = add();
+    decode.fault(2, frozen ? "signal" : "slow", frozen ? SIGSTOP : 100);
+    decode.pull(prefill.offer());
+    if (frozen) decode.await_signal();
+    while (!frozen && decode.ask("chunks") == "0") continue;
+    prefill.ask("close");
+    EXPECT_EQ(prefill.ask("free"), "ok");
+    decode.signal(SIGCONT);
+    EXPECT_THAT(decode.wait(), AnyOf(StartsWith("cancelled"), StartsWith("peer_lost")));
+    EXPECT_TRUE(prefill.exit());
+    EXPECT_TRUE(hands_off(add(), decode));
+    EXPECT_EQ(decode.idle(), "ok");
+  }
+}
+
 TEST_P(Faults, WithoutDescriptorsNewPeersAreRefusedAndOldOnesGoOn) {
 #ifdef __SANITIZE_ADDRESS__
   GTEST_SKIP() << "UBSan needs a descriptor for its checks of dynamic types";
 #endif
+  if (GetParam().gpu) GTEST_SKIP() << "the driver itself can't start without descriptors";
   for (const bool prefill_lacks : {true, false}) {
     Peer& short_of = spawn();
     short_of.ask("descriptors 0");

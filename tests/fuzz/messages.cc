@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <sstream>
 
-#include "agent/chunk.h"
-#include "agent/direct_path.h"
+#include "agent/channel/copier.h"
+#include "agent/channel/source.h"
 #include "core/error.h"
 #include "protocol/framer.h"
 #include "protocol/node.h"
@@ -87,10 +87,13 @@ const std::string& ticket() {
   return text;
 }
 
+void carry_out(const LocalCache& cache, const Copy& copy) {
+  make_host_copier(cache)->start(copy, [](const Result<Checksum>& /*sum*/) {});
+}
+
 // Decode maps prefill's cache, which is said to be at kPeerAddress. A peer may name any of its own
 // bytes, so what is copied is left to the sanitizers, and decode's copy is thrown away.
-void follow_direct(Node& node, PeerId peer, Time now, const Actions& actions,
-                   Result<Source>& source) {
+void open_source(Node& node, PeerId peer, const Actions& actions, Result<Source>& source) {
   for (const Action& action : actions) {
     const auto* link = std::get_if<ConnectLink>(&action);
     if (link == nullptr || !link->source) continue;
@@ -99,11 +102,20 @@ void follow_direct(Node& node, PeerId peer, Time now, const Actions& actions,
         {{{kPeerAddress, bytes.size(), const_cast<std::byte*>(bytes.data())}}, true}, *link);
     node.source_opened(peer, source);
   }
-  while (const auto chunk = node.begin_read(now, peer, 100)) {
-    const Side scratch(DType::float8_e4m3fn, 3);
-    begin_read(*source, scratch.cache(), *chunk);
-    KVLANE_ASSERT(scratch.foreign_is_intact());
-    node.end_read(now, *chunk, {}, "");
+}
+
+void take_permits(Node& node, PeerId peer, Time now, const Result<Source>& source) {
+  while (const auto permit = node.take_permit(now, {peer}, 100)) {
+    if (permit->kind == Permit::Kind::read) {
+      const Side scratch(DType::float8_e4m3fn, 3);
+      carry_out(scratch.cache(), {.permit = &*permit, .source = source->cache.get()});
+      KVLANE_ASSERT(scratch.foreign_is_intact());
+    } else {
+      std::vector<std::byte> chunk(permit->range.bytes);
+      carry_out(prefill().cache(), {&*permit, chunk});
+      KVLANE_ASSERT(std::ranges::count(chunk, std::byte{}) == std::ssize(chunk));
+    }
+    node.give_back(now, *permit, {}, "");
   }
 }
 
@@ -113,23 +125,21 @@ bool feed(Node& node, PeerId peer, std::string_view input, const auto& on_chunk_
   Time now;
   Actions actions;
   Result<Source> source;
+  bool linked = false;
   for (std::string line; std::getline(lines, line); node.tick(now += Duration(7))) {
     if (line.starts_with('#')) {
-      on_chunk_line(line.substr(1));
+      if (linked) on_chunk_line(line.substr(1));
     } else if (auto message = decode(line)) {
       KVLANE_ASSERT(encode(decode(encode(*message)).value()) == encode(*message));
       node.receive(now, peer, std::move(*message));
     }
     Actions latest = node.take_actions();
-    follow_direct(node, peer, now, latest, source);
-    std::ranges::move(latest, std::back_inserter(actions));
-    while (const auto chunk = node.begin_gather(now, peer, 100)) {
-      std::vector<std::byte> slot(sizeof(ChunkHeader) + chunk->range.bytes);
-      pack(prefill().cache(), *chunk, slot, Stores::cached);
-      KVLANE_ASSERT(std::all_of(slot.begin() + sizeof(ChunkHeader), slot.end(),
-                                [](std::byte byte) { return byte == std::byte{}; }));
-      node.end_gather(*chunk);
+    open_source(node, peer, latest, source);
+    for (Action& action : latest) {
+      linked |= std::holds_alternative<OpenLink>(action);
+      actions.push_back(std::move(action));
     }
+    if (linked) take_permits(node, peer, now, source);
   }
   node.close();
   std::vector<End> ends;
@@ -154,14 +164,14 @@ bool run_decode(std::string_view input) {
   auto spec = make_pull(side.cache(), std::array{ticket()}, side.tables(), kTokens, {});
   KVLANE_ASSERT(node.pull({}, 1, std::move(spec.value())));
   return feed(node, 1, input, [&](const std::string& line) {
-    ChunkHeader header{{2, 1}};
-    std::istringstream(line) >> header.range.offset >> header.range.bytes;
-    const auto chunk = node.begin_insert(1, header.range);
-    if (!chunk) return;
-    unpack(side.cache(), *chunk, header,
-           std::vector<std::byte>(sizeof header + header.range.bytes));
+    ChunkRange range{2, 1};
+    std::istringstream(line) >> range.offset >> range.bytes;
+    const auto permit = node.take_permit({}, {1}, range);
+    if (!permit) return;
+    std::vector<std::byte> zeros(range.bytes);
+    carry_out(side.cache(), {&*permit, zeros});
     KVLANE_ASSERT(side.pristine());
-    node.end_insert(*chunk, true, "");
+    node.give_back({}, *permit, {}, "");
   });
 }
 

@@ -1,7 +1,7 @@
 // Tickets with their addresses; and what arrives for a link: its address, and chunks' headers.
 #include <cstring>
 
-#include "agent/chunk.h"
+#include "agent/channel/chunk.h"
 #include "core/error.h"
 #include "core/text.h"
 #include "io/address.h"
@@ -47,8 +47,14 @@ bool run_ticket(std::string_view input) {
 }
 
 bool run_chunk(std::string_view input) {
-  if (const auto header = ChunkHeader::read(std::as_bytes(std::span(input)))) {
-    KVLANE_ASSERT(header->range.bytes + sizeof(ChunkHeader) == input.size());
+  const auto bytes = std::as_bytes(std::span(input));
+  if (const auto signal = transport::Signal::read(bytes))
+    KVLANE_ASSERT(std::ranges::equal(signal->bytes(), bytes.first(signal->bytes().size())));
+  transport::Label label{};
+  const std::size_t data_bytes =
+      input.size() - input.copy(reinterpret_cast<char*>(label.data()), label.size());
+  if (const auto header = ChunkHeader::read(label, data_bytes)) {
+    KVLANE_ASSERT(header->range.bytes + sizeof label == input.size());
     return true;
   }
   using transport::LinkDescription;
@@ -59,18 +65,14 @@ bool run_chunk(std::string_view input) {
 }
 
 std::vector<std::string> chunk_seeds() {
-  std::string values(16, 'v');
-  const auto cache =
-      LocalCache::create({{{{values.data(), DType::uint8, {}, {1, 1, 1, 16}}}}}, {}).value();
-  const auto plan = std::make_shared<const Plan>(Plan::make(cache.description, cache).value());
-  const auto tables = std::make_shared<const Tables>(Tables{{0}});
-  std::string chunk(sizeof(ChunkHeader) + 16, '\0');
-  pack(cache, {1, {1, 2, 0, 16}, std::make_shared<const Selection>(plan, tables, TokenRange{0, 1})},
-       std::as_writable_bytes(std::span(chunk)), Stores::cached);
-  return {chunk,
-          transport::LinkDescription{
-              .endpoint = "e", .ring = {1, 2}, .ring_slots = 4, .pool = {{64, 64, {3, 4}, "key"}}}
-              .encode()};
+  const transport::Label label = ChunkHeader::of({1, 2, 0, 16}).label();
+  return {
+      std::string(reinterpret_cast<const char*>(label.data()), label.size()) + std::string(16, 'v'),
+      transport::LinkDescription{.endpoint = "e",
+                                 .ring = {{1, 2}, 4},
+                                 .pool = {{64, 64, {3, 4}, "key"}},
+                                 .device_ring = {{{5, 6}, {{"handle", 7, 8}}}}}
+          .encode()};
 }
 
 }  // namespace

@@ -91,7 +91,8 @@ INERT = words("""architectures transformers_version name_or_path initializer_ran
     bos_token_id pad_token_id sep_token_id chunk_size_feed_forward return_dict
     gradient_checkpointing output_hidden_states output_attentions output_router_logits
     router_aux_loss_coef router_jitter_noise id2label label2id num_labels problem_type
-    attn_implementation experts_implementation fusion_config number_of_conv_states""")
+    attn_implementation experts_implementation fusion_config number_of_conv_states
+    allow_is_causal_skip""")
 # Computed by the config's class, whatever the file says.
 DERIVED = words("qk_head_dim")
 

@@ -99,18 +99,19 @@ class Network {
   std::vector<protocol::ChunkRange> gather(Host& prefill, Host& decode, std::int64_t bytes = 128) {
     const protocol::PeerId peer = connection(prefill, decode).first;
     std::vector<protocol::ChunkRange> ranges;
-    while (const auto chunk = prefill.node.begin_gather(now_, peer, bytes)) {
-      ranges.push_back(chunk->range);
-      prefill.node.end_gather(*chunk);
+    while (const auto permit = prefill.node.take_permit(now_, {peer}, bytes)) {
+      ranges.push_back(permit->range);
+      prefill.node.give_back(now_, *permit, {}, "");
     }
     return ranges;
   }
 
   // Returns whether decode wanted the chunk.
   bool insert(Host& prefill, Host& decode, const protocol::ChunkRange& range, bool intact = true) {
-    const auto chunk = decode.node.begin_insert(connection(prefill, decode).second, range);
-    if (chunk) decode.node.end_insert(*chunk, intact, "test");
-    return chunk.has_value();
+    const auto permit = decode.node.take_permit(now_, {connection(prefill, decode).second}, range);
+    const Result<> outcome = intact ? Result<>() : Error{ErrorKind::corrupt, "a bad checksum"};
+    if (permit) decode.node.give_back(now_, *permit, outcome, "test");
+    return permit.has_value();
   }
 
   void transfer(Host& prefill, Host& decode) {
@@ -182,10 +183,10 @@ class Network {
   }
   void carry_out(Host& host, const protocol::HangUp& hang_up) { post({&host, hang_up.peer}, ""); }
   static void carry_out(Host& host, const protocol::OpenLink& open) {
-    host.node.link_opened(open.peer, "link");
+    host.node.link_opened(open.link, "link");
   }
   static void carry_out(Host& /*host*/, const protocol::ConnectLink& /*connect*/) {}
-  static void carry_out(Host& /*host*/, const protocol::WakeLink& /*start*/) {}
+  static void carry_out(Host& /*host*/, const protocol::WakeLinks& /*start*/) {}
   static void carry_out(Host& /*host*/, const protocol::Served& /*served*/) {}
   static void carry_out(Host& /*host*/, const protocol::Warn& /*warn*/) {}
   void carry_out(Host& /*host*/, const protocol::Arrived& news) {

@@ -87,12 +87,13 @@ TEST_F(Protocol, ACancelledPullEndsOnlyAfterTheInsertInProgress) {
   const auto [offered, ticket] = offer(prefill_);
   const auto pulled = pull(decode_, {ticket});
   const auto ranges = gather(prefill_, decode_);
-  const auto chunk = decode_.node.begin_insert(connection(prefill_, decode_).second, ranges[0]);
+  const auto chunk =
+      decode_.node.take_permit(now(), {connection(prefill_, decode_).second}, ranges[0]);
   ASSERT_TRUE(chunk);
   decode_.node.cancel(pulled);
   EXPECT_TRUE(running(pulled));
   EXPECT_FALSE(insert(prefill_, decode_, ranges[1]));
-  decode_.node.end_insert(*chunk, true, "");
+  decode_.node.give_back(now(), *chunk, {}, "");
   EXPECT_TRUE(fails(outcome(pulled), cancelled));
   EXPECT_TRUE(fails(outcome(offered), cancelled));
 }
@@ -100,13 +101,13 @@ TEST_F(Protocol, ACancelledPullEndsOnlyAfterTheInsertInProgress) {
 TEST_F(Protocol, ACancelledOfferEndsOnlyAfterTheGatherInProgress) {
   const auto [offered, ticket] = offer(prefill_);
   const auto pulled = pull(decode_, {ticket});
-  const auto chunk = prefill_.node.begin_gather(now(), connection(prefill_, decode_).first, 128);
+  const auto chunk = prefill_.node.take_permit(now(), {connection(prefill_, decode_).first}, 128);
   ASSERT_TRUE(chunk);
   prefill_.node.cancel(offered);
   EXPECT_TRUE(running(offered));
   EXPECT_TRUE(gather(prefill_, decode_).empty());
   EXPECT_TRUE(fails(outcome(pulled), cancelled));
-  prefill_.node.end_gather(*chunk);
+  prefill_.node.give_back(now(), *chunk, {}, "");
   EXPECT_TRUE(fails(outcome(offered), cancelled));
   EXPECT_TRUE(fails(outcome(pull(decode_, {ticket})), cancelled));
 }
@@ -135,7 +136,7 @@ TEST_F(Protocol, NothingIsGatheredPastTheLeaseEvenIfTheTimerIsLate) {
   const auto [offered, ticket] = offer(prefill_);
   const auto pulled = pull(decode_, {ticket});
   const auto peer = connection(prefill_, decode_).first;
-  EXPECT_FALSE(prefill_.node.begin_gather(now() + kLease, peer, 128));
+  EXPECT_FALSE(prefill_.node.take_permit(now() + kLease, {peer}, 128));
   EXPECT_TRUE(fails(outcome(offered), expired));
   EXPECT_TRUE(fails(outcome(pulled), expired));
 }
@@ -278,7 +279,7 @@ TEST_F(Protocol, AReleaseStillCountsAfterTheLinkHasFailed) {
   const auto ranges = gather(prefill_, decode_);
   const auto peer = connection(prefill_, decode_).first;
   for (const ChunkRange& range : ranges) insert(prefill_, decode_, range);
-  prefill_.node.link_failed(peer, {peer_lost, "reset"});
+  prefill_.node.link_failed({peer}, {peer_lost, "reset"});
   EXPECT_TRUE(outcome(offered));
   EXPECT_EQ(prefill_.node.peers() + decode_.node.peers(), 0U);
 }

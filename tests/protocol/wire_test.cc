@@ -22,16 +22,18 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"(16,"dtype":"float8_e5m2","head_size":1,"heads":1,"packing":"","pairing":"none",)"
        R"("total_heads":1,"whole_blocks":false,"window":1073741824}]],"model":"m",)"
        R"("total_layers":1,"tp_rank":0,"tp_size":1},)"
-       R"("direct":{"mappable":false,"maps":false,"path":"auto","reads":false},)"
+       R"("capacity":{"cards":1,"gpu":false,"lanes_per_card":1,"slot_bytes":0,"window":8},)"
+       R"("direct":{"exports":false,"mappable":false,"maps":false,"path":"auto","reads":false},)"
        R"("incarnation":18446744073709551615,"locality":"","oldest_version":1,)"
        R"("peer_timeout_ms":9,"transports":[],"type":"hello","version":1,"wanted_incarnation":0})"},
       {Challenge{{1, 2}}, R"({"nonce":[1,2],"type":"challenge"})"},
       {Proof{1, "ab"}, R"({"signature":"ab","type":"proof","wanted_incarnation":1})"},
-      {Heartbeat{3}, R"({"chunks":3,"type":"heartbeat"})"},
+      {Heartbeat{3, {1, 2}}, R"({"by_link":[1,2],"chunks":3,"type":"heartbeat"})"},
       {Goodbye{{ErrorKind::denied, "no"}},
        R"({"error":{"kind":"denied","message":"no"},"type":"goodbye"})"},
-      {LinkAddress{std::string("\0\xFF", 2), {{1, 2, {{3, {4, 5, 6, 7}}}}}},
-       R"({"address":"00ff","placement":[{"blocks":2,"group":1,"planes":[{"address":3,)"
+      {LinkAddress{std::string("\0\xFF", 2), {{1, 2, {{3, {4, 5, 6, 7}}}}}, 8},
+       R"({"address":"00ff","link":8,)"
+       R"("placement":[{"blocks":2,"group":1,"planes":[{"address":3,)"
        R"("strides":[4,5,6,7]}]}],"type":"link_address"})"},
       {Readable{1, {{2, 3}}, {{4, 5}}},
        R"({"blocks":[[2,3]],"claim":1,"ranges":[{"bytes":5,"offset":4}],"type":"readable"})"},

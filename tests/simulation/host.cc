@@ -1,11 +1,6 @@
 #include "tests/simulation/host.h"
 
-#include <bit>
 #include <cmath>
-#include <cstring>
-
-#include "agent/chunk.h"
-#include "agent/direct_path.h"
 
 namespace kvlane::simulation {
 
@@ -21,18 +16,20 @@ Host::Host(Schedule& schedule, const RankShape& shape, std::string address,
       memory_(shape),
       address_(std::move(address)),
       victim_(victim),
+      has_gpu_(shape.capacity.gpu),
       outlet_(std::move(outlet)),
       epoch_(Duration(schedule.between(0, 1'000'000'000))),
       node_({memory_.cache(),
              incarnation,
              address_,
              {"simulated"},
-             "here",
+             shape.locality,
              Duration(kLease),
              Duration(kPeerTimeout),
              true,
              {},
-             shape.direct}) {}
+             shape.direct,
+             shape.capacity}) {}
 
 Time Host::now() const { return epoch_ + Duration(schedule_.now()); }
 
@@ -114,7 +111,7 @@ void Host::end(const protocol::End& end) {
               "promise 1: a pull succeeded with wrong values");
   }
   if (request.kind != RequestKind::hold) memory_.free(request.region);
-  if (end.outcome && end.route == "direct") ++direct_pulls_;
+  if (end.outcome && !end.route.empty()) ++routes_[end.route];
   request.on_end(end.outcome);
 }
 
@@ -123,10 +120,18 @@ std::pair<Serial, std::string> Host::offer(std::uint64_t prompt, std::int64_t to
   const Serial serial = ++last_serial_;
   Request& request = requests_[serial] = {RequestKind::offer, schedule_.now() + kLease,
                                           std::move(on_end), memory_.allocate(prompt, {0, tokens})};
-  for (std::int64_t layer = 0; options.ready && layer < memory_.layers(); ++layer)
-    memory_.compute(request.region, layer, tokens);
+  const auto compute = [this, tokens, ready = options.ready](const Region& region) {
+    for (std::int64_t layer = 0; ready && layer < memory_.layers(); ++layer)
+      memory_.compute(region, layer, tokens);
+  };
   auto spec = protocol::make_offer(*memory_.cache(), std::to_string(prompt), request.region.blocks,
                                    tokens, options, {prompt, serial});
+  spec.value().gated = request.gated = has_gpu_;
+  if (request.gated) {
+    open_gate_soon(serial, compute);
+  } else {
+    compute(request.region);
+  }
   std::string ticket;
   step([&](Node& node, Time now) {
     ticket = node.offer(now, serial, std::move(spec.value())).value();
@@ -134,6 +139,18 @@ std::pair<Serial, std::string> Host::offer(std::uint64_t prompt, std::int64_t to
   });
   if (!options.ready) stream(serial, std::vector<std::int64_t>(memory_.layers()));
   return {serial, ticket};
+}
+
+// Until then, the engine's own kernels still use the blocks.
+void Host::open_gate_soon(Serial serial, std::function<void(const Region&)> last_work) {
+  const auto open = [this, serial, last_work = std::move(last_work)] {
+    if (const auto found = requests_.find(serial); found != requests_.end()) {
+      last_work(found->second.region);
+      found->second.gated = false;
+    }
+    step([&](Node& node, Time) { node.open_gate(serial); });
+  };
+  schedule_.after(schedule_.between(0, 25), [this, open] { run(open); });
 }
 
 void Host::stream(Serial serial, std::vector<std::int64_t> marked) {
@@ -160,6 +177,9 @@ void Host::stream(Serial serial, std::vector<std::int64_t> marked) {
 
 Serial Host::start(Request request, Result<protocol::PullSpec> spec) {
   const Serial serial = ++last_serial_;
+  spec.value().gated = request.gated = has_gpu_ && spec->tokens.size() != 0;
+  if (request.gated)
+    open_gate_soon(serial, [this](const Region& region) { memory_.spoil(region); });
   requests_[serial] = std::move(request);
   step([&](Node& node, Time now) {
     require(node.pull(now, serial, std::move(spec.value())).has_value(), "a pull was refused");
@@ -224,69 +244,44 @@ void Host::receive(PeerId peer, protocol::Message message) {
   step([&](Node& node, Time now) { node.receive(now, peer, std::move(message)); });
 }
 
-Host::Request& Host::begin_copy(const protocol::Chunk& chunk) {
-  const auto found = requests_.find(chunk.request);
+std::optional<protocol::Permit> Host::take_permit(protocol::LinkId link,
+                                                  const protocol::Wanted& wanted) {
+  std::optional<protocol::Permit> permit;
+  step([&](Node& node, Time now) { permit = node.take_permit(now, link, wanted); });
+  if (!permit) return permit;
+  const auto found = requests_.find(last_permitted_ = permit->request);
   require(found != requests_.end() && !found->second.cancelled,
-          "promise 2: a copy began for a request that was over");
+          "promise 2: a permit was given for a request that was over");
+  require(found->second.kind != RequestKind::offer || schedule_.now() < found->second.deadline,
+          "promise 3: an offer was read after its lease");
+  return permit;
+}
+
+void Host::give_back(const protocol::Permit& permit, const Result<>& outcome,
+                     const std::string& route) {
+  step([&](Node& node, Time now) { node.give_back(now, permit, outcome, route); });
+}
+
+void Host::source_opened(PeerId peer, Result<protocol::Source> source) {
+  step([&](Node& node, Time) { node.source_opened(peer, std::move(source)); });
+}
+
+void Host::link_failed(protocol::LinkId link, const Error& error) {
+  step([&](Node& node, Time) { node.link_failed(link, error); });
+}
+
+void Host::begin_copy(Serial request) {
+  const auto found = requests_.find(request);
+  require(found != requests_.end(), "promise 2: a copy began for a request that had ended");
+  require(!found->second.gated, "promise 1: a copy began before its request's gate had opened");
   ++found->second.copies;
-  return found->second;
 }
 
-bool Host::gather(PeerId peer, std::int64_t max_bytes, Ms time, std::function<void(Bytes)> send) {
-  std::optional<protocol::Chunk> chunk;
-  step([&](Node& node, Time now) {
-    chunk = node.begin_gather(now, peer, max_bytes);
-    require(!chunk || schedule_.now() < begin_copy(*chunk).deadline,
-            "promise 3: an offer was read after its lease");
-  });
-  if (!chunk) return false;
-  const auto finish = [this, chunk = *chunk, send = std::move(send)] {
-    Bytes bytes(sizeof(ChunkHeader) + chunk.range.bytes);
-    pack(*memory_.cache(), chunk, bytes, Stores::cached);
-    --requests_.at(chunk.request).copies;
-    step([&](Node& node, Time) { node.end_gather(chunk); });
-    send(std::move(bytes));
-  };
-  schedule_.after(time, [this, finish] { run(finish); });
-  return true;
-}
-
-void Host::insert(PeerId peer, Bytes chunk, Ms time) {
-  const auto header = ChunkHeader::read(chunk);
-  std::optional<protocol::Chunk> permit;
-  step([&](Node& node, Time) {
-    if (!header) return node.link_failed(peer, header.error());
-    permit = node.begin_insert(peer, header->range);
-    if (permit) begin_copy(*permit);
-  });
-  if (!permit) return;
-  const auto finish = [this, permit = *permit, header = *header, chunk = std::move(chunk)] {
-    Request& request = requests_.at(permit.request);
-    const bool intact = unpack(*memory_.cache(), permit, header, chunk);
-    require(memory_.changed_only(request.region), "promise 1: a pull wrote outside its tokens");
-    --request.copies;
-    step([&](Node& node, Time) { node.end_insert(permit, intact, "simulated"); });
-  };
-  schedule_.after(time, [this, finish] { run(finish); });
-}
-
-std::optional<protocol::Chunk> Host::begin_read(PeerId peer, std::int64_t max_bytes) {
-  std::optional<protocol::Chunk> chunk;
-  step([&](Node& node, Time now) {
-    chunk = node.begin_read(now, peer, max_bytes);
-    if (chunk) begin_copy(*chunk);
-  });
-  return chunk;
-}
-
-void Host::end_read(const protocol::Source& source, const protocol::Chunk& chunk,
-                    const Result<>& outcome) {
-  Request& request = requests_.at(chunk.request);
-  for (const auto& [here, there, bytes] : kvlane::begin_read(source, *memory_.cache(), chunk))
-    std::memcpy(here, std::bit_cast<std::byte*>(there), outcome ? bytes : bytes / 2);
-  require(memory_.changed_only(request.region), "promise 1: a read wrote outside its tokens");
-  --request.copies;
-  step([&](Node& node, Time now) { node.end_read(now, chunk, outcome, "direct"); });
+void Host::end_copy(Serial request) {
+  Request& copied = requests_.at(request);
+  require(copied.kind == RequestKind::offer || memory_.changed_only(copied.region),
+          "promise 1: a copy wrote outside its tokens");
+  --copied.copies;
 }
 
 }  // namespace kvlane::simulation

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "agent/channel/channel.h"
 #include "protocol/node.h"
 #include "protocol/requests.h"
 #include "tests/simulation/memory.h"
@@ -22,7 +23,7 @@ inline constexpr Ms kPeerTimeout = 100;
 using Bytes = std::vector<std::byte>;
 using OnEnd = std::function<void(const Result<>&)>;
 
-class Host {
+class Host final : public NodeCalls {
  public:
   using Outlet = std::function<void(Host&, protocol::Action&)>;
 
@@ -34,7 +35,9 @@ class Host {
   // Faults strike only victims, and their connections.
   [[nodiscard]] bool victim() const { return victim_; }
   [[nodiscard]] const LocalCache& cache() const { return *memory_.cache(); }
-  [[nodiscard]] std::int64_t direct_pulls() const { return direct_pulls_; }
+  [[nodiscard]] bool has_gpu() const { return has_gpu_; }
+  // Of its pulls that have succeeded.
+  [[nodiscard]] const std::map<std::string, std::int64_t>& routes() const { return routes_; }
   [[nodiscard]] bool dead() const { return dead_; }
   [[nodiscard]] bool idle() const { return dead_ || (requests_.empty() && deferred_.empty()); }
 
@@ -61,14 +64,21 @@ class Host {
 
   void step(const std::function<void(protocol::Node&, protocol::Time)>& event);
   void receive(protocol::PeerId peer, protocol::Message message);
-  // A copy takes `time`, in which anything may happen. Returns false if there is nothing to send.
-  bool gather(protocol::PeerId peer, std::int64_t max_bytes, Ms time,
-              std::function<void(Bytes)> send);
-  void insert(protocol::PeerId peer, Bytes chunk, Ms time);
-  std::optional<protocol::Chunk> begin_read(protocol::PeerId peer, std::int64_t max_bytes);
-  // It copies what prefill's blocks hold by now. One that fails still writes some of that.
-  void end_read(const protocol::Source& source, const protocol::Chunk& chunk,
-                const Result<>& outcome);
+
+  // The channels' side.
+
+  std::optional<protocol::Permit> take_permit(protocol::LinkId link,
+                                              const protocol::Wanted& wanted) override;
+  void give_back(const protocol::Permit& permit, const Result<>& outcome,
+                 const std::string& route) override;
+  void source_opened(protocol::PeerId peer, Result<protocol::Source> source) override;
+  void link_failed(protocol::LinkId link, const Error& error) override;
+
+  // For a copier or a link, around all that touches a request's blocks. This account doesn't rest
+  // on the permits, and so holds the channels to them.
+  void begin_copy(protocol::Serial request);
+  void end_copy(protocol::Serial request);
+  [[nodiscard]] protocol::Serial last_permitted() const { return last_permitted_; }
 
  private:
   struct Request {
@@ -78,6 +88,7 @@ class Host {
     Region region{};
     protocol::OfferKey key{};
     bool cancelled = false;
+    bool gated = false;
     int copies = 0;  // In progress.
   };
 
@@ -85,7 +96,7 @@ class Host {
   protocol::Serial start(Request request, Result<protocol::PullSpec> spec);
   void stream(protocol::Serial serial, std::vector<std::int64_t> marked);
   void renew(const std::function<bool(const Request&)>& is_meant);
-  Request& begin_copy(const protocol::Chunk& chunk);
+  void open_gate_soon(protocol::Serial serial, std::function<void(const Region&)> last_work);
   void end(const protocol::End& end);
   void check_requests() const;
   void set_timer();
@@ -94,12 +105,14 @@ class Host {
   SimulatedMemory memory_;
   std::string address_;
   bool victim_;
+  bool has_gpu_;
   Outlet outlet_;
   protocol::Time epoch_;  // No two clocks agree.
   protocol::Node node_;
   bool dead_ = false;
   bool closed_ = false;
-  std::int64_t direct_pulls_ = 0;
+  std::map<std::string, std::int64_t> routes_;
+  protocol::Serial last_permitted_ = 0;
   Ms frozen_until_ = 0;
   std::deque<std::function<void()>> deferred_;
   protocol::Time timer_at_ = protocol::Time::max();

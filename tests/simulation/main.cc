@@ -1,4 +1,4 @@
-// Runs the protocol's state machines through seeded faults, on every core.
+// Runs the protocol's state machines and the channels through seeded faults, on every core.
 #include <unistd.h>
 
 #include <atomic>
@@ -32,9 +32,11 @@ void report_crash(int signal) {
 // So that the runs can't become too tame, or too wild, unnoticed.
 bool saw_every_outcome(const Tally& tally) {
   bool all = true;
-  for (const char* outcome : {"pull ok", "pull ok, direct", "pull cancelled", "pull corrupt",
-                              "pull denied", "pull expired", "pull mismatch", "pull peer_lost",
-                              "pull timed_out", "offer ok", "offer expired", "hold ok"}) {
+  for (const char* outcome :
+       {"pull ok", "pull ok by mapped", "pull ok by link first+other",
+        "pull ok by link first direct", "pull io", "pull cancelled", "pull corrupt", "pull denied",
+        "pull expired", "pull mismatch", "pull peer_lost", "pull timed_out", "offer ok",
+        "offer expired", "hold ok"}) {
     if (tally.contains(outcome)) continue;
     fmt::print(stderr, "no request ended as \"{}\"\n", outcome);
     all = false;

@@ -91,9 +91,13 @@ void SimulatedMemory::store(std::size_t offset, float value) {
   std::memcpy(&seen_[offset], last_bytes(value, width_), width_);
 }
 
-void SimulatedMemory::free(const Region& region) {
+void SimulatedMemory::spoil(const Region& region) {
   for (std::int64_t layer = 0; layer < layers(); ++layer)
     for_each(region, layer, [&](std::size_t offset, float /*value*/) { store(offset, -1); });
+}
+
+void SimulatedMemory::free(const Region& region) {
+  spoil(region);
   free_.insert(free_.end(), region.blocks.rbegin(), region.blocks.rend());
 }
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cache/local_cache.h"
-#include "protocol/direct.h"
+#include "protocol/abilities.h"
 #include "tests/simulation/schedule.h"
 
 namespace kvlane::simulation {
@@ -24,6 +24,8 @@ struct RankShape {
   std::int64_t tp_rank = 0;
   std::int64_t stage = 0;
   protocol::DirectWish direct{};
+  protocol::Capacity capacity{};
+  const char* locality = "here";
 };
 
 // A request's place in a cache, and what belongs there.
@@ -46,6 +48,7 @@ class SimulatedMemory {
   // Its blocks hold no prompt's values.
   Region allocate(std::uint64_t prompt, TokenRange tokens);
   void free(const Region& region);
+  void spoil(const Region& region);
 
   // Of one layer, and of the tokens before `end`.
   void compute(const Region& region, std::int64_t layer, std::int64_t end);

@@ -1,4 +1,4 @@
-// Control connections and data links between simulated hosts, and all that can go wrong on them.
+// Control connections between simulated hosts, their links, and all that can go wrong on them.
 #pragma once
 
 #include <array>
@@ -6,11 +6,9 @@
 #include <map>
 #include <string>
 
-#include "tests/simulation/host.h"
+#include "tests/simulation/wire.h"
 
 namespace kvlane::simulation {
-
-inline constexpr Ms kLongestDelay = 150;
 
 class Network {
  public:
@@ -25,7 +23,7 @@ class Network {
   void crash(Host& host, bool noticed);
   // Nothing passes to or from the host for that long; afterwards it all arrives.
   void partition(const Host& host, Ms time);
-  // Resets one of the host's connections, or silences it, or silences only its data link.
+  // Resets one of the host's connections, or silences it, or silences only one of its links.
   void break_connection(const Host& host);
   // No new faults from now on.
   void heal();
@@ -35,29 +33,16 @@ class Network {
     Host* host = nullptr;
     protocol::PeerId peer = 0;
     bool open = true;
-    bool linked = false;
     Ms last_arrival = 0;
   };
   struct Connection {
     [[nodiscard]] End& other(const End& end) { return ends[&end == ends.data() ? 1 : 0]; }
 
     std::array<End, 2> ends;  // Decode's, then prefill's.
-    std::int64_t chunk_bytes = 0;
-    int credits = 4;
-    bool has_work = false;
-    bool gathering = false;
     bool silent = false;
-    bool link_silent = false;
     // Its messages were lost or out of order. TCP can't do that without failing in the end.
     bool mangled = false;
-    bool mappable = false;
-    protocol::Source source{};
-    std::map<std::int64_t, protocol::Chunk> reads{};  // In flight.
-    std::int64_t last_read = 0;
-  };
-  // In percent of messages or chunks. Each run has its own, and many are 0.
-  struct Rates {
-    std::int64_t delay, reorder, repeat, lose, damage;
+    std::deque<Wire> wires{};
   };
 
   void carry_out(Host& host, protocol::Action& action);
@@ -69,13 +54,7 @@ class Network {
   void happen(Ms time, End& end, std::function<void()> event);
   void send(Connection& connection, End& to, protocol::Message message);
   void reset(Connection& connection, End& end);
-  void hang_up(Connection& connection, End& end);
-  void fail_link(Connection& connection, End& end);
-  void pump(Connection& connection);
-  void open_source(Connection& connection, const protocol::ConnectLink& link);
-  void pump_reads(Connection& connection);
-  void end_read(Connection& connection, std::int64_t id, Ms time, const Result<>& outcome);
-  void send_chunk(Connection& connection, Bytes chunk);
+  Wire& wire(Connection& connection, std::int64_t index);
 
   Schedule& schedule_;
   Rates control_;

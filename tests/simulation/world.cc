@@ -76,8 +76,9 @@ class World {
     settle();
     for (Host& host : network_.hosts()) {
       host.run([&host] { host.close(); });
-      if (host.direct_pulls() != 0) tally_["pull ok, direct"] += host.direct_pulls();
+      for (const auto& [route, pulls] : host.routes()) tally_["pull ok by " + route] += pulls;
     }
+    schedule_.run_for(2 * kLongestDelay);
   }
 
  private:
@@ -88,7 +89,13 @@ class World {
                     .tp_size = schedule_.percent(35) ? 2 : 1,
                     .stages = schedule_.percent(15) ? 2 : 1};
     shape.direct = {schedule_.percent(70) ? protocol::Path::direct : protocol::Path::automatic,
-                    schedule_.percent(60), schedule_.percent(25), true};
+                    schedule_.percent(60), schedule_.percent(25), true, schedule_.percent(25)};
+    if (schedule_.percent(85)) {
+      shape.capacity = {protocol::kPlainSlotBytes, protocol::kPlainWindow,
+                        schedule_.percent(60) ? 2 : 1, schedule_.percent(20) ? 2 : 1,
+                        schedule_.percent(50)};
+    }
+    if (schedule_.percent(30)) shape.locality = "there";
     deployment.victim = schedule_.percent(50);
     for (shape.stage = 0; shape.stage < shape.stages; ++shape.stage) {
       for (shape.tp_rank = 0; shape.tp_rank < shape.tp_size; ++shape.tp_rank) {

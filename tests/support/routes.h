@@ -33,6 +33,7 @@ struct Route {
   bool shared_memory = true;
   std::string path = "auto";
   bool mapped = false;  // The caches are kvlane's own.
+  bool gpu = false;     // They are on one.
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Route& route) { return out << route.name; }
@@ -51,6 +52,16 @@ inline std::vector<Route> routes() {
       {"libfabric_tcp_direct", "libfabric tcp/lo direct", "libfabric", "tcp", false, "direct"},
       {"libfabric_shm_direct", "libfabric shm/shm direct", "libfabric", "shm", true, "direct"},
       {"libfabric_mapped", "mapped memory", "libfabric", "", true, "auto", true}};
+  std::erase_if(all, [](const Route& route) { return !is_built_in(route.transport); });
+  return all;
+}
+
+inline std::vector<Route> gpu_routes() {
+  std::vector<Route> all{
+      {"gpu_ring", "ucx device memory", "ucx", "", true, "auto", false, true},
+      {"gpu_mapped", "mapped device memory", "ucx", "", true, "auto", true, true},
+      {"gpu_ucx_tcp", "ucx tcp/lo", "ucx", "", false, "auto", false, true},
+      {"gpu_libfabric_tcp", "libfabric tcp/lo", "libfabric", "tcp", false, "auto", false, true}};
   std::erase_if(all, [](const Route& route) { return !is_built_in(route.transport); });
   return all;
 }

@@ -39,6 +39,7 @@ class Sysfs : public testing::Test {
     link(add_device(bridges, fmt::format("0000:{:02x}:00.0", ++cards_), node), card / "device");
     write(card / "ports/1/rate", fmt::format("{} Gb/sec (4X NDR)", gigabits));
     write(card / "ports/1/link_layer", kind);
+    write(card / "device/local_cpulist", node == 0 ? "0-2,8" : "4");
     set_state(name, "4: ACTIVE");
   }
 
@@ -50,6 +51,12 @@ class Sysfs : public testing::Test {
   [[nodiscard]] transport::Cards cards_of(int gpu) const {
     return transport::sort_cards(fmt::format("0000:{:02X}:00.0", 0xA0 + gpu), root_);
   }
+
+  void add_interface(const std::string& name, int megabits) {
+    write(root_ / "class/net" / name / "speed", std::to_string(megabits));
+  }
+
+  [[nodiscard]] const std::filesystem::path& root() const { return root_; }
 
   static std::string behind_switch(int number) {
     return fmt::format("pci0000:{0}0/0000:{0}0:01.0/0000:{0}1:00.0", number);
@@ -68,6 +75,22 @@ class Sysfs : public testing::Test {
   std::filesystem::path root_ = fmt::format("{}kvlane-sysfs-{}", testing::TempDir(), getpid());
   int cards_ = 0;
 };
+
+TEST_F(Sysfs, ACardHasItsSpeedAndItsCoresUnderAnyLibrarysName) {
+  add_card(behind_switch(0), "mlx5_0", 0, 200);
+  add_card(behind_switch(1), "rdmap1", 1, 100);
+  add_interface("eth0", 25000);
+  add_interface("down0", -1);
+  const auto facts = [&](const std::string& name) {
+    const transport::Card card = transport::describe_card(name, root());
+    return std::pair(card.gigabits, card.cpus);
+  };
+  EXPECT_EQ(facts("mlx5_0:1"), std::pair(200.0, std::vector{0, 1, 2, 8}));
+  EXPECT_EQ(facts("rdmap1-rdm"), std::pair(100.0, std::vector{4}));
+  EXPECT_EQ(facts("eth0"), std::pair(25.0, std::vector<int>()));
+  EXPECT_EQ(facts("down0"), facts("absent"));
+  EXPECT_EQ(transport::describe_fastest_card(root()).gigabits, 200);
+}
 
 TEST_F(Sysfs, EachOfEightGpusTakesTheCardBehindItsOwnSwitch) {
   for (int i = 0; i < 8; ++i) {

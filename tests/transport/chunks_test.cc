@@ -12,7 +12,7 @@ TEST_P(Conformance, ChunksOfAnyLengthArriveIntactAndOnce) {
   Pair pair(*a_, *b_, terms());
   pair.connect();
   for (const std::size_t bytes :
-       {4UL, 65UL, 1000UL, 8193UL, 70'000UL, kSlotBytes - 1, kSlotBytes}) {
+       {1UL, 65UL, 1000UL, 8193UL, 70'000UL, kSlotBytes - 65, kSlotBytes}) {
     ASSERT_TRUE(deliver(pair, 2 * kWindowSlots + 1, bytes)) << bytes;
   }
   EXPECT_TRUE(pair.failures.empty());
@@ -37,20 +37,54 @@ TEST_P(Conformance, AFewSmallSendsThenSilenceAllComplete) {
 
 TEST_P(Conformance, TheReceiverMayConnectFirst) {
   Pair pair(*a_, *b_, terms());
-  must(pair.receiver->connect(pair.sender->address()));
+  must(pair.connect_receiver(pair.sender->address()));
   EXPECT_FALSE(run_until([&] { return pair.try_send(16); }, 50ms));
-  must(pair.sender->connect(pair.receiver->address()));
+  must(pair.connect_sender(pair.receiver->address()));
   EXPECT_TRUE(deliver(pair, 3));
 }
 
-TEST_P(Conformance, AnEmptyFillSendsNothingAndCostsNoSlot) {
+TEST_P(Conformance, ASlotThatIsDroppedSendsNothingAndCostsNothing) {
   Pair pair(*a_, *b_, terms());
   pair.connect();
   ASSERT_TRUE(deliver(pair, 1));
-  for (int i = 0; i < 100; ++i) {
-    ASSERT_FALSE(pair.sender->try_send([](const auto& /*slot*/) { return 0; }));
-  }
+  for (int i = 0; i < 100; ++i) ASSERT_TRUE(run_until([&] { return !!pair.sender->take(); }));
   EXPECT_TRUE(deliver(pair, 20));
+}
+
+TEST_P(Conformance, SlotsMayBeFilledLaterAndSubmittedInAnyOrder) {
+  Pair pair(*a_, *b_, terms());
+  pair.connect();
+  for (int round = 0; round < 10; ++round) {
+    std::vector<transport::Slot> slots;
+    ASSERT_TRUE(run_until([&] {
+      if (auto slot = pair.sender->take()) slots.push_back(std::move(*slot));
+      return slots.size() == 3;
+    }));
+    for (const int which : {2, 0, 1}) pair.submit(std::move(slots[which]), 1000);
+  }
+  EXPECT_TRUE(run_until([&] { return pair.received.size() == 30; }));
+}
+
+TEST_P(Conformance, TheTermsSetTheSlotsSizeAndTheWindow) {
+  const transport::Options roomy{.staging_bytes = 512 << 20};
+  a_ = make_transport(roomy);
+  b_ = make_transport(roomy);
+  transport::LinkTerms wide = terms();
+  wide.slot_bytes = 4 * kSlotBytes;
+  wide.window = 20;
+  wide.labelled = true;
+  Pair pair(*a_, *b_, wide);
+  pair.connect();
+  ASSERT_TRUE(deliver(pair, 25, wide.slot_bytes));
+  EXPECT_EQ(pair.lengths.back(), wide.slot_bytes);
+  ASSERT_TRUE(deliver(pair, 25, 1));
+
+  std::vector<transport::Slot> slots;
+  EXPECT_TRUE(run_until([&] {
+    if (auto slot = pair.sender->take()) slots.push_back(std::move(*slot));
+    return slots.size() == (GetParam().ring ? 3 : wide.window);
+  }));
+  EXPECT_FALSE(run_until([&] { return !!pair.sender->take(); }, 20ms));
 }
 
 TEST_P(Conformance, AStalledReceiverStopsItsSenderAndNoOther) {
@@ -58,7 +92,7 @@ TEST_P(Conformance, AStalledReceiverStopsItsSenderAndNoOther) {
   Pair stalled(*a_, *c, terms());
   stalled.connect();
   ASSERT_TRUE(run_until([&] {
-    c->progress(false);
+    progress(*c);
     return stalled.try_send(16);
   }));
   fill_window(stalled);
@@ -69,7 +103,7 @@ TEST_P(Conformance, AStalledReceiverStopsItsSenderAndNoOther) {
   EXPECT_TRUE(deliver(healthy, 30));
 
   EXPECT_TRUE(run_until([&] {
-    c->progress(false);
+    progress(*c);
     return stalled.received.size() == stalled.lengths.size();
   }));
 }
@@ -81,7 +115,7 @@ TEST_P(Conformance, StalledReceiversThatHoldEverySlotStopNoOther) {
     Pair& pair = *stalled.emplace_back(std::make_unique<Pair>(*a_, *c, terms()));
     pair.connect();
     ASSERT_TRUE(run_until([&] {
-      c->progress(false);
+      progress(*c);
       if (pair.lengths.empty()) pair.try_send(16);
       return !pair.received.empty();
     }));
@@ -105,7 +139,7 @@ TEST_P(Conformance, ConnectingToAnEndThatHasGoneHarmsNothing) {
     }
     // Half of the time, its transport has not yet cleared up after it.
     if (round % 4 >= 2) std::ignore = run_until([] { return false; }, 5ms);
-    std::ignore = sender_goes ? pair.receiver->connect(address) : pair.sender->connect(address);
+    std::ignore = sender_goes ? pair.connect_receiver(address) : pair.connect_sender(address);
     EXPECT_FALSE(run_until([&] { return !pair.received.empty(); }, 5ms));
 
     Pair next(*a_, *b_, terms());
@@ -127,8 +161,8 @@ TEST_P(Conformance, LinksThatEndWhileConnectingLeaveNoDescriptor) {
     Pair pair(*a_, *b_, terms());
     pair.connect();
     for (int step = 0; step < round / 2; ++step) {
-      a_->progress(false);
-      b_->progress(false);
+      progress(*a_);
+      progress(*b_);
     }
     round % 2 == 0 ? pair.sender.reset() : pair.receiver.reset();
   }
@@ -202,12 +236,12 @@ TEST_P(Conformance, SleepsWhenIdleAndWakesForAChunkOrACall) {
   std::atomic<int> returns = 0;
   std::atomic<bool> stop = false;
   std::jthread receiver([&] {
-    for (; !stop; ++returns) b_->progress(true);
+    for (; !stop; ++returns) b_->setup_loop().progress(true);
   });
   const auto falls_asleep = [&] {
     for (int tries = 0; tries < 100; ++tries) {
       const int before = returns;
-      a_->progress(false);
+      progress(*a_);
       std::this_thread::sleep_for(100ms);
       if (returns == before) return true;
     }
@@ -217,10 +251,9 @@ TEST_P(Conformance, SleepsWhenIdleAndWakesForAChunkOrACall) {
   EXPECT_TRUE(pair.try_send(16));
   EXPECT_TRUE(falls_asleep());
   const int before = returns;
-  stop = true;
-  b_->wake();
+  b_->setup_loop().post([&] { stop = true; });
   receiver.join();
-  EXPECT_LE(returns, before + 1);
+  EXPECT_LE(returns, before + 2);
   EXPECT_EQ(pair.received.size(), 3U);
 }
 

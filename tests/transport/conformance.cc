@@ -26,7 +26,6 @@ std::vector<Carrier> carriers() {
 
 std::unique_ptr<Transport> Conformance::make_transport(transport::Options options) {
   options.shared_memory = GetParam().shared_memory;
-  options.staging_bytes = transport::kMinStagingBytes;
   options.provider = GetParam().provider;
 #ifdef KVLANE_HAS_LIBFABRIC
   if (GetParam().strict) return must(make_strict_transport(options));

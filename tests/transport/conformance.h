@@ -10,6 +10,7 @@
 
 #include <gmock/gmock.h>
 
+#include "core/error.h"
 #include "tests/support/results.h"
 #include "transport/transport.h"
 
@@ -37,50 +38,74 @@ inline std::ostream& operator<<(std::ostream& out, const Carrier& carrier) {
   return out << carrier.name;
 }
 
-// Chunk number n holds n, and then bytes that follow from it.
+// Bytes that follow from the number.
 inline void write_chunk(std::uint32_t number, std::span<std::byte> chunk) {
-  for (std::size_t i = 0; i < chunk.size(); ++i) {
-    chunk[i] = static_cast<std::byte>(i < 4 ? number >> (8 * i) : number * 131UL + i + (i >> 8));
-  }
+  for (std::size_t i = 0; i < chunk.size(); ++i)
+    chunk[i] = static_cast<std::byte>(number * 131UL + i + (i >> 8));
 }
 
-// Both ends of a link, and what has passed through it.
+inline void progress(Transport& transport) { transport.setup_loop().progress(/*may_sleep=*/false); }
+
+// Both ends of a link, and what has passed through it. Each end joins its set-up loop.
 struct Pair {
-  Pair(Transport& from, Transport& to, const transport::LinkTerms& terms) {
+  Pair(Transport& from, Transport& to, const transport::LinkTerms& terms)
+      : sender(must(from.open_sender(terms))),
+        receiver(must(to.open_receiver(terms))),
+        loops{&from.setup_loop(), &to.setup_loop()} {
     const auto on_failure = [this](const Error& error) { failures.push_back(error); };
-    sender = must(from.open_sender(terms, {.on_failure = on_failure}));
-    receiver = must(to.open_receiver(
-        terms, {.on_chunk = [this](auto chunk) { check(chunk); }, .on_failure = on_failure}));
+    sender->listen({.on_failure = on_failure});
+    receiver->listen({.on_chunk = [this](auto slot) { check(slot); }, .on_failure = on_failure});
   }
 
+  Result<> connect_sender(std::string_view address) const {
+    KVLANE_TRY(sender->connect(address));
+    sender->start(*loops[0]);
+    return {};
+  }
+  Result<> connect_receiver(std::string_view address) const {
+    KVLANE_TRY(receiver->connect(address));
+    receiver->start(*loops[1]);
+    return {};
+  }
   void connect() const {
-    must(sender->connect(receiver->address()));
-    must(receiver->connect(sender->address()));
+    must(connect_sender(receiver->address()));
+    must(connect_receiver(sender->address()));
+  }
+
+  // At most so many bytes. The label holds the chunk's number.
+  void submit(transport::Slot slot, std::size_t bytes) {
+    EXPECT_GE(slot.bytes.size(), kSlotBytes - sizeof slot.label);
+    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(slot.bytes.data()) % 64, 0U);
+    slot.shrink(std::min(bytes, slot.bytes.size()));
+    const auto number = static_cast<std::uint32_t>(lengths.size());
+    std::memcpy(slot.label.data(), &number, sizeof number);
+    write_chunk(number, slot.bytes);
+    {
+      const std::scoped_lock lock(mutex);
+      lengths.push_back(slot.bytes.size());
+    }
+    sender->submit(std::move(slot));
   }
 
   bool try_send(std::size_t bytes) {
-    return sender->try_send([&](const transport::Slot& slot) {
-      EXPECT_EQ(slot.bytes.size(), kSlotBytes);
-      EXPECT_EQ(reinterpret_cast<std::uintptr_t>(slot.bytes.data()) % 64, 0U);
-      write_chunk(static_cast<std::uint32_t>(lengths.size()), slot.bytes.first(bytes));
-      const std::scoped_lock lock(mutex);
-      lengths.push_back(bytes);
-      return bytes;
-    });
+    auto slot = sender->take();
+    if (slot) submit(std::move(*slot), bytes);
+    return slot.has_value();
   }
 
-  void check(std::span<const std::byte> chunk) {
+  void check(const transport::Slot& slot) {
     std::uint32_t number = 0;
-    std::memcpy(&number, chunk.data(), sizeof number);
+    std::memcpy(&number, slot.label.data(), sizeof number);
     const std::scoped_lock lock(mutex);
     std::vector<std::byte> expected(lengths.at(number));
     write_chunk(number, expected);
-    EXPECT_TRUE(std::ranges::equal(chunk, expected)) << "chunk " << number;
+    EXPECT_TRUE(std::ranges::equal(slot.bytes, expected)) << "chunk " << number;
     EXPECT_TRUE(received.insert(number).second) << "chunk " << number << " came twice";
   }
 
   std::unique_ptr<transport::Sender> sender;
   std::unique_ptr<transport::Receiver> receiver;
+  std::array<transport::Loop*, 2> loops;
   std::mutex mutex;  // For the test whose ends are on two threads.
   std::vector<std::size_t> lengths;
   std::set<std::uint32_t> received;
@@ -90,7 +115,8 @@ struct Pair {
 class Conformance : public testing::TestWithParam<Carrier> {
  protected:
   static transport::LinkTerms terms() { return {GetParam().library, GetParam().ring}; }
-  static std::unique_ptr<Transport> make_transport(transport::Options options = {});
+  static std::unique_ptr<Transport> make_transport(
+      transport::Options options = {.staging_bytes = transport::kMinStagingBytes});
 
   // Runs both transports until `done`.
   [[nodiscard]] bool run_until(const std::function<bool()>& done,
@@ -98,8 +124,8 @@ class Conformance : public testing::TestWithParam<Carrier> {
     const auto deadline = Clock::now() + limit;
     while (!done()) {
       if (Clock::now() > deadline) return false;
-      a_->progress(false);
-      b_->progress(false);
+      progress(*a_);
+      progress(*b_);
     }
     return true;
   }
@@ -116,7 +142,7 @@ class Conformance : public testing::TestWithParam<Carrier> {
   void fill_window(Pair& pair) const {
     for (const auto end = Clock::now() + 100ms; Clock::now() < end;) {
       pair.try_send(kSlotBytes);
-      a_->progress(false);
+      progress(*a_);
     }
   }
 

@@ -47,7 +47,7 @@ int list_four_cards(std::uint32_t /*version*/, const char* /*node*/, const char*
                     std::uint64_t /*flags*/, const fi_info* /*hints*/, fi_info** found) {
   for (const char* domain : {"rdmap0-rdm", "rdmap1-rdm", "rdmap2-rdm", "rdmap3-rdm"}) {
     fi_info* info = *found = transport::fabric::Api::load().value()->dupinfo(nullptr);
-    info->ep_attr->max_msg_size = transport::kSlotBytes;
+    info->ep_attr->max_msg_size = transport::kMaxSlotBytes;
     info->fabric_attr->name = strdup("efa");
     info->fabric_attr->prov_name = strdup("efa");
     info->domain_attr->name = strdup(domain);
@@ -56,21 +56,18 @@ int list_four_cards(std::uint32_t /*version*/, const char* /*node*/, const char*
   return 0;
 }
 
-TEST(Providers, AGpuTakesItsNearestCardsUnlessDevicesAreNamed) {
+TEST(Providers, AGpuTakesItsNearestCardUnlessADeviceIsNamed) {
   transport::fabric::Api api = *transport::fabric::Api::load().value();
   api.getinfo = list_four_cards;
-  const auto routes = [&](std::vector<std::string> devices, std::vector<std::string> nearest) {
-    std::string all;
-    for (const auto& provider :
-         must(transport::fabric::choose_providers(api, {.loopback_only = false,
-                                                        .devices = std::move(devices),
-                                                        .cards = {std::move(nearest)}})))
-      all += provider.route() + " ";
-    return all;
+  const auto route = [&](std::vector<std::string> devices, const std::string& nearest) {
+    return must(transport::fabric::choose_provider(
+                    api,
+                    {.loopback_only = false, .devices = std::move(devices), .cards = {{nearest}}}))
+        .route();
   };
-  EXPECT_EQ(routes({}, {"rdmap2", "absent", "rdmap3"}), "efa/rdmap2-rdm efa/rdmap3-rdm ");
-  EXPECT_EQ(routes({"rdmap1"}, {"rdmap2"}), "efa/rdmap1-rdm ");
-  EXPECT_EQ(routes({}, {"absent"}), "efa/rdmap0-rdm ");
+  EXPECT_EQ(route({}, "rdmap2"), "efa/rdmap2-rdm");
+  EXPECT_EQ(route({"rdmap1"}, "rdmap2"), "efa/rdmap1-rdm");
+  EXPECT_EQ(route({}, "absent"), "efa/rdmap0-rdm");
 }
 
 class Strict : public testing::TestWithParam<std::string> {
@@ -104,31 +101,23 @@ TEST_P(Strict, AnErrorCompletionFailsItsPullAndTheNextOneWorks) {
   }
 }
 
-TEST_P(Strict, AGpusMemoryIsRegisteredAsSuchAndSentFromThere) {
-  const auto prefill =
-      must(make_strict_transport({.provider = GetParam(), .device = {DeviceKind::cuda, 0}}));
-  const auto decode = must(make_strict_transport({.provider = GetParam()}));
-  Pair pair(*prefill, *decode, {"libfabric"});
-  pair.connect();
-  const auto run_until = [&](const auto& done) {
-    for (const auto end = Clock::now() + 30s; !done() && Clock::now() < end;) {
-      prefill->progress(false);
-      decode->progress(false);
+TEST_P(Strict, ARequestIsStripedOverTheCardsThatBothSidesHave) {
+  for (const bool direct : {false, true}) {
+    for (const auto& [lanes, devices] : {std::pair{2, 2}, {1, 2}, {5, 2}, {2, 1}}) {
+      AgentOptions two = options(direct);
+      two.devices = {"strict", "second"};
+      Side prefill(16 << 20, two);
+      two.lanes = lanes;
+      two.devices.resize(devices);
+      Side decode(16 << 20, two);
+      const std::string expected =
+          fmt::format("libfabric {0}/strict{1}{2}", GetParam(),
+                      devices == 2 ? "+" + GetParam() + "/second" : "", direct ? " direct" : "");
+      // The first link may be done before the second is up.
+      int tries = 0;
+      while (must(hand_off(prefill, decode)) != expected) ASSERT_LT(++tries, 20) << expected;
     }
-  };
-  run_until([&] { return pair.try_send(16); });
-  ASSERT_TRUE(pair.sender->reads_device_memory());
-
-  const auto chunk = std::make_shared<std::vector<std::byte>>(1000);
-  write_chunk(1, *chunk);
-  pair.lengths.push_back(chunk->size());
-  const int regions = StrictProvider::gpu_regions;
-  ASSERT_TRUE(pair.sender->try_send_from_device(*chunk, chunk));
-  EXPECT_GT(chunk.use_count(), 1);
-  run_until([&] { return chunk.use_count() == 1 && pair.received.size() == 2; });
-  EXPECT_EQ(chunk.use_count(), 1);
-  EXPECT_EQ(pair.received.size(), 2U);
-  EXPECT_EQ(StrictProvider::gpu_regions, regions + 1);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Providers, Strict, testing::Values("verbs", "cxi"),

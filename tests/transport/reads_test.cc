@@ -24,31 +24,32 @@ struct Pools {
     decode = make(options(here, 3 * kSlotBytes + 8192));
     terms.read = true;
     link = std::make_unique<Pair>(*prefill, *decode, terms);
-    link->connect();
+    must(link->connect_sender(link->receiver->address()));
+    must(link->receiver->connect(link->sender->address()));
     pool = must(link->receiver->open_pool());
+    link->receiver->start(decode->setup_loop());
   }
 
   // Of the same place in both pools, in runs of up to `longest` bytes.
   bool try_read(std::size_t longest) {
-    return link->receiver->try_read([&](std::size_t room) -> std::optional<Read> {
-      const std::size_t end = std::min(kPoolBytes, asked + room);
-      if (asked == end) return std::nullopt;
-      Read read{.done = [this](const Result<>& outcome) { outcomes.push_back(outcome); }};
-      while (asked < end) {
-        const std::size_t bytes = std::min(end - asked, longest - random() % (longest / 8));
-        read.runs.push_back({&here[asked], pool.regions[0].address + asked, bytes});
-        asked += bytes;
-      }
-      ++reads;
-      return read;
-    });
+    const std::size_t end = std::min(kPoolBytes, asked + pool.piece_bytes);
+    if (asked == end || !link->receiver->can_read()) return false;
+    Read read{.done = [this](const Result<>& outcome) { outcomes.push_back(outcome); }};
+    while (asked < end) {
+      const std::size_t bytes = std::min(end - asked, longest - random() % (longest / 8));
+      read.runs.push_back({&here[asked], pool.regions[0].address + asked, bytes});
+      asked += bytes;
+    }
+    ++reads;
+    link->receiver->read(std::move(read));
+    return true;
   }
 
   // Prefill's transport stands still unless `both`.
   bool run_until(bool both, const std::function<bool()>& done, Clock::duration limit = 30s) const {
-    for (const auto deadline = Clock::now() + limit; !done(); decode->progress(false)) {
+    for (const auto deadline = Clock::now() + limit; !done(); progress(*decode)) {
       if (Clock::now() > deadline) return false;
-      if (both) prefill->progress(false);
+      if (both) progress(*prefill);
     }
     return true;
   }

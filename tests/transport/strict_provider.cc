@@ -170,7 +170,7 @@ ssize_t post(fid_ep* handle, Work work, void* const* descriptors, std::uint64_t 
   EXPECT_TRUE(endpoint.enabled);
   EXPECT_LE(work.here.size(), kMostRuns);
   for (const auto& [data, bytes] : work.here) {
-    EXPECT_LE(bytes, transport::kSlotBytes);
+    EXPECT_LE(bytes, transport::kMaxSlotBytes);
     EXPECT_TRUE(serves(as<Region>(*descriptors++), endpoint, data, bytes, access))
         << "a buffer lacks its registration";
   }
@@ -204,7 +204,7 @@ int transmit(const Endpoint& endpoint, const Work& work) {
     const std::byte* from = endpoint.domain->raw ? found->second->bytes.data() + address
                                                  : std::bit_cast<std::byte*>(address);
     if (!serves(*found->second, *peer->second, from, bytes, FI_REMOTE_READ)) return FI_EACCES;
-    std::memcpy(work.here[i++].iov_base, from, bytes);
+    StrictProvider::copy(work.here[i++].iov_base, from, bytes);
   }
   return 0;
 }
@@ -294,6 +294,8 @@ int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** handle, void* 
 
 int register_memory(fid* domain, const fi_mr_attr* attributes, std::uint64_t /*flags*/,
                     fid_mr** handle) {
+  if (attributes->iface == FI_HMEM_CUDA && !StrictProvider::reaches_gpus) return -FI_EFAULT;
+  ++StrictProvider::regions;
   const std::scoped_lock lock(wire().mutex);
   auto& region = open<Region>(handle, FI_CLASS_MR);
   region.bytes = {static_cast<std::byte*>(attributes->mr_iov->iov_base),
@@ -335,9 +337,11 @@ int open_fabric(fi_fabric_attr* /*attributes*/, fid_fabric** handle, void* /*con
 
 int list(std::uint32_t /*version*/, const char* /*node*/, const char* /*service*/,
          std::uint64_t /*flags*/, const fi_info* hints, fi_info** first) {
-  for (const bool raw : {true, false}) {
+  *first = nullptr;
+  for (const auto& [raw, card] :
+       {std::pair{true, "second"}, {true, "strict"}, {false, "second"}, {false, "strict"}}) {
     fi_info& info = *Api::load().value()->dupinfo(hints);
-    info.next = raw ? nullptr : *first;
+    info.next = *first;
     *first = &info;
     info.mode = raw ? FI_CONTEXT : FI_CONTEXT2;
     int& needs = info.domain_attr->mr_mode;
@@ -348,8 +352,8 @@ int list(std::uint32_t /*version*/, const char* /*node*/, const char* /*service*
     EXPECT_EQ(hints->tx_attr->msg_order | hints->rx_attr->msg_order, 0U);
     info.fabric_attr->prov_name = strdup(raw ? "cxi" : "verbs");
     info.fabric_attr->name = strdup("strict");
-    info.domain_attr->name = strdup("strict");
-    info.ep_attr->max_msg_size = transport::kSlotBytes;
+    info.domain_attr->name = strdup(card);
+    info.ep_attr->max_msg_size = transport::kMaxSlotBytes;
     info.tx_attr->size = info.rx_attr->size = kQueueLength;
     info.tx_attr->iov_limit = info.tx_attr->rma_iov_limit = kMostRuns;
   }
@@ -365,7 +369,7 @@ Result<std::unique_ptr<transport::Transport>> make_strict_transport(transport::O
     strict.fabric = open_fabric;
     return strict;
   }();
-  options.devices = {"strict"};
+  if (options.devices.empty()) options.devices = {"strict"};
   return transport::make_hub({transport::fabric::library(api)}, options);
 }
 

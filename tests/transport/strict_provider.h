@@ -7,19 +7,25 @@
 #pragma once
 
 #include <atomic>
+#include <cstring>
 #include <memory>
 
 #include "transport/transport.h"
 
 namespace kvlane::test {
 
-// `options.provider` names one of the two.
+// `options.provider` names one of the two. Each has the devices "strict" and "second".
 Result<std::unique_ptr<transport::Transport>> make_strict_transport(transport::Options options);
 
 struct StrictProvider {
   static inline std::atomic<int> reads_to_fail = 0;  // With an error completion.
-  static inline std::atomic<int> gpu_regions = 0;    // Ever registered, as FI_HMEM_CUDA.
-  static inline std::atomic<int> open_objects = 0;   // Mapped keys count too.
+  static inline std::atomic<int> regions = 0;        // Ever registered.
+  static inline std::atomic<int> gpu_regions = 0;    // Those of them that were FI_HMEM_CUDA.
+  static inline std::atomic<bool> reaches_gpus = true;
+  // What carries out a read.
+  static inline void (*copy)(void* dst, const void* src, std::size_t bytes) =
+      [](void* dst, const void* src, std::size_t bytes) { std::memcpy(dst, src, bytes); };
+  static inline std::atomic<int> open_objects = 0;  // Mapped keys count too.
 };
 
 }  // namespace kvlane::test

@@ -15,7 +15,9 @@ TEST(Ucx, AGpuKeepsItsNearestCardsAndTcp) {
   transport::Options options{.cards = {{"mlx5_1"}, {"mlx5_0"}}};
   unsetenv("UCX_NET_DEVICES");
   EXPECT_THAT(near_devices(found, options), testing::ElementsAre("mlx5_1:1", "lo"));
-  EXPECT_EQ(near_devices(found, {.cards = {{"mlx5_0", "mlx5_1"}}}).size(), 3);
+  const transport::Cards both{{"mlx5_0", "mlx5_1"}};
+  EXPECT_THAT(near_devices(found, {.cards = both.narrowed_to("mlx5_0")}),
+              testing::ElementsAre("mlx5_0:1", "lo"));
   EXPECT_TRUE(near_devices(found, {.cards = {{"mlx5_2"}, {"mlx5_0", "mlx5_1"}}}).empty());
   EXPECT_TRUE(near_devices(found, {.devices = {"mlx5_0:1"}, .cards = options.cards}).empty());
 
@@ -27,6 +29,24 @@ TEST(Ucx, AGpuKeepsItsNearestCardsAndTcp) {
 
   setenv("UCX_NET_DEVICES", "lo", /*replace=*/1);
   EXPECT_TRUE(near_devices(found, options).empty());
+}
+
+// This is how a card's reach of a GPU's memory is found out.
+TEST(Ucx, AKeyTellsWhichDevicesHaveTheMemory) {
+  const auto context = must(transport::ucx::Context::create({}));
+  ucp_mem_map_params_t params{};
+  params.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS;
+  params.length = 4096;
+  params.flags = UCP_MEM_MAP_ALLOCATE;
+  ucp_mem_h allocated = nullptr;
+  ASSERT_EQ(ucp_mem_map(context->get(), &params, &allocated), UCS_OK);
+  EXPECT_THAT(must(context->devices_reaching(allocated)), testing::Contains("sysv/memory"));
+  ucp_mem_unmap(context->get(), allocated);
+
+  std::array<std::byte, 64> own{};
+  transport::LinkMemory memory(own);
+  EXPECT_THAT(must(context->devices_reaching(must(context->handle_of(memory)))),
+              testing::Not(testing::Contains("sysv/memory")));
 }
 
 }  // namespace

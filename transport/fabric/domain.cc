@@ -17,54 +17,53 @@ constexpr std::size_t kMaxRawKeyBytes = 128;
 
 class FabricBackend final : public Backend {
  public:
-  FabricBackend(Domains domains, const Options& options)
-      : domains_(std::move(domains)), ports_(options.ports), named_(provider_is_named(options)) {}
+  FabricBackend(std::shared_ptr<Domain> domain, const Options& options)
+      : domain_(std::move(domain)), ports_(options.ports), named_(provider_is_named(options)) {}
 
   // Whoever names tcp or shm wants to see it carry the bytes.
   [[nodiscard]] bool allows_shared_memory() const override {
-    return !named_ || domains_[0]->provider().is_hardware();
+    return !named_ || provider().is_hardware();
   }
 
+  [[nodiscard]] bool uses(const std::string& card) const override { return provider().is_on(card); }
+
+  // The providers themselves try dma-buf, in the versions that have it.
   Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) override {
-    auto registered = std::make_unique<Registered>();
-    for (const auto& domain : domains_) {
-      const Provider& provider = domain->provider();
-      if (memory.device().kind != DeviceKind::cpu && (provider.info->caps & FI_HMEM) == 0)
-        return fail(ErrorKind::unsupported, "libfabric: {} can't reach a GPU's memory",
-                    provider.route());
-      if (provider.needs(FI_MR_ENDPOINT) || has_own_domains()) continue;
-      KVLANE_ASSIGN(registered->regions.emplace_back(), domain->register_memory(memory, nullptr));
+    const bool on_gpu = memory.device().kind != DeviceKind::cpu;
+    if (on_gpu && ((provider().info->caps & FI_HMEM) == 0 || !provider().is_hardware())) {
+      return fail(ErrorKind::unsupported, "libfabric: {} can't reach a GPU's memory",
+                  provider().route());
     }
+    auto registered = std::make_unique<Registered>();
+    if (provider().needs(FI_MR_ENDPOINT) || has_own_domains()) return registered;
+    KVLANE_ASSIGN(registered->region, domain_->register_memory(memory, nullptr));
     return registered;
   }
 
-  Result<std::unique_ptr<Endpoint>> open_endpoint(Staging& staging) override {
-    Domains domains = domains_;
-    for (auto& domain : domains) {
-      if (!has_own_domains()) break;
+  Result<std::unique_ptr<Endpoint>> open_endpoint(const EndpointSetting& setting) override {
+    std::shared_ptr<Domain> domain = domain_;
+    if (has_own_domains()) {
       const Api& api = domain->api();
-      Info info(api.dupinfo(domain->provider().info.get()), api.freeinfo);
+      Info info(api.dupinfo(provider().info.get()), api.freeinfo);
       KVLANE_ASSIGN(domain, Domain::open(api, {std::move(info)}));
     }
-    return fabric::open_endpoint(*this, domains, ports_, staging);
+    return fabric::open_endpoint(*this, std::move(domain), ports_, setting);
   }
 
  private:
+  [[nodiscard]] const Provider& provider() const { return domain_->provider(); }
   // A tcp domain goes on using an endpoint that was closed while a peer was connecting to it.
-  [[nodiscard]] bool has_own_domains() const { return domains_[0]->provider().core() == "tcp"; }
+  [[nodiscard]] bool has_own_domains() const { return provider().core() == "tcp"; }
 
-  Domains domains_;
+  std::shared_ptr<Domain> domain_;
   PortRange ports_;
   bool named_;
 };
 
 Result<std::unique_ptr<Backend>> start(const Api& api, const Options& options) {
-  KVLANE_ASSIGN(std::vector<Provider> providers, choose_providers(api, options));
-  Domains domains;
-  for (Provider& provider : providers) {
-    KVLANE_ASSIGN(domains.emplace_back(), Domain::open(api, std::move(provider)));
-  }
-  return std::make_unique<FabricBackend>(std::move(domains), options);
+  KVLANE_ASSIGN(Provider provider, choose_provider(api, options));
+  KVLANE_ASSIGN(auto domain, Domain::open(api, std::move(provider)));
+  return std::make_unique<FabricBackend>(std::move(domain), options);
 }
 
 std::string version() {

@@ -49,13 +49,10 @@ class Domain {
   Owned<fid_domain> domain_;
 };
 
-// One for each device, all of one provider.
-using Domains = std::vector<std::shared_ptr<Domain>>;
-
-// A region for each domain. With FI_MR_ENDPOINT, or with a domain for each endpoint, it has none,
-// and each endpoint registers the memory for itself.
+// With FI_MR_ENDPOINT, or with a domain for each endpoint, it has no region, and each endpoint
+// registers the memory for itself.
 struct Registered final : Registration {
-  std::vector<Owned<fid_mr>> regions;
+  Owned<fid_mr> region;
 };
 
 }  // namespace kvlane::transport::fabric

@@ -7,7 +7,7 @@
 
 namespace kvlane::transport::fabric {
 
-Result<std::unique_ptr<Endpoint>> open_endpoint(Backend& backend, const Domains& domains,
-                                                PortRange ports, Staging& staging);
+Result<std::unique_ptr<Endpoint>> open_endpoint(Backend& backend, std::shared_ptr<Domain> domain,
+                                                PortRange ports, const EndpointSetting& setting);
 
 }  // namespace kvlane::transport::fabric

@@ -76,8 +76,7 @@ Result<std::unique_ptr<Port>> Port::open(std::shared_ptr<Domain> domain, PortRan
   for (std::uint64_t i = 0; i < ports && code == -FI_EADDRINUSE; ++i)
     code = self->enable(static_cast<std::uint16_t>(range.first + (start + i) % ports));
   if (code == -FI_EADDRINUSE && range.first != 0) {
-    return fail(ErrorKind::exhausted,
-                "all of data_ports, {}-{}, are in use; each peer takes one on each device",
+    return fail(ErrorKind::exhausted, "all of data_ports, {}-{}, are in use; each link takes one",
                 range.first, range.last);
   }
   KVLANE_TRY(api.check(code, "can't open an endpoint on " + self->provider().route()));

@@ -16,7 +16,7 @@ namespace kvlane::transport::fabric {
 // It never has more posted than these, or than its provider allows. verbs can't tell when a
 // completion queue overflows.
 inline constexpr std::size_t kMostSends = 128;
-inline constexpr std::size_t kMostReceives = 2 * kWindowSlots;
+inline constexpr std::size_t kMostReceives = 2 * kMaxWindowSlots;
 
 class Port {
  public:

@@ -66,8 +66,7 @@ bool is_allowed(const Provider& provider, const Options& options, const std::str
   } else if (!provider_is_named(options) && std::ranges::count(kPreferred, provider.core()) == 0) {
     return false;
   }
-  if (!device.empty())
-    return info.domain_attr->name == device || info.domain_attr->name == device + "-rdm";
+  if (!device.empty()) return provider.is_on(device);
   return !options.loopback_only || provider.core() == "shm" || is_loopback(address_of(info)) ||
          (provider.core() == "tcp" && is_set("FI_TCP_IFACE"));
 }
@@ -89,7 +88,7 @@ Error no_provider(const Options& options, const std::string& device) {
               "libfabric has no provider{}{} with reliable messages and reads of {}; check "
               "FI_PROVIDER, and see those that `kvlane doctor` lists",
               options.provider.empty() ? "" : fmt::format(" {}", quote(options.provider)), where,
-              format_bytes(kSlotBytes));
+              format_bytes(kMaxSlotBytes));
 }
 
 // Null if none is allowed on that device.
@@ -102,18 +101,6 @@ const Provider* best_on(const std::string& device, std::span<const Provider> all
       best = &one;
   }
   return best;
-}
-
-// Those of the GPU's nearest cards that the best provider has; or else one device of any name.
-std::vector<std::string> default_devices(std::span<const Provider> all, Options options) {
-  std::vector<std::string> devices;
-  if (const Provider* best = best_on("", all, options)) {
-    options.provider = best->info->fabric_attr->prov_name;
-    std::ranges::copy_if(options.cards.nearest, std::back_inserter(devices),
-                         [&](const auto& card) { return best_on(card, all, options) != nullptr; });
-  }
-  if (devices.empty()) devices.emplace_back();
-  return devices;
 }
 
 }  // namespace
@@ -131,6 +118,10 @@ bool Provider::is_hardware() const {
   return core() != "tcp" && std::ranges::count(kPreferred, core()) != 0;
 }
 
+bool Provider::is_on(const std::string& device) const {
+  return info->domain_attr->name == device || info->domain_attr->name == device + "-rdm";
+}
+
 bool Provider::has_ports() const { return !is_hardware() && !address_of(*info).empty(); }
 
 bool provider_is_named(const Options& options) {
@@ -144,7 +135,7 @@ Result<std::vector<Provider>> list_providers(const Api& api, const Options& opti
   std::vector<Provider> providers;
   // Those that can reach the cache's GPU come first, and so win among equals.
   for (const bool device_memory : {true, false}) {
-    if (device_memory && options.device.kind == DeviceKind::cpu) continue;
+    if (device_memory && options.gpu == nullptr) continue;
     fi_info* found = nullptr;
     const int code =
         api.getinfo(version, nullptr, nullptr, 0, make_hints(api, device_memory).get(), &found);
@@ -153,7 +144,7 @@ Result<std::vector<Provider>> list_providers(const Api& api, const Options& opti
     const Info all(found, api.freeinfo);
     for (const fi_info* info = found; info != nullptr; info = info->next) {
       // No operation is longer than a slot. efa-direct leaves flow control to its user.
-      if (info->ep_attr->max_msg_size >= kSlotBytes &&
+      if (info->ep_attr->max_msg_size >= kMaxSlotBytes &&
           std::string_view(info->fabric_attr->name) != "efa-direct")
         providers.push_back({Info(api.dupinfo(info), api.freeinfo)});
     }
@@ -161,18 +152,17 @@ Result<std::vector<Provider>> list_providers(const Api& api, const Options& opti
   return providers;
 }
 
-Result<std::vector<Provider>> choose_providers(const Api& api, const Options& options) {
+Result<Provider> choose_provider(const Api& api, const Options& options) {
   KVLANE_ASSIGN(const std::vector<Provider> all, list_providers(api, options));
-  Options wanted = options;
-  std::vector<Provider> chosen;
-  for (const std::string& device :
-       options.devices.empty() ? default_devices(all, options) : options.devices) {
-    const Provider* best = best_on(device, all, wanted);
-    if (best == nullptr) return no_provider(wanted, device);
-    chosen.push_back({Info(api.dupinfo(best->info.get()), api.freeinfo)});
-    wanted.provider = best->info->fabric_attr->prov_name;
+  const std::string device = options.devices.empty() ? "" : options.devices.front();
+  const Provider* best = best_on(device, all, options);
+  if (best == nullptr) return no_provider(options, device);
+  if (device.empty() && !options.cards.nearest.empty()) {
+    Options same = options;
+    same.provider = best->info->fabric_attr->prov_name;
+    if (const Provider* near = best_on(options.cards.nearest.front(), all, same)) best = near;
   }
-  return chosen;
+  return Provider{Info(api.dupinfo(best->info.get()), api.freeinfo)};
 }
 
 }  // namespace kvlane::transport::fabric

@@ -20,6 +20,7 @@ struct Provider {
   [[nodiscard]] bool is_hardware() const;
   // Its endpoints listen on TCP ports of this host.
   [[nodiscard]] bool has_ports() const;
+  [[nodiscard]] bool is_on(const std::string& device) const;
   [[nodiscard]] bool needs(int mr_mode) const {
     return (info->domain_attr->mr_mode & mr_mode) != 0;
   }
@@ -29,9 +30,9 @@ struct Provider {
 
 // All that can do what kvlane asks, in libfabric's order.
 Result<std::vector<Provider>> list_providers(const Api& api, const Options& options);
-// The best that the options and libfabric's variables leave, on each of the options' devices, or
-// without any on the GPU's nearest cards.
-Result<std::vector<Provider>> choose_providers(const Api& api, const Options& options);
+// The best that the options and libfabric's variables leave: on the options' device, or else on the
+// GPU's nearest card if that provider has it.
+Result<Provider> choose_provider(const Api& api, const Options& options);
 // Whether either of those names a provider.
 bool provider_is_named(const Options& options);
 

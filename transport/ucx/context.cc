@@ -1,7 +1,5 @@
 #include "transport/ucx/context.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <iterator>
@@ -25,6 +23,10 @@ struct Mapped final : Registration {
   ucp_context_h context;
   ucp_mem_h handle;
 };
+
+bool is_rdma(const std::string& device) {
+  return device.starts_with("rc_") || device.starts_with("dc_");
+}
 
 Result<std::vector<std::string>> list_devices() {
   KVLANE_ASSIGN(const auto context, Context::create({.loopback_only = false}));
@@ -94,7 +96,8 @@ Result<std::unique_ptr<Context>> Context::create(const Options& options,
   KVLANE_ASSIGN(const Settings settings, configure(config, options, near));
 
   ucp_params_t params{};
-  params.field_mask = UCP_PARAM_FIELD_FEATURES;
+  params.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
+  params.mt_workers_shared = 1;
   params.features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
   // Over TCP and shared memory this has UCX serve any address that a peer names.
   if (options.link_reads) params.features |= UCP_FEATURE_RMA;
@@ -102,20 +105,54 @@ Result<std::unique_ptr<Context>> Context::create(const Options& options,
   const ucs_status_t started = ucp_init(&params, config, &handle);
   if (started == UCS_ERR_NO_DEVICE) KVLANE_TRY(check_has_devices({}, options.devices));
   KVLANE_TRY(check(started, "can't start; check UCX_TLS and UCX_NET_DEVICES"));
-  std::unique_ptr<Context> context(new Context(handle, settings, options));
+  std::unique_ptr<Context> context(new Context(handle, settings));
   KVLANE_TRY(check_has_devices(context->devices(), options.devices));
   return context;
 }
 
-std::vector<std::string> Context::devices() const {
-  std::vector<std::string> devices;
+std::vector<std::pair<std::string, int>> Context::resources() const {
+  std::vector<std::pair<std::string, int>> found;
   // "#  resource 1 : md 1 dev 1 flags -- tcp/lo"
   for (const auto& words : printed_words([&](FILE* to) { ucp_context_print_info(context_, to); })) {
-    if (words.size() > 2 && words[1] == "resource" && !words.back().starts_with("self/")) {
-      devices.push_back(words.back());
-    }
+    if (words.size() > 6 && words[1] == "resource" && !words.back().starts_with("self/"))
+      found.emplace_back(words.back(), parse_integer<int>(words[5]).value_or(0));
   }
+  return found;
+}
+
+std::vector<std::string> Context::devices() const {
+  std::vector<std::string> devices;
+  for (const auto& [device, domain] : resources()) devices.push_back(device);
   return devices;
+}
+
+bool Context::uses(const std::string& card) const {
+  return std::getenv("UCX_NET_DEVICES") == nullptr &&
+         std::ranges::any_of(devices(), [&](const std::string& device) {
+           return device.find(fmt::format("/{}:", card)) != std::string::npos;
+         });
+}
+
+Result<std::string> Context::key_of(ucp_mem_h handle) const {
+  void* packed = nullptr;
+  std::size_t bytes = 0;
+  KVLANE_TRY(check(ucp_rkey_pack(context_, handle, &packed, &bytes), "can't make a key"));
+  std::string key(static_cast<const char*>(packed), bytes);
+  ucp_rkey_buffer_release(packed);
+  return key;
+}
+
+// UCX passes over a domain that can't take the memory, and tells only in the key, whose first word
+// has a bit for each domain that did. That word is part of UCX's wire format.
+Result<std::vector<std::string>> Context::devices_reaching(ucp_mem_h handle) const {
+  KVLANE_ASSIGN(const std::string key, key_of(handle));
+  std::uint64_t domains = 0;
+  FieldReader{key}(domains);
+  std::vector<std::string> reaching;
+  for (const auto& [device, domain] : resources()) {
+    if ((domains >> domain & 1) != 0) reaching.push_back(device);
+  }
+  return reaching;
 }
 
 bool Context::allows_shared_memory() const {
@@ -131,14 +168,13 @@ bool Context::knows_cuda() const {
          (attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1) != 0;
 }
 
-bool Context::has_gpu_direct() const {
-  static const bool peer_memory = access("/sys/module/nvidia_peermem", F_OK) == 0;
-  return peer_memory && knows_cuda();
-}
-
 Result<std::unique_ptr<Registration>> Context::register_memory(const LinkMemory& memory) {
   const bool cuda = memory.device().kind == DeviceKind::cuda;
   if (cuda && !knows_cuda()) return fail(ErrorKind::unsupported, "this UCX was built without CUDA");
+  const Error no_card{
+      ErrorKind::unsupported,
+      "UCX has no RDMA card that reaches a GPU's memory, by dma-buf or nvidia_peermem"};
+  if (cuda && std::ranges::none_of(devices(), is_rdma)) return no_card;
   ucp_mem_map_params_t params{};
   params.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
@@ -149,7 +185,11 @@ Result<std::unique_ptr<Registration>> Context::register_memory(const LinkMemory&
   KVLANE_TRY(check(ucp_mem_map(context_, &params, &handle),
                    fmt::format("can't register {}; check `ulimit -l`",
                                format_bytes(std::ssize(memory.bytes())))));
-  return std::make_unique<Mapped>(context_, handle);
+  auto mapped = std::make_unique<Mapped>(context_, handle);
+  if (!cuda) return mapped;
+  KVLANE_ASSIGN(const auto reaching, devices_reaching(handle));
+  if (std::ranges::none_of(reaching, is_rdma)) return no_card;
+  return mapped;
 }
 
 Result<ucp_mem_h> Context::handle_of(LinkMemory& memory) {
@@ -157,8 +197,8 @@ Result<ucp_mem_h> Context::handle_of(LinkMemory& memory) {
   return static_cast<const Mapped*>(registration)->handle;
 }
 
-Result<std::unique_ptr<Endpoint>> Context::open_endpoint(Staging& staging) {
-  return open_worker(*this, staging);
+Result<std::unique_ptr<Endpoint>> Context::open_endpoint(const EndpointSetting& setting) {
+  return open_worker(*this, setting);
 }
 
 }  // namespace kvlane::transport::ucx

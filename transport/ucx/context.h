@@ -31,28 +31,29 @@ class Context final : public Backend {
   ~Context() override { ucp_cleanup(context_); }
 
   [[nodiscard]] bool allows_shared_memory() const override;
+  [[nodiscard]] bool uses(const std::string& card) const override;
   Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) override;
-  Result<std::unique_ptr<Endpoint>> open_endpoint(Staging& staging) override;
+  Result<std::unique_ptr<Endpoint>> open_endpoint(const EndpointSetting& setting) override;
 
   [[nodiscard]] ucp_context_h get() const { return context_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
   // As "tcp/lo" or "rc_mlx5/mlx5_0:1".
   [[nodiscard]] std::vector<std::string> devices() const;
   Result<ucp_mem_h> handle_of(LinkMemory& memory);
-
-  [[nodiscard]] bool on_gpu() const { return on_gpu_; }
-  // UCX knows CUDA, and the kernel lets RDMA cards reach a GPU's memory.
-  [[nodiscard]] bool has_gpu_direct() const;
+  Result<std::string> key_of(ucp_mem_h handle) const;
+  // Those of devices() with which that memory is really registered.
+  Result<std::vector<std::string>> devices_reaching(ucp_mem_h handle) const;
 
  private:
-  Context(ucp_context_h context, const Settings& settings, const Options& options)
-      : context_(context), settings_(settings), on_gpu_(options.device.kind == DeviceKind::cuda) {}
+  Context(ucp_context_h context, const Settings& settings)
+      : context_(context), settings_(settings) {}
 
+  // Each device, and the number of the memory domain that it belongs to.
+  [[nodiscard]] std::vector<std::pair<std::string, int>> resources() const;
   [[nodiscard]] bool knows_cuda() const;
 
   ucp_context_h context_;
   Settings settings_;
-  bool on_gpu_;
 };
 
 }  // namespace kvlane::transport::ucx

@@ -82,13 +82,6 @@ Result<> set_default(ucp_config_t* config, std::string_view name, const std::str
   return set(config, name, value);
 }
 
-Result<> set_rails(ucp_config_t* config, std::size_t count) {
-  if (count == 1) return {};
-  const std::string rails = std::to_string(count);
-  if (loaded_version() >= 1014) KVLANE_TRY(set_default(config, "MAX_RMA_RAILS", rails));
-  return set_default(config, "MAX_RNDV_RAILS", rails);
-}
-
 Result<> set_devices(ucp_config_t* config, const Options& options,
                      std::span<const std::string> near) {
   if (const auto [first, last] = options.ports; first != 0)
@@ -96,11 +89,7 @@ Result<> set_devices(ucp_config_t* config, const Options& options,
   const std::span<const std::string> devices = near.empty() ? options.devices : near;
   if (devices.empty())
     return options.loopback_only ? set_default(config, "NET_DEVICES", "lo") : Result<>();
-  KVLANE_TRY(set(config, "NET_DEVICES", fmt::format("{}", fmt::join(devices, ","))));
-  if (!near.empty()) return set_rails(config, options.cards.nearest.size());
-  if (devices.size() > 1)
-    KVLANE_TRY(set_default(config, "MAX_EAGER_RAILS", std::to_string(devices.size())));  // TCP's.
-  return set_rails(config, devices.size());
+  return set(config, "NET_DEVICES", fmt::format("{}", fmt::join(devices, ",")));
 }
 
 std::optional<std::uint64_t> size_variable(std::string_view name) {
@@ -112,14 +101,12 @@ std::optional<std::uint64_t> size_variable(std::string_view name) {
 
 // A chunk is one segment, sent straight from its slot and inserted straight from UCX's buffer.
 // UCX won't send larger segments than it can receive, so each default yields to the other setting.
-// Several devices take turns by segment, so then a chunk is eight.
-Result<Settings> set_tcp_segments(ucp_config_t* config, bool rails) {
+Result<Settings> set_tcp_segments(ucp_config_t* config) {
   constexpr std::uint64_t kWanted = kSlotBytes + 1024;
-  const std::uint64_t send = rails ? kSlotBytes / 8 + 1024 : kWanted;
   const auto receive = size_variable("TCP_RX_SEG_SIZE");
   Settings settings{.version = loaded_version()};
   settings.tcp_send_bytes =
-      size_variable("TCP_TX_SEG_SIZE").value_or(std::min(send, receive.value_or(send)));
+      size_variable("TCP_TX_SEG_SIZE").value_or(std::min(kWanted, receive.value_or(kWanted)));
   settings.tcp_receive_bytes = receive.value_or(std::max(kWanted, settings.tcp_send_bytes));
   KVLANE_TRY(set_default(config, "TCP_TX_SEG_SIZE", std::to_string(settings.tcp_send_bytes)));
   KVLANE_TRY(set_default(config, "TCP_RX_SEG_SIZE", std::to_string(settings.tcp_receive_bytes)));
@@ -152,8 +139,7 @@ std::vector<std::string> near_devices(std::span<const std::string> found, const 
     if (!is_far && std::ranges::count(kept, name) == 0) kept.push_back(name);
   }
   // A container may have been given only cards that are far from its GPU.
-  return has_near && (has_far || options.cards.nearest.size() > 1) ? kept
-                                                                   : std::vector<std::string>();
+  return has_near && has_far ? kept : std::vector<std::string>();
 }
 
 Result<Settings> configure(ucp_config_t* config, const Options& options,
@@ -171,7 +157,10 @@ Result<Settings> configure(ucp_config_t* config, const Options& options,
   KVLANE_TRY(set_default(config, "KEEPALIVE_INTERVAL", "inf"));
   // Only our own operations then write to our slots, so destroying a worker stops all writes.
   KVLANE_TRY(set_default(config, "RNDV_SCHEME", "get_zcopy"));
-  return set_tcp_segments(config, options.devices.size() > 1);
+  // A read that UCX would have a CPU do then fails, and doesn't crawl.
+  if (options.gpu != nullptr && loaded_version() >= 1021)
+    KVLANE_TRY(set_default(config, "PROTO_EMULATION_ENABLE", "n"));
+  return set_tcp_segments(config);
 }
 
 }  // namespace kvlane::transport::ucx

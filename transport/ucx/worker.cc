@@ -10,8 +10,8 @@
 #include <map>
 
 #include "core/error.h"
-#include "transport/ucx/lanes.h"
 #include "transport/ucx/listeners.h"
+#include "transport/ucx/traits.h"
 
 namespace kvlane::transport::ucx {
 namespace {
@@ -33,8 +33,8 @@ Result<> link_status(ucs_status_t status) {
 
 class Worker final : public Endpoint {
  public:
-  Worker(Context& context, Staging& staging)
-      : Endpoint(staging, /*runs_per_read=*/1, kCloseTime), context_(context) {
+  Worker(Context& context, const EndpointSetting& setting)
+      : Endpoint(setting, /*runs_per_read=*/1, kCloseTime), context_(context) {
     if (workers == 0) first_workers_process = getpid();
     ++workers;
   }
@@ -46,7 +46,7 @@ class Worker final : public Endpoint {
     --workers;
   }
 
-  Result<> start() {
+  Result<> open() {
     ucp_worker_params_t params{};
     params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
     params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
@@ -84,7 +84,7 @@ class Worker final : public Endpoint {
   [[nodiscard]] std::string address() const override { return address_; }
   [[nodiscard]] int descriptor() const override { return descriptor_; }
 
-  [[nodiscard]] Traits traits() const override { return traits_of(endpoint_, context_); }
+  [[nodiscard]] Traits traits() const override { return traits_of(endpoint_); }
 
   // UCX would abort on the first segment.
   Result<> check_peer_can_send_chunks() const override {
@@ -96,20 +96,12 @@ class Worker final : public Endpoint {
                         peer_.tcp_send_bytes, room);
   }
 
-  Result<std::string> key_of(LinkMemory& memory) override {
-    KVLANE_ASSIGN(ucp_mem_h handle, context_.handle_of(memory));
-    void* packed = nullptr;
-    std::size_t bytes = 0;
-    KVLANE_TRY(check(ucp_rkey_pack(context_.get(), handle, &packed, &bytes), "can't make a key"));
-    std::string key(static_cast<const char*>(packed), bytes);
-    ucp_rkey_buffer_release(packed);
-    exposed_[reinterpret_cast<std::uintptr_t>(memory.bytes().data())] = &memory;
-    return key;
+  std::string expose(const Enrolled& memory) override {
+    exposed_[reinterpret_cast<std::uintptr_t>(memory.memory->bytes().data())] = &memory;
+    return memory.key;
   }
 
   Result<> add_key(std::string_view key) override {
-    if (context_.on_gpu() && on_tcp())
-      return kvlane::fail(ErrorKind::unsupported, "TCP can't read into a GPU's memory");
     ucp_rkey_h unpacked = nullptr;
     KVLANE_TRY(check(ucp_ep_rkey_unpack(endpoint_, padded(key).data(), &unpacked),
                      "can't use the peer's key"));
@@ -118,6 +110,12 @@ class Worker final : public Endpoint {
   }
 
  private:
+  Result<Enrolled> prepare(LinkMemory& memory) override {
+    KVLANE_ASSIGN(ucp_mem_h handle, context_.handle_of(memory));
+    KVLANE_ASSIGN(std::string key, context_.key_of(handle));
+    return Enrolled{&memory, handle, std::move(key)};
+  }
+
   Result<std::string> worker_address(std::uint32_t flags) const {
     ucp_worker_attr_t found{};
     found.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS;
@@ -171,36 +169,33 @@ class Worker final : public Endpoint {
 
   ucs_status_t on_message(std::span<const std::byte> header, void* data, std::size_t bytes,
                           bool announced) {
-    Signal signal;
-    if (header.size() < sizeof signal || bytes > kSlotBytes) {
+    auto signal = Signal::read(header);
+    if (!signal || bytes > terms().slot_bytes) {
       fail({ErrorKind::corrupt, "the peer sent a malformed UCX message"});
       return UCS_OK;
     }
-    std::memcpy(&signal, header.data(), sizeof signal);
-    if (announced) {
-      signal.value = static_cast<std::uint32_t>(bytes);
-      return announce({signal, data}) ? UCS_INPROGRESS : UCS_OK;
-    }
-    const std::span body(static_cast<const std::byte*>(data), bytes);
-    if (signal.type == Signal::Type::ask) {
-      answer(signal, body);
-    } else if (signal.type == Signal::Type::answer) {
-      on_answer(signal, body);
+    if (signal->has_chunk()) signal->value = static_cast<std::uint32_t>(bytes);
+    if (announced) return announce({*signal, data}) ? UCS_INPROGRESS : UCS_OK;
+    const std::span body(static_cast<std::byte*>(data), bytes);
+    if (signal->type == Signal::Type::ask) {
+      answer(*signal, body);
+    } else if (signal->type == Signal::Type::answer) {
+      on_answer(*signal, body);
     } else {
-      deliver(signal, body);
+      receive(*signal, body);
     }
     return UCS_OK;
   }
 
   void ask(Operation& read) {
-    auto place = std::make_shared<std::uint64_t>(read.transfers[0].run.there);
     const auto bytes = static_cast<std::uint32_t>(read.transfers[0].run.bytes);
     asked_[++asks_] = &read;
-    post(add({.kind = Operation::Kind::signal,
-              .signal = {Signal::Type::ask, asks_, bytes},
-              .bytes = std::as_writable_bytes(std::span(place.get(), 1)),
-              .push = true,
-              .keep = place}));
+    Operation& ask = add({.kind = Operation::Kind::signal,
+                          .signal = {Signal::Type::ask, asks_, bytes},
+                          .push = true,
+                          .word = read.transfers[0].run.there});
+    ask.bytes = std::as_writable_bytes(std::span(&ask.word, 1));
+    post(ask);
   }
 
   void answer(const Signal& ask, std::span<const std::byte> place) {
@@ -213,7 +208,7 @@ class Worker final : public Endpoint {
     const auto after = exposed_.upper_bound(address);
     if (after == exposed_.begin() || ask.value > kSlotBytes) return outside();
     const auto [start, memory] = *std::prev(after);
-    const std::span<std::byte> bytes = memory->bytes();
+    const std::span<std::byte> bytes = memory->memory->bytes();
     if (address - start > bytes.size() || address - start + ask.value > bytes.size())
       return outside();
     post(add({.kind = Operation::Kind::signal,
@@ -237,7 +232,7 @@ class Worker final : public Endpoint {
       complete(*read, link_status(UCS_ERR_CANCELED));
   }
 
-  Result<ucp_request_param_t> params_for(Operation& operation) {
+  static ucp_request_param_t params_for(Operation& operation) {
     static constexpr ucp_send_nbx_callback_t kDone = [](void* request, ucs_status_t status,
                                                         void* user_data) {
       auto& done = *static_cast<Operation*>(user_data);
@@ -255,17 +250,14 @@ class Worker final : public Endpoint {
     } else {
       params.cb.send = kDone;
     }
-    LinkMemory* memory =
+    const Enrolled* enrolled =
         operation.transfers.empty() ? operation.memory : operation.transfers[0].memory;
-    if (memory == nullptr) return params;
-    if (memory->device().kind == DeviceKind::cuda) {
-      params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE;
-      params.memory_type = UCS_MEMORY_TYPE_CUDA;
-    }
-    // A buffer that is used only once is left to UCX's own cache of registrations.
-    if (operation.own_memory) return params;
-    params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMH;
-    KVLANE_ASSIGN(params.memh, context_.handle_of(*memory));
+    if (enrolled == nullptr) return params;
+    // With the type, UCX needn't ask CUDA about the address.
+    params.op_attr_mask |= UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH;
+    const bool cuda = enrolled->memory->device().kind == DeviceKind::cuda;
+    params.memory_type = cuda ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
+    params.memh = static_cast<ucp_mem_h>(enrolled->handle);
     return params;
   }
 
@@ -283,13 +275,15 @@ class Worker final : public Endpoint {
       params.flags = UCP_EP_CLOSE_FLAG_FORCE;
       return ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &params);
     }
-    const bool eager = bytes.empty() || operation.push || (!operation.own_memory && on_tcp());
+    const bool eager = bytes.empty() || operation.push || (!terms().labelled && on_tcp());
     params.flags = eager ? UCP_AM_SEND_FLAG_EAGER : UCP_AM_SEND_FLAG_RNDV;
-    return ucp_am_send_nbx(endpoint_, kMessageId, &operation.signal, sizeof(Signal), bytes.data(),
+    const std::span header = operation.signal.bytes();
+    return ucp_am_send_nbx(endpoint_, kMessageId, header.data(), header.size(), bytes.data(),
                            bytes.size(), &params);
   }
 
-  // TCP can only emulate a fetch, at the price of a round trip and a copy.
+  // TCP can only emulate a fetch, at the price of a round trip and a copy. Only a long chunk is
+  // worth that, since it must reach a slot anyway.
   bool on_tcp() {
     if (route_.empty()) route_ = traits().route;
     return route_.starts_with("tcp/");
@@ -300,12 +294,9 @@ class Worker final : public Endpoint {
       ask(operation);
       return true;
     }
-    auto params = params_for(operation);
-    if (!params) {
-      complete(operation, params.error());
-    } else if (ucs_status_ptr_t request = begin(operation, *params); !UCS_PTR_IS_PTR(request)) {
+    ucp_request_param_t params = params_for(operation);
+    if (ucs_status_ptr_t request = begin(operation, params); !UCS_PTR_IS_PTR(request))
       complete(operation, link_status(UCS_PTR_STATUS(request)));
-    }
     return true;
   }
 
@@ -318,7 +309,9 @@ class Worker final : public Endpoint {
   bool arm() override { return ucp_worker_arm(worker_) == UCS_OK; }
 
   void abort(const std::deque<Announced>& unfetched) override {
-    for (const Announced& chunk : unfetched) ucp_am_data_release(worker_, chunk.descriptor);
+    for (const Announced& chunk : unfetched) {
+      if (chunk.descriptor != nullptr) ucp_am_data_release(worker_, chunk.descriptor);
+    }
     if (endpoint_ != nullptr) post(add({Operation::Kind::close}));
     drop_asks();
   }
@@ -332,7 +325,7 @@ class Worker final : public Endpoint {
   Settings peer_{};
   std::string route_;
   std::vector<ucp_rkey_h> keys_;
-  std::map<std::uintptr_t, LinkMemory*> exposed_;  // By their addresses.
+  std::map<std::uintptr_t, const Enrolled*> exposed_;  // By their addresses.
   std::map<std::uint32_t, Operation*> asked_;
   std::uint32_t asks_ = 0;
 };
@@ -346,9 +339,9 @@ Result<> check_can_use_tcp() {
               "link; fork earlier, start the process with spawn, or use libfabric");
 }
 
-Result<std::unique_ptr<Endpoint>> open_worker(Context& context, Staging& staging) {
-  auto worker = std::make_unique<Worker>(context, staging);
-  KVLANE_TRY(worker->start());
+Result<std::unique_ptr<Endpoint>> open_worker(Context& context, const EndpointSetting& setting) {
+  auto worker = std::make_unique<Worker>(context, setting);
+  KVLANE_TRY(worker->open());
   return worker;
 }
 

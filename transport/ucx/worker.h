@@ -8,7 +8,7 @@
 namespace kvlane::transport::ucx {
 
 // A UCX worker with one endpoint. Only destroying a worker is sure to end its operations.
-Result<std::unique_ptr<Endpoint>> open_worker(Context& context, Staging& staging);
+Result<std::unique_ptr<Endpoint>> open_worker(Context& context, const EndpointSetting& setting);
 
 // One thread of UCX's accepts connections for all of a process's workers. A child that is forked
 // while there is a worker never gets that thread, and its sockets would wake the parent's.

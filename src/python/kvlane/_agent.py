@@ -33,7 +33,7 @@ _HANDLE_TYPES = (Offer, Hold, Pull)  # In the order of kvlane::RequestKind.
 class AgentStats:
     requests: int  # Offers, holds and pulls that have not ended.
     peers: int  # Control connections.
-    staging_bytes: int  # Allocated now.
+    staging_bytes: int  # Allocated now, on the host and on the GPU.
     pinned_blocks: int  # Of running offers and pulls, each counting its own.
 
 
@@ -48,11 +48,12 @@ _CONVERTERS: dict[type, Callable[[str, Any], object]] = {
     int: to_int,
     list: _one_or_more,
     str: to_text,
+    type(None): to_int,
 }
 
 
 def _to_option(name: str, value: object, default: object) -> object:
-    if value is None and isinstance(default, str | bytes) and not default:
+    if value is None and default in (None, "", b""):
         return default
     return _CONVERTERS[type(default)](name, value)
 
@@ -88,6 +89,8 @@ class Agent:
         provider: str | None = None,
         allow_direct: bool = False,
         path: str = "auto",
+        lanes: int | None = None,
+        device_staging_bytes: int = 256 << 20,
     ) -> None:
         given = dict(locals())
         if not isinstance(cache, Cache):

@@ -5,7 +5,7 @@ from ._arguments import Blocks, to_indices, to_int, to_tables
 from ._cache import Cache
 from ._errors import invalid
 from ._loan import Loan
-from ._streams import gpu_tensors_in, keep_for, to_after
+from ._streams import current_stream, gpu_tensors_in, keep_for, to_after
 
 
 def _share_all(
@@ -19,8 +19,16 @@ def _share_all(
     ]
 
 
-def _gpu_among(*caches: _core.Array | list[_core.Array | None]) -> str:
-    arrays = (x for cache in caches for x in (cache if isinstance(cache, list) else [cache]))
+def _order(after: object, src: str, dst: str) -> tuple[int, int]:
+    """Between two GPUs, `after` is the destination's, and the source's stream is waited for."""
+    named = to_after(after, src if dst == "cpu" else dst)
+    if dst not in ("cpu", src) and (stream := current_stream(src)) is not None:
+        stream.synchronize()
+    return named
+
+
+def _gpu_among(cache: _core.Array | list[_core.Array | None]) -> str:
+    arrays = cache if isinstance(cache, list) else [cache]
     return next((x.device() for x in arrays if x is not None and x.device() != "cpu"), "cpu")
 
 
@@ -38,7 +46,7 @@ def _copy_caches(
             to_tables("src_block_indices", indices[0]),
             to_tables("dst_block_indices", indices[1]),
             *options,
-            to_after(after, src._device if dst._device == "cpu" else dst._device),
+            _order(after, src._device, dst._device),
         )
     keep_for(after, src._tensors, dst._tensors)
 
@@ -60,7 +68,7 @@ def _copy_arrays(
             to_indices("src_block_indices", indices[0]),
             to_indices("dst_block_indices", indices[1]),
             *options,
-            to_after(after, _gpu_among(dst, src)),
+            _order(after, _gpu_among(src), _gpu_among(dst)),
         )
     keep_for(after, gpu_tensors_in(src_cache), gpu_tensors_in(dst_cache))
 
@@ -85,7 +93,8 @@ def insert_blocks_to_device(
     several groups, each of the two lists of indices has a list for each group.
 
     With a GPU the copy runs in the stream `after`, or in PyTorch's current one after that event.
-    Within a GPU it is only queued; otherwise it is done on return.
+    Within a GPU it is only queued; otherwise it is done on return. Between two GPUs, the stream is
+    the destination's, and the source's current stream is waited for too.
 
     Raises `kvlane.Error` before anything is written.
     """

@@ -3,10 +3,10 @@ from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 from . import _core
-from ._arguments import to_dtype, to_indices
+from ._arguments import to_dtype, to_indices, to_text
 from ._errors import Error, invalid
 from ._loan import Loan
-from ._streams import to_after
+from ._streams import to_after, to_device
 
 
 class Tensor:
@@ -69,10 +69,12 @@ class Tensor:
         return f"<kvlane.Tensor {self.dtype} {list(self.shape)}>"
 
 
-def allocate(shape: Iterable[SupportsIndex], dtype: object) -> Tensor:
-    """A zeroed array in host memory that peers on this host can map.
+def allocate(shape: Iterable[SupportsIndex], dtype: object, device: object = "cpu") -> Tensor:
+    """A zeroed array that peers on this host can map.
 
-    If all of prefill's planes are views of such arrays, a hand-off to those peers is a single copy.
-    `dtype` is a name such as "bfloat16", or NumPy's or PyTorch's type.
+    If all of prefill's planes are views of such arrays, a hand-off to a cache on the same kind of
+    device is a single copy. `dtype` is a name such as "bfloat16", or NumPy's or PyTorch's type.
+    `device` is "cpu" or a GPU, as PyTorch names it.
     """
-    return Tensor(_core.allocate(to_indices("shape", shape), to_dtype("dtype", dtype)))
+    place = to_text("device", to_device(device))
+    return Tensor(_core.allocate(to_indices("shape", shape), to_dtype("dtype", dtype), place))

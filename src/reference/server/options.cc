@@ -50,6 +50,10 @@ Result<> assign(const Option& option, const toml::node& node, std::int64_t& valu
   return {};
 }
 
+Result<> assign(const Option& option, const toml::node& node, std::optional<std::int64_t>& value) {
+  return assign(option, node, value.emplace());
+}
+
 Result<> assign(const Option& /*option*/, const toml::node& node, double& value) {
   value = node.value_or(0.0);
   if (value > 0 && value <= kMaxSeconds) return {};

@@ -63,8 +63,8 @@ class GpuBandWriter final : public BandWriter {
     const Range held{to.member().held.first - cover.rows.first, to.member().held.count};
     const Range columns = to.module().held_columns;
     const auto store = [&](Work& work, const Band& band) -> Result<> {
-      KVLANE_ASSIGN(const StagingPair staging, work.stage(band.amax.size() * sizeof(Scaling)));
-      auto* scalings = reinterpret_cast<Scaling*>(staging.device);
+      KVLANE_ASSIGN(const Scratch scratch, work.scratch(band.amax.size() * sizeof(Scaling)));
+      auto* scalings = reinterpret_cast<Scaling*>(scratch.device);
       KVLANE_TRY(
           work.launch(cuda::FindScalings{band.amax.data(), scalings, narrow(std::ssize(band.amax)),
                                          scheme.granularity, scheme.power_of_two}));
@@ -121,7 +121,7 @@ class GpuBandWriter final : public BandWriter {
     const Block block = cell.value_or(Block{shape[0], shape[1]});
     const std::int64_t across = divide_up(shape[1], block.columns);
     const std::size_t cells = divide_up(shape[0], block.rows) * across;
-    KVLANE_ASSIGN(const StagingPair results, work.stage(cells * sizeof(float)));
+    KVLANE_ASSIGN(const Scratch results, work.scratch(cells * sizeof(float)));
     const auto format = float_format(source.dtype());
     const Band band{rows,
                     {data, format.value_or(FloatFormat{}), narrow(shape[0]), narrow(shape[1]),
@@ -144,18 +144,18 @@ class GpuBandWriter final : public BandWriter {
   // Dense, on the GPU. What is there already never touches the host.
   Result<const std::byte*> bring(Work& work, const Source& band) {
     if (band.gpu() == &gpu_ && band.walk().tile.depth == 0) return band.walk().base;
-    KVLANE_ASSIGN(const StagingPair staging, work.stage(band.bytes()));
+    KVLANE_ASSIGN(const Scratch scratch, work.scratch(band.bytes()));
     if (band.gpu() == &gpu_) {
       const Walk walk = band.walk();
       cuda::Moves moves;
       moves.copy_dense(Direction::gather, {&walk, 1}, 0,
-                       {staging.device, static_cast<std::size_t>(band.bytes())});
+                       {scratch.device, static_cast<std::size_t>(band.bytes())});
       KVLANE_TRY(work.run(moves));
-      return staging.device;
+      return scratch.device;
     }
-    KVLANE_TRY(band.read_in_parallel(staging.host, threads_));
-    KVLANE_TRY(work.copy(staging.device, staging.host, band.bytes()));
-    return staging.device;
+    KVLANE_TRY(band.read_in_parallel(scratch.host, threads_));
+    KVLANE_TRY(work.copy(scratch.device, scratch.host, band.bytes()));
+    return scratch.device;
   }
 
   Gpu& gpu_;

@@ -130,7 +130,7 @@ Result<> Source::download(std::byte* dense) const {
   for (std::int64_t row = 0, step = cuda::kMaxBlockBytes / row_bytes; row < rows; row += step)
     from.push_back(axes_.empty() ? walk() : narrow(0, {row, std::min(step, rows - row)}).walk());
   const Walk to = Walk::flat({dense, static_cast<std::size_t>(bytes())});
-  return copy_through_staging(*gpu_, *stream, Direction::gather, from, {&to, 1}, bytes(), 1);
+  return copy_through_scratch(*gpu_, *stream, Direction::gather, from, {&to, 1}, bytes(), 1);
 }
 
 Result<> Source::read_in_parallel(std::byte* dense, int threads, const Check& check) const {

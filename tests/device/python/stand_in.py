@@ -9,7 +9,7 @@ import numpy as np
 
 from support import ROOT
 
-LIBRARY = ROOT / "build/tests/device/stand_in/libcuda.so.1"
+LIBRARY = ROOT / "build/tests/stand_in/libcuda.so.1"
 
 
 @functools.cache

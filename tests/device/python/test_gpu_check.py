@@ -93,7 +93,7 @@ def test_a_step_is_left_out_once_its_stages_time_is_up():
 def stages(tmp_path):
     """Of a bundle that has the build's programs, and the stand-in for its driver."""
     (tmp_path / "lib").symlink_to(stand_in.LIBRARY.parent)
-    for program in ("tests/device/device_test", "bench/gpu_bench"):
+    for program in ("tests/device_test", "tests/faults_test", "bench/gpu_bench"):
         (tmp_path / Path(program).name).symlink_to(ROOT / "build" / program)
     return {stage.name: stage for stage in Bundle(tmp_path, trial=True).stages(weights=False)}
 

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <cstring>
+#include <ctime>
 
 #include "tests/device/stand_in/controls.h"
 
@@ -15,6 +17,23 @@ std::array<std::byte, kDevices> primary_contexts;
 CUcontext context_of(int device) {
   return reinterpret_cast<CUcontext>(&primary_contexts.at(device));
 }
+
+class CpuTimer {
+ public:
+  CpuTimer() = default;
+  CpuTimer(const CpuTimer&) = delete;
+  CpuTimer& operator=(const CpuTimer&) = delete;
+  ~CpuTimer() { Machine::get().cpu_ns += now_ns() - start_ns_; }
+
+ private:
+  static std::int64_t now_ns() {
+    timespec time{};
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+  }
+
+  std::int64_t start_ns_ = now_ns();
+};
 
 template <class T>
 CUresult describe(std::string_view function, CUdevice device, T* answer, T value) {
@@ -52,10 +71,13 @@ CUresult Machine::plant_fault() {
 CUresult call(std::string_view function, Needs needs,
               const std::function<CUresult(Machine&, int)>& body) {
   Machine& machine = Machine::get();
+  const CpuTimer timer;
   // The mutex may have been held at a fork.
   if (needs >= Needs::init && machine.started_in != getpid()) return CUDA_ERROR_NOT_INITIALIZED;
   const std::scoped_lock lock(machine.mutex);
-  ++machine.calls[std::string(function.substr(0, function.find('_')))];
+  function = function.substr(0, function.find('_'));
+  ++machine.calls[std::string(function)];
+  if (machine.forbidden.contains(function)) return CUDA_ERROR_NOT_SUPPORTED;
   const std::vector<int>& contexts = Caller::get().contexts;
   if (needs >= Needs::context && contexts.empty()) return CUDA_ERROR_INVALID_CONTEXT;
   if (needs >= Needs::safety) {
@@ -97,12 +119,30 @@ CUresult cuDeviceGetPCIBusId(char* address, int length, CUdevice device) {
 }
 
 CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice device) {
-  return describe(__func__, device, bytes, std::size_t{8} << 30);
+  return describe(__func__, device, bytes, kDeviceBytes);
 }
 
+// As on an A100, a card's writes need a flush.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  if (attribute == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)
+    return describe(__func__, device, value, int{CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST});
   return describe(__func__, device, value,
                   attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0);
+}
+
+CUresult cuFlushGPUDirectRDMAWrites(CUflushGPUDirectRDMAWritesTarget /*target*/,
+                                    CUflushGPUDirectRDMAWritesScope /*scope*/) {
+  return call(__func__, Needs::context, [](Machine&, int) { return CUDA_SUCCESS; });
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
+  return call(__func__, Needs::safety, [&](Machine& machine, int device) {
+    if (flags != 0) return CUDA_ERROR_INVALID_VALUE;
+    if (peer != context_of(1 - device)) return CUDA_ERROR_INVALID_CONTEXT;
+    return machine.peers.emplace(device, 1 - device).second
+               ? CUDA_SUCCESS
+               : CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED;
+  });
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
@@ -160,6 +200,21 @@ void stand_in_freeze(bool frozen) {
   const std::scoped_lock lock(Machine::get().mutex);
   Machine::get().frozen = frozen;
 }
+
+void stand_in_forbid(const char* function, bool forbidden) {
+  const std::scoped_lock lock(Machine::get().mutex);
+  Machine::get().forbidden.erase(function);
+  if (forbidden) Machine::get().forbidden.insert(function);
+}
+
+void stand_in_card_copy(void* dst, const void* src, std::size_t bytes) {
+  const std::scoped_lock lock(Machine::get().mutex);
+  Machine::get().open_memory(true);
+  std::memcpy(dst, src, bytes);
+  Machine::get().open_memory(false);
+}
+
+std::int64_t stand_in_cpu_ns() { return Machine::get().cpu_ns; }
 
 std::int64_t stand_in_calls(const char* function) {
   const std::scoped_lock lock(Machine::get().mutex);

@@ -7,6 +7,8 @@
 //   times. So whatever lacks a wait sees stale bytes.
 // - An unsafe call spoils a capture, unless its thread's capture mode allows the call.
 // - Allocating and freeing wait while a hold runs, since they may wait for the whole GPU.
+// - Processes share memory by handles. None can open its own, memory that is mapped piece by piece
+//   has none, and freeing what another process has open aborts.
 #pragma once
 
 #include <unistd.h>
@@ -32,6 +34,7 @@
 namespace kvlane::test::stand_in {
 
 inline constexpr int kDevices = 2;
+inline constexpr std::size_t kDeviceBytes = std::size_t{8} << 30;  // No allocation is longer.
 
 // An operation returns false while it can't end.
 struct Queue {
@@ -73,6 +76,10 @@ struct Mapping {
   Range reserved;
   std::optional<int> device;  // Unset: it is pinned.
   bool accessible = true;
+  bool piecewise = false;  // From cuMemMap, and so out of the reach of peers and of handles.
+  bool borrowed = false;   // Registered or imported, and so not for freeing.
+  int file = -1;           // That holds it, once it has been exported or imported.
+  int opens = 0;           // Of an import.
 };
 
 // The contexts that this thread has pushed, by device, and its capture mode.
@@ -100,12 +107,18 @@ struct Machine {
   // Queues an operation, unless the stream is being captured.
   CUresult submit(CUstream handle, std::function<bool()> operation);
   CUresult plant_fault();
+  // With a gap behind them. Unset if there is no room.
+  std::optional<Range> take_addresses(std::size_t bytes, std::int64_t alignment);
+  // Of a device's memory.
+  void discard(std::map<CUdeviceptr, Mapping>::iterator mapping);
   [[nodiscard]] const Mapping* find(CUdeviceptr address) const;
   [[nodiscard]] bool reaches(int device, CUdeviceptr address, std::size_t bytes) const;
 
   std::mutex mutex;
   std::atomic<pid_t> started_in = 0;
   std::map<std::string, std::int64_t, std::less<>> calls;
+  std::set<std::string, std::less<>> forbidden;
+  std::atomic<std::int64_t> cpu_ns = 0;
   std::int64_t calls_to_fault = -1;
   bool frozen = false;
 
@@ -118,6 +131,7 @@ struct Machine {
 
   Range arena;  // What has been handed out of it. No address is used twice.
   std::map<CUdeviceptr, Mapping> mappings;
+  std::set<std::pair<int, int>> peers;  // The first device reaches the second.
 };
 
 enum class Needs : std::uint8_t { nothing, init, context, safety };

@@ -1,4 +1,5 @@
 // Allocations, reservations and copies. Under ASan, the gap after each allocation is poisoned.
+#include <sys/file.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -36,22 +37,6 @@ std::map<CUdeviceptr, Range> reservations;
 
 void* pointer_to(CUdeviceptr address) { return std::bit_cast<void*>(address); }
 
-// With a gap behind them. Unset if there is no room.
-std::optional<Range> take_addresses(Machine& machine, std::size_t bytes, std::int64_t alignment) {
-  Range& arena = machine.arena;
-  if (arena.begin == 0) {
-    void* all =
-        mmap(nullptr, kArenaBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    KVLANE_ASSERT(all != MAP_FAILED);
-    arena.begin = arena.end = std::bit_cast<CUdeviceptr>(all);
-  }
-  const CUdeviceptr begin = round_up(static_cast<std::int64_t>(arena.end), alignment);
-  if (bytes > kArenaBytes || begin + bytes + 2 * kPageBytes > arena.begin + kArenaBytes) return {};
-  arena.end = round_up(static_cast<std::int64_t>(begin + bytes), kPageBytes) + kPageBytes;
-  ASAN_POISON_MEMORY_REGION(pointer_to(begin), arena.end - begin);
-  return Range{begin, begin + bytes};
-}
-
 void map(Machine& machine, const Mapping& mapping) {
   const auto [begin, end] = mapping.mapped;
   ASAN_UNPOISON_MEMORY_REGION(pointer_to(begin), end - begin);
@@ -65,15 +50,17 @@ void map(Machine& machine, const Mapping& mapping) {
 CUresult unmap(Machine& machine, CUdeviceptr address, bool pinned) {
   machine.wait_for_holds();
   const auto found = machine.mappings.find(address);
-  if (found == machine.mappings.end() || found->second.device.has_value() == pinned)
+  if (found == machine.mappings.end() || found->second.device.has_value() == pinned ||
+      found->second.borrowed)
     return CUDA_ERROR_INVALID_VALUE;
   if (pinned) {
     operator delete(pointer_to(address), kPinnedAlignment);
+    machine.mappings.erase(found);
   } else {
-    madvise(pointer_to(address), found->second.mapped.end - address, MADV_DONTNEED);
-    ASAN_POISON_MEMORY_REGION(pointer_to(address), found->second.mapped.end - address);
+    // Each importer holds a shared lock, until it closes the handle or dies.
+    KVLANE_ASSERT(found->second.file < 0 || flock(found->second.file, LOCK_EX | LOCK_NB) == 0);
+    machine.discard(found);
   }
-  machine.mappings.erase(found);
   return CUDA_SUCCESS;
 }
 
@@ -99,6 +86,30 @@ void answer(void* place, T value) {
 
 }  // namespace
 
+std::optional<Range> Machine::take_addresses(std::size_t bytes, std::int64_t alignment) {
+  if (arena.begin == 0) {
+    void* all =
+        mmap(nullptr, kArenaBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    KVLANE_ASSERT(all != MAP_FAILED);
+    arena.begin = arena.end = std::bit_cast<CUdeviceptr>(all);
+  }
+  const CUdeviceptr begin = round_up(static_cast<std::int64_t>(arena.end), alignment);
+  if (bytes > kDeviceBytes || begin + bytes + 2 * kPageBytes > arena.begin + kArenaBytes) return {};
+  arena.end = round_up(static_cast<std::int64_t>(begin + bytes), kPageBytes) + kPageBytes;
+  ASAN_POISON_MEMORY_REGION(pointer_to(begin), arena.end - begin);
+  ASAN_UNPOISON_MEMORY_REGION(pointer_to(begin), bytes);
+  return Range{begin, begin + bytes};
+}
+
+void Machine::discard(std::map<CUdeviceptr, Mapping>::iterator mapping) {
+  const auto [begin, end] = mapping->second.mapped;
+  KVLANE_ASSERT(mmap(pointer_to(begin), end - begin, PROT_NONE,
+                     MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) != MAP_FAILED);
+  ASAN_POISON_MEMORY_REGION(pointer_to(begin), end - begin);
+  if (mapping->second.file >= 0) close(mapping->second.file);
+  mappings.erase(mapping);
+}
+
 void Machine::open_memory(bool open) const {
   KVLANE_ASSERT(mprotect(pointer_to(arena.begin), arena.end - arena.begin,
                          open ? PROT_READ | PROT_WRITE : PROT_NONE) == 0);
@@ -113,8 +124,9 @@ const Mapping* Machine::find(CUdeviceptr address) const {
 bool Machine::reaches(int device, CUdeviceptr address, std::size_t bytes) const {
   for (CUdeviceptr at = address; at < address + bytes;) {
     const Mapping* mapping = find(at);
-    if (mapping == nullptr || !mapping->accessible || mapping->device.value_or(device) != device)
-      return false;
+    if (mapping == nullptr || !mapping->accessible) return false;
+    const int owner = mapping->device.value_or(device);
+    if (owner != device && (mapping->piecewise || !peers.contains({device, owner}))) return false;
     at = mapping->mapped.end;
   }
   return true;
@@ -127,7 +139,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, std::size_t bytes) {
   return call(__func__, Needs::safety, [&](Machine& machine, int device) {
     if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
     machine.wait_for_holds();
-    const auto range = take_addresses(machine, bytes, kPageBytes);
+    const auto range = machine.take_addresses(bytes, kPageBytes);
     if (!range) return CUDA_ERROR_OUT_OF_MEMORY;
     map(machine, {*range, *range, device});
     *address = range->begin;
@@ -168,7 +180,7 @@ CUresult cuMemGetAllocationGranularity(std::size_t* bytes, const CUmemAllocation
 CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t bytes, std::size_t /*alignment*/,
                              CUdeviceptr /*hint*/, unsigned long long /*flags*/) {
   return call(__func__, Needs::init, [&](Machine& machine, int) {
-    const auto range = take_addresses(machine, bytes, kGranuleBytes);
+    const auto range = machine.take_addresses(bytes, kGranuleBytes);
     if (!range) return CUDA_ERROR_OUT_OF_MEMORY;
     reservations[range->begin] = *range;
     *address = range->begin;
@@ -201,7 +213,11 @@ CUresult cuMemMap(CUdeviceptr address, std::size_t bytes, std::size_t offset,
         address % kGranuleBytes != 0 || offset != 0 || bytes != physical.bytes ||
         machine.find(address) != nullptr)
       return CUDA_ERROR_INVALID_VALUE;
-    map(machine, {{address, address + bytes}, std::prev(next)->second, physical.device, false});
+    map(machine, {{address, address + bytes},
+                  std::prev(next)->second,
+                  physical.device,
+                  /*accessible=*/false,
+                  /*piecewise=*/true});
     return CUDA_SUCCESS;
   });
 }

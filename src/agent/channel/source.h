@@ -1,10 +1,10 @@
-// The direct path's two ends in the agent: what prefill exposes, and how decode reads it.
+// A cache as a source for decode: what prefill exposes, and what decode makes of that.
 #pragma once
 
 #include <vector>
 
 #include "protocol/actions.h"
-#include "protocol/direct.h"
+#include "protocol/channel.h"
 #include "transport/transport.h"
 
 namespace kvlane {
@@ -16,9 +16,5 @@ std::vector<transport::Region> regions_of(const LocalCache& cache);
 // Prefill's cache through the pool that a link has opened.
 Result<protocol::Source> view_source(const transport::PeerPool& pool,
                                      const protocol::ConnectLink& link);
-
-// The runs that the link is to read. A mapped source is copied here and now, and leaves none.
-std::vector<transport::Read::Run> begin_read(const protocol::Source& source,
-                                             const LocalCache& cache, const protocol::Chunk& chunk);
 
 }  // namespace kvlane

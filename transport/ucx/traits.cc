@@ -1,4 +1,4 @@
-#include "transport/ucx/lanes.h"
+#include "transport/ucx/traits.h"
 
 #include <fmt/core.h>
 
@@ -12,7 +12,7 @@ void join(std::string& devices, const std::string& device) {
 
 }  // namespace
 
-Endpoint::Traits traits_of(ucp_ep_h endpoint, const Context& context) {
+Endpoint::Traits traits_of(ucp_ep_h endpoint) {
   std::string reads;
   std::string segments;
   // "#  lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#0 am"
@@ -26,11 +26,11 @@ Endpoint::Traits traits_of(ucp_ep_h endpoint, const Context& context) {
     }
   }
   const auto reads_by = [&](const char* kind) { return reads.find(kind) != std::string::npos; };
-  const bool rdma = reads_by("rc_") || reads_by("dc_");
-  return {.route = reads.empty() || reads.starts_with("tcp/") ? segments : reads,
-          .hardware = rdma || (context.on_gpu() && reads_by("cuda_ipc/")),
-          .device_memory = rdma && context.has_gpu_direct(),
-          .cma = reads_by("cma/")};
+  const std::string& route = reads.empty() || reads.starts_with("tcp/") ? segments : reads;
+  return {.route = route,
+          .hardware = reads_by("rc_") || reads_by("dc_"),
+          .cma = reads_by("cma/"),
+          .pushes = route.starts_with("tcp/")};
 }
 
 }  // namespace kvlane::transport::ucx

@@ -6,6 +6,6 @@
 namespace kvlane::transport::ucx {
 
 // What UCX has really chosen for that endpoint. It only tells that in print.
-Endpoint::Traits traits_of(ucp_ep_h endpoint, const Context& context);
+Endpoint::Traits traits_of(ucp_ep_h endpoint);
 
 }  // namespace kvlane::transport::ucx

@@ -42,13 +42,13 @@ inline Error socket_error(ErrorKind kind, std::string_view what, AsioError error
 }
 
 // Its pending operations keep it alive.
-class Connection : public std::enable_shared_from_this<Connection> {
+class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
  public:
   // Called once, when a caller has proved the secret or failed to. It may still be refused.
   using Gate = std::function<Result<protocol::PeerId>(const Result<>& proven)>;
 
-  Connection(asio::io_context& io, const ControlChannel::Events& events,
-             std::optional<protocol::Handshake> handshake)
+  ControlSocket(asio::io_context& io, const ControlChannel::Events& events,
+                std::optional<protocol::Handshake> handshake)
       : events_(events), framer_(std::move(handshake)), socket_(io), resolver_(io), timer_(io) {}
 
   void adopt(Tcp::socket socket, Gate gate, protocol::Duration patience) {

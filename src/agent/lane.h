@@ -1,0 +1,60 @@
+// A thread that moves KV: it gives the channels of its links their turns, and never blocks.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "agent/channel/channel.h"
+
+namespace kvlane {
+
+// Its methods are for any thread.
+class Lane {
+ public:
+  // It keeps to those of `cpus` that the process may use, if there are any.
+  static Result<std::unique_ptr<Lane>> start(const LocalCache& cache, transport::Loop& setup_loop,
+                                             std::int64_t number, std::vector<int> cpus);
+  Lane(const Lane&) = delete;
+  Lane& operator=(const Lane&) = delete;
+  ~Lane() = default;
+
+  // For a channel that this lane is to adopt.
+  [[nodiscard]] std::shared_ptr<Copier> make_copier() const;
+  void adopt(protocol::LinkId link, std::unique_ptr<Channel> channel);
+  void wake(protocol::PeerId peer);
+  // The peer's channels go to the set-up loop once their copies have ended, and end there.
+  void drop(protocol::PeerId peer);
+  // Drops all, and returns when the thread has ended.
+  void stop();
+
+ private:
+  struct Entry {
+    std::shared_ptr<Channel> channel;
+    std::int64_t turns = 0;  // Taken since all channels were last idle.
+  };
+
+  Lane(const LocalCache& cache, transport::Loop& setup_loop, std::unique_ptr<transport::Loop> loop)
+      : cache_(cache), setup_loop_(setup_loop), loop_(std::move(loop)) {}
+
+  void run();
+  bool give_turns();
+  void close(Entry& entry);
+  void retire_idle();
+
+  const LocalCache& cache_;
+  transport::Loop& setup_loop_;
+  std::unique_ptr<transport::Loop> loop_;
+  std::shared_ptr<Copier> gpu_copier_;
+  std::thread thread_;
+
+  // The thread's own.
+  std::multimap<protocol::PeerId, Entry> channels_;
+  std::vector<Entry*> waiting_;  // Scratch for give_turns.
+  std::vector<std::shared_ptr<Channel>> closing_;
+  bool stopping_ = false;
+};
+
+}  // namespace kvlane

@@ -1,0 +1,63 @@
+// What a node knows of one peer: their connection, the binding of their caches, and their links.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "protocol/channel.h"
+#include "protocol/links.h"
+
+namespace kvlane::protocol {
+
+// The hello and the heartbeat.
+struct Connection {
+  [[nodiscard]] Error blame(const Error& error) const { return error.within("peer " + address); }
+
+  PeerId id = 0;
+  std::string address{};
+  std::optional<Hello> hello{};
+  Time heard_at{};
+  Time heartbeat_at = Time::max();
+};
+
+// Pairs decode's cache with one that it pulls from.
+struct PullBinding {
+  Result<std::shared_ptr<const Plan>> plan{};  // Null until the hello.
+  SharedScales offered_scales{};               // Those that prefill last told of.
+  std::uint64_t sent_scales = 0;               // The id of those that it was last told.
+  std::optional<Result<Source>> source{};      // Unset until a link has tried to open it.
+  bool worth_reading = false;
+  bool warned_of_loss = false;
+  bool warned_of_packing = false;
+};
+
+// Pairs prefill's cache with one that pulls from it, as decode has asked.
+struct OfferBinding {
+  std::shared_ptr<const Plan> plan{};
+  UseScales wire_scales{};
+};
+
+struct Peer : Connection {
+  ChannelTerms terms{};  // From the hello on.
+  Links links{};
+};
+
+// Decode's end of a connection, which it has dialed.
+struct PrefillPeer : Peer {
+  Incarnation wanted_incarnation = 0;  // 0: whichever agent is there.
+  PullBinding binding{};
+  std::deque<ClaimId> turns{};  // Claims that may have something to read.
+  std::set<Serial> draining{};  // Requests that are over, but had reads.
+};
+
+// Prefill's end.
+struct DecodePeer : Peer {
+  OfferBinding binding{};
+  bool backlog = false;  // There may be chunks for it that wait for a link.
+};
+
+}  // namespace kvlane::protocol
