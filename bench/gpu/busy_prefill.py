@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 
@@ -39,16 +40,16 @@ def make_request() -> torch.Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
 
 
-def make_agent(pool: torch.Tensor, shared_memory: bool) -> kvlane.Agent:
+def make_agent(pool: torch.Tensor, options: dict[str, Any]) -> kvlane.Agent:
     cache = kvlane.Cache([tuple(layer) for layer in pool])
-    return kvlane.Agent(cache, shared_memory=shared_memory)
+    return kvlane.Agent(cache, **options)
 
 
-def decode(prefill: Connection, device: str, shared_memory: bool) -> None:
+def decode(prefill: Connection, device: str, options: dict[str, Any]) -> None:
     """Pulls each ticket. For None, says whether the last pull's bytes are right, and wipes them."""
     pool = torch.zeros(SHAPE, dtype=torch.bfloat16, device=device)
     blocks, expected = draw_blocks(2), make_request().to(device)
-    with make_agent(pool, shared_memory) as agent, contextlib.suppress(EOFError):
+    with make_agent(pool, options) as agent, contextlib.suppress(EOFError):
         while True:
             if (ticket := prefill.recv()) is not None:
                 agent.pull(ticket, blocks, TOKENS).wait()
@@ -120,10 +121,10 @@ def verify(other: Connection) -> None:
         raise SystemExit("a byte is wrong")
 
 
-def compare(device: str, shared_memory: bool) -> None:
+def compare(device: str, options: dict[str, Any]) -> None:
     context = multiprocessing.get_context("spawn")
     other, theirs = context.Pipe()
-    process = context.Process(target=decode, args=(theirs, device, shared_memory), daemon=True)
+    process = context.Process(target=decode, args=(theirs, device, options), daemon=True)
     process.start()
     theirs.close()
     pool, blocks = torch.zeros(SHAPE, dtype=torch.bfloat16, device="cuda"), draw_blocks(1)
@@ -131,7 +132,7 @@ def compare(device: str, shared_memory: bool) -> None:
     products = Products()
     torch.cuda.synchronize()
     samples: dict[str, list[float]] = defaultdict(list)
-    with make_agent(pool, shared_memory) as agent, other:
+    with make_agent(pool, options) as agent, other:
         for _ in range(1 + ROUNDS):
             idle = time_hand_offs(agent, other, blocks)
             verify(other)
@@ -158,8 +159,11 @@ def compare(device: str, shared_memory: bool) -> None:
 if __name__ == "__main__":
     cases.main(
         {
-            "busy prefill to a host cache: shared memory": partial(compare, "cpu", True),
-            "busy prefill to a host cache: TCP": partial(compare, "cpu", False),
-            "busy prefill to a cache on its GPU: shared memory": partial(compare, "cuda", True),
+            "busy prefill to a host cache: shared memory": partial(compare, "cpu", {}),
+            "busy prefill to a host cache: TCP": partial(compare, "cpu", {"shared_memory": False}),
+            "busy prefill to a cache on its GPU: the ring": partial(compare, "cuda", {}),
+            "busy prefill to a cache on its GPU: mapped": partial(
+                compare, "cuda", {"allow_direct": True}
+            ),
         }
     )

@@ -9,6 +9,8 @@ from .mover import Mover
 from .with_kvlane import Kvlane
 from .with_mooncake import Mooncake
 from .with_nixl import Nixl
+from .with_release import FOLDER as RELEASE
+from .with_release import Released
 
 OWN, MAPPED, TCP = "own memory", "allocated", "TCP"
 SETTINGS = (OWN, MAPPED, TCP)
@@ -18,7 +20,7 @@ ONE_HOST = (OWN, MAPPED)
 @dataclass(frozen=True)
 class Contestant:
     name: str
-    kind: Literal["kvlane", "peer", "ceiling"]
+    kind: Literal["kvlane", "peer", "ceiling", "release"]
     settings: tuple[str, ...]  # In which it counts.
     mover: type[Mover]
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -57,6 +59,13 @@ FIELD = [
     ),
     Contestant("one TCP stream", "ceiling", (TCP,), TcpStream),
 ]
+
+if RELEASE:
+    FIELD[3:] = [
+        Contestant("released, own memory", "release", (OWN,), Released, {"path": "packed"}),
+        Contestant("released, allocated", "release", (MAPPED,), Released, {"mapped": True}),
+        Contestant("released, TCP", "release", (TCP,), Released, {"shared_memory": False}),
+    ]
 
 # These lose at the run lengths of real models, so by default they race only by run length.
 SLOWER = ("default", "cma", "writes")

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from .field import FIELD, SLOWER, Contestant
+from .field import FIELD, RELEASE, SLOWER, Contestant
 from .heat import Track
 from .launch import only_loopback, ucx_version
 from .plot import plot
@@ -98,7 +98,7 @@ def main() -> None:
                 heats.append(summarize(track.race(work, rounds)))
                 print(table(heats[-1]), flush=True)
         del track  # And its pools, before the next are made.
-        if group == "runs":
+        if group == "runs" and not RELEASE:
             plot(heats, options.out / "race.svg")
 
     (options.out / "race.json").write_text(json.dumps(results, indent=1) + "\n")

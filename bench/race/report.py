@@ -28,7 +28,7 @@ def summarize(heat: Heat) -> dict[str, Any]:
 
     ratios: dict[str, dict[str, Any]] = {}
     for setting in SETTINGS:
-        for kind in ("peer", "ceiling"):
+        for kind in ("peer", "ceiling", "release"):
             if (ours := best("kvlane", setting)) and (theirs := best(kind, setting)):
                 rounds = (a / b for a, b in zip(rates[ours], rates[theirs], strict=True))
                 ratios.setdefault(setting, {})[kind] = {"name": theirs, **spread(rounds)}

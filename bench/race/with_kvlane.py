@@ -14,6 +14,7 @@ from .workloads import Array, Turn, Workload
 
 class Kvlane(Mover):
     converts = True
+    package: Any = kvlane
 
     def __init__(self, workload: Workload, pools: Pools, active: bool, **options: Any) -> None:
         super().__init__(workload, pools, active)
@@ -25,16 +26,16 @@ class Kvlane(Mover):
                 self._cache(pools.target[rank * size :], rank, workload.ranks, workload.fp8_scale)
                 for rank in range(workload.ranks)
             ]
-        self.agents = [kvlane.Agent(cache, **options) for cache in caches]
+        self.agents = [self.package.Agent(cache, **options) for cache in caches]
 
-    def _cache(self, pool: Array, rank: int, ranks: int, scale: float | None) -> kvlane.Cache:
+    def _cache(self, pool: Array, rank: int, ranks: int, scale: float | None) -> Any:
         work = self.workload
         values = pool.view(ml_dtypes.float8_e4m3fn if scale else ml_dtypes.bfloat16)
         block = (work.heads // ranks, work.block_size, work.head_size)
         planes = values[: work.pool_bytes // 2 // ranks].reshape(
             work.layers, work.planes_per_layer, work.pool_blocks, *block
         )
-        return kvlane.Cache(
+        return self.package.Cache(
             [tuple(layer) for layer in planes.swapaxes(3, 4)],
             kv_heads=work.heads,
             tp_rank=rank,

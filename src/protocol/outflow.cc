@@ -40,7 +40,7 @@ std::optional<PayloadRange> Outflow::take_chunk(std::span<const std::int64_t> re
   constexpr std::int64_t kFirstChunkBytes = 1 << 20;
   // A power of two, so that a short chunk costs the later ones no alignment.
   const auto most = static_cast<std::int64_t>(
-      std::bit_floor(static_cast<std::uint64_t>(std::max(kFirstChunkBytes, chunked_bytes_))));
+      std::bit_floor(static_cast<std::uint64_t>(std::max(kFirstChunkBytes, 4 * chunked_bytes_))));
   const auto range = take(ready, std::min(max_bytes, most));
   if (range) chunked_bytes_ += range->bytes;
   return range;

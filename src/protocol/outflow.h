@@ -22,8 +22,8 @@ class Outflow {
   // The first bytes that are ready and not yet taken. `ready` has each layer's ready tokens, and is
   // empty if all are.
   std::optional<PayloadRange> take(std::span<const std::int64_t> ready, std::int64_t max_bytes);
-  // The same, but a chunk is no longer than all before it together, so that the first bytes are on
-  // the wire while the next are being gathered.
+  // The same, but a chunk is at most four times as long as all before it together, so that the
+  // first bytes are on the wire while the next are being gathered.
   std::optional<PayloadRange> take_chunk(std::span<const std::int64_t> ready,
                                          std::int64_t max_bytes);
 

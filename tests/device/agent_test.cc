@@ -13,7 +13,7 @@ namespace {
 using enum ErrorKind;
 
 constexpr double kAMoment = 0.05;
-// 8 KiB a token, so this makes 4 chunks.
+// 8 KiB a token, so this makes 3 chunks.
 constexpr std::int64_t kTokens = 1024;
 CacheShape wide() { return {.blocks = 70, .block_size = 16, .kv_heads = 8, .head_size = 128}; }
 
@@ -181,7 +181,7 @@ TEST_P(DeviceAgents, OnTheStandInAFailedCallCostsOneRequest) {
   NEED_STAND_IN();
   prefill_.cache.upload();
   // The first two calls are those of offer and pull themselves.
-  for (std::int64_t calls = 2; calls < 26; ++calls) {
+  for (std::int64_t calls = 2; calls < 20; ++calls) {
     DRIVER(stand_in_fail_after)(calls);
     const Offer offered = offer();
     EXPECT_TRUE(fails(pull(offered).wait(kPatience), io, "a planted fault")) << calls;
@@ -197,7 +197,7 @@ TEST_P(DeviceAgents, OnTheStandInAFailedCallCostsOneRequest) {
 TEST_P(DeviceAgents, AFlippedBitIsFoundOnTheGpu) {
   prefill_.cache.upload();
   Fault fault;
-  fault.arm(3, {"flip", 100'001});
+  fault.arm(2, {"flip", 100'001});
   const auto decode = start(decode_.cache, fault);
   const auto spec =
       protocol::make_pull(decode->cache(), std::array{offer().ticket()}, to_, kTokens, {});

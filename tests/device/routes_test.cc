@@ -199,7 +199,7 @@ void check_is_lean(const RouteEnd& prefill, const RouteEnd& decode, std::int64_t
 TEST(GpuRoutesOnTheStandIn, ALinkThatIsUpLaunchesOnceForAChunkAndAllocatesNothing) {
   NEED_STAND_IN();
   for (const auto& [held, shared_memory, launches] :
-       {std::tuple{Held::plain, true, 8}, {Held::allocated, true, 1}, {Held::plain, false, 8}}) {
+       {std::tuple{Held::plain, true, 6}, {Held::allocated, true, 1}, {Held::plain, false, 6}}) {
     const RouteEnd prefill(held, {.shared_memory = shared_memory});
     const RouteEnd decode(Held::plain);
     route_between(prefill, decode);
@@ -253,7 +253,7 @@ TEST_P(CardsOnTheStandIn, ChunksGoFromArenaToArena) {
   EXPECT_EQ(decode.core->stats().staging_bytes, (32 + 256) << 20);
   EXPECT_THAT(Metrics::render(std::array<const Metrics*, 1>{&prefill.core->metrics()}, false),
               HasSubstr(card(" gpudirect")));
-  check_is_lean(prefill, decode, 8);
+  check_is_lean(prefill, decode, 6);
   EXPECT_EQ(route_between(prefill, host), card(""));
   EXPECT_EQ(route_between(host, decode), card(" gpudirect"));
 }
@@ -272,7 +272,7 @@ TEST_P(CardsOnTheStandIn, WithoutGpuDirectTheyGoThroughPinnedSlotsAndNeverDirect
   const RouteEnd prefill(Held::plain, options(true));
   const RouteEnd decode(Held::second_gpu, options(true));
   EXPECT_EQ(route_between(prefill, decode), card(""));
-  check_is_lean(prefill, decode, 8);
+  check_is_lean(prefill, decode, 6);
 }
 
 INSTANTIATE_TEST_SUITE_P(Providers, CardsOnTheStandIn, testing::Values("verbs", "cxi"),

@@ -6,6 +6,7 @@ again with PyTorch's expandable segments.
 
 import json
 import os
+import os
 import sys
 import tempfile
 import unittest
@@ -47,8 +48,9 @@ def refusal(call):
     return "it was not refused"
 
 
-def agent_on(pool, **options):
-    return kvlane.Agent(kvlane.Cache([tuple(layer) for layer in pool], **options))
+def agent_on(pool, allow_direct=False, **options):
+    cache = kvlane.Cache([tuple(layer) for layer in pool], **options)
+    return kvlane.Agent(cache, allow_direct=allow_direct)
 
 
 def random_weights():
@@ -61,6 +63,25 @@ def random_weights():
 
 
 class TorchCuda(unittest.TestCase):
+    def test_a_cache_is_mapped_if_it_can_be_exported(self):
+        values = torch.randn(2, 2, 8, 4, 2, 8, device="cuda")
+        allocated = torch.from_dlpack(kvlane.allocate(values.shape, values.dtype, device="cuda"))
+        piecewise = "expandable_segments:True" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+        for src, allowed, mapped in [
+            (values, False, False),
+            (values, True, not piecewise),
+            (allocated.copy_(values), False, True),
+        ]:
+            dst = torch.zeros_like(values)
+            with (
+                agent_on(src, allow_direct=allowed) as prefill,
+                agent_on(dst, allow_direct=allowed) as decode,
+            ):
+                pull = decode.pull(prefill.offer("r", range(8), 32).ticket, range(8), 32)
+                pull.wait(30)
+            assert pull.transport == ("mapped device memory" if mapped else "ucx device memory")
+            assert dst.equal(values)
+
     def test_blocks_are_copied_in_the_current_stream(self):
         for dtype in (torch.bfloat16, torch.float8_e4m3fn):
             wanted = torch.randn(SHAPE[2:], device="cuda").to(dtype)

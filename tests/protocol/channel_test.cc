@@ -96,8 +96,8 @@ TEST(Outflow, LongChunksStartSmall) {
   protocol::Outflow outflow(std::make_shared<const Selection>(plan, nullptr, TokenRange{0, 4096}),
                             0);
   std::vector<std::int64_t> mibs;
-  while (const auto range = outflow.take_chunk({}, 5 * kMib)) mibs.push_back(range->bytes / kMib);
-  EXPECT_THAT(mibs, testing::ElementsAre(1, 1, 2, 4, 5, 5, 5, 5, 4));
+  while (const auto range = outflow.take_chunk({}, 20 * kMib)) mibs.push_back(range->bytes / kMib);
+  EXPECT_THAT(mibs, testing::ElementsAre(1, 4, 16, 11));
 }
 
 }  // namespace

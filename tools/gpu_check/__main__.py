@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from .report import Report
-from .stages import Bundle, Stage
+from .stages import Bundle, Stage, has_nixl
 from .steps import Result, run_step, run_steps
 
 SET_UP = "set-up"
@@ -48,6 +48,8 @@ def check(bundle: Bundle, options: argparse.Namespace) -> int:
         torch.outcome, torch.reason = "left out", "".join(torch.errors.splitlines()[-1:])
     report.add(SET_UP, torch)
 
+    if not has_nixl():
+        print("NIXL is not installed, so there is no race against it", flush=True)
     stages = []
     for stage in bundle.stages(options.weights):
         if stage.needs_torch and torch.outcome != "passed":

@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 from .steps import Step
@@ -12,6 +14,21 @@ from .steps import Step
 QUEUES = ("8", "1", "32")
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+# Those that end an exporter or an importer, on the two routes that share a GPU's memory.
+FAULTS = ":".join(
+    f"GpuRoutes/Faults.{test}*/gpu_{route}"
+    for test in (
+        "AfterARestart",
+        "AStalledTransfer",
+        "EitherSideShutsDown",
+        "PrefillClosesAndFrees",
+    )
+    for route in ("ring", "mapped")
+)
+
+
+def has_nixl() -> bool:
+    return find_spec("nixl") is not None
 
 
 @dataclass(frozen=True)
@@ -64,7 +81,7 @@ class Bundle:
         )
         return Step("PyTorch uses the GPU", [sys.executable, "-c", program], self._scripts, 60)
 
-    def _cpp_tests(self, lines: list[str]) -> Iterator[Step]:
+    def _cpp_tests(self, program: str, lines: list[str]) -> Iterator[Step]:
         names = []
         for line in lines:
             if not line.startswith(" "):
@@ -72,8 +89,13 @@ class Bundle:
             elif "StandIn" not in (name := suite + line.split()[0]):
                 names.append(name)
         for name, label, settings in _with_queues(names):
-            command = self._program("device_test", f"--gtest_filter={name}")
+            command = self._program(program, f"--gtest_filter={name}")
             yield Step(label, command, {**self._programs, **settings}, 40)
+
+    def _cpp_stage(self, stage: str, share: float, program: str, wanted: str = "*") -> Stage:
+        command = self._program(program, "--gtest_list_tests", f"--gtest_filter={wanted}")
+        listing = Step(stage, command, self._programs, 30)
+        return Stage(stage, share, listing, partial(self._cpp_tests, program))
 
     def _python_tests(self, names: list[str]) -> Iterator[Step]:
         expandable = [(name, f"{name}, expandable segments", EXPANDABLE) for name in names]
@@ -96,8 +118,8 @@ class Bundle:
 
     def stages(self, weights: bool) -> Iterator[Stage]:
         """Those that teach most come first."""
-        listing = self._program("device_test", "--gtest_list_tests")
-        yield Stage("C++ tests", 2, Step("C++ tests", listing, self._programs, 30), self._cpp_tests)
+        yield self._cpp_stage("C++ tests", 2, "device_test")
+        yield self._cpp_stage("faults between processes", 1, "faults_test", FAULTS)
         listing = self._script("test_torch_cuda.py", "--list")
         step = Step("Python tests", listing, self._scripts, 30)
         yield Stage(step.name, 2, step, self._python_tests, needs_torch=True)
@@ -105,6 +127,8 @@ class Bundle:
         step = Step("C++ benchmarks", self._program("gpu_bench", "--list"), self._programs, 30)
         yield Stage(step.name, 3, step, self._cpp_benchmarks, measures=True)
         yield self._python_benchmarks("Python benchmarks", 1, "beside_torch.py")
+        if has_nixl():
+            yield self._python_benchmarks("beside NIXL", 2, "beside_nixl.py")
         if weights:
             command = self._script("weights_load.py", "--rounds", "3", "--json")
             settings = self._scripts | {"KVLANE_BENCH_DEVICE": "cuda"}

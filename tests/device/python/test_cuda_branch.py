@@ -141,3 +141,24 @@ def test_a_shard_is_on_pytorchs_current_gpu_and_equals_the_hosts(torch, seeded):
     assert shard.tensors["model.layers.0.self_attn.k_scale"].tolist() == [1]
     with refused("invalid_argument", "NumPy can't share"):
         np.asarray(shard.tensors[NORM], copy=False)
+
+
+@pytest.mark.parametrize(("device", "place"), [("cuda:0", "cuda:0"), ("cuda", "cuda:1")])
+def test_an_array_that_is_allocated_on_a_gpu_is_mapped(torch, device, place):
+    src, dst = kvlane.allocate(SHAPE, "float32", device=device), Array(SHAPE)
+    assert (src.device, np.asarray(src).any()) == (place, False)
+    kvlane.insert_blocks_to_device(VALUES, src, range(4), range(4))
+    with agent_on(src) as prefill, agent_on(dst) as decode:
+        pull = decode.pull(prefill.offer("r", [3, 1], 4).ticket, [0, 2], 4)
+        pull.wait(PATIENCE)
+    assert pull.transport == "mapped device memory"
+    assert np.array_equal(dst.read()[[0, 2]], VALUES[[3, 1]])
+
+
+def test_a_copy_between_two_gpus_comes_after_the_current_stream_of_each(torch, driver):
+    src, dst = torch.Tensor(SHAPE), torch.Tensor(SHAPE, device=1)
+    src.real.write(VALUES, torch.cuda.current_stream("cuda:0").real)
+    dst.real.write(-VALUES, torch.cuda.current_stream("cuda:1").real)
+    kvlane.insert_blocks_to_device(src, dst, [3], [0])
+    driver.stand_in_finish_all()
+    assert np.array_equal(dst.real.read()[:2], [VALUES[3], -VALUES[1]])

@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -112,8 +114,22 @@ def test_stream_tests_run_with_each_number_of_queues_and_none_needs_the_stand_in
     assert not [name for name in queues if "StandIn" in name]
 
 
+def test_faults_run_on_both_routes_that_share_memory(stages):
+    assert len(steps_of(stages["faults between processes"])) == 8
+
+
+def test_each_route_is_counted_and_allocates_nothing_once_its_link_is_up():
+    command = [ROOT / "build/bench/gpu_bench", "--costs", "--json", "--fallbacks", "--trial"]
+    settings = os.environ | {"LD_LIBRARY_PATH": str(stand_in.LIBRARY.parent)}
+    routes = json.loads(subprocess.check_output(command, env=settings))
+    assert {route["one_host"] for route in routes} == {False, True}
+    for route in routes:
+        assert route["driver_calls_per_gib"] > 0 < route["cpu_ms_per_gib"]
+        assert route["allocations_after_link_up"] == 0
+
+
 def test_every_cpp_benchmark_verifies_its_bytes_and_prints_its_figures(stages):
     results = [run_step(each, time.monotonic() + 60) for each in steps_of(stages["C++ benchmarks"])]
-    assert len({result.name for result in results}) == 12
+    assert len({result.name for result in results}) == 15
     assert [result for result in results if result.outcome != "passed"] == []
     assert all({"gb_per_s", "ratio", "ratio_range"} < result.figures.keys() for result in results)

@@ -11,6 +11,7 @@
 //   has none, and freeing what another process has open aborts.
 #pragma once
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <array>
@@ -102,6 +103,8 @@ struct Machine {
   // The only time at which device memory can be touched.
   bool run_to(Queue& queue, std::uint64_t position);
   void open_memory(bool open) const;
+  // For a range that has just been mapped without any access.
+  void guard(Range range) const;
   // Null for a handle that isn't one. The special ones all name the current legacy stream.
   Stream* find(CUstream handle);
   // Queues an operation, unless the stream is being captured.
@@ -129,6 +132,8 @@ struct Machine {
   std::set<std::shared_ptr<Capture>> captures;
   std::vector<std::function<bool()>> holds;  // Each says whether it has ended.
 
+  // Where the processor has such keys, a thread opens the memory for itself, and at no cost.
+  int protection_key = pkey_alloc(0, PKEY_DISABLE_ACCESS);
   Range arena;  // What has been handed out of it. No address is used twice.
   std::map<CUdeviceptr, Mapping> mappings;
   std::set<std::pair<int, int>> peers;  // The first device reaches the second.

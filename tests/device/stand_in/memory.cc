@@ -40,6 +40,7 @@ void* pointer_to(CUdeviceptr address) { return std::bit_cast<void*>(address); }
 void map(Machine& machine, const Mapping& mapping) {
   const auto [begin, end] = mapping.mapped;
   ASAN_UNPOISON_MEMORY_REGION(pointer_to(begin), end - begin);
+  machine.guard(mapping.mapped);
   machine.open_memory(true);
   std::memset(pointer_to(begin), kGarbage, end - begin);
   machine.open_memory(false);
@@ -91,6 +92,7 @@ std::optional<Range> Machine::take_addresses(std::size_t bytes, std::int64_t ali
     void* all =
         mmap(nullptr, kArenaBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     KVLANE_ASSERT(all != MAP_FAILED);
+    madvise(all, kArenaBytes, MADV_HUGEPAGE);
     arena.begin = arena.end = std::bit_cast<CUdeviceptr>(all);
   }
   const CUdeviceptr begin = round_up(static_cast<std::int64_t>(arena.end), alignment);
@@ -110,7 +112,15 @@ void Machine::discard(std::map<CUdeviceptr, Mapping>::iterator mapping) {
   mappings.erase(mapping);
 }
 
+void Machine::guard(Range range) const {
+  KVLANE_ASSERT(protection_key < 0 ||
+                pkey_mprotect(pointer_to(range.begin), range.end - range.begin,
+                              PROT_READ | PROT_WRITE, protection_key) == 0);
+}
+
 void Machine::open_memory(bool open) const {
+  if (protection_key >= 0)
+    return KVLANE_ASSERT(pkey_set(protection_key, open ? 0 : PKEY_DISABLE_ACCESS) == 0);
   KVLANE_ASSERT(mprotect(pointer_to(arena.begin), arena.end - arena.begin,
                          open ? PROT_READ | PROT_WRITE : PROT_NONE) == 0);
 }

@@ -28,9 +28,10 @@ struct stat status_of(int file) {
   return status;
 }
 
-void map_file(int file, Range range) {
+void map_file(const Machine& machine, int file, Range range) {
   KVLANE_ASSERT(mmap(std::bit_cast<void*>(range.begin), range.end - range.begin, PROT_NONE,
                      MAP_FIXED | MAP_SHARED, file, 0) != MAP_FAILED);
+  machine.guard(range);
 }
 
 CUresult move_into_file(Machine& machine, Mapping& mapping) {
@@ -44,7 +45,7 @@ CUresult move_into_file(Machine& machine, Mapping& mapping) {
     at += written;
   }
   machine.open_memory(false);
-  map_file(mapping.file = file, mapping.mapped);
+  map_file(machine, mapping.file = file, mapping.mapped);
   return CUDA_SUCCESS;
 }
 
@@ -91,7 +92,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle given, unsigned
       close(file);
       return CUDA_ERROR_INVALID_HANDLE;
     }
-    map_file(file, *range);
+    map_file(machine, file, *range);
     machine.mappings[*address = range->begin] = {.mapped = *range,
                                                  .reserved = *range,
                                                  .device = device,
