@@ -26,7 +26,7 @@ class Socket {
   [[nodiscard]] Address local_address() const;
   [[nodiscard]] int descriptor() const;
 
-  // With `spin` these never sleep, as an agent's data thread doesn't while it has work.
+  // With `spin` these never sleep, as an agent's lane doesn't while it has work.
   Result<> send(std::span<const std::byte> bytes, bool spin = false) const;
   Result<> receive(std::span<std::byte> bytes, bool spin = false) const;
   // Up to 64 KiB, after its length.
