@@ -44,16 +44,16 @@ Result<const Enrolled*> Endpoint::enroll(LinkMemory& memory) {
   return &enrolled_.emplace_back(std::move(prepared));
 }
 
-Result<Endpoint::Supply> Endpoint::find_supply(SlotUse use, const Traits& traits) {
+Result<Endpoint::Supply> Endpoint::find_supply(const Traits& traits) {
   // On any other link the library would go through the host too, and wait for each copy.
-  if (SlotPool* pool = setting_.staging.card_pool(use);
+  if (SlotPool* pool = setting_.staging.card_pool(setting_.use);
       pool != nullptr && traits.hardware && terms().labelled) {
     const auto enrolled = enroll(pool->memory());
     if (enrolled) return Supply{pool, *enrolled};
     log(LogLevel::warning, "a link's chunks pass through pinned memory: {}",
         enrolled.error().message);
   }
-  KVLANE_ASSIGN(SlotPool * pool, setting_.staging.host_pool(use));
+  KVLANE_ASSIGN(SlotPool * pool, setting_.staging.host_pool(setting_.use));
   KVLANE_ASSIGN(const Enrolled* enrolled, enroll(pool->memory()));
   return Supply{pool, enrolled};
 }
@@ -69,8 +69,9 @@ void Endpoint::start(Loop& loop, Handlers handlers) {
 
 void Endpoint::stop() {
   silenced_ = true;
+  if (loop_ == nullptr) return;
   life_->joined = false;
-  if (loop_ != nullptr) std::exchange(loop_, nullptr)->remove(*this);
+  std::exchange(loop_, nullptr)->remove(*this);
 }
 
 void Endpoint::off_loop(std::function<std::function<void()>()> work) {
@@ -116,8 +117,7 @@ void Endpoint::send_chunk(const Signal& signal, Buffer buffer, bool push) {
               .buffer = std::move(buffer)}));
 }
 
-std::optional<Buffer> Endpoint::take_buffer(std::size_t least, std::size_t most,
-                                            std::size_t own_bytes) {
+std::optional<Buffer> Endpoint::take_buffer(std::size_t least, std::size_t most) {
   for (const auto& [pool, enrolled] : {shared_, own_}) {
     if (pool == nullptr) continue;
     if (auto lease = pool->take(least, most, held_)) {
@@ -129,11 +129,13 @@ std::optional<Buffer> Endpoint::take_buffer(std::size_t least, std::size_t most,
   starving_since_ = starving_since_.value_or(Clock::now());
   if (Clock::now() - *starving_since_ > kStarvingTime * (terms().slot_bytes / kSlotBytes) &&
       !std::exchange(asked_for_own_, true))
-    ask_for_own_slot(own_bytes);
+    ask_for_own_slot();
   return std::nullopt;
 }
 
-void Endpoint::ask_for_own_slot(std::size_t bytes) {
+void Endpoint::ask_for_own_slot() {
+  // Only a sender can choose to make its chunks short.
+  const std::size_t bytes = setting_.use == SlotUse::send ? kSlotBytes : terms().slot_bytes;
   const auto make = [this, bytes]() -> Result<Supply> {
     KVLANE_ASSIGN(own_pool_, SlotPool::allocate(setting_.gpu, MemoryKind::pinned, bytes));
     KVLANE_ASSIGN(const Enrolled* enrolled, enroll(own_pool_->memory()));
@@ -145,10 +147,6 @@ void Endpoint::ask_for_own_slot(std::size_t bytes) {
       own_ = *made;
     };
   });
-}
-
-std::optional<Buffer> Endpoint::take_buffer_for(const Signal& chunk) {
-  return take_buffer(chunk.value, chunk.value, terms().slot_bytes);
 }
 
 void Endpoint::deliver(const Signal& signal, std::span<std::byte> data,
@@ -166,7 +164,7 @@ void Endpoint::receive(const Signal& signal, std::span<std::byte> data) {
 }
 
 bool Endpoint::announce(Announced chunk) {
-  if (!chunk.signal.has_chunk() || chunk.signal.value == 0 ||
+  if (setting_.use == SlotUse::send || !chunk.signal.has_chunk() || chunk.signal.value == 0 ||
       chunk.signal.value > terms().slot_bytes || announced_.size() == terms().window)
     fail({ErrorKind::corrupt, "the peer sent a chunk outside its window"});
   if (!silenced_) announced_.push_back(std::move(chunk));
@@ -175,11 +173,12 @@ bool Endpoint::announce(Announced chunk) {
 
 void Endpoint::fetch_announced() {
   while (!announced_.empty() && !silenced_) {
-    auto buffer = take_buffer_for(announced_.front().signal);
+    const std::size_t length = announced_.front().signal.value;
+    auto buffer = take_buffer(length, length);
     if (!buffer) return;
     Announced chunk = std::move(announced_.front());
     announced_.pop_front();
-    const std::span<std::byte> bytes = buffer->lease.bytes().first(chunk.signal.value);
+    const std::span<std::byte> bytes = buffer->lease.bytes().first(length);
     if (chunk.pushed.empty()) {
       submit(add({.kind = Operation::Kind::fetch,
                   .memory = buffer->enrolled,

@@ -40,6 +40,7 @@ struct EndpointSetting {
   Loop& setup_loop;
   Gpu* gpu;
   LinkTerms terms;
+  SlotUse use;
 };
 
 // A run that lies within one region on either side.
@@ -92,7 +93,7 @@ class Endpoint {
   virtual std::string expose(const Enrolled& memory) = 0;
   virtual Result<> add_key(std::string_view key) = 0;
   // The GPU's pool if that may and can serve, and otherwise the host's.
-  Result<Supply> find_supply(SlotUse use, const Traits& traits);
+  Result<Supply> find_supply(const Traits& traits);
 
   // For the link, on its loop.
 
@@ -103,8 +104,8 @@ class Endpoint {
   void off_loop(std::function<std::function<void()>()> work);
 
   void supply_from(Supply supply) { shared_ = supply; }
-  // As SlotPool::take. A link that starves for long gets a slot of its own, of `own_bytes`.
-  std::optional<Buffer> take_buffer(std::size_t least, std::size_t most, std::size_t own_bytes);
+  // As SlotPool::take. A link that starves for long gets a slot of its own.
+  std::optional<Buffer> take_buffer(std::size_t least, std::size_t most);
 
   void send(const Signal& signal);
   // With `push`, the receiver isn't asked to fetch the chunk, if the library can help it.
@@ -179,6 +180,7 @@ class Endpoint {
       : setting_(setting), runs_per_read_(runs_per_read), close_time_(close_time) {}
 
   [[nodiscard]] const LinkTerms& terms() const { return setting_.terms; }
+  [[nodiscard]] bool connected() const { return connected_; }
 
   virtual Result<Enrolled> prepare(LinkMemory& memory) = 0;
   virtual Result<> reach(std::string_view address) = 0;
@@ -208,8 +210,7 @@ class Endpoint {
   };
 
   void deliver(const Signal& signal, std::span<std::byte> data, std::optional<Buffer> buffer) const;
-  void ask_for_own_slot(std::size_t bytes);
-  std::optional<Buffer> take_buffer_for(const Signal& chunk);
+  void ask_for_own_slot();
   void submit(Operation& operation);
   void post_waiting();
   void fetch_announced();

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/thread.h"
 #include "transport/links.h"
 
 namespace kvlane::transport {
@@ -24,7 +25,12 @@ class Hub final : public Transport {
   }
   Hub(const Hub&) = delete;
   Hub& operator=(const Hub&) = delete;
-  ~Hub() override { setup_loop_->finish(); }
+  ~Hub() override {
+    setup_loop_->finish();
+    // Both at once, so that a frozen peer is waited for only once.
+    staging_.withdraw();
+    if (pool_.exported) (*pool_.exported)->withdraw();
+  }
 
   Result<> start() {
     // Another library is no way round a setting that is wrong.
@@ -41,6 +47,7 @@ class Hub final : public Transport {
     if (options_.shared_memory && first->allows_shared_memory())
       std::ifstream("/proc/sys/kernel/random/boot_id") >> locality_;
     if (options_.gpu != nullptr && !locality_.empty()) export_pool();
+    const KeptToCpus near(cards_.front().cpus);  // Pinned memory then lies near the card.
     return staging_.start(*first, !locality_.empty());
   }
 
@@ -57,12 +64,12 @@ class Hub final : public Transport {
   Loop& setup_loop() override { return *setup_loop_; }
 
   Result<std::unique_ptr<Sender>> open_sender(const LinkTerms& terms) override {
-    KVLANE_ASSIGN(LinkResources resources, open_endpoint(terms));
+    KVLANE_ASSIGN(LinkResources resources, open_endpoint(terms, SlotUse::send));
     return make_sender(std::move(resources), terms);
   }
 
   Result<std::unique_ptr<Receiver>> open_receiver(const LinkTerms& terms) override {
-    KVLANE_ASSIGN(LinkResources resources, open_endpoint(terms));
+    KVLANE_ASSIGN(LinkResources resources, open_endpoint(terms, SlotUse::receive));
     return make_receiver(std::move(resources), terms);
   }
 
@@ -72,8 +79,10 @@ class Hub final : public Transport {
     const bool named = !options_.devices.empty();
     cards_.clear();
     for (const std::string& card : named ? options_.devices : options_.cards.nearest) {
-      KVLANE_ASSIGN(const Backend* started, backend(library, card));
-      if (named || started->uses(card)) cards_.push_back(describe_card(card));
+      KVLANE_ASSIGN(auto started, start_backend(library, card));
+      if (!named && !started->uses(card)) continue;
+      keep(library, card, std::move(started));
+      cards_.push_back(describe_card(card));
     }
     if (!cards_.empty()) return {};
     cards_ = {options_.loopback_only ? Card() : describe_fastest_card()};
@@ -81,26 +90,29 @@ class Hub final : public Transport {
     return {};
   }
 
-  [[nodiscard]] Options options_for(const std::string& card) const {
+  // Without a card: on all of the named devices, or else on the library's own choice.
+  Result<std::unique_ptr<Backend>> start_backend(const std::string& name,
+                                                 const std::string& card) const {
+    const auto library = std::ranges::find(libraries_, name, &Library::name);
+    KVLANE_ASSERT(library != libraries_.end());
+    KVLANE_TRY(check_spare_descriptors());
     Options options = options_;
-    if (options.devices.empty()) {
-      options.cards = options.cards.narrowed_to(card);
-    } else {
-      options.devices = {card};
-    }
-    return options;
+    options.cards = options.devices.empty() ? options.cards.narrowed_to(card) : Cards();
+    if (!options.devices.empty() && !card.empty()) options.devices = {card};
+    return library->start(options);
+  }
+
+  Backend* keep(const std::string& name, const std::string& card,
+                std::unique_ptr<Backend> started) {
+    if (options_.link_reads) register_pool(*started);
+    return (backends_[{name, card}] = std::move(started)).get();
   }
 
   Result<Backend*> backend(const std::string& name, const std::string& card) {
     if (const auto found = backends_.find({name, card}); found != backends_.end())
       return found->second.get();
-    const auto library = std::ranges::find(libraries_, name, &Library::name);
-    KVLANE_ASSERT(library != libraries_.end());
-    KVLANE_TRY(check_spare_descriptors());
-    KVLANE_ASSIGN(auto started, library->start(options_for(card)));
-    Backend& backend = *(backends_[{name, card}] = std::move(started));
-    if (options_.link_reads) register_pool(backend);
-    return &backend;
+    KVLANE_ASSIGN(auto started, start_backend(name, card));
+    return keep(name, card, std::move(started));
   }
 
   // Now, since pinning a pool can take seconds. On one host, a GPU's is mapped and needs no card.
@@ -124,11 +136,13 @@ class Hub final : public Transport {
     if (!pieces.empty()) pool_.exported = Export::create(*options_.gpu, std::move(pieces));
   }
 
-  Result<LinkResources> open_endpoint(const LinkTerms& terms) {
-    KVLANE_ASSIGN(Backend * library, backend(terms.library, cards_.at(terms.card).name));
+  Result<LinkResources> open_endpoint(const LinkTerms& terms, SlotUse use) {
+    // A peer with one card may be reached by any of the named devices, and UCX finds out by which.
+    const bool any = terms.only_card && options_.devices.size() > 1 && terms.library == "ucx";
+    KVLANE_ASSIGN(Backend * library, backend(terms.library, any ? "" : cards_.at(terms.card).name));
     KVLANE_TRY(check_spare_descriptors());
     KVLANE_ASSIGN(auto endpoint,
-                  library->open_endpoint({staging_, *setup_loop_, options_.gpu, terms}));
+                  library->open_endpoint({staging_, *setup_loop_, options_.gpu, terms, use}));
     return LinkResources{options_, staging_, pool_, *setup_loop_, std::move(endpoint)};
   }
 

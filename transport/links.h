@@ -66,7 +66,7 @@ class LinkEnd : public Interface, protected Slot::Lender {
   void learn_route(Memory memory, bool in_ring) {
     if (!route_.empty()) return;
     traits_ = endpoint_.traits();
-    const bool on_device = memory == Memory::device;
+    const bool on_device = memory >= Memory::device;
     route_ = terms_.library + " ";
     if (in_ring) {
       route_ += on_device ? "device memory" : "shared memory";

@@ -56,6 +56,7 @@ Result<PeerPool> PoolReach::map() {
     pool.regions[i].mapping = bytes.data();
   }
   pool.mapped = true;
+  if (gpu != nullptr) pool.memory = memory_of(*on_device_);
   pool.route = gpu != nullptr ? "mapped device memory" : "mapped memory";
   pool.piece_bytes = gpu != nullptr ? kDevicePieceBytes : kHostPieceBytes;
   return pool;

@@ -31,6 +31,10 @@ class PoolReach {
   std::vector<const Enrolled*> own_;  // One for each region here.
 };
 
+inline Memory memory_of(const Import& mapped) {
+  return mapped.is_on_another_gpu() ? Memory::peer_device : Memory::device;
+}
+
 // Maps what the sender has offered, or fails with its reason.
 Result<std::unique_ptr<Import>> open_offer(Gpu& gpu, const DeviceOffer& offer, std::size_t pieces);
 

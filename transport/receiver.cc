@@ -30,13 +30,14 @@ class LinkReceiver final : public LinkEnd<Receiver> {
     // UCX aborts on a read that the kernel forbids.
     const bool can_fetch = !traits.cma || peer_.process.check_readable();
     if (!can_fetch) attach_ |= Signal::kCannotFetch;
-    if (ring_ || device_ring_) return {};
+    // A sender that had hoped for its GPU's ring may still have the library carry some chunks.
+    if (ring_ && !terms_.device_ring) return {};
 
     KVLANE_TRY(endpoint_.check_peer_can_send_chunks());
-    const bool pushed = !can_fetch || (traits.pushes && !terms_.labelled);
+    const bool pushed = !traits.lends && (!can_fetch || (traits.pushes && !terms_.labelled));
     if (pushed && resources_.options.gpu == nullptr) return {};
     traits.hardware &= !pushed;
-    KVLANE_ASSIGN(const auto supply, endpoint_.find_supply(SlotUse::receive, traits));
+    KVLANE_ASSIGN(const auto supply, endpoint_.find_supply(traits));
     endpoint_.supply_from(supply);
     return {};
   }
@@ -85,7 +86,7 @@ class LinkReceiver final : public LinkEnd<Receiver> {
     }
     const std::size_t offset = std::size_t{signal.offset_kib} << 10;
     if (!device_ring_ || offset > device_ring_->pieces()[0].bytes.size()) return {};
-    return {device_ring_->pieces()[0].bytes.subspan(offset), Memory::device};
+    return {device_ring_->pieces()[0].bytes.subspan(offset), memory_of(*device_ring_)};
   }
 
   void on_signal(const Signal& signal, std::span<std::byte> data,

@@ -1,5 +1,7 @@
 #include "transport/ring.h"
 
+#include <algorithm>
+
 #include "core/error.h"
 #include "core/log.h"
 
@@ -9,8 +11,11 @@ Result<std::unique_ptr<Ring>> Ring::allocate(Staging& staging, std::size_t slot_
   std::unique_ptr<Ring> ring(new Ring);
   ring->address_.slots = 1;
   // With no network between the ends, half of a window keeps both busy.
-  for (const std::size_t bytes : {slot_bytes, kSlotBytes}) {
-    const std::size_t slots = bytes == kSlotBytes ? kWindowSlots / 2 : 3;
+  constexpr std::size_t kLongSlots = 3;
+  const std::size_t longest =
+      std::min(slot_bytes, staging.long_ring_bytes() / kLongSlots / kSlotBytes * kSlotBytes);
+  for (const std::size_t bytes : {std::max(longest, kSlotBytes), kSlotBytes}) {
+    const std::size_t slots = bytes == kSlotBytes ? kWindowSlots / 2 : kLongSlots;
     if (!staging.reserve_ring(slots * bytes)) continue;
     ring->budget_ = &staging;
     ring->address_ = {.slots = slots, .slot_bytes = bytes};

@@ -31,7 +31,7 @@ class LinkSender final : public LinkEnd<Sender> {
     const std::uint32_t index = next_slot_;
     std::optional<Buffer>& buffer = buffers_[index];
     if (!in_ring_) {
-      buffer = endpoint_.take_buffer(kSlotBytes, longest_, kSlotBytes);
+      buffer = endpoint_.take_buffer(kSlotBytes, longest_);
       if (!buffer) return std::nullopt;
     }
     const Memory memory = in_ring_ ? Memory::shared : buffer->lease.pool().kind();
@@ -144,7 +144,7 @@ class LinkSender final : public LinkEnd<Sender> {
     ring_.reset();
     if ((how & Signal::kMappedDeviceRing) != 0 && device_ring_ != nullptr)
       return Endpoint::Supply{device_ring_};
-    return endpoint_.find_supply(SlotUse::send, traits);
+    return endpoint_.find_supply(traits);
   }
 
   void open_window(const Result<Endpoint::Supply>& supply) {

@@ -17,6 +17,7 @@ enum class Memory : std::uint8_t {
   shared,  // Host memory that the peer reads in place. It is pinned if this agent has a GPU.
   pinned,
   device,
+  peer_device,  // Another GPU's.
 };
 
 // A movable lease. A sender takes it, fills it at its leisure, and submits it or drops it. A

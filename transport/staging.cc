@@ -11,23 +11,27 @@ namespace {
 
 constexpr auto kSend = static_cast<std::size_t>(SlotUse::send);
 constexpr auto kReceive = static_cast<std::size_t>(SlotUse::receive);
+constexpr std::size_t kMostLentBytes = 16 * kMaxSlotBytes;
 
 }  // namespace
 
 Result<> Staging::start(Backend& backend, bool shares_memory) {
   if (options_.gpu == nullptr) return {};
-  for (const SlotUse use : {SlotUse::send, SlotUse::receive}) KVLANE_TRY(host_pool(use));
-  if (options_.device_staging_bytes == 0) return {};
   if (const auto allocated = allocate_on_device(backend, shares_memory); !allocated) {
     log(LogLevel::warning, "chunks will pass through the host; lower device_staging_bytes: {}",
         allocated.error().message);
     exported_ = allocated.error();
   }
   for (const auto& pool : on_device_) pool_bytes_ += pool ? pool->owned().bytes.size() : 0;
+  // A launch may wait milliseconds for the engine's kernel, so pinned slots must be many and long.
+  if (!on_device_[kReceive])
+    host_pool_bytes_ += std::min(options_.device_staging_bytes / 8, kMostLentBytes);
+  for (const SlotUse use : {SlotUse::send, SlotUse::receive}) KVLANE_TRY(host_pool(use));
   return {};
 }
 
 Result<> Staging::allocate_on_device(Backend& backend, bool shares_memory) {
+  if (options_.device_staging_bytes == 0) return {};
   KVLANE_ASSIGN(auto sending, SlotPool::allocate(options_.gpu, MemoryKind::device,
                                                  options_.device_staging_bytes / 4 * 3));
   const Result<> reached = open_to_cards(backend, *sending);
@@ -50,11 +54,14 @@ Result<> Staging::open_to_cards(Backend& backend, SlotPool& sending) {
   return {};
 }
 
+void Staging::withdraw() {
+  if (exported_) (*exported_)->withdraw();
+}
+
 Result<SlotPool*> Staging::host_pool(SlotUse use) {
   std::unique_ptr<SlotPool>& pool = on_host_.at(static_cast<std::size_t>(use));
   if (!pool) {
-    KVLANE_ASSIGN(pool,
-                  SlotPool::allocate(options_.gpu, MemoryKind::pinned, options_.staging_bytes / 4));
+    KVLANE_ASSIGN(pool, SlotPool::allocate(options_.gpu, MemoryKind::pinned, host_pool_bytes_));
     pool_bytes_ += pool->owned().bytes.size();
   }
   return pool.get();
@@ -69,6 +76,10 @@ Result<std::pair<SlotPool*, const Export*>> Staging::device_ring() const {
   return std::pair<SlotPool*, const Export*>(on_device_[kSend].get(), exported_->get());
 }
 
+std::size_t Staging::long_ring_bytes() const {
+  return std::max<std::size_t>(ring_bytes_, options_.staging_bytes / 4) - ring_bytes_;
+}
+
 bool Staging::reserve_ring(std::size_t bytes) {
   if (ring_bytes_ + bytes > options_.staging_bytes / 2) return false;
   ring_bytes_ += bytes;
@@ -76,9 +87,12 @@ bool Staging::reserve_ring(std::size_t bytes) {
 }
 
 std::size_t Staging::slot_bytes() const {
-  const std::size_t on_host = options_.staging_bytes / 4 / kSlotBytes / 3 * kSlotBytes;
+  // A link whose own card can't reach the GPU still needs room for one slot on the host.
+  const std::size_t units = host_pool_bytes_ / kSlotBytes;
   const auto& receiving = on_device_[kReceive];
-  return std::min({kMaxSlotBytes, on_host, receiving ? receiving->longest_slot_bytes() : on_host});
+  return std::min(kMaxSlotBytes, receiving
+                                     ? std::min(receiving->longest_slot_bytes(), units * kSlotBytes)
+                                     : units / 3 * kSlotBytes);
 }
 
 // Between two CPUs, four links' windows fill a pool.

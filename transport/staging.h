@@ -15,7 +15,8 @@ enum class SlotUse : std::uint8_t { send, receive };
 
 // Of the host's budget, a quarter is for sending, a quarter for receiving and half for rings. Of
 // the GPU's, three quarters are for sending, and are also the ring that peers on this host map; the
-// rest is for receiving. All but allocated_bytes is for the set-up loop.
+// rest is for receiving, and goes to the host's two pools if no card reaches the GPU. All but
+// allocated_bytes is for the set-up loop.
 class Staging {
  public:
   // It must outlive this.
@@ -24,6 +25,8 @@ class Staging {
   // With a GPU, it allocates all but the host's rings now, before an engine has filled that GPU.
   // Without one, each pool is allocated for the first link that needs it.
   Result<> start(Backend& backend, bool shares_memory);
+  // As Export::withdraw, for the ring on the GPU.
+  void withdraw();
 
   Result<SlotPool*> host_pool(SlotUse use);
   // Null unless a card can reach it.
@@ -31,6 +34,8 @@ class Staging {
   // The GPU's sending pool, or why peers can't map it.
   [[nodiscard]] Result<std::pair<SlotPool*, const Export*>> device_ring() const;
 
+  // What a ring of long slots may take now, so that half of the share is left for other peers.
+  [[nodiscard]] std::size_t long_ring_bytes() const;
   [[nodiscard]] bool reserve_ring(std::size_t bytes);
   void release_ring(std::size_t bytes) { ring_bytes_ -= bytes; }
 
@@ -45,6 +50,7 @@ class Staging {
   Result<> open_to_cards(Backend& backend, SlotPool& sending);
 
   const Options& options_;
+  std::size_t host_pool_bytes_ = options_.staging_bytes / 4;
   Pools on_host_;
   Pools on_device_;
   Result<std::unique_ptr<Export>> exported_ =

@@ -56,7 +56,7 @@ struct Options {
   bool shared_memory = true;
   std::size_t staging_bytes = std::size_t{64} << 20;
   std::size_t device_staging_bytes = 0;
-  std::vector<std::string> devices{};  // A library is started with at most one.
+  std::vector<std::string> devices{};
   // Of the cache's GPU. They count where neither `devices` nor the environment does.
   Cards cards{};
   PortRange ports{};
@@ -77,6 +77,7 @@ struct LinkTerms {
   bool map = false;        // The receiver may map the sender's pool.
   bool read = false;       // It may read that pool through the link.
   std::size_t card = 0;    // In Transport::cards().
+  bool only_card = false;  // All links with this peer take that one.
   std::size_t slot_bytes = kSlotBytes;
   // The most chunks that the receiver has not finished with, and the most reads.
   std::size_t window = kWindowSlots;
@@ -132,7 +133,8 @@ struct PeerPool {
   bool mapped = false;
   bool hardware = false;  // A device does the link's reads, and not the two CPUs.
   std::string route{};
-  std::size_t piece_bytes = 0;  // The most to read or copy at once.
+  std::size_t piece_bytes = 0;     // The most to read or copy at once.
+  Memory memory = Memory::shared;  // Of its mapping.
 };
 
 struct Read {

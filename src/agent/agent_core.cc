@@ -90,6 +90,9 @@ Result<std::shared_ptr<AgentCore>> AgentCore::create(const std::shared_ptr<const
   config.capacity = {static_cast<std::int64_t>(transport->slot_bytes()),
                      static_cast<std::int64_t>(transport->window()), lanes.cards,
                      lanes.lanes_per_card(), gpu};
+  // A range of ports was sized for one on each card, unless its owner also thought of lanes.
+  if (!options.data_ports.empty())
+    config.capacity.most_links = std::max(lanes.cards, options.lanes.value_or(1));
 
   std::shared_ptr<AgentCore> core(new AgentCore(std::move(config), std::move(trust)));
   if (auto started =

@@ -27,6 +27,7 @@ Result<> DataPath::start() {
 }
 
 void DataPath::run_setup_loop() {
+  const KeptToCpus near(transport_->cards().front().cpus);  // So is the memory that it pins.
   const auto visit = Gpu::visit(cache_.gpu);
   if (!visit) log(LogLevel::warning, "{}", visit.error().message);
   while (!stopping_) transport_->setup_loop().progress(/*may_sleep=*/true);
@@ -85,6 +86,7 @@ Result<> DataPath::open(const protocol::OpenLink& command, Lane& lane) {
       .map = agreed.map,
       .read = agreed.read,
       .card = static_cast<std::size_t>(command.link.index % agreed.cards),
+      .only_card = agreed.cards == 1,
       .slot_bytes = static_cast<std::size_t>(agreed.slot_bytes),
       .window = static_cast<std::size_t>(agreed.window),
       .labelled = agreed.labelled,

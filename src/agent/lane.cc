@@ -21,7 +21,7 @@ Result<std::unique_ptr<Lane>> Lane::start(const LocalCache& cache, transport::Lo
   }
   KVLANE_ASSIGN(lane->thread_, start_thread(fmt::format("kvlane-lane-{}", number),
                                             [&self = *lane, cpus = std::move(cpus)] {
-                                              keep_to_cpus(cpus);
+                                              const KeptToCpus near(cpus);
                                               self.run();
                                             }));
   return lane;

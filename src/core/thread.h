@@ -15,10 +15,17 @@ Result<std::thread> start_thread(const std::string& name, std::function<void()> 
 // Whether start_thread started the calling thread.
 bool on_own_thread();
 
-// The cores that this process may run on.
+// The cores that this thread may run on, or could before it was KeptToCpus.
 int available_cores();
 
-// Narrows the calling thread's cores to those among `cpus`, unless that leaves none.
-void keep_to_cpus(std::span<const int> cpus);
+// While it lives, it narrows its thread's cores to those among `cpus`, unless that leaves none.
+// Threads that start_thread starts meanwhile are not narrowed. It doesn't nest.
+class KeptToCpus {
+ public:
+  explicit KeptToCpus(std::span<const int> cpus);
+  KeptToCpus(const KeptToCpus&) = delete;
+  KeptToCpus& operator=(const KeptToCpus&) = delete;
+  ~KeptToCpus();
+};
 
 }  // namespace kvlane

@@ -65,7 +65,7 @@ Result<Marker::Relay*> Marker::choose_relay(Gpu& gpu, void* event,
     return relay.last_event == event || (series && relay.series.contains(*series));
   });
   if (found != relays_.end()) return &*found;
-  KVLANE_ASSIGN(auto stream, gpu.make_stream());
+  KVLANE_ASSIGN(auto stream, gpu.make_ordinary_stream());
   return &relays_.emplace_back(Relay{std::move(stream)});
 }
 

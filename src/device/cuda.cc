@@ -192,11 +192,11 @@ class CudaGpu final : public Gpu {
     return visit;
   }
 
-  Result<std::unique_ptr<Stream>> make_stream() override {
+  Result<std::unique_ptr<Stream>> create_stream(bool urgent) override {
     CUstream stream = nullptr;
     KVLANE_TRY(context_.enter([&] {
       return KVLANE_CUDA(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING,
-                         context_.highest_priority);
+                         urgent ? context_.highest_priority : 0);
     }));
     return wrap_stream(context_, stream, /*owned=*/true);
   }

@@ -108,7 +108,9 @@ class Gpu {
   // For recording many times. A wait for it sleeps, and doesn't spin.
   virtual Result<SharedEvent> make_event() = 0;
   // It waits for no other stream, and its kernels go before theirs.
-  virtual Result<std::unique_ptr<Stream>> make_stream() = 0;
+  Result<std::unique_ptr<Stream>> make_stream() { return create_stream(/*urgent=*/true); }
+  // With an engine's priority, for a stream that waits long, and might hold up one of those.
+  Result<std::unique_ptr<Stream>> make_ordinary_stream() { return create_stream(/*urgent=*/false); }
   // Refuses one that is being captured into a graph.
   virtual Result<std::unique_ptr<Stream>> borrow_stream(void* handle) = 0;
   // It must stay as it is while the result is in use.
@@ -128,6 +130,7 @@ class Gpu {
 
  private:
   virtual Result<std::unique_ptr<Visit>> begin_visit() = 0;
+  virtual Result<std::unique_ptr<Stream>> create_stream(bool urgent) = 0;
 
   int index_;
   std::mutex mutex_;

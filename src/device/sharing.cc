@@ -47,14 +47,16 @@ Result<std::unique_ptr<Export>> Export::create(Gpu& gpu, std::vector<OwnedBytes>
   return self;
 }
 
+void Export::withdraw() {
+  const auto lock = lock_process_tables();
+  own_exports().erase(roll_.address().token);
+  if (withdrawn(roll_).exchange(1) == 0)
+    deadline_ = std::chrono::steady_clock::now() + kClosingTime;
+}
+
 Export::~Export() {
-  {
-    const auto lock = lock_process_tables();
-    own_exports().erase(roll_.address().token);
-  }
-  withdrawn(roll_) = 1;
-  const auto deadline = std::chrono::steady_clock::now() + kClosingTime;
-  while (roll_.mappings() > 1 && std::chrono::steady_clock::now() < deadline)
+  withdraw();
+  while (roll_.mappings() > 1 && std::chrono::steady_clock::now() < deadline_)
     std::this_thread::sleep_for(std::chrono::microseconds(200));
   if (roll_.mappings() <= 1) return;
   log(LogLevel::warning,
@@ -77,14 +79,15 @@ Result<std::unique_ptr<Import>> Import::open(Gpu& gpu, const Export::Address& ad
     }
   }
   if (withdrawn(self->roll_) != 0) return fail(ErrorKind::peer_lost, "its agent is closing");
-  if (holder != nullptr) {
-    KVLANE_TRY(gpu.open_peer(*holder));
-    return self;
+  if (holder != nullptr) KVLANE_TRY(gpu.open_peer(*holder));
+  for (std::size_t i = 0; holder == nullptr && i < address.pieces.size(); ++i) {
+    KVLANE_ASSIGN(const std::shared_ptr<std::byte> data, gpu.import_memory(address.pieces[i]));
+    self->pieces_.push_back({{data.get(), address.pieces[i].bytes}, data});
   }
-  for (const MemoryHandle& handle : address.pieces) {
-    KVLANE_ASSIGN(const std::shared_ptr<std::byte> data, gpu.import_memory(handle));
-    self->pieces_.push_back({{data.get(), handle.bytes}, data});
-  }
+  if (self->pieces_.empty()) return self;
+  KVLANE_ASSIGN(const bool held,
+                gpu.holds(MemoryKind::device, Extent::of(self->pieces_[0].bytes.data(), 1)));
+  self->on_another_gpu_ = !held;
   return self;
 }
 

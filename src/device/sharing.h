@@ -5,6 +5,7 @@
 // have attached it, and strikes off a process that dies.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -31,9 +32,12 @@ class Export {
   static Result<std::unique_ptr<Export>> create(Gpu& gpu, std::vector<OwnedBytes> pieces);
   Export(const Export&) = delete;
   Export& operator=(const Export&) = delete;
-  // Refuses new imports, and waits some seconds for the others to be closed. If one stays open, it
+  // Waits for all imports to be closed, until some seconds after `withdraw`. If one stays open, it
   // warns, and the pieces' owners are kept for good.
   ~Export();
+
+  // Refuses new imports.
+  void withdraw();
 
   [[nodiscard]] const Address& address() const { return address_; }
 
@@ -47,6 +51,7 @@ class Export {
   std::vector<OwnedBytes> pieces_;
   SharedBuffer roll_;
   Address address_;
+  std::chrono::steady_clock::time_point deadline_;
 };
 
 // No kernel may use it any more when it is destroyed.
@@ -56,12 +61,14 @@ class Import {
   static Result<std::unique_ptr<Import>> open(Gpu& gpu, const Export::Address& address);
 
   [[nodiscard]] const std::vector<OwnedBytes>& pieces() const { return pieces_; }
+  [[nodiscard]] bool is_on_another_gpu() const { return on_another_gpu_; }
 
  private:
   explicit Import(SharedBuffer roll) : roll_(std::move(roll)) {}
 
   SharedBuffer roll_;  // It outlives the pieces.
   std::vector<OwnedBytes> pieces_;
+  bool on_another_gpu_ = false;
 };
 
 }  // namespace kvlane

@@ -11,6 +11,7 @@
 namespace kvlane {
 namespace {
 
+constexpr std::uint32_t kPcieBlocks = 64;
 constexpr std::int64_t kPieceBytes = 8 << 20;
 constexpr std::int64_t kTaskBytes = 512 << 10;
 

@@ -12,9 +12,6 @@
 
 namespace kvlane {
 
-// Moves that cross PCIe would only idle on more of the GPU than so many blocks.
-inline constexpr std::uint32_t kPcieBlocks = 64;
-
 class Work {
  public:
   // The stream must outlive it.
@@ -31,7 +28,7 @@ class Work {
     return stream_.copy(dst, src, bytes);
   }
   Result<> zero(std::byte* dst, std::size_t bytes) { return stream_.zero(dst, bytes); }
-  // One launch.
+  // One launch. Moves that cross PCIe would only idle on more of the GPU than they are given.
   Result<> run(const cuda::Moves& moves, bool crosses_pcie = false);
   template <class Kernel>
   Result<> launch(const Kernel& kernel) {

@@ -24,7 +24,6 @@ struct DirectWish {
 inline constexpr std::int64_t kPlainSlotBytes = 512 << 10;
 inline constexpr std::int64_t kPlainWindow = 8;
 
-inline constexpr std::int64_t kMaxWindow = 32;
 inline constexpr std::int64_t kMaxLinks = 64;  // With one peer.
 
 struct Capacity {
@@ -33,6 +32,7 @@ struct Capacity {
   std::int64_t cards = 1;
   std::int64_t lanes_per_card = 1;
   bool gpu = false;  // Its cache is on one.
+  std::int64_t most_links = kMaxLinks;
 };
 
 }  // namespace kvlane::protocol

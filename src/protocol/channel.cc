@@ -56,7 +56,8 @@ ChannelTerms choose_channel(const Hello& prefill, const Hello& decode) {
   // One launch fills a GPU, and one mapping serves the thread pool.
   if (terms.map || (terms.same_host && terms.labelled)) return terms;
   terms.cards = std::min(from.cards, to.cards);
-  terms.links = std::min(terms.cards * std::max(from.lanes_per_card, to.lanes_per_card), kMaxLinks);
+  terms.links = std::min({terms.cards * std::max(from.lanes_per_card, to.lanes_per_card),
+                          from.most_links, to.most_links});
   return terms;
 }
 

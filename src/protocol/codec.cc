@@ -71,7 +71,7 @@ void fields(auto& f, DirectWish& m) {
 }
 void fields(auto& f, Capacity& m) {
   f("slot_bytes", m.slot_bytes); f("window", m.window); f("cards", m.cards);
-  f("lanes_per_card", m.lanes_per_card); f("gpu", m.gpu);
+  f("lanes_per_card", m.lanes_per_card); f("gpu", m.gpu); f("most_links", m.most_links);
 }
 void fields(auto& f, Hello& m) {
   f("version", m.version); f("oldest_version", m.oldest_version);

@@ -29,6 +29,7 @@ Result<> check_hello(const Hello& hello) {
   KVLANE_TRY(check_range("window", capacity.window, kPlainWindow, 1 << 20));
   KVLANE_TRY(check_range("cards", capacity.cards, 1, 1 << 20));
   KVLANE_TRY(check_range("lanes_per_card", capacity.lanes_per_card, 1, 1 << 20));
+  KVLANE_TRY(check_range("most_links", capacity.most_links, 1, 1 << 20));
   return hello.cache.check();
 }
 

@@ -41,13 +41,24 @@ TEST(LanePlan, ALinkGetsALaneOfItsCardAndPeersAreSpreadOverThose) {
   EXPECT_EQ((LanePlan{.lanes = 2, .cards = 4}.lane_of({1, 3}, 4)), 1);
 }
 
-TEST(Threads, KeepToTheNamedCoresOnlyIfTheyMayUseOne) {
-  std::async(std::launch::async, [all = available_cores()] {
-    keep_to_cpus(std::array{CPU_SETSIZE - 1, 1 << 20});
-    EXPECT_EQ(available_cores(), all);
-    keep_to_cpus(std::array{sched_getcpu(), CPU_SETSIZE - 1});
-    EXPECT_EQ(available_cores(), 1);
-  }).get();
+int allowed_cores() {
+  cpu_set_t cores;
+  sched_getaffinity(0, sizeof cores, &cores);
+  return CPU_COUNT(&cores);
+}
+
+TEST(Threads, KeepToTheNamedCoresOnlyIfTheyMayUseOneAndDoNotPassThatOn) {
+  const int all = allowed_cores();
+  {
+    const KeptToCpus nowhere(std::array{CPU_SETSIZE - 1, 1 << 20});
+    EXPECT_EQ(allowed_cores(), all);
+  }
+  {
+    const KeptToCpus here(std::array{sched_getcpu(), CPU_SETSIZE - 1});
+    EXPECT_EQ(std::pair(allowed_cores(), available_cores()), std::pair(1, all));
+    must(start_thread("helper", [&] { EXPECT_EQ(allowed_cores(), all); })).join();
+  }
+  EXPECT_EQ(allowed_cores(), all);
 }
 
 Blocks all_blocks() {

@@ -81,6 +81,39 @@ TEST_P(DeviceAgents, CachesOfAnyShapeOnEitherDeviceFeedEachOther) {
   }
 }
 
+TEST(MappedDeviceAgents, OneCopyReshardsAndConvertsAsTheCpuDoes) {
+  CacheShape narrow = wide();
+  narrow.block_size = 24;
+  narrow.dtype = DType::float8_e4m3fn;
+  narrow.order = "blphtd";
+  CacheShape half = wide();
+  half.tp_size = 2;
+  half.tp_rank = 1;
+  std::mt19937_64 random(1);
+  const Blocks from = random_blocks(64, 70, random);
+  const Blocks to = random_blocks(64, 70, random);
+  for (const auto& [source, target] : {std::pair(wide(), narrow), {narrow, half}, {wide(), half}}) {
+    std::optional<TestCache> expected;
+    for (const Place place : {Place::pageable, Place::device}) {
+      PlacedCache src(source, place);
+      PlacedCache dst(target, place);
+      src.host.write(from, {0, 500}, 1);
+      src.upload();
+      const AgentOptions options{.allow_direct = place == Place::device, .device_staging_bytes = 0};
+      Agent prefill = must(Agent::create(src.cache(), options));
+      Agent decode = must(Agent::create(dst.cache(), options));
+      const Offer offered = must(prefill.offer("request", from, 500));
+      const Pull pulled =
+          must(decode.pull(std::array{offered.ticket()}, to, 499, {.skip_tokens = 7}));
+      must(pulled.wait(kPatience));
+      EXPECT_EQ(pulled.transport() == "mapped device memory", place == Place::device);
+      if (!expected) expected = dst.download();
+      EXPECT_TRUE(dst.download().equals(*expected));
+      EXPECT_FALSE(expected->untouched());
+    }
+  }
+}
+
 TEST_P(DeviceAgents, AnOfferIsNotReadBeforeTheCallersStreamOrEvent) {
   for (const bool as_event : {false, true}) {
     const Bytes written(prefill_.cache.host.memory().begin(), prefill_.cache.host.memory().end());

@@ -130,7 +130,7 @@ TestCache& PlacedCache::download() {
 }
 
 HeldStream::HeldStream(std::span<const std::byte> bytes, const DeviceBytes* to)
-    : stream_(must(gpu().make_stream())) {
+    : stream_(must(gpu().make_ordinary_stream())) {
   if (to != nullptr) source_.emplace(bytes);
   Holds& holds = Holds::get();
   flags_ = new (holds.flags.get() + holds.made++ % Holds::kMost * sizeof *flags_) Hold::Flags;

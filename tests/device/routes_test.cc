@@ -146,11 +146,12 @@ TEST(GpuRoutes, ReadsThatWouldBeEmulatedAreNotTakenEvenIfAskedFor) {
   }
 }
 
-TEST(GpuRoutes, TheStagingIsCountedAndNoLongerThereAfterClose) {
+TEST(GpuRoutes, TheStagingKeepsToItsBudgetsAndIsNoLongerThereAfterClose) {
   const RouteEnd prefill(Held::plain,
                          {.staging_bytes = 16 << 20, .device_staging_bytes = 32 << 20});
-  EXPECT_EQ(prefill.core->stats().staging_bytes, (8 + 24) << 20);
-  const RouteEnd remote(Held::plain, {.shared_memory = false, .staging_bytes = 16 << 20});
+  EXPECT_EQ(prefill.core->stats().staging_bytes, (8 + 32) << 20);
+  const RouteEnd remote(
+      Held::plain, {.shared_memory = false, .staging_bytes = 16 << 20, .device_staging_bytes = 0});
   EXPECT_EQ(remote.core->stats().staging_bytes, 8 << 20);
   prefill.core->close();
   EXPECT_EQ(prefill.core->stats().staging_bytes, 0);
@@ -263,7 +264,7 @@ TEST_P(CardsOnTheStandIn, ReadsGoStraightIntoTheCacheAndAreFlushed) {
   const RouteEnd prefill(Held::plain, options(true));
   const RouteEnd decode(Held::second_gpu, options(true));
   EXPECT_EQ(route_between(prefill, decode), card(" direct"));
-  EXPECT_EQ(flushes.since(), 2);
+  EXPECT_EQ(flushes.since(), 1);  // For each piece, and the cache fits in one.
   check_is_lean(prefill, decode, 0);
 }
 

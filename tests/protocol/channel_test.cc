@@ -47,6 +47,9 @@ TEST(Channel, LinksFollowTheCardsAndLanesAndOnlyAGpuMakesChunksLong) {
             std::tuple(6, 512 << 10, 32, false, false));
   EXPECT_EQ(sizes(choose_channel(hello("a", gpu()), hello("a", gpu()))),
             std::tuple(1, 8 * kMib, 16, true, true));
+  Capacity few_ports = cpu();
+  few_ports.most_links = 2;
+  EXPECT_EQ(choose_channel(hello("a", cpu()), hello("b", few_ports)).links, 2);
   EXPECT_FALSE(choose_channel(hello("", gpu()), hello("", gpu())).device_ring);
 }
 

@@ -22,7 +22,8 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"(16,"dtype":"float8_e5m2","head_size":1,"heads":1,"packing":"","pairing":"none",)"
        R"("total_heads":1,"whole_blocks":false,"window":1073741824}]],"model":"m",)"
        R"("total_layers":1,"tp_rank":0,"tp_size":1},)"
-       R"("capacity":{"cards":1,"gpu":false,"lanes_per_card":1,"slot_bytes":0,"window":8},)"
+       R"("capacity":{"cards":1,"gpu":false,"lanes_per_card":1,"most_links":64,)"
+       R"("slot_bytes":0,"window":8},)"
        R"("direct":{"exports":false,"mappable":false,"maps":false,"path":"auto","reads":false},)"
        R"("incarnation":18446744073709551615,"locality":"","oldest_version":1,)"
        R"("peer_timeout_ms":9,"transports":[],"type":"hello","version":1,"wanted_incarnation":0})"},

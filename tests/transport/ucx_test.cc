@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "tests/support/results.h"
-#include "transport/ucx/context.h"
+#include "transport/ucx/traits.h"
 
 namespace kvlane::test {
 namespace {
@@ -29,6 +29,18 @@ TEST(Ucx, AGpuKeepsItsNearestCardsAndTcp) {
 
   setenv("UCX_NET_DEVICES", "lo", /*replace=*/1);
   EXPECT_TRUE(near_devices(found, options).empty());
+}
+
+TEST(Ucx, OnlyACardIsHardwareAndCudasOwnTransportsAreNoRoute) {
+  const auto traits = [](const std::string& reader) {
+    return transport::ucx::traits_in({{"#", "lane[0]:", "1:tcp/lo.0", "am", "am_bw#0"},
+                                      {"#", "lane[1]:", "4:" + reader + ".0", "rma_bw#0"}});
+  };
+  const auto local = traits("cuda_ipc/cuda");
+  EXPECT_EQ(std::tie(local.route, local.hardware, local.pushes), std::tuple("tcp/lo", false, true));
+  const auto card = traits("rc_mlx5/mlx5_0:1");
+  EXPECT_EQ(std::tie(card.route, card.hardware, card.pushes),
+            std::tuple("rc_mlx5/mlx5_0:1", true, false));
 }
 
 // This is how a card's reach of a GPU's memory is found out.

@@ -15,15 +15,10 @@ QUEUES = ("8", "1", "32")
 ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
 EXPANDABLE = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 # Those that end an exporter or an importer, on the two routes that share a GPU's memory.
+_ENDINGS = ("PrefillIsKilled", "DecodeIsKilledOrFrozenDuring", "EitherSideShuts", "PrefillCloses")
 FAULTS = ":".join(
-    f"GpuRoutes/Faults.{test}*/gpu_{route}"
-    for test in (
-        "AfterARestart",
-        "AStalledTransfer",
-        "EitherSideShutsDown",
-        "PrefillClosesAndFrees",
-    )
-    for route in ("ring", "mapped")
+    [f"GpuRoutes/Faults.{test}*/gpu_{route}" for test in _ENDINGS for route in ("ring", "mapped")]
+    + ["GpuRoutes/Faults.AfterARestart*/gpu_ucx_tcp"]
 )
 
 
@@ -81,7 +76,7 @@ class Bundle:
         )
         return Step("PyTorch uses the GPU", [sys.executable, "-c", program], self._scripts, 60)
 
-    def _cpp_tests(self, program: str, lines: list[str]) -> Iterator[Step]:
+    def _cpp_tests(self, program: str, seconds: float, lines: list[str]) -> Iterator[Step]:
         names = []
         for line in lines:
             if not line.startswith(" "):
@@ -90,12 +85,12 @@ class Bundle:
                 names.append(name)
         for name, label, settings in _with_queues(names):
             command = self._program(program, f"--gtest_filter={name}")
-            yield Step(label, command, {**self._programs, **settings}, 40)
+            yield Step(label, command, {**self._programs, **settings}, seconds)
 
-    def _cpp_stage(self, stage: str, share: float, program: str, wanted: str = "*") -> Stage:
+    def _cpp_stage(self, stage: str, program: str, wanted: str, seconds: float) -> Stage:
         command = self._program(program, "--gtest_list_tests", f"--gtest_filter={wanted}")
         listing = Step(stage, command, self._programs, 30)
-        return Stage(stage, share, listing, partial(self._cpp_tests, program))
+        return Stage(stage, 2, listing, partial(self._cpp_tests, program, seconds))
 
     def _python_tests(self, names: list[str]) -> Iterator[Step]:
         expandable = [(name, f"{name}, expandable segments", EXPANDABLE) for name in names]
@@ -118,8 +113,8 @@ class Bundle:
 
     def stages(self, weights: bool) -> Iterator[Stage]:
         """Those that teach most come first."""
-        yield self._cpp_stage("C++ tests", 2, "device_test")
-        yield self._cpp_stage("faults between processes", 1, "faults_test", FAULTS)
+        yield self._cpp_stage("C++ tests", "device_test", "*", 40)
+        yield self._cpp_stage("faults between processes", "faults_test", FAULTS, 90)
         listing = self._script("test_torch_cuda.py", "--list")
         step = Step("Python tests", listing, self._scripts, 30)
         yield Stage(step.name, 2, step, self._python_tests, needs_torch=True)

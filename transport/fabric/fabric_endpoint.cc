@@ -45,8 +45,8 @@ class FabricEndpoint final : public Endpoint {
     for (Request& request : requests_) release_key(request);
   }
 
-  Result<> open(PortRange ports) {
-    KVLANE_ASSIGN(port_, Port::open(domain_, ports));
+  Result<> open(PortRange ports, bool has_gpu) {
+    KVLANE_ASSIGN(port_, Port::open(domain_, ports, has_gpu));
     KVLANE_ASSIGN(const Enrolled* enrolled, enroll(memory_));
     descriptor_ = descriptor_of(*enrolled);
     const fi_info& info = *domain_->provider().info;
@@ -100,12 +100,12 @@ class FabricEndpoint final : public Endpoint {
     std::uint64_t count = 0;
     std::string first;
     FieldReader{addresses}(count)(first);
-    KVLANE_TRY(port_->connect(first));
-    connected_ = true;
-    return {};
+    return port_->connect(first);
   }
 
   Result<Enrolled> prepare(LinkMemory& memory) override {
+    if (memory.device().kind != DeviceKind::cpu && !port_->reaches_gpu())
+      return Error{ErrorKind::unsupported, "libfabric: the card can't reach a GPU's memory"};
     KVLANE_ASSIGN(const Registration* registration, memory.registration(backend_));
     fid_mr* region = static_cast<const Registered*>(registration)->region.get();
     if (region == nullptr) {
@@ -208,7 +208,7 @@ class FabricEndpoint final : public Endpoint {
       settled_at_.reset();
       drain();
     }
-    const bool any = connected_ && poll_queue();
+    const bool any = connected() && poll_queue();
     if (const auto posted = usable() ? post_receives() : Result<>(); !posted) fail(posted.error());
     return any;
   }
@@ -266,7 +266,7 @@ class FabricEndpoint final : public Endpoint {
     }
   }
 
-  bool arm() override { return connected_ && unposted_.empty() && port_->arm(); }
+  bool arm() override { return connected() && unposted_.empty() && port_->arm(); }
 
   // A peer that still reads a slot finds another chunk there, which is not for its claim. Our own
   // reads can't be cancelled: they complete, or end with the endpoint.
@@ -274,7 +274,7 @@ class FabricEndpoint final : public Endpoint {
     take_back(~0U);
     // If tcp is closed in the middle of a read, 1.17 crashes, and in the middle of accepting, it
     // leaks the socket. It copes with a connection that ends.
-    if (!connected_ || !port_->cut()) return;
+    if (!connected() || !port_->cut()) return;
     // rxm looks at connections that are half made only every 10 ms.
     if (!port_->has_heard()) settled_at_ = Clock::now() + std::chrono::milliseconds(11);
     drain();
@@ -299,7 +299,6 @@ class FabricEndpoint final : public Endpoint {
   std::vector<Request*> unposted_;  // Receives.
   std::array<Operation*, kMaxWindowSlots> lent_{};
   std::unique_ptr<Port> port_;
-  bool connected_ = false;
   std::vector<RemoteKey> keys_;
   std::vector<Owned<fid_mr>> bound_;             // The set-up loop's own.
   std::optional<Clock::time_point> settled_at_;  // When the provider will have seen the cut.
@@ -310,7 +309,7 @@ class FabricEndpoint final : public Endpoint {
 Result<std::unique_ptr<Endpoint>> open_endpoint(Backend& backend, std::shared_ptr<Domain> domain,
                                                 PortRange ports, const EndpointSetting& setting) {
   auto endpoint = std::make_unique<FabricEndpoint>(backend, std::move(domain), setting);
-  KVLANE_TRY(endpoint->open(ports));
+  KVLANE_TRY(endpoint->open(ports, setting.gpu != nullptr));
   return endpoint;
 }
 

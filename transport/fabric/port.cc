@@ -45,6 +45,12 @@ bool is_shm_file_gone(const std::string& name) {
          !Descriptor(shm_open(name.c_str() + kShmScheme.size(), O_RDONLY, 0)) && errno == ENOENT;
 }
 
+// By the peer's name. A peer may give the port of a link that has ended to its next link.
+std::map<std::string, const Port*>& latest_dialers() {
+  static auto& all = *new std::map<std::string, const Port*>;
+  return all;
+}
+
 Error peer_closed() { return {ErrorKind::peer_lost, "the peer has closed its link"}; }
 
 // Empty unless it is a socket with such an address.
@@ -63,11 +69,13 @@ bool listens(int socket) {
 
 }  // namespace
 
-Result<std::unique_ptr<Port>> Port::open(std::shared_ptr<Domain> domain, PortRange range) {
+Result<std::unique_ptr<Port>> Port::open(std::shared_ptr<Domain> domain, PortRange range,
+                                         bool has_gpu) {
   const KeepSignals signals;
   const Api& api = domain->api();
   std::unique_ptr<Port> self(new Port);
   self->objects_ = std::make_shared<Objects>(Objects{std::move(domain)});
+  self->reaches_gpu_ = has_gpu;
   if (!self->provider().has_ports()) range = {};
   // From anywhere in the range, so that a link doesn't try all the ports that others have.
   const std::uint64_t ports = range.last - range.first + 1;
@@ -84,7 +92,14 @@ Result<std::unique_ptr<Port>> Port::open(std::shared_ptr<Domain> domain, PortRan
   return self;
 }
 
+bool Port::is_latest_dialer() const {
+  const auto found = latest_dialers().find(peer_name_);
+  return found != latest_dialers().end() && found->second == this;
+}
+
 Port::~Port() {
+  if (const auto lock = lock_process_tables(); is_latest_dialer())
+    latest_dialers().erase(peer_name_);
   remove_shm_file(peer_name_);
   if (local_peer_ && peer_ != FI_ADDR_NOTAVAIL)
     fi_av_remove(objects_->addresses.get(), &peer_, 1, 0);
@@ -129,8 +144,12 @@ int Port::enable(std::uint16_t port) {
     if (code != 0) return code;
     // There the peer would write into our memory, perhaps after this endpoint has closed.
     bool no = false;
-    if (provider().core() == "efa")
+    if (provider().core() == "efa") {
       fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, kSharedMemoryPermitted, &no, sizeof no);
+      int required = FI_HMEM_P2P_REQUIRED;
+      reaches_gpu_ = reaches_gpu_ && fi_setopt(&endpoint->fid, FI_OPT_ENDPOINT, FI_OPT_FI_HMEM_P2P,
+                                               &required, sizeof required) == 0;
+    }
     code = fi_ep_bind(endpoint.get(), &addresses->fid, 0);
     if (code == 0) code = fi_ep_bind(endpoint.get(), &queue->fid, FI_TRANSMIT | FI_RECV);
     if (code == 0) code = fi_enable(endpoint.get());
@@ -198,6 +217,8 @@ Result<> Port::connect(std::string_view address) {
   // shm in 1.17 takes the address of a file that is gone, and crashes on that peer's greeting.
   if (!local_peer_ && is_shm_file_gone(name)) return peer_closed();
   peer_name_ = std::move(name);
+  const auto lock = lock_process_tables();
+  latest_dialers()[peer_name_] = this;
   return {};
 }
 
@@ -212,12 +233,16 @@ void Port::heard_from_peer() {
 // link has.
 bool Port::cut() const {
   if (provider().core() != "tcp") return false;
+  const bool owns_peer = [&] {
+    const auto lock = lock_process_tables();
+    return is_latest_dialer();
+  }();
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
     const int socket = static_cast<int>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
     const std::string there = name_of(socket, getpeername);
     const bool here = name_of(socket, getsockname) == name_;
-    if (there.empty() ? here && listens(socket) : here || there == peer_name_)
+    if (there.empty() ? here && listens(socket) : here || (owns_peer && there == peer_name_))
       shutdown(socket, SHUT_RDWR);
   }
   return true;

@@ -20,7 +20,8 @@ inline constexpr std::size_t kMostReceives = 2 * kMaxWindowSlots;
 
 class Port {
  public:
-  static Result<std::unique_ptr<Port>> open(std::shared_ptr<Domain> domain, PortRange range);
+  static Result<std::unique_ptr<Port>> open(std::shared_ptr<Domain> domain, PortRange range,
+                                            bool has_gpu);
   Port(const Port&) = delete;
   Port& operator=(const Port&) = delete;
   // Ends all operations, without their completions.
@@ -33,6 +34,8 @@ class Port {
   // Whether it is safe to sleep on that.
   [[nodiscard]] bool arm() const;
   [[nodiscard]] bool reads_in_hardware() const;
+  // Without that, EFA would take a GPU's memory all the same, and copy it by the CPU.
+  [[nodiscard]] bool reaches_gpu() const { return reaches_gpu_; }
 
   [[nodiscard]] std::string address() const;
   Result<> connect(std::string_view address);
@@ -57,6 +60,7 @@ class Port {
   [[nodiscard]] bool is_shm() const { return provider().core() == "shm"; }
   int enable(std::uint16_t port);
   Result<> read_name();
+  [[nodiscard]] bool is_latest_dialer() const;  // It needs the process's tables locked.
   // Of the shm endpoints in this process: with `objects` adds one, and otherwise finds one.
   static std::shared_ptr<Objects> local_shm(const std::string& name,
                                             const std::shared_ptr<Objects>& objects);
@@ -71,6 +75,7 @@ class Port {
   std::string peer_name_;
   fi_addr_t peer_ = FI_ADDR_NOTAVAIL;
   bool heard_ = false;
+  bool reaches_gpu_ = false;
 };
 
 }  // namespace kvlane::transport::fabric

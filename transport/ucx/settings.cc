@@ -146,7 +146,10 @@ Result<Settings> configure(ucp_config_t* config, const Options& options,
                            std::span<const std::string> near) {
   KVLANE_TRY(set_devices(config, options, near));
   // posix needs the right to trace the peer, and without it UCX fails the link.
-  KVLANE_TRY(set_default(config, "TLS", options.shared_memory ? "^posix" : "^sm"));
+  // cuda_ipc would map a peer's memory behind kvlane's back, and keep it after that peer has
+  // closed.
+  KVLANE_TRY(
+      set_default(config, "TLS", options.shared_memory ? "^posix,cuda_ipc" : "^sm,cuda_ipc"));
   // Endpoints report errors, and without this UCX then drops shared memory without a word.
   KVLANE_TRY(set_default(config, "MM_ERROR_HANDLING", "y"));
   // The queue's buffers are paid for by every link, and chunks hardly ever use them.

@@ -13,13 +13,19 @@ void join(std::string& devices, const std::string& device) {
 }  // namespace
 
 Endpoint::Traits traits_of(ucp_ep_h endpoint) {
+  return traits_in(printed_words([&](FILE* to) { ucp_ep_print_info(endpoint, to); }));
+}
+
+Endpoint::Traits traits_in(const std::vector<std::vector<std::string>>& lines) {
   std::string reads;
   std::string segments;
   // "#  lane[0]:  1:tcp/lo.0 md[1] -> md[1]/tcp/sysdev[255] rma_bw#0 am"
-  for (const auto& words : printed_words([&](FILE* to) { ucp_ep_print_info(endpoint, to); })) {
+  for (const auto& words : lines) {
     if (words.size() < 3 || !words[1].starts_with("lane[")) continue;
     const std::size_t begin = words[2].find(':') + 1;
     const std::string device = words[2].substr(begin, words[2].rfind('.') - begin);
+    // Those serve only a GPU's memory, which kvlane gives to cards alone.
+    if (device.starts_with("cuda_") || device.starts_with("gdr_")) continue;
     for (const std::string& use : words) {
       if (use.starts_with("rma_bw")) join(reads, device);
       if (use == "am" || use.starts_with("am_bw")) join(segments, device);

@@ -89,7 +89,7 @@ class Worker final : public Endpoint {
   // UCX would abort on the first segment.
   Result<> check_peer_can_send_chunks() const override {
     const std::uint64_t room = context_.settings().tcp_receive_bytes;
-    if (peer_.tcp_send_bytes <= room || !traits().route.starts_with("tcp/")) return {};
+    if (peer_.tcp_send_bytes <= room || !traits().pushes) return {};
     return kvlane::fail(ErrorKind::mismatch,
                         "UCX_TCP_TX_SEG_SIZE is {} on prefill and UCX_TCP_RX_SEG_SIZE only {} on "
                         "decode; set them alike on both, or on neither",
@@ -285,8 +285,8 @@ class Worker final : public Endpoint {
   // TCP can only emulate a fetch, at the price of a round trip and a copy. Only a long chunk is
   // worth that, since it must reach a slot anyway.
   bool on_tcp() {
-    if (route_.empty()) route_ = traits().route;
-    return route_.starts_with("tcp/");
+    if (!on_tcp_) on_tcp_ = traits().pushes;
+    return *on_tcp_;
   }
 
   bool post(Operation& operation) override {
@@ -323,7 +323,7 @@ class Worker final : public Endpoint {
   std::string address_;
   int descriptor_ = -1;
   Settings peer_{};
-  std::string route_;
+  std::optional<bool> on_tcp_;
   std::vector<ucp_rkey_h> keys_;
   std::map<std::uintptr_t, const Enrolled*> exposed_;  // By their addresses.
   std::map<std::uint32_t, Operation*> asked_;

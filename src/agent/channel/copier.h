@@ -18,10 +18,9 @@ namespace kvlane {
 // What a permit allows. All that it points to must last until it is done.
 struct Copy {
   const protocol::Permit* permit = nullptr;
-  // Of a gather or an insert.
-  std::span<std::byte> chunk{};
-  transport::Memory memory = transport::Memory::host;
-  std::uint64_t seed = 0;
+  std::span<std::byte> chunk{};                        // Of a gather or an insert.
+  transport::Memory memory = transport::Memory::host;  // Of the chunk, or of the source.
+  std::uint64_t seed = 0;                              // Of the chunk's checksum.
   // Of a read: prefill's cache, if it is mapped. Otherwise a card has written the range already,
   // and it only has to be made visible.
   const LocalCache* source = nullptr;

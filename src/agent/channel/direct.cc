@@ -11,7 +11,9 @@ std::optional<protocol::Permit> DirectChannel::take_piece() {
 }
 
 void DirectChannel::finish(protocol::Permit permit, const LocalCache* mapped) {
-  copy({std::move(permit)}, 0, mapped, [this](const Flight& flight, const Result<Checksum>& done) {
+  Flight piece{std::move(permit)};
+  piece.slot.memory = memory_;
+  copy(std::move(piece), 0, mapped, [this](const Flight& flight, const Result<Checksum>& done) {
     context_.node.give_back(flight.permit, done ? Result<>() : done.error(), route_);
   });
 }

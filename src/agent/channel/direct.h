@@ -15,7 +15,8 @@ class DirectChannel : public PackedReceiver {
       : PackedReceiver(std::move(context), std::move(link)),
         source_(std::move(source)),
         route_(pool.route),
-        piece_bytes_(pool.piece_bytes) {}
+        piece_bytes_(pool.piece_bytes),
+        memory_(pool.memory) {}
 
  protected:
   std::optional<protocol::Permit> take_piece();
@@ -27,6 +28,7 @@ class DirectChannel : public PackedReceiver {
 
  private:
   std::size_t piece_bytes_;
+  transport::Memory memory_;
   LinkMeter meter_;
 };
 

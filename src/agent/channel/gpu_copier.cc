@@ -10,7 +10,8 @@
 #include "agent/channel/copier.h"
 #include "core/error.h"
 #include "core/thread.h"
-#include "device/work.h"
+#include "device/gpu.h"
+#include "kernels/cuda/moves.h"
 
 namespace kvlane {
 namespace {
@@ -20,8 +21,13 @@ using Kind = protocol::Permit::Kind;
 constexpr std::size_t kBerths = 8;
 // In one stream, each launch would wait for another of the engine's kernels to end.
 constexpr std::size_t kStreams = 4;
-// A few for each multiprocessor. More would only add to the atomic sums.
-constexpr std::uint32_t kMostBlocks = 512;
+
+// Enough blocks to keep the way to that memory full, each with 16 KiB in flight. More would only
+// wait, on multiprocessors that the engine could use.
+std::uint32_t blocks_for(transport::Memory memory) {
+  if (memory == transport::Memory::device) return 512;
+  return memory == transport::Memory::peer_device ? 64 : 16;
+}
 
 // A berth's memory, on the host and on the GPU alike. The table follows it.
 struct alignas(64) Front {
@@ -112,7 +118,7 @@ class GpuCopier final : public Copier {
     if (task.moved_bytes == copy.permit->range.bytes) {
       task.sum = {};
       task.lacks_sum = false;
-      return run(berth, cuda::Sum{summing, task.moved_bytes}, 0, kPcieBlocks);
+      return run(berth, cuda::Sum{summing, task.moved_bytes}, 0, blocks_for(copy.memory));
     }
     const cuda::Moves moves = next_moves(task);
     const auto direction =
@@ -122,12 +128,10 @@ class GpuCopier final : public Copier {
     task.lacks_sum |= has_chunk && !sums;
     std::byte* host = berth.host + sizeof(Front);
     std::byte* device = berth.device + sizeof(Front);
-    const bool crosses_pcie = has_chunk && copy.memory != transport::Memory::device;
     return run(berth,
                sums ? moves.write_table(host, device, direction, summing)
                     : moves.write_table(host, device),
-               moves.table_bytes(),
-               std::min(moves.slabs(), crosses_pcie ? kPcieBlocks : kMostBlocks));
+               moves.table_bytes(), std::min(moves.slabs(), blocks_for(copy.memory)));
   }
 
   // As much of the rest as fits one table.

@@ -48,7 +48,8 @@ def _copy_caches(
             *options,
             _order(after, src._device, dst._device),
         )
-    keep_for(after, src._tensors, dst._tensors)
+    for cache in (src, dst):
+        keep_for(after, cache._tensors, cache._streams)
 
 
 def _copy_arrays(
@@ -70,7 +71,7 @@ def _copy_arrays(
             *options,
             _order(after, _gpu_among(src), _gpu_among(dst)),
         )
-    keep_for(after, gpu_tensors_in(src_cache), gpu_tensors_in(dst_cache))
+    keep_for(after, gpu_tensors_in(src_cache) + gpu_tensors_in(dst_cache), set())
 
 
 def insert_blocks_to_device(

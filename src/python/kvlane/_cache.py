@@ -136,6 +136,7 @@ class Cache:
         )
         self._device = shared[0][0][0].device()
         self._tensors = gpu_tensors_in([plane.array for layer in planes for plane in layer])
+        self._streams: set[int] = set()  # That PyTorch knows to use those.
 
     def set_scales(self, scales: Scales) -> None:
         """For offers and pulls from now on; those in flight keep theirs."""

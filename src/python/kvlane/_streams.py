@@ -79,9 +79,14 @@ def gpu_tensors_in(cache: Any) -> list[Any]:
     return list({tensor.untyped_storage()._cdata: tensor for tensor in tensors}.values())
 
 
-def keep_for(after: object, src: list[Any], dst: list[Any]) -> None:
-    """Keeps PyTorch from reusing the tensors' memory while a copy is queued in another stream."""
+def keep_for(after: object, tensors: list[Any], known: set[int]) -> None:
+    """Keeps PyTorch from reusing the tensors' memory while a copy is queued in another stream.
+
+    That lasts as long as the memory. `known` has the streams for which it has been done.
+    """
     torch, stream = sys.modules.get("torch"), _as_cuda_stream(after)
-    if torch is not None and isinstance(stream, torch.cuda.Stream):
-        for tensor in src + dst:
-            tensor.record_stream(stream)
+    if torch is None or not isinstance(stream, torch.cuda.Stream) or stream.cuda_stream in known:
+        return
+    for tensor in tensors:
+        tensor.record_stream(stream)
+    known.add(stream.cuda_stream)

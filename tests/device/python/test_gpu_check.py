@@ -115,7 +115,7 @@ def test_stream_tests_run_with_each_number_of_queues_and_none_needs_the_stand_in
 
 
 def test_faults_run_on_both_routes_that_share_memory(stages):
-    assert len(steps_of(stages["faults between processes"])) == 8
+    assert len(steps_of(stages["faults between processes"])) == 9
 
 
 def test_each_route_is_counted_and_allocates_nothing_once_its_link_is_up():
