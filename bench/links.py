@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import kvlane
 
@@ -23,7 +24,7 @@ BLOCKS, BLOCK = 2048, (16, 8, 512)  # 128 MiB, in runs of 64 KiB.
 LIBRARIES = ("ucx", "libfabric")
 ROLE = "KVLANE_LINKS_ROLE"
 
-Pool = np.typing.NDArray[np.uint8]
+Pool = NDArray[np.uint8]
 
 
 def shell(*commands: str) -> None:

@@ -10,12 +10,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from .field import FIELD, RELEASE, SLOWER, Contestant
+from .field import FIELD, SLOWER, Contestant
 from .heat import Track
 from .launch import only_loopback, ucx_version
 from .plot import plot
 from .report import summarize, table
 from .with_mooncake import Mooncake
+from .with_release import FOLDER as RELEASE
 from .workloads import MIB, workloads
 
 GROUPS = list(workloads(256))

@@ -279,20 +279,20 @@ TEST(AgentOptionsTest, AnAdvertisedNameIsResolved) {
 TEST(StoreChoosers, FollowWhicheverIsCheaperOnceWarm) {
   StoreChooser chooser;
   int streak = 0;
-  const auto cached_of_256 = [&](double cached_cost) {
+  const auto cached_of_1024 = [&](double cached_cost) {
     int cached = 0;
-    for (int i = 0; i < 1024; ++i) {
+    for (int i = 0; i < 4096; ++i) {
       const Stores stores = chooser.next();
       streak = stores == Stores::cached ? streak + 1 : 0;
       // The first lap after non-temporal stores costs more.
       chooser.record(streak == 0 ? 1.0 : cached_cost * (streak <= 4 ? 1.4 : 1.0));
-      cached += i >= 768 && streak != 0 ? 1 : 0;
+      cached += i >= 3072 && streak != 0 ? 1 : 0;
     }
     return cached;
   };
-  EXPECT_EQ(cached_of_256(2.5), 2);
-  EXPECT_EQ(cached_of_256(0.8), 240);
-  EXPECT_EQ(cached_of_256(2.5), 2);
+  EXPECT_EQ(cached_of_1024(2.5), 1);
+  EXPECT_EQ(cached_of_1024(0.8), 1016);
+  EXPECT_EQ(cached_of_1024(2.5), 1);
 }
 
 }  // namespace

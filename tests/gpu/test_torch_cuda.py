@@ -6,7 +6,6 @@ again with PyTorch's expandable segments.
 
 import json
 import os
-import os
 import sys
 import tempfile
 import unittest

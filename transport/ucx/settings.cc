@@ -37,8 +37,10 @@ ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const cha
   if (level == UCS_LOG_LEVEL_FATAL) return UCS_LOG_FUNC_RC_CONTINUE;
   std::array<char, 1024> text{};
   std::ignore = std::vsnprintf(text.data(), text.size(), format, arguments);
-  // That is its word for our defaults for a transport that UCX_TLS has left out.
-  const bool harmless = std::string_view(text.data()).starts_with("invalid configuration");
+  // Those are its words for our defaults that name a transport which it doesn't have or use.
+  const std::string_view words = text.data();
+  const bool harmless = words.starts_with("invalid configuration") ||
+                        words.starts_with("transport 'cuda_ipc' is not available");
   const LogLevel ours =
       harmless || level > UCS_LOG_LEVEL_WARN ? LogLevel::debug : LogLevel::warning;
   // Whoever sets UCX's own level wants those lines, whatever kvlane's is.
@@ -146,10 +148,10 @@ Result<Settings> configure(ucp_config_t* config, const Options& options,
                            std::span<const std::string> near) {
   KVLANE_TRY(set_devices(config, options, near));
   // posix needs the right to trace the peer, and without it UCX fails the link.
-  // cuda_ipc would map a peer's memory behind kvlane's back, and keep it after that peer has
-  // closed.
-  KVLANE_TRY(
-      set_default(config, "TLS", options.shared_memory ? "^posix,cuda_ipc" : "^sm,cuda_ipc"));
+  std::string transports = options.shared_memory ? "^posix" : "^sm";
+  // It would map a peer's memory behind kvlane's back, and keep it after that peer has closed.
+  if (options.gpu != nullptr) transports += ",cuda_ipc";
+  KVLANE_TRY(set_default(config, "TLS", transports));
   // Endpoints report errors, and without this UCX then drops shared memory without a word.
   KVLANE_TRY(set_default(config, "MM_ERROR_HANDLING", "y"));
   // The queue's buffers are paid for by every link, and chunks hardly ever use them.

@@ -15,7 +15,8 @@ namespace kvlane {
 // If two cores share a cache, cached stores keep a slot out of memory altogether. If they don't,
 // every line must first be won back from the reader, and non-temporal stores are over twice as
 // fast. Into memory, they are the faster on some processors and the slower on others. Threads move,
-// and a virtual machine hides where they are, so we time both and take the cheaper.
+// and a virtual machine hides where they are, so we time both and take the cheaper. A trial of the
+// dearer kind costs time too, so trials become rarer for as long as they change nothing.
 class StoreChooser {
  public:
   [[nodiscard]] Stores next() const {
@@ -40,18 +41,24 @@ class StoreChooser {
     cost = cost == kUnknown ? seconds : (cost + std::min(seconds, kFarDearer * cost)) / 2;
 
     if (trial_left_ == 0) {
-      const bool due = chunks_ % kTrialPeriod == kTrialChunks;
-      if (due || cost_ > kFarDearer * other_cost_) trial_left_ = kTrialChunks;
+      if (chunks_ < next_trial_ && cost_ <= kFarDearer * other_cost_) return;
+      trial_left_ = kTrialChunks;
+      other_cost_ = kUnknown;
+      next_trial_ = chunks_ + period_;
+      period_ = std::min(2 * period_, kLongestPeriod);
     } else if (other_cost_ > kFarDearer * cost_) {
       trial_left_ = 0;
     } else if (--trial_left_ == 0 && other_cost_ < cost_) {
       cached_ = !cached_;
       std::swap(cost_, other_cost_);
+      period_ = kShortestPeriod;
+      next_trial_ = chunks_ + period_;
     }
   }
 
  private:
-  static constexpr std::int64_t kTrialPeriod = 128;
+  static constexpr std::int64_t kShortestPeriod = 128;
+  static constexpr std::int64_t kLongestPeriod = 1024;
   // Two laps of the ring: a kind shows its true cost only on slots that it has filled before.
   static constexpr std::int64_t kTrialChunks = 8;
   static constexpr double kLeastTimedBytes = 100'000;
@@ -63,6 +70,8 @@ class StoreChooser {
   double other_cost_ = kUnknown;
   std::int64_t chunks_ = 0;
   std::int64_t trial_left_ = 0;
+  std::int64_t next_trial_ = 0;
+  std::int64_t period_ = kShortestPeriod;
 };
 
 }  // namespace kvlane

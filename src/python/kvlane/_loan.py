@@ -119,7 +119,7 @@ class Borrower:
         self._loan = loan
         self._agent = agent
         self._process = os.getpid()
-        self._busy: contextlib.ExitStack | None = None
+        self._busy = False
         self._unseen: set[int] = set()  # The requests that have not been seen to end.
         self.faults: dict[int, Error] = {}  # Of those under which the cache has moved.
 
@@ -128,12 +128,11 @@ class Borrower:
 
     def start(self, begin: Callable[[], _core.Handle]) -> _core.Handle:
         with _LOCK:
-            if self._busy is not None:
+            if self._busy:
                 self._loan.check()
             else:
-                busy = contextlib.ExitStack()
-                busy.enter_context(self._loan)
-                self._busy = busy
+                self._loan.__enter__()
+                self._busy = True
             try:
                 handle = begin()
             except Error:
@@ -145,7 +144,7 @@ class Borrower:
     def settle(self, ended: Iterable[_core.Handle] = (), closed: bool = False) -> None:
         """Whenever a request may have ended. Those of `ended` are known to have."""
         with _LOCK:
-            if (busy := self._busy) is None:
+            if not self._busy:
                 return
             try:
                 self._loan.check()
@@ -154,9 +153,9 @@ class Borrower:
             self._unseen.difference_update(handle.id() for handle in ended)
             # In a forked child, the agent's threads and their requests are the parent's.
             if closed or os.getpid() != self._process or self._agent.stats()[0] == 0:
-                self._busy = None
+                self._busy = False
                 self._unseen.clear()
-                busy.close()
+                self._loan.__exit__()
 
     def close(self) -> None:
         self._agent.close()
