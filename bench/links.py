@@ -12,10 +12,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 import kvlane
 
@@ -24,7 +23,7 @@ BLOCKS, BLOCK = 2048, (16, 8, 512)  # 128 MiB, in runs of 64 KiB.
 LIBRARIES = ("ucx", "libfabric")
 ROLE = "KVLANE_LINKS_ROLE"
 
-Pool = NDArray[np.uint8]
+Pool: TypeAlias = Any  # A NumPy array.
 
 
 def shell(*commands: str) -> None:

@@ -61,11 +61,12 @@ class Endpoint {
   };
 
   struct Traits {
-    std::string route;      // As "tcp/lo".
-    bool hardware = false;  // A card does its reads.
-    bool cma = false;       // Its reads need the right to trace the peer.
-    bool pushes = false;    // Chunks of kSlotBytes arrive in the library's own memory.
-    bool lends = false;     // A chunk keeps the sender's slot until its credit comes.
+    std::string route;            // As "tcp/lo".
+    bool hardware = false;        // A card does its reads.
+    bool cma = false;             // Its reads need the right to trace the peer.
+    bool pushes = false;          // Chunks of kSlotBytes arrive in the library's own memory.
+    bool lends = false;           // A chunk keeps the sender's slot until its credit comes.
+    bool emulates_reads = false;  // With messages, so that the peer's thread does the work.
   };
 
   // Where its slots come from.

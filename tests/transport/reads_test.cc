@@ -32,7 +32,7 @@ struct Pools {
 
   // Of the same place in both pools, in runs of up to `longest` bytes.
   bool try_read(std::size_t longest) {
-    const std::size_t end = std::min(kPoolBytes, asked + pool.piece_bytes);
+    const std::size_t end = std::min(wanted, asked + pool.piece_bytes);
     if (asked == end || !link->receiver->can_read()) return false;
     Read read{.done = [this](const Result<>& outcome) { outcomes.push_back(outcome); }};
     while (asked < end) {
@@ -57,6 +57,7 @@ struct Pools {
   std::vector<std::byte> there = std::vector<std::byte>(kPoolBytes);
   std::vector<std::byte> here = std::vector<std::byte>(kPoolBytes);
   std::vector<Result<>> outcomes;
+  std::size_t wanted = kPoolBytes;
   std::size_t asked = 0;
   std::size_t reads = 0;
   std::mt19937 random{1};
@@ -69,13 +70,16 @@ struct Pools {
 TEST_P(Conformance, ReadsOfAnyRunsArriveIntactAcrossRegions) {
   for (const std::size_t longest : {2000UL, 70'000UL, 2 * kSlotBytes}) {
     Pools pools(make_transport, terms());
+    // libfabric 2's shm takes a millisecond for each short read.
+    if (longest < 4096) pools.wanted = 4 * kSlotBytes;
     EXPECT_EQ(pools.pool.hardware, GetParam().strict);
     ASSERT_TRUE(pools.run_until(true, [&] {
       pools.try_read(longest);
       EXPECT_LE(pools.reads - pools.outcomes.size(), kWindowSlots);
-      return pools.asked == kPoolBytes && pools.outcomes.size() == pools.reads;
+      return pools.asked == pools.wanted && pools.outcomes.size() == pools.reads;
     }));
     for (const Result<>& outcome : pools.outcomes) must(Result<>(outcome));
+    std::ranges::fill(std::span(pools.there).subspan(pools.wanted), std::byte{});
     EXPECT_TRUE(pools.here == pools.there) << longest;
   }
 }

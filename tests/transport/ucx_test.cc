@@ -38,6 +38,8 @@ TEST(Ucx, OnlyACardIsHardwareAndCudasOwnTransportsAreNoRoute) {
   };
   const auto local = traits("cuda_ipc/cuda");
   EXPECT_EQ(std::tie(local.route, local.hardware, local.pushes), std::tuple("tcp/lo", false, true));
+  EXPECT_TRUE(local.emulates_reads && traits("sysv/memory").emulates_reads);
+  EXPECT_FALSE(traits("cma/memory").emulates_reads || traits("srd/efa_0:1").emulates_reads);
   const auto card = traits("rc_mlx5/mlx5_0:1");
   EXPECT_EQ(std::tie(card.route, card.hardware, card.pushes),
             std::tuple("rc_mlx5/mlx5_0:1", true, false));

@@ -1,5 +1,6 @@
-// Signals and chunks are active messages, and reads are gets. Over TCP a read is an ask and its
-// answer: UCX would emulate the get, and abort the pool's process if the reader had just gone.
+// Signals and chunks are active messages, and reads are gets. Where UCX would emulate the get, as
+// over TCP, a read is an ask and its answer: the pool's process would crash if the reader had just
+// gone.
 #include "transport/ucx/worker.h"
 
 #include <unistd.h>
@@ -284,13 +285,15 @@ class Worker final : public Endpoint {
 
   // TCP can only emulate a fetch, at the price of a round trip and a copy. Only a long chunk is
   // worth that, since it must reach a slot anyway.
-  bool on_tcp() {
-    if (!on_tcp_) on_tcp_ = traits().pushes;
-    return *on_tcp_;
+  bool on_tcp() { return known_traits().pushes; }
+
+  const Traits& known_traits() {
+    if (!traits_) traits_ = traits();
+    return *traits_;
   }
 
   bool post(Operation& operation) override {
-    if (operation.kind == Operation::Kind::read && on_tcp()) {
+    if (operation.kind == Operation::Kind::read && known_traits().emulates_reads) {
       ask(operation);
       return true;
     }
@@ -323,7 +326,7 @@ class Worker final : public Endpoint {
   std::string address_;
   int descriptor_ = -1;
   Settings peer_{};
-  std::optional<bool> on_tcp_;
+  std::optional<Traits> traits_;
   std::vector<ucp_rkey_h> keys_;
   std::map<std::uintptr_t, const Enrolled*> exposed_;  // By their addresses.
   std::map<std::uint32_t, Operation*> asked_;
