@@ -177,8 +177,8 @@ class Endpoint {
     std::uint64_t word = 0;  // Data that the operation itself holds.
   };
 
-  Endpoint(const EndpointSetting& setting, std::size_t runs_per_read, Clock::duration close_time)
-      : setting_(setting), runs_per_read_(runs_per_read), close_time_(close_time) {}
+  Endpoint(EndpointSetting setting, std::size_t runs_per_read, Clock::duration close_time)
+      : setting_(std::move(setting)), runs_per_read_(runs_per_read), close_time_(close_time) {}
 
   [[nodiscard]] const LinkTerms& terms() const { return setting_.terms; }
   [[nodiscard]] bool connected() const { return connected_; }

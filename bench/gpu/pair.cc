@@ -87,7 +87,8 @@ Pair::Pair(const Route& route, std::int64_t bytes) : reported_(route.reported) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) != 0)
     must<void>(errno_error("no socket"));
-  if ((child_ = fork()) < 0) must<void>(errno_error("can't fork"));
+  child_ = fork();
+  if (child_ < 0) must<void>(errno_error("can't fork"));
   close(ends.at(child_ == 0 ? 0 : 1));
   socket_ = Descriptor(ends.at(child_ == 0 ? 1 : 0));
   if (child_ == 0) serve(socket_, route, bytes);

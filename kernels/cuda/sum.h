@@ -68,7 +68,7 @@ class Adder {
       std::uint64_t word = 0;
       KVLANE_UNROLL
       for (std::size_t i = 0; i < 8 / kBytes; ++i)
-        word |= std::uint64_t{codes[first + i]} << 8 * kBytes * i;
+        word |= std::uint64_t{codes[first + i]} << std::size_t{8} * kBytes * i;
       if (first < count) add(word, place + first * kBytes);
     }
   }

@@ -40,7 +40,7 @@ Scales to_scales(const ScaleArguments& arguments) {
   return scales;
 }
 
-const Cache& to_side(const Cache& cache) { return cache; }
+Cache to_side(const Cache& cache) { return cache; }
 
 BlockArrays to_side(const Arrays& arrays) {
   if (const auto* array = std::get_if<0>(&arrays)) return (*array)->view();

@@ -1,5 +1,7 @@
 #include "agent/channel/chunk.h"
 
+#include <utility>
+
 #include "core/error.h"
 #include "kernels/copy.h"
 
@@ -25,7 +27,7 @@ Result<ChunkHeader> ChunkHeader::read(const transport::Label& label, std::size_t
   if (header.header_sum != sum_of_header(header)) {
     return fail(ErrorKind::corrupt, "a chunk's header failed its checksum");
   }
-  if (static_cast<std::size_t>(header.range.bytes) != data_bytes) {
+  if (std::cmp_not_equal(header.range.bytes, data_bytes)) {
     return fail(ErrorKind::corrupt, "a chunk of {} bytes arrived with {}", header.range.bytes,
                 data_bytes);
   }
