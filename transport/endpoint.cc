@@ -100,6 +100,7 @@ void Endpoint::post_waiting() {
     Operation* next = waiting_.front();
     waiting_.pop_front();
     if (!post(*next)) return waiting_.push_front(next);
+    unpark();
   }
 }
 

@@ -62,7 +62,8 @@ TEST_P(Faults, ALinkThatLosesChunksIsReplaced) {
 
 TEST_P(Faults, OneOfSeveralLanesLinksGoesMuteOrIsDropped) {
   if (GetParam().mapped || GetParam().name == "gpu_ring") GTEST_SKIP() << "it has only one link";
-  AgentOptions options{.peer_timeout_seconds = 1, .lanes = 3};
+  // Each of libfabric's links fills 85 MiB, which takes seconds on a busy machine.
+  AgentOptions options{.peer_timeout_seconds = 8, .lanes = 3};
   Peer& prefill = add(options);
   options.lanes = 2;
   Peer& decode = add(options);

@@ -266,7 +266,10 @@ class FabricEndpoint final : public Endpoint {
     }
   }
 
-  bool arm() override { return connected() && unposted_.empty() && port_->arm(); }
+  // A connection that is half made may need a poll without waking the descriptor.
+  bool arm() override {
+    return connected() && port_->has_heard() && unposted_.empty() && port_->arm();
+  }
 
   // A peer that still reads a slot finds another chunk there, which is not for its claim. Our own
   // reads can't be cancelled: they complete, or end with the endpoint.
