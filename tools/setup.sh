@@ -12,6 +12,7 @@ build_packages=(
 test_packages=(iproute2 libgtest-dev libgmock-dev libbenchmark-dev python3-dev python3-venv)
 clang_tidy_packages="clang-tidy-22|clang-tidy-19"
 current_libfabric=2.6
+current_ucx=1.22  # conda-forge's, which has verbs.
 
 say() { printf 'dev: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }

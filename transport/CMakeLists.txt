@@ -1,6 +1,7 @@
 kvlane_part(transport
-  SOURCES backend.cc cards.cc endpoint.cc hub.cc loop.cc pool_reach.cc receiver.cc ring.cc
-          sender.cc slot_pool.cc staging.cc transport.cc wire.cc
+  SOURCES backend.cc card_watch.cc cards.cc endpoint.cc hub.cc interfaces.cc limits.cc loop.cc
+          pool_reach.cc receiver.cc ring.cc sender.cc slot_pool.cc staging.cc transport.cc
+          window.cc wire.cc
   USES core device memory
   LIBRARIES ${CMAKE_DL_LIBS})
 
@@ -14,7 +15,8 @@ endif()
 # Only its headers: the library is loaded when an agent first needs it.
 if(KVLANE_HAS_LIBFABRIC)
   target_sources(kvlane_transport PRIVATE
-    fabric/api.cc fabric/domain.cc fabric/fabric_endpoint.cc fabric/port.cc fabric/provider.cc)
+    fabric/api.cc fabric/backend.cc fabric/connected_port.cc fabric/datagram_port.cc
+    fabric/domain.cc fabric/fabric_endpoint.cc fabric/port.cc fabric/provider.cc fabric/sockets.cc)
   target_include_directories(kvlane_transport SYSTEM PRIVATE ${libfabric_INCLUDE_DIRS})
   set_property(SOURCE transport.cc APPEND PROPERTY COMPILE_DEFINITIONS KVLANE_HAS_LIBFABRIC)
 endif()

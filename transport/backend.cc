@@ -1,21 +1,27 @@
 #include "transport/backend.h"
 
-#include <sys/eventfd.h>
-
 #include <algorithm>
 #include <array>
 
-#include "core/descriptor.h"
 #include "core/error.h"
 
 namespace kvlane::transport {
 
 Result<Registration*> LinkMemory::registration(Backend& backend) {
   auto found = registrations_.find(&backend);
-  if (found == registrations_.end())
+  if (found == registrations_.end()) {
+    if (backend.pins() && device_.kind == DeviceKind::cpu) KVLANE_TRY(check_can_pin(bytes_.size()));
     found = registrations_.emplace(&backend, backend.register_memory(*this)).first;
+  }
   if (!found->second) return found->second.error();
   return found->second->get();
+}
+
+Error cannot_register(const LinkMemory& memory, const Error& what) {
+  if (memory.writable()) return what;
+  return fail(ErrorKind::unsupported,
+              "{}; the cache is read-only, and this card's driver takes only writable memory",
+              what.message);
 }
 
 bool names_log_file(const char* setting) {
@@ -23,15 +29,6 @@ bool names_log_file(const char* setting) {
                                                      "/dev/stderr"};
   const std::string_view name = setting == nullptr ? "" : setting;
   return std::ranges::count(kStreams, name) == 0;
-}
-
-Result<> check_spare_descriptors() {
-  std::array<Descriptor, 64> spare;
-  for (Descriptor& descriptor : spare) {
-    descriptor = Descriptor(eventfd(0, EFD_CLOEXEC));
-    if (!descriptor) return errno_error("a link needs 64 spare descriptors; raise `ulimit -n`");
-  }
-  return {};
 }
 
 }  // namespace kvlane::transport

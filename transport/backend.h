@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/limits.h"
 #include "transport/transport.h"
 
 namespace kvlane::transport {
@@ -50,8 +51,10 @@ class Backend {
 
   // False if the user has told the library what is to carry the bytes between local peers.
   [[nodiscard]] virtual bool allows_shared_memory() const = 0;
-  // Whether it has settled on that card, of those in Options::cards.
+  // Whether it has settled on that card of Options::cards, or on Options::home alone.
   [[nodiscard]] virtual bool uses(const std::string& card) const = 0;
+  // Whether it has an RDMA card, for which all memory must be pinned.
+  [[nodiscard]] virtual bool pins() const = 0;
   // A GPU's memory is refused unless a card can reach it without the CPU.
   virtual Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) = 0;
   virtual Result<std::unique_ptr<Endpoint>> open_endpoint(const EndpointSetting& setting) = 0;
@@ -63,13 +66,14 @@ struct Library {
   // Of the library that is loaded, which may be later than the one that kvlane was built with.
   std::string (*version)() = nullptr;
   Result<std::vector<std::string>> (*devices)() = nullptr;
+  bool picks_card = false;  // Given several, it finds the one by which a peer can be reached.
 };
+
+// For `what`'s failure to register that memory, with the likely cause.
+Error cannot_register(const LinkMemory& memory, const Error& what);
 
 // Whether a library's setting for where it logs names a file, and not a standard stream. If not,
 // its lines go into kvlane's log, where they can't block the thread that made them.
 bool names_log_file(const char* setting);
-
-// The libraries abort, or fail in ways that don't name the cause, if they run out in mid set-up.
-Result<> check_spare_descriptors();
 
 }  // namespace kvlane::transport

@@ -7,6 +7,8 @@
 #include <span>
 #include <tuple>
 
+#include "core/error.h"
+#include "core/text.h"
 #include "transport/transport.h"
 
 namespace kvlane::transport {
@@ -68,10 +70,37 @@ std::vector<PciCard> list_cards(const fs::path& sysfs) {
   // Slingshot's cards don't tell their speed there.
   for (const fs::path& card : entries_of(sysfs / "class/cxi"))
     cards.push_back({card.filename(), PciDevice(card / "device"), {false, 200}});
-  std::erase_if(cards, [](const PciCard& card) { return card.device.place.empty(); });
   std::ranges::sort(cards, {},
                     [](const PciCard& card) { return std::tie(card.device.place, card.name); });
   return cards;
+}
+
+// Those that are up, of the best card's kind and with over half of its speed.
+std::vector<PciCard> fast_among(std::vector<PciCard> cards) {
+  if (cards.empty()) return cards;
+  const auto best =
+      std::ranges::max(cards, {}, &PciCard::infiniband_and_gigabits).infiniband_and_gigabits;
+  std::erase_if(cards, [&](const PciCard& card) {
+    return card.infiniband_and_gigabits <= std::pair(best.first, best.second / 2);
+  });
+  return cards;
+}
+
+Cards choose(std::span<const std::string> nearest, std::span<const PciCard> all,
+             std::span<const PciCard> fast) {
+  Cards cards;
+  for (const PciCard& card : all) {
+    const bool is_near = std::ranges::count(nearest, card.name) != 0;
+    (is_near ? cards.nearest : cards.others).push_back(card.name);
+    if (!is_near && std::ranges::count(fast, card.name, &PciCard::name) != 0)
+      cards.spares.push_back(card.name);
+  }
+  return cards;
+}
+
+// The kernel's name for a library's device.
+std::string kernels_name(const std::string& name) {
+  return name.substr(0, name.ends_with("-rdm") ? name.size() - 4 : name.find(':'));
 }
 
 // NVIDIA's display and 3D controllers, in the order of their places. Its switches are bridges.
@@ -111,14 +140,51 @@ std::vector<int> cpus_near(const fs::path& device) {
 }  // namespace
 
 Card describe_card(const std::string& name, const fs::path& sysfs) {
-  const std::string own = name.substr(0, name.ends_with("-rdm") ? name.size() - 4 : name.find(':'));
+  const std::string own = kernels_name(name);
   for (const PciCard& card : list_cards(sysfs)) {
     if (card.name == own)
-      return {name, card.infiniband_and_gigabits.second, cpus_near(card.device.place)};
+      return {name, card.infiniband_and_gigabits.second, cpus_near(card.device.place), name};
   }
   const fs::path interface = sysfs / "class/net" / own;
   const double megabits = std::strtod(first_word(interface / "speed").c_str(), nullptr);
-  return {name, std::max(0.0, megabits / 1000), cpus_near(interface / "device")};
+  return {name, std::max(0.0, megabits / 1000), cpus_near(interface / "device"), name};
+}
+
+bool is_rdma_card(const std::string& name, const fs::path& sysfs) {
+  std::error_code absent;
+  return !name.empty() && fs::exists(sysfs / "class/infiniband" / kernels_name(name), absent);
+}
+
+CardState state_of_card(const std::string& name, const fs::path& sysfs) {
+  if (name.empty()) return CardState::unknown;
+  if (!is_rdma_card(name, sysfs)) {
+    const std::optional<bool> up = interface_is_up(name);
+    return !up ? CardState::unknown : *up ? CardState::up : CardState::down;
+  }
+  const std::size_t colon = name.find(':');
+  const auto is_active = [&](const fs::path& port) {
+    return (colon == std::string::npos || port.filename() == name.substr(colon + 1)) &&
+           first_word(port / "state") == "4:";
+  };
+  return std::ranges::any_of(entries_of(sysfs / "class/infiniband" / kernels_name(name) / "ports"),
+                             is_active)
+             ? CardState::up
+             : CardState::down;
+}
+
+std::vector<std::string> list_rdma_ports(const fs::path& sysfs) {
+  std::vector<std::string> names;
+  for (const fs::path& card : entries_of(sysfs / "class/infiniband")) {
+    for (const fs::path& port : entries_of(card / "ports"))
+      names.push_back(card.filename().string() + ":" + port.filename().string());
+  }
+  for (const fs::path& card : entries_of(sysfs / "class/cxi")) names.push_back(card.filename());
+  std::ranges::sort(names);
+  return names;
+}
+
+Error card_is_down(const std::string& name) {
+  return fail(ErrorKind::io, "the network device {} is down", quote(name));
 }
 
 Card describe_fastest_card(const fs::path& sysfs) {
@@ -131,6 +197,7 @@ Card describe_fastest_card(const fs::path& sysfs) {
 Cards Cards::narrowed_to(const std::string& card) const {
   if (card.empty()) return {};
   Cards narrowed{{card}, others};
+  std::erase(narrowed.others, card);
   std::ranges::remove_copy(nearest, std::back_inserter(narrowed.others), card);
   return narrowed;
 }
@@ -143,15 +210,10 @@ Cards sort_cards(std::string_view gpu, const fs::path& sysfs) {
   std::string address(gpu);
   for (char& c : address) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   const PciDevice own(sysfs / "bus/pci/devices" / address);
-  const std::vector<PciCard> all = list_cards(sysfs);
-  if (all.empty() || own.place.empty()) return {};
-  const auto best =
-      std::ranges::max(all, {}, &PciCard::infiniband_and_gigabits).infiniband_and_gigabits;
-  if (best.second == 0) return {};
-  std::vector<PciCard> fast = all;
-  std::erase_if(fast, [&](const PciCard& card) {
-    return card.infiniband_and_gigabits <= std::pair(best.first, best.second / 2);
-  });
+  std::vector<PciCard> all = list_cards(sysfs);
+  std::erase_if(all, [](const PciCard& card) { return card.device.place.empty(); });
+  const std::vector<PciCard> fast = fast_among(all);
+  if (fast.empty() || own.place.empty()) return {};
 
   const std::vector<std::string> nearest = nearest_to(own, fast);
   std::size_t turn = 0;
@@ -164,12 +226,18 @@ Cards sort_cards(std::string_view gpu, const fs::path& sysfs) {
   const std::size_t first = turn * nearest.size() / sharers;
   const std::size_t count =
       std::clamp<std::size_t>((turn + 1) * nearest.size() / sharers - first, 1, kMaxDevices);
-  const auto share = std::span(nearest).subspan(first, count);
+  return choose(std::span(nearest).subspan(first, count), all, fast);
+}
 
-  Cards cards;
-  for (const PciCard& card : all)
-    (std::ranges::count(share, card.name) != 0 ? cards.nearest : cards.others).push_back(card.name);
-  return cards;
+Cards sort_cards_for_host(const Home& home, const fs::path& sysfs) {
+  const std::vector<PciCard> all = list_cards(sysfs);
+  const std::vector<PciCard> fast = fast_among(all);
+  if (fast.empty()) return {};
+  const auto at_home = std::ranges::find_if(fast, [&](const PciCard& card) {
+    return !home.interface.empty() && first_word(sysfs / "class/infiniband" / card.name /
+                                                 "ports/1/gid_attrs/ndevs/0") == home.interface;
+  });
+  return choose({&(at_home == fast.end() ? fast.front() : *at_home).name, 1}, all, fast);
 }
 
 }  // namespace kvlane::transport

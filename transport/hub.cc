@@ -13,6 +13,8 @@
 namespace kvlane::transport {
 namespace {
 
+using Names = std::vector<std::string>;
+
 class Hub final : public Transport {
  public:
   Hub(std::vector<Library> libraries, Options options, std::unique_ptr<Loop> setup_loop)
@@ -33,6 +35,7 @@ class Hub final : public Transport {
   }
 
   Result<> start() {
+    KVLANE_TRY(check_pin_limit());
     // Another library is no way round a setting that is wrong.
     auto started = start_on_cards(libraries_.front().name);
     for (; !started && started.error().kind == ErrorKind::unsupported && libraries_.size() > 1;
@@ -40,8 +43,8 @@ class Hub final : public Transport {
       log(LogLevel::warning, "trying another transport: {}", started.error().message);
       libraries_.erase(libraries_.begin());
     }
-    KVLANE_TRY(std::move(started));
-    KVLANE_ASSIGN(Backend * first, backend(libraries_.front().name, cards_.front().name));
+    KVLANE_ASSIGN(Backend * first, std::move(started));
+    if (first->pins()) KVLANE_TRY(check_can_pin(least_pinned_bytes()));
     // The running kernel's id. Containers share it without always sharing memory, so a link still
     // has to try.
     if (options_.shared_memory && first->allows_shared_memory())
@@ -74,45 +77,102 @@ class Hub final : public Transport {
   }
 
  private:
-  // The named devices; or those of the GPU's nearest cards that the library has; or its own choice.
-  Result<> start_on_cards(const std::string& library) {
-    const bool named = !options_.devices.empty();
-    cards_.clear();
-    for (const std::string& card : named ? options_.devices : options_.cards.nearest) {
-      KVLANE_ASSIGN(auto started, start_backend(library, card));
-      if (!named && !started->uses(card)) continue;
-      keep(library, card, std::move(started));
-      cards_.push_back(describe_card(card));
-    }
-    if (!cards_.empty()) return {};
-    cards_ = {options_.loopback_only ? Card() : describe_fastest_card()};
-    KVLANE_TRY(backend(library, ""));
+  [[nodiscard]] std::size_t least_pinned_bytes() const {
+    return staging_.host_pool_bytes() + kPinnedPerLink;
+  }
+
+  // Cards that kvlane has chosen by itself are given up, and named ones are an error.
+  Result<> check_pin_limit() {
+    const bool named =
+        std::ranges::any_of(options_.devices, [](auto& d) { return is_rdma_card(d); });
+    const bool chosen = options_.devices.empty() && !options_.cards.nearest.empty();
+    const Result<> allowed = named || chosen ? check_can_pin(least_pinned_bytes()) : Result<>();
+    if (allowed || named) return allowed;
+    log(LogLevel::warning, "links will take TCP: {}", allowed.error().message);
+    options_.cards = {};
+    options_.rdma = false;
     return {};
   }
 
-  // Without a card: on all of the named devices, or else on the library's own choice.
+  // The named devices; or those of the nearest cards that the library has; or its own choice.
+  // Returns the first that has started.
+  Result<Backend*> start_on_cards(const std::string& library) {
+    const bool named = !options_.devices.empty();
+    std::optional<std::string> first;
+    cards_.clear();
+    for (const std::string& card : named ? options_.devices : options_.cards.nearest) {
+      // The library gets such a card once it is up.
+      if (state_of_card(card) != CardState::down) {
+        KVLANE_ASSIGN(auto started, start_backend(library, {card}));
+        if (!named && !started->uses(card)) continue;
+        keep(library, {card}, std::move(started));
+        first = first.value_or(card);
+      }
+      cards_.push_back(describe_card(card));
+    }
+    if (first) return backend(library, {*first});
+    if (named) return card_is_down(cards_.front().name).within("devices");
+    options_.cards = {};
+    cards_ = {options_.loopback_only ? Card() : describe_fastest_card()};
+    KVLANE_ASSIGN(Backend * started, backend(library, {""}));
+    if (started->uses(options_.home.interface)) cards_.front().device = options_.home.interface;
+    return started;
+  }
+
+  // The name "" stands for the library's own choice.
   Result<std::unique_ptr<Backend>> start_backend(const std::string& name,
-                                                 const std::string& card) const {
-    const auto library = std::ranges::find(libraries_, name, &Library::name);
-    KVLANE_ASSERT(library != libraries_.end());
+                                                 const Names& cards) const {
     KVLANE_TRY(check_spare_descriptors());
     Options options = options_;
-    options.cards = options.devices.empty() ? options.cards.narrowed_to(card) : Cards();
-    if (!options.devices.empty() && !card.empty()) options.devices = {card};
-    return library->start(options);
+    options.cards = options.devices.empty() ? options.cards.narrowed_to(cards.front()) : Cards();
+    if (!options.devices.empty()) options.devices = cards;
+    return library_named(name).start(options);
   }
 
-  Backend* keep(const std::string& name, const std::string& card,
-                std::unique_ptr<Backend> started) {
+  [[nodiscard]] const Library& library_named(const std::string& name) const {
+    const auto found = std::ranges::find(libraries_, name, &Library::name);
+    KVLANE_ASSERT(found != libraries_.end());
+    return *found;
+  }
+
+  Backend* keep(const std::string& name, const Names& cards, std::unique_ptr<Backend> started) {
     if (options_.link_reads) register_pool(*started);
-    return (backends_[{name, card}] = std::move(started)).get();
+    return (backends_[{name, cards}] = std::move(started)).get();
   }
 
-  Result<Backend*> backend(const std::string& name, const std::string& card) {
-    if (const auto found = backends_.find({name, card}); found != backends_.end())
+  Result<Backend*> backend(const std::string& name, const Names& cards) {
+    if (const auto found = backends_.find({name, cards}); found != backends_.end())
       return found->second.get();
-    KVLANE_ASSIGN(auto started, start_backend(name, card));
-    return keep(name, card, std::move(started));
+    KVLANE_ASSIGN(auto started, start_backend(name, cards));
+    return keep(name, cards, std::move(started));
+  }
+
+  static bool is_down(const Card& card) {
+    return card.device != "lo" && state_of_card(card.device) == CardState::down;
+  }
+
+  [[nodiscard]] Names cards_up() const {
+    Names up;
+    for (const Card& card : cards_) {
+      if (!is_down(card)) up.push_back(card.name);
+    }
+    return up;
+  }
+
+  // A link keeps to its card, as the peer's end does, unless there is no other link to take over.
+  [[nodiscard]] Result<Names> cards_for(const LinkTerms& terms) const {
+    const Card& own = cards_.at(terms.card);
+    const bool picks =
+        terms.only_card && options_.devices.size() > 1 && library_named(terms.library).picks_card;
+    if (!picks && !is_down(own)) return Names{own.name};
+    if (!terms.only_card && !terms.same_host) return card_is_down(own.device);
+    if (Names up = cards_up(); !up.empty()) return picks ? up : Names{up.front()};
+    if (terms.same_host) return Names{own.name};
+    const Names& spares = options_.devices.empty() ? options_.cards.spares : Names();
+    const auto spare = std::ranges::find(spares, CardState::up,
+                                         [](const auto& card) { return state_of_card(card); });
+    if (spare == spares.end()) return card_is_down(own.device);
+    return Names{*spare};
   }
 
   // Now, since pinning a pool can take seconds. On one host, a GPU's is mapped and needs no card.
@@ -137,10 +197,15 @@ class Hub final : public Transport {
   }
 
   Result<LinkResources> open_endpoint(const LinkTerms& terms, SlotUse use) {
-    // A peer with one card may be reached by any of the named devices, and UCX finds out by which.
-    const bool any = terms.only_card && options_.devices.size() > 1 && terms.library == "ucx";
-    KVLANE_ASSIGN(Backend * library, backend(terms.library, any ? "" : cards_.at(terms.card).name));
+    KVLANE_ASSIGN(const Names cards, cards_for(terms));
+    auto found = backend(terms.library, cards);
+    // A card that has just come up may still lack its address.
+    if (!found && terms.library == libraries_.front().name &&
+        found.error().kind != ErrorKind::exhausted)
+      return Error{ErrorKind::io, found.error().message};
+    KVLANE_ASSIGN(Backend * library, std::move(found));
     KVLANE_TRY(check_spare_descriptors());
+    if (library->pins()) KVLANE_TRY(check_can_pin(kPinnedPerLink));
     KVLANE_ASSIGN(auto endpoint,
                   library->open_endpoint({staging_, *setup_loop_, options_.gpu, terms, use}));
     return LinkResources{options_, staging_, pool_, *setup_loop_, std::move(endpoint)};
@@ -151,7 +216,7 @@ class Hub final : public Transport {
   std::string locality_;
   std::vector<Card> cards_;
   // Each outlives those below it.
-  std::map<std::pair<std::string, std::string>, std::unique_ptr<Backend>> backends_;
+  std::map<std::pair<std::string, Names>, std::unique_ptr<Backend>> backends_;
   Staging staging_{options_};
   CachePool pool_;
   std::unique_ptr<Loop> setup_loop_;

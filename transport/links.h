@@ -5,11 +5,11 @@
 // it carries the chunks too.
 #pragma once
 
-#include <array>
 #include <deque>
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "transport/endpoint.h"
 #include "transport/transport.h"
@@ -44,7 +44,7 @@ class LinkEnd : public Interface, protected Slot::Lender {
   LinkEnd(const LinkEnd&) = delete;
   LinkEnd& operator=(const LinkEnd&) = delete;
   ~LinkEnd() override {
-    buffers_ = {};
+    buffers_.clear();
     endpoint_.stop();
     resources_.setup_loop.retire(std::move(resources_.endpoint));
   }
@@ -62,7 +62,7 @@ class LinkEnd : public Interface, protected Slot::Lender {
   virtual void on_signal(const Signal& signal, std::span<std::byte> data,
                          std::optional<Buffer> buffer) = 0;
 
-  // With the first chunk, by when the library has settled on its devices.
+  // With the first chunk, which shows where the slots are.
   void learn_route(Memory memory, bool in_ring) {
     if (!route_.empty()) return;
     traits_ = endpoint_.traits();
@@ -84,7 +84,8 @@ class LinkEnd : public Interface, protected Slot::Lender {
   LinkEvents events_;
   Endpoint::Traits traits_{};
   std::string route_;
-  std::array<std::optional<Buffer>, kMaxWindowSlots> buffers_;  // By their places in the window.
+  // By their places in the window.
+  std::vector<std::optional<Buffer>> buffers_ = std::vector<std::optional<Buffer>>(terms_.window);
 };
 
 }  // namespace kvlane::transport

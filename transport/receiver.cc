@@ -1,6 +1,6 @@
 // The end of a link that takes chunks, or reads the other end's pool.
 #include <algorithm>
-#include <bit>
+#include <map>
 #include <optional>
 #include <utility>
 
@@ -9,6 +9,7 @@
 #include "transport/links.h"
 #include "transport/pool_reach.h"
 #include "transport/ring.h"
+#include "transport/window.h"
 
 namespace kvlane::transport {
 namespace {
@@ -58,10 +59,17 @@ class LinkReceiver final : public LinkEnd<Receiver> {
   }
 
   [[nodiscard]] bool can_read() const override {
-    return endpoint_.usable() && endpoint_.reads() < terms_.window;
+    return endpoint_.usable() && endpoint_.reads() < read_window_->size();
   }
 
-  void read(Read read) override { endpoint_.read(reach_.split(read.runs), std::move(read.done)); }
+  void read(Read read) override {
+    endpoint_.read(reach_.split(read.runs),
+                   [window = read_window_, mark = read_window_->sent(Window::Clock::now()),
+                    done = std::move(read.done)](const Result<>& outcome) {
+                     window->delivered(Window::Clock::now(), mark);
+                     done(outcome);
+                   });
+  }
 
  private:
   void map_device_ring() {
@@ -91,18 +99,19 @@ class LinkReceiver final : public LinkEnd<Receiver> {
 
   void on_signal(const Signal& signal, std::span<std::byte> data,
                  std::optional<Buffer> buffer) override {
+    if (signal.type == Signal::Type::ready && events_.on_ready) return events_.on_ready();
     const bool in_ring = !signal.has_chunk();
     if (in_ring && signal.type != Signal::Type::ring && !signal.is_labelled()) return;
     const auto [room, memory] =
         in_ring ? find_in_ring(signal)
                 : std::pair(data, buffer ? buffer->lease.pool().kind() : Memory::host);
-    if (signal.slot >= terms_.window || (lent_slots_ >> signal.slot & 1) != 0 ||
+    if (signal.slot >= terms_.window || lent_slots_[signal.slot] ||
         signal.is_labelled() != terms_.labelled || signal.value > room.size() ||
         signal.value <= label_bytes()) {
       return endpoint_.fail({ErrorKind::corrupt, "the peer sent a chunk outside its window"});
     }
     learn_route(memory, in_ring);
-    lent_slots_ |= 1U << signal.slot;
+    lent_slots_[signal.slot] = true;
     buffers_[signal.slot] = std::move(buffer);
     Slot slot(*this, signal.slot, room.first(signal.value).subspan(label_bytes()), memory);
     slot.label = signal.label;
@@ -111,15 +120,14 @@ class LinkReceiver final : public LinkEnd<Receiver> {
   }
 
   // Over a network a credit costs a system call on each side, so those of short chunks go back in
-  // batches unless they free memory. The sender always has the other half of the window.
+  // batches unless they free memory. The sender always has the other half of its least window.
   void take_back(std::uint32_t index) override {
     buffers_[index].reset();
-    lent_slots_ &= ~(1U << index);
-    owed_slots_ |= 1U << index;
-    if (ring_ || traits_.lends || terms_.labelled ||
-        std::cmp_greater_equal(std::popcount(owed_slots_), terms_.window / 2)) {
-      endpoint_.send({.type = Signal::Type::credit, .value = std::exchange(owed_slots_, 0)});
-    }
+    lent_slots_[index] = false;
+    owed_slots_[index / Signal::kSlotsPerCredit] |= 1U << index % Signal::kSlotsPerCredit;
+    if (!ring_ && !traits_.lends && !terms_.labelled && ++batch_ % (kWindowSlots / 2) != 0) return;
+    for (const auto& [word, bits] : std::exchange(owed_slots_, {}))
+      endpoint_.send({Signal::Type::credit, word, bits});
   }
 
   LinkDescription peer_;
@@ -127,8 +135,11 @@ class LinkReceiver final : public LinkEnd<Receiver> {
   std::unique_ptr<Ring> ring_;
   std::unique_ptr<Import> device_ring_;
   std::uint32_t attach_ = 0;
-  std::uint32_t lent_slots_ = 0;
-  std::uint32_t owed_slots_ = 0;
+  std::vector<bool> lent_slots_ = std::vector<bool>(terms_.window);
+  std::map<std::uint32_t, std::uint32_t> owed_slots_;  // As a credit's `slot` and `value`.
+  std::size_t batch_ = 0;
+  // Reads may outlast the link.
+  std::shared_ptr<Window> read_window_ = std::make_shared<Window>(terms_.window);
 };
 
 }  // namespace

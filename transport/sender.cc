@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "transport/links.h"
 #include "transport/ring.h"
+#include "transport/window.h"
 
 namespace kvlane::transport {
 namespace {
@@ -26,9 +27,10 @@ class LinkSender final : public LinkEnd<Sender> {
   }
 
   std::optional<Slot> take() override {
-    if (free_slots_ == 0 || !endpoint_.usable()) return std::nullopt;
-    while ((free_slots_ >> next_slot_ & 1) == 0) next_slot_ = (next_slot_ + 1) % kMaxWindowSlots;
-    const std::uint32_t index = next_slot_;
+    if (free_slots_.empty() || sent_.size() - free_slots_.size() >= window_.size() ||
+        !endpoint_.usable())
+      return std::nullopt;
+    const std::uint32_t index = free_slots_.front();
     std::optional<Buffer>& buffer = buffers_[index];
     if (!in_ring_) {
       buffer = endpoint_.take_buffer(kSlotBytes, longest_);
@@ -36,14 +38,13 @@ class LinkSender final : public LinkEnd<Sender> {
     }
     const Memory memory = in_ring_ ? Memory::shared : buffer->lease.pool().kind();
     learn_route(memory, in_ring_ || buffer->enrolled == nullptr);
-    free_slots_ &= ~(1U << index);
+    free_slots_.pop_front();
     return Slot(*this, index, room_of(index).subspan(label_bytes()), memory);
   }
 
   void submit(Slot slot) override {
     const std::uint32_t index = slot.release();
-    next_slot_ = (index + 1) % kMaxWindowSlots;
-    sent_slots_ |= 1U << index;
+    sent_[index] = window_.sent(Window::Clock::now());
     if (!terms_.labelled) std::ranges::copy(slot.label, room_of(index).begin());
     Signal signal{.slot = index,
                   .value = static_cast<std::uint32_t>(label_bytes() + slot.bytes.size()),
@@ -113,7 +114,7 @@ class LinkSender final : public LinkEnd<Sender> {
 
   void take_back(std::uint32_t index) override {
     buffers_[index].reset();
-    free_slots_ |= 1U << index;
+    free_slots_.push_front(index);
   }
 
   void shrink(std::uint32_t index, std::size_t bytes) override {
@@ -130,10 +131,12 @@ class LinkSender final : public LinkEnd<Sender> {
         return std::bind_front(&LinkSender::open_window, this, find_supply(how, traits));
       });
     } else if (signal.type == Signal::Type::credit) {
-      for (std::uint32_t index = 0; index < kMaxWindowSlots; ++index) {
-        if (((signal.value & sent_slots_) >> index & 1) != 0) take_back(index);
-      }
-      sent_slots_ &= ~signal.value;
+      signal.credited([this, now = Window::Clock::now()](std::size_t index) {
+        if (index >= sent_.size() || !sent_[index]) return;
+        window_.delivered(now, *std::exchange(sent_[index], std::nullopt));
+        buffers_[index].reset();
+        free_slots_.push_back(static_cast<std::uint32_t>(index));
+      });
     }
   }
 
@@ -153,8 +156,9 @@ class LinkSender final : public LinkEnd<Sender> {
     in_ring_ = supply->pool == nullptr;
     if (!in_ring_ && supply->enrolled == nullptr)
       longest_ = std::min(kMaxDeviceSlotBytes, device_ring_->longest_slot_bytes());
-    const std::size_t slots = in_ring_ ? ring_->address().slots : terms_.window;
-    free_slots_ = static_cast<std::uint32_t>((std::uint64_t{1} << slots) - 1);
+    sent_.resize(in_ring_ ? ring_->address().slots : terms_.window);
+    for (std::uint32_t index = 0; index < sent_.size(); ++index) free_slots_.push_back(index);
+    if (!terms_.plain) endpoint_.send({Signal::Type::ready});
   }
 
   LinkDescription address_;
@@ -164,9 +168,9 @@ class LinkSender final : public LinkEnd<Sender> {
   bool in_ring_ = false;  // The host's.
   bool push_ = false;
   std::size_t longest_ = terms_.slot_bytes;
-  std::uint32_t free_slots_ = 0;
-  std::uint32_t sent_slots_ = 0;
-  std::uint32_t next_slot_ = 0;
+  Window window_{terms_.window};
+  std::deque<std::uint32_t> free_slots_;
+  std::vector<std::optional<Window::Mark>> sent_;  // For each slot, once the window is open.
 };
 
 }  // namespace

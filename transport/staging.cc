@@ -95,9 +95,9 @@ std::size_t Staging::slot_bytes() const {
                                      : units / 3 * kSlotBytes);
 }
 
-// Between two CPUs, four links' windows fill a pool.
+// Where chunks stay in their slots until they have arrived, the pools bound them further.
 std::size_t Staging::window() const {
-  return std::clamp(options_.staging_bytes / 4 / kSlotBytes / 4, kWindowSlots, kMaxWindowSlots);
+  return std::min(options_.staging_bytes / kSlotBytes, kMaxWindowSlots);
 }
 
 }  // namespace kvlane::transport

@@ -39,6 +39,7 @@ class Staging {
   [[nodiscard]] bool reserve_ring(std::size_t bytes);
   void release_ring(std::size_t bytes) { ring_bytes_ -= bytes; }
 
+  [[nodiscard]] std::size_t host_pool_bytes() const { return host_pool_bytes_; }
   [[nodiscard]] std::size_t slot_bytes() const;
   [[nodiscard]] std::size_t window() const;
   [[nodiscard]] std::size_t allocated_bytes() const { return pool_bytes_ + ring_bytes_; }

@@ -78,6 +78,9 @@ void describe(SystemReport& report) {
     report.libraries.push_back({library.name, library.version()});
     report.transports.push_back({library.name, library.devices()});
   }
+  for (const std::string& name : list_rdma_ports())
+    report.cards.push_back({name, state_of_card(name) != CardState::down});
+  report.limits = describe_limits(/*has_cards=*/!report.cards.empty());
 }
 
 }  // namespace kvlane::transport

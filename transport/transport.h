@@ -32,8 +32,9 @@ inline constexpr std::size_t kSlotBytes = std::size_t{512} << 10;
 // The longest chunk that a library carries, and the longest in a GPU's ring.
 inline constexpr std::size_t kMaxSlotBytes = std::size_t{8} << 20;
 inline constexpr std::size_t kMaxDeviceSlotBytes = std::size_t{64} << 20;
+// A link begins with this many chunks in flight, and has more if its rate and round trip need them.
 inline constexpr std::size_t kWindowSlots = 8;
-inline constexpr std::size_t kMaxWindowSlots = 32;
+inline constexpr std::size_t kMaxWindowSlots = 4096;
 inline constexpr std::size_t kMinStagingBytes = 16 * kSlotBytes;
 inline constexpr std::size_t kMaxRegions = 4096;
 inline constexpr std::size_t kMaxDevices = 16;
@@ -57,11 +58,12 @@ struct Options {
   std::size_t staging_bytes = std::size_t{64} << 20;
   std::size_t device_staging_bytes = 0;
   std::vector<std::string> devices{};
-  // Of the cache's GPU. They count where neither `devices` nor the environment does.
+  // These count where neither `devices` nor the environment does.
   Cards cards{};
+  Home home{};
+  bool rdma = true;  // False: leave out the RDMA cards that `devices` doesn't name.
   PortRange ports{};
   std::string provider{};  // libfabric's.
-  std::string host{};      // Where a library takes only one interface, it prefers this address's.
 
   // The cache, in ascending order and without overlaps. It must outlive the transport.
   std::vector<Region> pool{};
@@ -78,6 +80,8 @@ struct LinkTerms {
   bool read = false;       // It may read that pool through the link.
   std::size_t card = 0;    // In Transport::cards().
   bool only_card = false;  // All links with this peer take that one.
+  std::size_t lane = 0;    // Links with the same number will share a thread.
+  bool plain = false;      // The peer is of the first release.
   std::size_t slot_bytes = kSlotBytes;
   // The most chunks that the receiver has not finished with, and the most reads.
   std::size_t window = kWindowSlots;
@@ -90,6 +94,8 @@ struct LinkEvents {
   // On the receiver, once for each chunk, in any order. Without a GPU, the slot may be the
   // library's own memory, and must be dropped during the call.
   std::function<void(Slot)> on_chunk{};
+  // On the receiver, once the sender has been heard. A plain link never calls it.
+  std::function<void()> on_ready{};
   // At most once; no chunk follows it. A transport needn't notice that a peer has died or frozen.
   std::function<void(const Error&)> on_failure{};
 };
@@ -192,7 +198,7 @@ Result<std::unique_ptr<Transport>> create(std::string_view name, const Options& 
 // The libraries in this build.
 std::vector<std::string_view> names();
 
-// Adds each library's version and devices.
+// Adds each library's version and devices, the RDMA cards, and the limits that links meet.
 void describe(SystemReport& report);
 
 }  // namespace kvlane::transport

@@ -1,6 +1,7 @@
 // What the two ends of a link tell each other. docs/protocol.md describes it.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -19,14 +20,16 @@ struct Signal {
     attach = 1,  // To the sender: start. `value` has the bits below.
     ring = 2,    // To the receiver: the ring's slot `slot` holds `value` bytes.
     chunk = 3,   // To the receiver: `value` bytes, which take up the window's slot `slot`.
-    credit = 4,  // To the sender: the slots whose bits are set in `value` are free again.
+    credit = 4,  // To the sender: slots are free again. See `credited`.
     ask = 5,     // To the sender: `value` bytes of its pool, from the address that follows.
     answer = 6,  // To the receiver: the bytes for the ask with the same `slot`.
     // To the receiver, as ring and chunk, but with the label here and not before the data.
     labelled_ring = 7,
     labelled_chunk = 8,
     device_ring = 9,  // Likewise: `value` bytes lie at `offset_kib` in the ring on the GPU.
+    ready = 10,       // To the receiver: the answer to attach.
   };
+  static constexpr std::uint32_t kSlotsPerCredit = 32;
   static constexpr std::uint32_t kMappedRing = 1;
   static constexpr std::uint32_t kCannotFetch = 2;
   static constexpr std::uint32_t kMappedDeviceRing = 4;
@@ -40,6 +43,11 @@ struct Signal {
   // Whether the library carries a chunk with it.
   [[nodiscard]] bool has_chunk() const {
     return type == Type::chunk || type == Type::labelled_chunk;
+  }
+  // Of a credit: calls `visit` with each slot. Bit 0 of `value` is slot 32 times `slot`.
+  void credited(const auto& visit) const {
+    for (std::uint32_t bits = value; bits != 0; bits &= bits - 1)
+      visit(std::size_t{slot} * kSlotsPerCredit + std::countr_zero(bits));
   }
   // As it travels: without the last two fields, unless it is labelled.
   [[nodiscard]] std::span<const std::byte> bytes() const {

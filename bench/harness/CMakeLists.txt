@@ -14,7 +14,8 @@ file(CONFIGURE OUTPUT builtin_models.inc CONTENT "@entries@" @ONLY)
 # It moves KV through the public API alone; the other parts only lend it helpers.
 kvlane_part(harness COLD
   SOURCES bench.cc bench_report.cc geometry.cc pool.cc prefill.cc process_pair.cc
-          replay.cc side.cc soak.cc soak_report.cc soak_worker.cc socket.cc trace.cc
+          replay.cc side.cc soak.cc soak_network.cc soak_report.cc soak_worker.cc socket.cc
+          trace.cc
   USES agent core io memory model weights
   LIBRARIES kvlane::kvlane Boost::headers nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 target_include_directories(kvlane_harness PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

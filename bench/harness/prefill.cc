@@ -77,6 +77,7 @@ class Prefill {
     KVLANE_ASSIGN(route.transport, get_text(command, "transport", ""));
     KVLANE_ASSIGN(route.shared_memory, get_flag(command, "shared_memory", true));
     KVLANE_ASSIGN(route.mapped, get_flag(command, "mapped", false));
+    KVLANE_ASSIGN(route.card, get_text(command, "card", ""));
     KVLANE_ASSIGN(const bool ready, get_flag(command, "ready", true));
     KVLANE_ASSIGN(const std::int64_t seed, get_integer(command, "seed", -kMost, kMost));
     KVLANE_ASSIGN(const std::int64_t tokens, get_integer(command, "tokens", 1, kMost));
@@ -140,6 +141,7 @@ Result<std::string> RemotePrefill::offer(const Route& route, std::uint64_t seed,
                                                 {"transport", route.transport},
                                                 {"shared_memory", route.shared_memory},
                                                 {"mapped", route.mapped},
+                                                {"card", route.card},
                                                 {"ready", ready},
                                                 {"seed", static_cast<std::int64_t>(seed)},
                                                 {"tokens", tokens}}));

@@ -22,6 +22,11 @@ Result<Agent*> Side::agent(const Route& route, const Form& form) {
     AgentOptions options = options_;
     options.shared_memory = route.shared_memory;
     if (!route.transport.empty()) options.transport = route.transport;
+    if (!route.card.empty()) {
+      options.devices = {route.card};
+      // What they have pinned would count against this one.
+      std::erase_if(agents_, [](const auto& entry) { return !entry.first.first.card.empty(); });
+    }
     KVLANE_ASSIGN(const Pool* memory, pool(form));
     KVLANE_ASSIGN(const Cache cache, memory->cache());
     KVLANE_ASSIGN(Agent agent, Agent::create(cache, options));

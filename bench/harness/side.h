@@ -27,6 +27,7 @@ struct Route {
   std::string transport{};  // Empty: as the side's own options say.
   bool shared_memory = true;
   bool mapped = false;  // Prefill's pool is one that peers can map.
+  std::string card{};   // Empty: as the side's own options say.
 
   friend auto operator<=>(const Route&, const Route&) = default;
 };

@@ -1,17 +1,20 @@
-// Routes requests between two prefill and two decode processes, cancels some, and keeps killing one
-// process of each kind. The other two live throughout, so that what they leak adds up.
+// Routes requests between two prefill and two decode processes, cancels some, resets connections,
+// pulls cables, and keeps killing one process of each kind. The other two live throughout, so that
+// what they leak adds up.
 #include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
+#include <functional>
 #include <map>
 #include <random>
 #include <thread>
 
 #include "bench/harness/bench.h"
 #include "bench/harness/side.h"
+#include "bench/harness/soak_network.h"
 #include "bench/harness/soak_report.h"
 #include "bench/harness/soak_worker.h"
 #include "core/error.h"
@@ -22,6 +25,8 @@ namespace {
 
 constexpr std::size_t kInFlight = 32;
 constexpr std::int64_t kRequestsPerKill = 500;
+constexpr std::int64_t kRequestsPerLoss = 190;
+constexpr double kLongestPullSeconds = 0.2;  // Of a cable.
 constexpr std::int64_t kRequestsPerSample = 20'000;
 constexpr int kHangSeconds = 20;  // Less than a pull's timeout.
 
@@ -33,14 +38,14 @@ class Process {
   ~Process() { kill(); }
 
   // Forks, so this process must have no other thread.
-  Result<> start(bool shared_memory, std::span<Process> all) {
+  Result<> start(const std::function<Result<AgentOptions>()>& prepare, std::span<Process> all) {
     KVLANE_ASSIGN(auto ends, Socket::pair());
     socket_ = std::move(ends[0]);
     pid_ = fork();
     if (pid_ != 0) return pid_ > 0 ? Result<>() : errno_error("can't start a process");
     // A router's end of a socket, kept open here, would hide the router's exit from a worker.
     for (Process& process : all) process.socket_ = {};
-    run_soak_worker(ends[1], shared_memory);
+    run_soak_worker(ends[1], prepare());
     _exit(0);
   }
 
@@ -75,7 +80,10 @@ class Process {
 
 class Router {
  public:
+  explicit Router(std::string transport) : transport_(std::move(transport)) {}
+
   Result<SoakReport> run(std::int64_t total) {
+    if (!network_) report_.no_cables = network_.error().message;
     const Stopwatch stopwatch;
     for (std::size_t worker = 0; worker < workers_.size(); ++worker) KVLANE_TRY(start(worker));
     // The first sample comes once the staging has been touched.
@@ -105,11 +113,25 @@ class Router {
     Stopwatch age{};
   };
 
+  struct PulledCable {
+    std::size_t host;
+    std::size_t cable;
+    Stopwatch since{};
+  };
+
   std::int64_t below(std::int64_t end) { return static_cast<std::int64_t>(random_() % end); }
 
   Result<> start(std::size_t worker) {
-    KVLANE_TRY(
-        workers_[worker].start(/*shared_memory=*/worker % 2 == 0 || below(2) == 0, workers_));
+    const auto prepare = [&, shared = worker % 2 == 0 || below(2) == 0]() -> Result<AgentOptions> {
+      AgentOptions options{.transport = transport_,
+                           .shared_memory = shared,
+                           .lease_seconds = 5,
+                           .peer_timeout_seconds = 2,
+                           .staging_bytes = 16 << 20};
+      if (network_) KVLANE_TRY(network_->enter(worker / 2, options));
+      return options;
+    };
+    KVLANE_TRY(workers_[worker].start(prepare, workers_));
     pids_.insert(workers_[worker].pid());
     return {};
   }
@@ -125,6 +147,24 @@ class Router {
     const Request request{kPrefill + below(2), kDecode + below(2), pull, cancelled};
     requests_.emplace(id, request);
     workers_[request.prefill].send(offer);
+  }
+
+  // Neither may cost a request.
+  Result<> reset_or_pull_cable() {
+    if (!network_ || pulled_ || below(2) == 0) {
+      ++report_.resets;
+      workers_[below(4)].send({Note::Type::reset});
+      return {};
+    }
+    ++report_.cable_pulls;
+    pulled_ = {static_cast<std::size_t>(below(2)), static_cast<std::size_t>(1 + below(2))};
+    return network_->set_cable(pulled_->host, pulled_->cable, /*up=*/false);
+  }
+
+  Result<> plug_in(double after_seconds) {
+    if (!pulled_ || pulled_->since.seconds() < after_seconds) return {};
+    const PulledCable pulled = *std::exchange(pulled_, std::nullopt);
+    return network_->set_cable(pulled.host, pulled.cable, /*up=*/true);
   }
 
   Result<> kill_and_restart(std::size_t victim) {
@@ -180,7 +220,9 @@ class Router {
         issue();
         if (report_.requests % kRequestsPerKill == 0)
           KVLANE_TRY(kill_and_restart((below(2) == 0 ? kPrefill : kDecode) + 1));
+        if (report_.requests % kRequestsPerLoss == 0) KVLANE_TRY(reset_or_pull_cable());
       }
+      KVLANE_TRY(plug_in(kLongestPullSeconds));
       if (!requests_.empty() && requests_.begin()->second.age.seconds() > kHangSeconds) {
         return fail(ErrorKind::timed_out, "request {} has hung for {} s", requests_.begin()->first,
                     kHangSeconds);
@@ -188,12 +230,12 @@ class Router {
       std::array<pollfd, 4> sockets{};
       for (std::size_t i = 0; i < sockets.size(); ++i)
         sockets[i] = {workers_[i].descriptor(), POLLIN, 0};
-      poll(sockets.data(), sockets.size(), 1000);
+      poll(sockets.data(), sockets.size(), 100);
       for (std::size_t i = 0; i < sockets.size(); ++i) {
         if (sockets[i].revents != 0) KVLANE_TRY(hear(i));
       }
     }
-    return {};
+    return plug_in(0);
   }
 
   // With nothing in flight, and no peer but each other, so that the samples compare.
@@ -213,6 +255,9 @@ class Router {
     return {};
   }
 
+  std::string transport_;
+  Result<SoakNetwork> network_ = SoakNetwork::create();
+  std::optional<PulledCable> pulled_;
   std::mt19937_64 random_{1};
   std::array<Process, 4> workers_;
   std::set<pid_t> pids_;
@@ -227,7 +272,8 @@ Result<> soak(const BenchOptions& options) {
   setenv("KVLANE_LOG", "off", /*replace=*/0);
   setenv("KVLANE_SECRET", fmt::format("{:016x}{:016x}", secure_random(), secure_random()).c_str(),
          1);
-  KVLANE_ASSIGN(const SoakReport report, within("soak", Router().run(options.requests)));
+  KVLANE_ASSIGN(const SoakReport report,
+                within("soak", Router(options.agent.transport).run(options.requests)));
   fmt::print("{}", options.json ? report.json() : report.table());
   return within("soak", report.verdict());
 }

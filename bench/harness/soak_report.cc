@@ -70,11 +70,12 @@ Result<> SoakReport::verdict() const {
 
 std::string SoakReport::table() const {
   std::string text = fmt::format(
-      "{} requests in {:.0f} s, with {} cancellations and {} kills\n"
+      "{} requests in {:.0f} s, with {} cancellations, {} kills, {} resets and {}\n"
       "offers: {}\npulls: {}\n{} pulled and verified; {} segments of shared memory left\n\n"
       "requests  pinned blocks  prefill MiB  descriptors  decode MiB  descriptors\n",
-      requests, seconds, cancellations, kills, list(offers), list(pulls), format_bytes(bytes),
-      segments_left);
+      requests, seconds, cancellations, kills, resets,
+      no_cables.empty() ? fmt::format("{} pulled cables", cable_pulls) : "no cables: " + no_cables,
+      list(offers), list(pulls), format_bytes(bytes), segments_left);
   for (const auto& [after, pinned_blocks, prefill, decode] : samples) {
     text += fmt::format("{:8}  {:13}  {:11.1f}  {:11}  {:10.1f}  {:11}\n", after, pinned_blocks,
                         mib(prefill.resident_bytes), prefill.descriptors,
@@ -89,10 +90,16 @@ std::string SoakReport::json() const {
     return Json{{"resident_bytes", footprint.resident_bytes},
                 {"descriptors", footprint.descriptors}};
   };
-  Json json{{"requests", requests}, {"cancellations", cancellations},
-            {"kills", kills},       {"bytes", bytes},
-            {"seconds", seconds},   {"offers", offers},
-            {"pulls", pulls},       {"segments_left", segments_left}};
+  Json json{{"requests", requests},
+            {"cancellations", cancellations},
+            {"kills", kills},
+            {"resets", resets},
+            {"cable_pulls", cable_pulls},
+            {"bytes", bytes},
+            {"seconds", seconds},
+            {"offers", offers},
+            {"pulls", pulls},
+            {"segments_left", segments_left}};
   for (const auto& [after, pinned_blocks, prefill, decode] : samples) {
     json["samples"].push_back({{"requests", after},
                                {"pinned_blocks", pinned_blocks},

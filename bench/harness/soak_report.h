@@ -40,6 +40,9 @@ struct SoakReport {
   std::int64_t requests = 0;
   std::int64_t cancellations = 0;
   std::int64_t kills = 0;
+  std::int64_t resets = 0;
+  std::int64_t cable_pulls = 0;
+  std::string no_cables;  // Why the processes were on loopback, if they were.
   std::int64_t bytes = 0;
   double seconds = 0;
   // By how they ended. Those of a killed process never did.

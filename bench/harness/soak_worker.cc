@@ -8,6 +8,7 @@
 #include <numeric>
 #include <vector>
 
+#include "bench/harness/soak_network.h"
 #include "core/error.h"
 #include "core/numbers.h"
 
@@ -140,6 +141,10 @@ class Worker {
       note.stats = agent_.stats();
       return tell(socket_, note);
     }
+    if (note.type == Note::Type::reset) {
+      reset_connections(socket_.descriptor());
+      return {};
+    }
     if (note.type == Note::Type::cancel) {
       for (auto& [id, request] : running_) {
         if (request.note.request == note.request) request.cancel_at = {};
@@ -204,19 +209,17 @@ class Worker {
   std::map<std::uint64_t, Running> running_;
 };
 
-Result<> work(const Socket& socket, bool shared_memory) {
+Result<> work(const Socket& socket, const AgentOptions& options) {
   TinyPool pool;
   KVLANE_ASSIGN(const Cache cache, pool.cache());
-  KVLANE_ASSIGN(Agent agent, Agent::create(cache, {.shared_memory = shared_memory,
-                                                   .lease_seconds = 3,
-                                                   .staging_bytes = 16 << 20}));
+  KVLANE_ASSIGN(Agent agent, Agent::create(cache, options));
   return Worker(socket, pool, std::move(agent)).run();
 }
 
 }  // namespace
 
-void run_soak_worker(const Socket& socket, bool shared_memory) {
-  if (const auto worked = work(socket, shared_memory); !worked)
+void run_soak_worker(const Socket& socket, const Result<AgentOptions>& options) {
+  if (const auto worked = options ? work(socket, *options) : options.error(); !worked)
     std::ignore = tell(socket, {Note::Type::broken}, worked.error().message);
 }
 

@@ -21,6 +21,7 @@ struct Note {
     offer,
     pull,
     cancel,
+    reset,   // All of its connections.
     report,  // Sent back, with `stats`.
     // To the router.
     offered,
@@ -40,6 +41,6 @@ struct Note {
 };
 
 // Until the router closes the socket.
-void run_soak_worker(const Socket& socket, bool shared_memory);
+void run_soak_worker(const Socket& socket, const Result<AgentOptions>& options);
 
 }  // namespace kvlane::harness

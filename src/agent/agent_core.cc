@@ -15,7 +15,7 @@ namespace kvlane {
 namespace {
 
 using protocol::Node;
-using protocol::PeerId;
+using protocol::SocketId;
 using protocol::Time;
 
 // A caller that only waits never polls, so the list must be bounded. One that polls loses nothing,
@@ -36,6 +36,17 @@ Result<std::string> advertised_address(const ControlChannel::Bound& bound,
   }
   if (address.port == 0) address.port = bound.address.port;
   return address.format();
+}
+
+// Says where in the network the agent is, and so which devices its links take by default.
+void find_place(transport::Options& options, const ControlChannel::Bound& bound,
+                const std::string& advertised) {
+  options.loopback_only = bound.loopback;
+  options.home = transport::find_home(
+      bound.wildcard ? Address::parse(advertised).value_or(Address()).host : bound.address.host);
+  if (bound.loopback) return;
+  if (options.gpu != nullptr) options.cards = cards_of_gpu(options.gpu->device().index);
+  if (options.cards.nearest.empty()) options.cards = transport::sort_cards_for_host(options.home);
 }
 
 std::string describe(const RequestState& request) {
@@ -76,10 +87,7 @@ Result<std::shared_ptr<AgentCore>> AgentCore::create(const std::shared_ptr<const
                 listen.format());
   }
   KVLANE_ASSIGN(config.address, advertised_address(control->bound(), options.advertise));
-  settings.transport.loopback_only = control->bound().loopback;
-  settings.transport.host = Address::parse(config.address).value_or(Address()).host;
-  if (cache->gpu != nullptr && !settings.transport.loopback_only)
-    settings.transport.cards = cards_of_gpu(cache->gpu->device().index);
+  find_place(settings.transport, control->bound(), config.address);
   // A library finds the GPU, ranks the cards and registers the cache by the current context.
   KVLANE_ASSIGN(const auto visit, Gpu::visit(cache->gpu));
   KVLANE_ASSIGN(auto transport, make_transport(settings.transport));
@@ -118,18 +126,18 @@ Result<> AgentCore::start(std::unique_ptr<ControlChannel> control,
 
   ControlChannel::Events events;
   events.on_accept = [this](const std::string& address) {
-    Result<PeerId> peer;
-    step([&](Node& node, Time now) { peer = node.accept(now, address); });
-    return peer;
+    Result<SocketId> socket;
+    step([&](Node& node, Time now) { socket = node.accept(now, address); });
+    return socket;
   };
   events.on_turned_away = [this](const Error& error) {
     step([&](Node&, Time) { note_disconnect(error); });
   };
-  events.on_message = [this](PeerId peer, protocol::Message message) {
-    step([&](Node& node, Time now) { node.receive(now, peer, std::move(message)); });
+  events.on_message = [this](SocketId socket, protocol::Message message) {
+    step([&](Node& node, Time now) { node.receive(now, socket, std::move(message)); });
   };
-  events.on_failure = [this](PeerId peer, const Error& error) {
-    step([&](Node& node, Time) { node.lose(peer, error); });
+  events.on_failure = [this](SocketId socket, const Error& error, bool refused) {
+    step([&](Node& node, Time now) { node.disconnected(now, socket, error, refused); });
   };
   events.on_timer = [this] {
     step([&](Node& node, Time now) {
@@ -159,17 +167,18 @@ void AgentCore::carry_out(protocol::Action action) {
       arrive(a);
     } else if constexpr (std::is_same_v<A, protocol::Served>) {
       metrics_.served(a.bytes);
+    } else if constexpr (std::is_same_v<A, protocol::Resumed>) {
+      metrics_.resumed(a.what);
     } else if constexpr (std::is_same_v<A, protocol::Warn>) {
       log_about_peer(LogLevel::warning, std::move(a.text));
     } else if constexpr (std::is_same_v<A, protocol::Dial>) {
-      control_->dial(a.peer, std::move(a.address), a.incarnation);
+      control_->dial(a.socket, std::move(a.address), a.incarnation);
     } else if constexpr (std::is_same_v<A, protocol::Send>) {
-      control_->send(a.peer, std::move(a.message));
+      control_->send(a.socket, std::move(a.message));
+    } else if constexpr (std::is_same_v<A, protocol::HangUp>) {
+      if (a.reason) note_disconnect(*a.reason);
+      control_->hang_up(a.socket);
     } else {
-      if constexpr (std::is_same_v<A, protocol::HangUp>) {
-        note_disconnect(a.reason);
-        control_->hang_up(a.peer);
-      }
       data_->carry_out(std::move(a));
     }
   };

@@ -22,7 +22,7 @@ namespace kvlane {
 namespace {
 
 using protocol::Handshake;
-using protocol::PeerId;
+using protocol::SocketId;
 
 Address address_of(const Tcp::endpoint& endpoint) {
   return {endpoint.address().to_string(), endpoint.port()};
@@ -64,23 +64,23 @@ class AsioChannel final : public ControlChannel {
     return {};
   }
 
-  void dial(PeerId peer, std::string address, protocol::Incarnation wanted) override {
-    post([this, peer, address = std::move(address), wanted] {
-      connections_[peer] = make_connection(Handshake::Side::decode, wanted);
-      connections_[peer]->dial(peer, address, bound_.loopback);
+  void dial(SocketId id, std::string address, protocol::Incarnation wanted) override {
+    post([this, id, address = std::move(address), wanted] {
+      connections_[id] = make_connection(Handshake::Side::decode, wanted);
+      connections_[id]->dial(id, address, bound_.loopback);
     });
   }
 
-  void send(PeerId peer, protocol::Message message) override {
-    post([this, peer, message = std::move(message)] {
-      const auto found = connections_.find(peer);
+  void send(SocketId id, protocol::Message message) override {
+    post([this, id, message = std::move(message)] {
+      const auto found = connections_.find(id);
       if (found != connections_.end()) found->second->send(message);
     });
   }
 
-  void hang_up(PeerId peer) override {
-    post([this, peer] {
-      if (const auto entry = connections_.extract(peer)) entry.mapped()->hang_up();
+  void hang_up(SocketId id) override {
+    post([this, id] {
+      if (const auto entry = connections_.extract(id)) entry.mapped()->hang_up();
     });
   }
 
@@ -176,7 +176,7 @@ class AsioChannel final : public ControlChannel {
     const auto connection = make_connection(Handshake::Side::prefill, identity_.incarnation);
     strangers_[id] = connection;
     const auto gate = [this, id, address = address_of(caller_).format()](const Result<>& proven) {
-      Result<PeerId> peer = proven ? events_.on_accept(address) : proven.error();
+      Result<SocketId> peer = proven ? events_.on_accept(address) : proven.error();
       if (peer) connections_[*peer] = strangers_.extract(id).mapped().lock();
       if (!peer) events_.on_turned_away(peer.error().within("caller " + address));
       return peer;
@@ -207,7 +207,7 @@ class AsioChannel final : public ControlChannel {
   Tcp::endpoint caller_;
   asio::steady_timer timer_{io_};
   asio::steady_timer accept_pause_{io_};
-  std::unordered_map<PeerId, std::shared_ptr<ControlSocket>> connections_;
+  std::unordered_map<SocketId, std::shared_ptr<ControlSocket>> connections_;
   // Oldest first, and with those that have been refused but not yet closed.
   std::map<std::uint64_t, std::weak_ptr<ControlSocket>> strangers_;
   std::uint64_t last_stranger_ = 0;

@@ -20,17 +20,18 @@ inline constexpr std::size_t kMaxUnsentBytes = std::size_t{128} << 20;
 inline constexpr std::size_t kMaxStrangers = 512;
 
 // Its methods may be called from any thread, take effect in the order of the calls, and, but for
-// stop, return at once. A peer that is unknown or gone is ignored.
+// stop, return at once. A connection that is unknown or gone is ignored.
 class ControlChannel {
  public:
   // Called on the channel's thread.
   struct Events {
     // For a caller that has proved the secret, if there is one.
-    std::function<Result<protocol::PeerId>(std::string address)> on_accept;
+    std::function<Result<protocol::SocketId>(std::string address)> on_accept;
     std::function<void(const Error&)> on_turned_away;
-    std::function<void(protocol::PeerId, protocol::Message)> on_message;
-    // Nothing more will be read; the connection stays until hang_up.
-    std::function<void(protocol::PeerId, const Error&)> on_failure;
+    std::function<void(protocol::SocketId, protocol::Message)> on_message;
+    // Nothing more will be read; the connection stays until hang_up. With `refused`, nothing
+    // listens at the address that was dialed.
+    std::function<void(protocol::SocketId, const Error&, bool refused)> on_failure;
     std::function<void()> on_timer;
   };
 
@@ -54,10 +55,10 @@ class ControlChannel {
   virtual Result<> start(Events events) = 0;
 
   // A channel that listens on loopback dials only loopback.
-  virtual void dial(protocol::PeerId peer, std::string address, protocol::Incarnation wanted) = 0;
-  virtual void send(protocol::PeerId peer, protocol::Message message) = 0;
+  virtual void dial(protocol::SocketId id, std::string address, protocol::Incarnation wanted) = 0;
+  virtual void send(protocol::SocketId id, protocol::Message message) = 0;
   // Gives what was sent a second to arrive, then closes.
-  virtual void hang_up(protocol::PeerId peer) = 0;
+  virtual void hang_up(protocol::SocketId id) = 0;
   // Replaces the time at which on_timer is called.
   virtual void set_timer(protocol::Time time) = 0;
 

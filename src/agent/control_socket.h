@@ -45,7 +45,7 @@ inline Error socket_error(ErrorKind kind, std::string_view what, AsioError error
 class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
  public:
   // Called once, when a caller has proved the secret or failed to. It may still be refused.
-  using Gate = std::function<Result<protocol::PeerId>(const Result<>& proven)>;
+  using Gate = std::function<Result<protocol::SocketId>(const Result<>& proven)>;
 
   ControlSocket(asio::io_context& io, const ControlChannel::Events& events,
                 std::optional<protocol::Handshake> handshake)
@@ -64,8 +64,8 @@ class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
     });
   }
 
-  void dial(protocol::PeerId peer, const std::string& text, bool loopback_only) {
-    peer_ = peer;
+  void dial(protocol::SocketId id, const std::string& text, bool loopback_only) {
+    id_ = id;
     const auto address = Address::parse(text);
     if (!address) return abandon(address.error());
     AsioError is_name;
@@ -156,7 +156,7 @@ class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
   void pass_gate(const Result<>& proven) {
     const auto peer = std::exchange(gate_, {})(proven);
     if (peer) {
-      peer_ = *peer;
+      id_ = *peer;
       timer_.cancel();
       return;
     }
@@ -177,7 +177,7 @@ class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
       }
       if (gate_ && framer_.trusted()) pass_gate({});
       if (!*message || !reporting_) break;
-      events_.on_message(peer_, std::move(**message));
+      events_.on_message(id_, std::move(**message));
     }
     write();
   }
@@ -209,10 +209,11 @@ class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
   void report(const Error& error) {
     broken_ = true;
     if (gate_) return pass_gate(error);
-    if (std::exchange(reporting_, false)) events_.on_failure(peer_, error);
+    if (std::exchange(reporting_, false)) events_.on_failure(id_, error, refused_);
   }
 
   void report_lost(std::string_view what, AsioError error) {
+    refused_ = error == asio::error::connection_refused;
     abandon(socket_error(ErrorKind::peer_lost, what, error));
   }
 
@@ -228,13 +229,14 @@ class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
   const ControlChannel::Events& events_;
   protocol::Framer framer_;
   Gate gate_;  // Until the caller has passed it.
-  protocol::PeerId peer_ = 0;
+  protocol::SocketId id_ = 0;
   ParentOnlySockets dialed_;  // The listener's entry covers a socket that was accepted.
   Tcp::socket socket_;
   Tcp::resolver resolver_;
   asio::steady_timer timer_;  // For the proof, and then for the hang-up.
   bool reporting_ = true;
   bool broken_ = false;
+  bool refused_ = false;
   bool writable_ = false;  // Connected, and no write is pending.
   bool hanging_up_ = false;
   bool closed_ = false;

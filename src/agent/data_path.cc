@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/text.h"
 #include "core/thread.h"
 
 namespace kvlane {
@@ -23,7 +24,21 @@ Result<> DataPath::start() {
     lanes_.push_back(std::move(started));
   }
   KVLANE_ASSIGN(setup_thread_, start_thread("kvlane-setup", [this] { run_setup_loop(); }));
+  for (const transport::Card& card : transport_->cards()) {
+    if (!card.device.empty()) metrics_.set_card(card.device, true);
+  }
+  KVLANE_ASSIGN(card_watch_, transport::CardWatch::start(
+                                 transport_->cards(), std::bind_front(&DataPath::on_card, this)));
   return {};
+}
+
+void DataPath::on_card(std::size_t card, const Result<>& state) {
+  const std::string& name = transport_->cards()[card].device;
+  metrics_.set_card(name, state.has_value());
+  log(LogLevel::warning, "the network device {} is {}", quote(name), state ? "up again" : "down");
+  step_([&](Node& node, Time now) {
+    node.card_changed(now, static_cast<std::int64_t>(card), state);
+  });
 }
 
 void DataPath::run_setup_loop() {
@@ -36,6 +51,7 @@ void DataPath::run_setup_loop() {
 
 // The closed node has hung up on all peers. No link reaches a lane after those commands.
 void DataPath::stop() {
+  card_watch_.reset();
   if (setup_thread_.joinable()) {
     const auto reached = std::make_shared<std::promise<void>>();
     transport_->setup_loop().post([reached] { reached->set_value(); });
@@ -48,11 +64,10 @@ void DataPath::stop() {
 }
 
 void DataPath::carry_out(protocol::OpenLink command) {
-  Lane* lane = lanes_[plan_.lane_of(command.link, command.terms.cards)].get();
-  lanes_of_[command.link.peer].insert(lane);
+  const std::size_t lane = plan_.lane_of(command.link, command.terms.cards);
+  lane_of_[command.link] = lanes_[lane].get();
   transport_->setup_loop().post([this, lane, command = std::move(command)] {
-    if (const auto opened = open(command, *lane); !opened)
-      link_failed(command.link, opened.error());
+    if (const auto opened = open(command, lane); !opened) link_failed(command.link, opened.error());
   });
 }
 
@@ -64,21 +79,21 @@ void DataPath::carry_out(protocol::ConnectLink command) {
 }
 
 void DataPath::carry_out(const protocol::WakeLinks& command) {
-  for (Lane* lane : lanes_of_.at(command.peer)) lane->wake(command.peer);
+  for (auto next = lane_of_.lower_bound({command.peer});
+       next != lane_of_.end() && next->first.peer == command.peer; ++next)
+    next->second->wake(next->first);
 }
 
-// By way of the set-up loop, so that it comes after the peer's links have reached their lanes.
-void DataPath::carry_out(const protocol::HangUp& command) {
-  auto found = lanes_of_.extract(command.peer);
-  if (found.empty()) return;
-  transport_->setup_loop().post([this, peer = command.peer, lanes = std::move(found.mapped())] {
-    unconnected_.erase(unconnected_.lower_bound({peer, 0}),
-                       unconnected_.lower_bound({peer + 1, 0}));
-    for (Lane* lane : lanes) lane->drop(peer);
-  });
+// By way of the set-up loop, so that it comes after the link has reached its lane.
+void DataPath::carry_out(const protocol::CloseLink& command) {
+  transport_->setup_loop().post(
+      [this, link = command.link, lane = lane_of_.extract(command.link).mapped()] {
+        unconnected_.erase(link);
+        lane->drop(link);
+      });
 }
 
-Result<> DataPath::open(const protocol::OpenLink& command, Lane& lane) {
+Result<> DataPath::open(const protocol::OpenLink& command, std::size_t lane) {
   const protocol::ChannelTerms& agreed = command.terms;
   const transport::LinkTerms terms{
       .library = *agreed.transport,
@@ -87,6 +102,8 @@ Result<> DataPath::open(const protocol::OpenLink& command, Lane& lane) {
       .read = agreed.read,
       .card = static_cast<std::size_t>(command.link.index % agreed.cards),
       .only_card = agreed.cards == 1,
+      .lane = lane,
+      .plain = !agreed.heals,
       .slot_bytes = static_cast<std::size_t>(agreed.slot_bytes),
       .window = static_cast<std::size_t>(agreed.window),
       .labelled = agreed.labelled,
@@ -98,7 +115,7 @@ Result<> DataPath::open(const protocol::OpenLink& command, Lane& lane) {
     KVLANE_ASSIGN(end, transport_->open_receiver(terms));
   }
   const std::string address = std::visit([](const auto& link) { return link->address(); }, end);
-  unconnected_.emplace(command.link, Unconnected{std::move(end), &lane});
+  unconnected_.emplace(command.link, Unconnected{std::move(end), lanes_[lane].get()});
   step_([&](Node& node, Time) { node.link_opened(command.link, address); });
   return {};
 }
@@ -127,12 +144,16 @@ void DataPath::give_back(const protocol::Permit& permit, const Result<>& outcome
   step_([&](Node& node, Time now) { node.give_back(now, permit, outcome, route); });
 }
 
-void DataPath::source_opened(protocol::PeerId peer, Result<protocol::Source> source) {
-  step_([&](Node& node, Time) { node.source_opened(peer, std::move(source)); });
+void DataPath::link_ready(LinkId link) {
+  step_([&](Node& node, Time) { node.link_ready(link); });
+}
+
+void DataPath::source_opened(LinkId link, Result<protocol::Source> source) {
+  step_([&](Node& node, Time now) { node.source_opened(now, link, std::move(source)); });
 }
 
 void DataPath::link_failed(LinkId link, const Error& error) {
-  step_([&](Node& node, Time) { node.link_failed(link, error); });
+  step_([&](Node& node, Time now) { node.link_failed(now, link, error); });
 }
 
 }  // namespace kvlane

@@ -4,7 +4,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <set>
 #include <thread>
 #include <variant>
 #include <vector>
@@ -13,6 +12,7 @@
 #include "agent/lane_plan.h"
 #include "agent/metrics.h"
 #include "protocol/node.h"
+#include "transport/card_watch.h"
 
 namespace kvlane {
 
@@ -41,7 +41,7 @@ class DataPath final : private NodeCalls {
   void carry_out(protocol::OpenLink command);
   void carry_out(protocol::ConnectLink command);
   void carry_out(const protocol::WakeLinks& command);
-  void carry_out(const protocol::HangUp& command);
+  void carry_out(const protocol::CloseLink& command);
 
  private:
   struct Unconnected {
@@ -49,16 +49,19 @@ class DataPath final : private NodeCalls {
     Lane* lane;
   };
 
+  void on_card(std::size_t card, const Result<>& state);
+
   // On the set-up loop.
   void run_setup_loop();
-  Result<> open(const protocol::OpenLink& command, Lane& lane);
+  Result<> open(const protocol::OpenLink& command, std::size_t lane);
   Result<> connect(const protocol::ConnectLink& command);
 
   std::optional<protocol::Permit> take_permit(protocol::LinkId link,
                                               const protocol::Wanted& wanted) override;
   void give_back(const protocol::Permit& permit, const Result<>& outcome,
                  const std::string& route) override;
-  void source_opened(protocol::PeerId peer, Result<protocol::Source> source) override;
+  void link_ready(protocol::LinkId link) override;
+  void source_opened(protocol::LinkId link, Result<protocol::Source> source) override;
   void link_failed(protocol::LinkId link, const Error& error) override;
 
   const LocalCache& cache_;
@@ -69,7 +72,8 @@ class DataPath final : private NodeCalls {
   CopierFilter filter_;
   std::vector<std::unique_ptr<Lane>> lanes_;
   std::thread setup_thread_;
-  std::map<protocol::PeerId, std::set<Lane*>> lanes_of_;  // Under the node's lock.
+  std::unique_ptr<transport::CardWatch> card_watch_;
+  std::map<protocol::LinkId, Lane*> lane_of_;  // Under the node's lock.
 
   // The set-up loop's own.
   std::map<protocol::LinkId, Unconnected> unconnected_;

@@ -34,27 +34,27 @@ std::shared_ptr<Copier> Lane::make_copier() const {
 void Lane::adopt(protocol::LinkId link, std::unique_ptr<Channel> channel) {
   loop_->post([this, link, adopted = std::shared_ptr(std::move(channel))]() mutable {
     adopted->link().start(*loop_);
-    channels_.emplace(link.peer, Entry{std::move(adopted)});
+    channels_.emplace(link, Entry{std::move(adopted)});
   });
 }
 
-void Lane::wake(protocol::PeerId peer) {
-  loop_->post([this, peer] {
-    for (auto [next, end] = channels_.equal_range(peer); next != end; ++next)
-      next->second.channel->wake();
+void Lane::wake(protocol::LinkId link) {
+  loop_->post([this, link] {
+    if (const auto found = channels_.find(link); found != channels_.end())
+      found->second.channel->wake();
   });
 }
 
-void Lane::drop(protocol::PeerId peer) {
-  loop_->post([this, peer] {
-    while (auto dropped = channels_.extract(peer)) close(dropped.mapped());
+void Lane::drop(protocol::LinkId link) {
+  loop_->post([this, link] {
+    if (auto dropped = channels_.extract(link)) close(dropped.mapped());
   });
 }
 
 void Lane::stop() {
   loop_->post([this] {
     stopping_ = true;
-    for (auto& [peer, entry] : std::exchange(channels_, {})) close(entry);
+    for (auto& [link, entry] : std::exchange(channels_, {})) close(entry);
   });
   thread_.join();
 }
@@ -88,11 +88,11 @@ bool Lane::give_turns() {
   // In turns. It bounds how long the others can be made to wait.
   constexpr std::int64_t kMostLag = 64;
   waiting_.clear();
-  for (auto& [peer, entry] : channels_) {
+  for (auto& [link, entry] : channels_) {
     if (entry.channel->has_work()) waiting_.push_back(&entry);
   }
   if (waiting_.empty()) {
-    for (auto& [peer, entry] : channels_) entry.turns = 0;
+    for (auto& [link, entry] : channels_) entry.turns = 0;
     return false;
   }
   std::ranges::stable_sort(waiting_, {}, &Entry::turns);

@@ -24,9 +24,9 @@ class Lane {
   // For a channel that this lane is to adopt.
   [[nodiscard]] std::shared_ptr<Copier> make_copier() const;
   void adopt(protocol::LinkId link, std::unique_ptr<Channel> channel);
-  void wake(protocol::PeerId peer);
-  // The peer's channels go to the set-up loop once their copies have ended, and end there.
-  void drop(protocol::PeerId peer);
+  void wake(protocol::LinkId link);
+  // Its channel goes to the set-up loop once its copies have ended, and ends there.
+  void drop(protocol::LinkId link);
   // Drops all, and returns when the thread has ended.
   void stop();
 
@@ -51,7 +51,7 @@ class Lane {
   std::thread thread_;
 
   // The thread's own.
-  std::multimap<protocol::PeerId, Entry> channels_;
+  std::map<protocol::LinkId, Entry> channels_;
   std::vector<Entry*> waiting_;  // Scratch for give_turns.
   std::vector<std::shared_ptr<Channel>> closing_;
   bool stopping_ = false;

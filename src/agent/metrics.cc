@@ -75,9 +75,15 @@ struct Metrics::Families {
   Family<Gauge>& links = add(BuildGauge(), "links", "Open data links, by what carries them");
   ByReason disconnects{add(BuildCounter(), "disconnects_total", "Connections ended or refused"),
                        {}};
+  Family<Counter>& resumes = add(BuildCounter(), "resumes_total", "What went on after a loss");
+  // In the order of Resumed::What.
+  std::array<Counter*, 3> resumed{&resumes.Add({{"of", "connection"}}),
+                                  &resumes.Add({{"of", "link"}}), &resumes.Add({{"of", "pull"}})};
+  Family<Gauge>& cards =
+      add(BuildGauge(), "card_up", "Whether a network device of the links is up");
   Gauge& running = add(BuildGauge(), "running_requests", "Requests that have not ended").Add({});
   Gauge& pinned = add(BuildGauge(), "pinned_blocks", "Blocks of running offers and pulls").Add({});
-  Gauge& peers = add(BuildGauge(), "peers", "Control connections").Add({});
+  Gauge& peers = add(BuildGauge(), "peers", "Peers, also those that may come back").Add({});
   Gauge& staging =
       add(BuildGauge(), "staging_bytes", "For chunks in flight, on the host and the GPU").Add({});
   std::array<OfKind, 3> kinds{make(RequestKind::offer), make(RequestKind::hold),
@@ -104,6 +110,14 @@ void Metrics::refused(RequestKind kind, ErrorKind reason) {
 }
 
 void Metrics::disconnected(ErrorKind reason) { families_->disconnects.count(reason); }
+
+void Metrics::resumed(protocol::Resumed::What what) {
+  families_->resumed.at(static_cast<std::size_t>(what))->Increment();
+}
+
+void Metrics::set_card(const std::string& name, bool up) {
+  families_->cards.Add({{"card", name}}).Set(up ? 1 : 0);
+}
 
 LinkMeter Metrics::meter_link(const std::string& route, bool sender) {
   const prometheus::Labels labels{{"direction", sender ? "sent" : "received"},

@@ -22,6 +22,8 @@ class Metrics {
   // The call failed, and started nothing.
   void refused(RequestKind kind, ErrorKind reason);
   void disconnected(ErrorKind reason);
+  void resumed(protocol::Resumed::What what);
+  void set_card(const std::string& name, bool up);
   [[nodiscard]] LinkMeter meter_link(const std::string& route, bool sender);
   // Bytes that a peer has read by itself.
   void served(std::int64_t bytes);

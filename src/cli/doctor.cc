@@ -1,6 +1,7 @@
 // Says what is installed, then tries it.
 #include <unistd.h>
 
+#include <set>
 #include <string_view>
 
 #include <fmt/format.h>
@@ -34,6 +35,10 @@ void print_system(const SystemReport& report) {
   }
   fmt::print("Devices\n");
   for (const std::string& device : report.devices) fmt::print("  {}\n", device);
+  for (const auto& [name, up] : report.cards)
+    fmt::print("  RDMA card {}: {}\n", printable(name), up ? "up" : "down");
+  fmt::print("Limits\n");
+  for (const auto& limit : report.limits) print_row(limit.name, limit.value);
 }
 
 void print_settings() {
@@ -61,6 +66,12 @@ std::vector<Trial> list_trials(const SystemReport& system) {
     trials.push_back({name + ", same host", {name}});
     trials.push_back({name + ", network", {name, false}});
   }
+  for (const auto& [card, up] : system.cards) {
+    for (const auto& [name, devices] : system.transports) {
+      if (up && devices)
+        trials.push_back({fmt::format("{}, {}", name, card), {name, false, false, card}});
+    }
+  }
   return trials;
 }
 
@@ -76,19 +87,26 @@ Result<> doctor() {
 
   fmt::print("Hand-offs between two processes\n");
   const std::vector<Trial> trials = list_trials(system);
-  std::vector<std::string> failed;
-  for (const auto& [title, route] : trials) {
-    const auto tried = pair->hand_off({route}, /*seed=*/1);
+  std::vector<const Trial*> failures;
+  std::set<std::string> working_cards;
+  for (const Trial& trial : trials) {
+    const auto tried = pair->hand_off({trial.route}, /*seed=*/1);
     fmt::print(
-        "  {:<26}{}\n", title,
+        "  {:<26}{}\n", printable(trial.title),
         printable(tried ? "works, over " + tried->transport : "FAILED: " + tried.error().message));
-    if (!tried) failed.push_back(title);
+    if (!tried) failures.push_back(&trial);
+    if (tried && !trial.route.card.empty()) working_cards.insert(trial.route.card);
+  }
+  // A card needs only one library.
+  std::vector<std::string> failed;
+  for (const Trial* trial : failures) {
+    if (!working_cards.contains(trial->route.card)) failed.push_back(trial->title);
   }
   if (failed.empty()) {
     fmt::print(
-        "\nVerdict: kvlane works on this host; all {} hand-offs were verified. To test the link to "
+        "\nVerdict: kvlane works on this host; {} hand-offs were verified. To test the link to "
         "another\nhost, use `kvlane bench --listen` there and `kvlane bench --connect` here.\n",
-        trials.size());
+        trials.size() - failures.size());
     return {};
   }
   fmt::print("\nVerdict: {} of {} hand-offs failed ({}). Each row above gives the cause.\n",

@@ -95,7 +95,7 @@ void add_bench_options(CLI::App& command, BenchOptions& options) {
     const auto among = [&](std::initializer_list<std::string_view> names) {
       return std::ranges::count(names, flag->get_single_name()) != 0;
     };
-    if (!among({"help", "soak", "json", "requests"})) soak->excludes(flag);
+    if (!among({"help", "soak", "json", "requests", "transport"})) soak->excludes(flag);
     if (among({"model", "dtype", "block-size", "mib", "tokens", "rounds", "json", "connect"}))
       listen->excludes(flag);
     if (among({"trace", "threads", "requests"})) flag->excludes(listen, connect);

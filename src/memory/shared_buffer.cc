@@ -19,7 +19,32 @@ constexpr std::size_t kTokenBytes = sizeof(SharedBuffer::Address::token);
 constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
 constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1.
 
+// After shmget has failed.
+Error cannot_allocate(std::size_t bytes) {
+  const int cause = errno;
+  const std::string what = fmt::format("can't allocate {} bytes of shared memory", bytes);
+  if (cause != ENOSPC && cause != EINVAL) return errno_error(what);
+  const SharedBuffer::Limits limits = SharedBuffer::limits();
+  if (cause == EINVAL)
+    return fail(ErrorKind::unsupported, "{}: kernel.shmmax is {}", what, limits.segment_bytes);
+  if (limits.used_segments >= limits.segments) {
+    return fail(ErrorKind::exhausted, "{}: all {} segments of kernel.shmmni are in use", what,
+                limits.segments);
+  }
+  return fail(ErrorKind::exhausted, "{}: {} of the {} pages of kernel.shmall are in use", what,
+              limits.used_pages, limits.pages);
+}
+
 }  // namespace
+
+SharedBuffer::Limits SharedBuffer::limits() {
+  shminfo most{};
+  shm_info used{};
+  shmctl(0, IPC_INFO, reinterpret_cast<shmid_ds*>(&most));
+  shmctl(0, SHM_INFO, reinterpret_cast<shmid_ds*>(&used));
+  return {most.shmmni, static_cast<std::size_t>(used.used_ids), most.shmall, used.shm_tot,
+          most.shmmax};
+}
 
 // At the start of a huge page, since only then can its pages be mapped as such.
 Result<SharedBuffer> SharedBuffer::attach(int id, std::size_t bytes, int flags) {
@@ -47,7 +72,7 @@ Result<SharedBuffer> SharedBuffer::attach(int id, std::size_t bytes, int flags) 
 
 Result<SharedBuffer> SharedBuffer::allocate(std::size_t bytes) {
   const int id = shmget(IPC_PRIVATE, bytes + kTokenBytes, S_IRUSR | S_IWUSR | S_IRGRP);
-  if (id < 0) return errno_error(fmt::format("can't allocate {} bytes of shared memory", bytes));
+  if (id < 0) return cannot_allocate(bytes);
   auto buffer = attach(id, bytes, 0);
   // Linux lets others attach a removed segment for as long as anyone has it.
   shmctl(id, IPC_RMID, nullptr);

@@ -19,6 +19,16 @@ class SharedBuffer {
     std::uint64_t token = 0;  // 0: there is no segment.
   };
 
+  // Of this IPC namespace.
+  struct Limits {
+    std::size_t segments = 0;  // kernel.shmmni
+    std::size_t used_segments = 0;
+    std::size_t pages = 0;  // kernel.shmall
+    std::size_t used_pages = 0;
+    std::size_t segment_bytes = 0;  // kernel.shmmax
+  };
+
+  static Limits limits();
   // Zeroed. The user's and the group's processes may read it.
   static Result<SharedBuffer> allocate(std::size_t bytes);
   // For reading only.

@@ -17,20 +17,20 @@ namespace kvlane::protocol {
 
 // Open a control connection. Messages may be sent at once, and wait for it.
 struct Dial {
-  PeerId peer;
+  SocketId socket;
   std::string address;
   Incarnation incarnation;  // 0: whichever agent is there.
 };
 
 struct Send {
-  PeerId peer;
+  SocketId socket;
   Message message;
 };
 
-// Deliver what was sent, if that can be done soon, and close the connection and its links.
+// Deliver what was sent, if that can be done soon, and close the connection.
 struct HangUp {
-  PeerId peer;
-  Error reason;
+  SocketId socket;
+  std::optional<Error> reason{};  // Unless the connection never carried a peer's requests.
 };
 
 // Answered by Node::link_opened or link_failed.
@@ -40,12 +40,17 @@ struct OpenLink {
   ChannelTerms terms;
 };
 
-// With `source`, link 0 answers by Node::source_opened or link_failed.
+// With `source`, it is answered by Node::source_opened or link_failed.
 struct ConnectLink {
   LinkId link;
   std::string address;
   std::optional<CacheDescription> source{};  // Prefill's, if decode is to open its pool.
   Placement placement{};
+};
+
+// Nothing more is heard of it, but that its permits come back.
+struct CloseLink {
+  LinkId link;
 };
 
 // There are permits to be had for this peer's links again.
@@ -64,6 +69,13 @@ struct Served {
   std::int64_t bytes;
 };
 
+// Something goes on after a loss.
+struct Resumed {
+  enum class What : std::uint8_t { connection, link, pull };
+
+  What what;
+};
+
 struct Warn {
   std::string text;
 };
@@ -77,8 +89,8 @@ struct End {
   bool lapsed = false;  // It is an offer whose own lease ran out.
 };
 
-using Action =
-    std::variant<Dial, Send, HangUp, OpenLink, ConnectLink, WakeLinks, Arrived, Served, Warn, End>;
+using Action = std::variant<Dial, Send, HangUp, OpenLink, ConnectLink, CloseLink, WakeLinks,
+                            Arrived, Served, Resumed, Warn, End>;
 using Actions = std::vector<Action>;
 
 // A range of one claim's payload.

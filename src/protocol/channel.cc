@@ -50,6 +50,7 @@ ChannelTerms choose_channel(const Hello& prefill, const Hello& decode) {
   }
   if (!stated) return terms;
 
+  terms.heals = true;
   terms.window = std::min(from.window, to.window);
   // Between two CPUs a chunk stays small, so that it stays in their caches.
   if (terms.labelled) terms.slot_bytes = std::min(from.slot_bytes, to.slot_bytes);

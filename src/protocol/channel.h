@@ -25,6 +25,7 @@ struct ChannelTerms {
   bool map = false;
   bool read = false;
   bool forced = false;  // One side asked for the direct path by name.
+  bool heals = false;   // A connection or a link that is lost gets replaced.
 
   std::int64_t links = 1;
   std::int64_t cards = 1;  // Link number i takes each side's card i % cards.

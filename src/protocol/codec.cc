@@ -19,9 +19,10 @@ using Json = nlohmann::json;
 
 // In the order of Message's alternatives.
 constexpr auto kTypeNames = std::to_array<std::string_view>(
-    {"",        "hello",     "heartbeat", "goodbye",  "link_address", "use_plan",   "claim",
-     "renew",   "pull",      "release",   "unclaim",  "refuse",       "use_scales", "claim_by_id",
-     "offered", "challenge", "proof",     "readable", "confirm",      "confirmed"});
+    {"",           "hello",       "heartbeat", "goodbye",   "link_address", "use_plan",
+     "claim",      "renew",       "pull",      "release",   "unclaim",      "refuse",
+     "use_scales", "claim_by_id", "offered",   "challenge", "proof",        "readable",
+     "confirm",    "confirmed",   "link_lost", "relink",    "resend"});
 static_assert(kTypeNames.size() == std::variant_size_v<Message>);
 
 constexpr auto names_of(Pairing /*tag*/) {
@@ -73,6 +74,9 @@ void fields(auto& f, Capacity& m) {
   f("slot_bytes", m.slot_bytes); f("window", m.window); f("cards", m.cards);
   f("lanes_per_card", m.lanes_per_card); f("gpu", m.gpu); f("most_links", m.most_links);
 }
+void fields(auto& f, Resumption& m) {
+  f("session", m.session); f("attempt", m.attempt); f("received", m.received); f("probe", m.probe);
+}
 void fields(auto& f, Hello& m) {
   f("version", m.version); f("oldest_version", m.oldest_version);
   if (!m.speaks_our_version()) return;  // The rest may mean anything.
@@ -80,18 +84,24 @@ void fields(auto& f, Hello& m) {
   f("address", m.address); f("peer_timeout_ms", m.peer_timeout_ms);
   f("transports", m.transports); f("locality", m.locality); f("cache", m.cache);
   f("allow_lossy", m.allow_lossy); f("direct", m.direct); f("capacity", m.capacity);
+  f("lease_ms", m.lease_ms); f("resumption", m.resumption);
 }
 void fields(auto& /*f*/, Unknown& /*m*/) {}
 void fields(auto& f, Challenge& m) { f("nonce", m.nonce); }
 void fields(auto& f, Proof& m) {
   f("wanted_incarnation", m.wanted_incarnation); f("signature", m.signature);
 }
-void fields(auto& f, Heartbeat& m) { f("chunks", m.chunks); f("by_link", m.by_link); }
+void fields(auto& f, Heartbeat& m) {
+  f("chunks", m.chunks); f("by_link", m.by_link); f("received", m.received);
+}
 void fields(auto& f, Goodbye& m) { f("error", m.error); }
 void fields(auto& f, LinkAddress& m) {
   Hex hex{m.address};
-  f("address", hex); f("placement", m.placement); f("link", m.link);
+  f("address", hex); f("placement", m.placement); f("link", m.link); f("epoch", m.epoch);
 }
+void fields(auto& f, LinkLost& m) { f("link", m.link); f("epoch", m.epoch); f("error", m.error); }
+void fields(auto& f, Relink& m) { f("link", m.link); f("epoch", m.epoch); }
+void fields(auto& f, Resend& m) { f("claim", m.claim); f("link", m.link); f("except", m.except); }
 void fields(auto& f, UsePlan& m) { f("parts", m.plan.portions); }
 void fields(auto& f, UseScales& m) { f("scales", m.scales); f("id", m.id); }
 void fields(auto& f, Claim& m) {

@@ -1,5 +1,6 @@
 #include "protocol/coverage.h"
 
+#include <algorithm>
 #include <iterator>
 
 namespace kvlane::protocol {
@@ -23,6 +24,23 @@ Coverage::Added Coverage::add(std::int64_t begin, std::int64_t end) {
     ranges_.emplace(begin, end);
   }
   return Added::fresh;
+}
+
+std::vector<PayloadRange> Coverage::ranges() const {
+  std::vector<PayloadRange> all;
+  all.reserve(ranges_.size());
+  for (const auto& [begin, end] : ranges_) all.push_back({begin, end - begin});
+  return all;
+}
+
+PayloadRange cut_front(std::deque<PayloadRange>& queue, const Selection& payload,
+                       std::int64_t max_bytes) {
+  PayloadRange& rest = queue.front();
+  const PayloadRange range{
+      rest.offset, payload.align(rest.offset + std::min(rest.bytes, max_bytes)) - rest.offset};
+  rest = {rest.offset + range.bytes, rest.bytes - range.bytes};
+  if (rest.bytes == 0) queue.pop_front();
+  return range;
 }
 
 }  // namespace kvlane::protocol

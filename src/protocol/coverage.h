@@ -1,7 +1,12 @@
+// Sets and queues of a payload's ranges.
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
+#include <vector>
+
+#include "cache/selection.h"
 
 namespace kvlane::protocol {
 
@@ -15,9 +20,16 @@ class Coverage {
   };
 
   Added add(std::int64_t begin, std::int64_t end);
+  [[nodiscard]] bool empty() const { return ranges_.empty(); }
+  // In ascending order.
+  [[nodiscard]] std::vector<PayloadRange> ranges() const;
 
  private:
   std::map<std::int64_t, std::int64_t> ranges_;  // Begin to end; no two touch.
 };
+
+// Removes whole elements of at most `max_bytes` from the first of `queue`, which isn't empty.
+PayloadRange cut_front(std::deque<PayloadRange>& queue, const Selection& payload,
+                       std::int64_t max_bytes);
 
 }  // namespace kvlane::protocol

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <compare>
@@ -12,15 +13,20 @@ using Time = std::chrono::steady_clock::time_point;
 using Duration = std::chrono::milliseconds;
 inline constexpr Duration kMaxDuration = std::chrono::days(7);
 
-// None of these is ever reused by the agent that hands it out.
-using Serial = std::uint64_t;   // An offer, hold or pull. A request id is only a label.
-using PeerId = std::uint64_t;   // A control connection.
-using ClaimId = std::uint64_t;  // One hold's or pull's interest in one offer.
+// A third of the lease, so that a renewal may be late.
+constexpr Duration renewal_interval(Duration lease) { return std::max(Duration(1), lease / 3); }
 
-// One of a connection's links, which both ends number alike.
+// None of these is ever reused by the agent that hands it out.
+using Serial = std::uint64_t;    // An offer, hold or pull. A request id is only a label.
+using PeerId = std::uint64_t;    // Another agent, in one role, for as long as it is known.
+using SocketId = std::uint64_t;  // A control connection. A peer's first has the peer's own id.
+using ClaimId = std::uint64_t;   // One hold's or pull's interest in one offer.
+
+// One of the links with a peer, which both ends number alike.
 struct LinkId {
   PeerId peer = 0;
   std::int64_t index = 0;
+  std::int64_t epoch = 0;  // It rises each time that the link at this index is replaced.
 
   friend auto operator<=>(const LinkId&, const LinkId&) = default;
 };

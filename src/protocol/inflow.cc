@@ -1,7 +1,8 @@
 #include "protocol/inflow.h"
 
-#include <algorithm>
 #include <utility>
+
+#include "protocol/coverage.h"
 
 namespace kvlane::protocol {
 namespace {
@@ -13,13 +14,13 @@ constexpr std::int64_t kConfirmEveryBytes = 64 << 20;
 
 std::optional<PayloadRange> Inflow::take(std::int64_t max_bytes) {
   if (granted_.empty()) return std::nullopt;
-  PayloadRange& rest = granted_.front();
-  const PayloadRange range{
-      rest.offset, source_->align(rest.offset + std::min(rest.bytes, max_bytes)) - rest.offset};
-  rest = {rest.offset + range.bytes, rest.bytes - range.bytes};
-  if (rest.bytes == 0) granted_.pop_front();
   ++reading_;
-  return range;
+  return cut_front(granted_, *source_, max_bytes);
+}
+
+void Inflow::take_back(PayloadRange range) {
+  --reading_;
+  granted_.push_front(range);
 }
 
 void Inflow::read(PayloadRange range) {

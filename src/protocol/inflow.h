@@ -20,9 +20,10 @@ class Inflow {
   [[nodiscard]] const SharedSelection& source() const { return source_; }
 
   void grant(PayloadRange range) { granted_.push_back(range); }
-  // Whole elements, to be passed to `read` later.
+  // Whole elements, to be passed to `read` later, or to `take_back` if the read has failed.
   std::optional<PayloadRange> take(std::int64_t max_bytes);
   void read(PayloadRange range);
+  void take_back(PayloadRange range);
 
   // If it is time to ask for a confirmation: the bytes read so far, by which it is known.
   std::optional<std::int64_t> ask();

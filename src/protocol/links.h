@@ -1,4 +1,4 @@
-// The links of one connection, and whether they deliver.
+// The links with one peer: the state of each, and whether it delivers.
 #pragma once
 
 #include <cstdint>
@@ -7,49 +7,51 @@
 
 #include "kvlane/result.h"
 #include "protocol/ids.h"
-#include "protocol/message.h"
 
 namespace kvlane::protocol {
 
-class Links {
- public:
-  [[nodiscard]] bool opened() const { return !links_.empty(); }
-  void open(std::int64_t count) { links_.resize(count); }
-  // The peer has told that link's address. False if the links have failed meanwhile.
-  Result<bool> connect(std::int64_t index);
-  // They fail together. Returns whether this is news.
-  bool fail();
-
-  // That have passed this end. A chunk that was counted and won't be sent is -1.
-  void count_chunks(std::int64_t index, std::int64_t chunks);
-  void begin_read(Time now, std::int64_t index);
-  void end_read(Time now, std::int64_t index);
-  // The earliest time since which a link has had reads, and has ended none.
-  [[nodiscard]] std::optional<Time> reading_since() const;
-
-  // On prefill. `backlog` says that more chunks may be waiting for a link.
-  [[nodiscard]] Heartbeat report(bool backlog) const;
-  // On decode: whether one link, or all together, has owed something and delivered nothing for
-  // that long.
-  bool are_mute(Time now, const Heartbeat& report, Duration patience);
-
- private:
-  struct Account {
-    bool is_overdue(Time now, std::int64_t sent, Duration patience);
-
-    std::int64_t chunks = 0;
-    std::int64_t reads = 0;  // That have begun and not ended.
-    std::optional<Time> owes_since{};
-  };
-  struct Link {
-    bool connected = false;
-    Account account{};
-    Time read_at{};  // When its last read ended, or the first of those now running began.
+struct LinkState {
+  enum class Stage : std::uint8_t {
+    closed,
+    asked,   // Decode waits for prefill's end, before it opens its own.
+    opened,  // This end waits for the other's address.
+    connected,
+    ready,  // Decode has heard prefill through it.
   };
 
-  std::vector<Link> links_;
-  Account total_;
-  bool failed_ = false;
+  [[nodiscard]] bool has_end() const { return stage >= Stage::opened; }
+  // On decode, at each heartbeat: whether it has delivered nothing for that long, though it should
+  // have. `more` says that it should, whatever the count of chunks.
+  bool is_overdue(Time now, std::int64_t sent, bool more, Duration patience);
+
+  LinkId id{};
+  Stage stage = Stage::opened;
+  std::int64_t chunks = 0;  // That have passed this end.
+  std::int64_t reads = 0;   // That have begun and not ended.
+  Time read_at{};           // When its last read ended, or the first of those now running began.
+  std::optional<Time> owes_since{};
+  int failures = 0;  // Of the links at its index, since one of them last worked.
+  Time retry_at = Time::max();
+};
+
+// Since when no link has worked, and the latest reason.
+struct Outage {
+  Time since;
+  Error why;
+};
+
+struct Links {
+  [[nodiscard]] bool opened() const { return !all.empty(); }
+  // Null if that link has been closed.
+  LinkState* find(LinkId id);
+  void delivered(LinkState& link);
+
+  void begin_read(Time now, LinkId id);
+  void end_read(Time now, LinkId id);
+
+  std::vector<LinkState> all{};
+  bool were_ready = false;  // One of them, at some time.
+  std::optional<Outage> outage{};
 };
 
 }  // namespace kvlane::protocol

@@ -35,6 +35,14 @@ struct Proof {
   std::string signature{};
 };
 
+// From the side that has dialed, but for `received`.
+struct Resumption {
+  PeerId session = 0;         // Decode's id for prefill. With its incarnation, it names the pair.
+  std::int64_t attempt = 0;   // It rises with each connection after the first.
+  std::int64_t received = 0;  // Numbered messages, on all connections so far.
+  bool probe = false;         // Prefill has dialed, only to ask whether decode has the session.
+};
+
 struct Hello {
   std::int64_t version = kWireVersion;
   std::int64_t oldest_version = kOldestWireVersion;
@@ -48,6 +56,8 @@ struct Hello {
   bool allow_lossy = true;
   DirectWish direct{};
   Capacity capacity{};
+  std::int64_t lease_ms = 0;
+  Resumption resumption{};
 
   [[nodiscard]] bool speaks_our_version() const {
     return oldest_version <= kWireVersion && version >= kOldestWireVersion;
@@ -57,7 +67,8 @@ struct Hello {
 struct Heartbeat {
   // From prefill: those that it has sent on all links, and one more if it has more to send.
   std::int64_t chunks = 0;
-  std::vector<std::int64_t> by_link{};  // Those that it has sent on each.
+  std::vector<std::int64_t> by_link{};  // Those that it has sent on each, in its present epoch.
+  std::int64_t received = 0;            // As in a Resumption.
 };
 
 // Why the sender gives up the connection.
@@ -69,9 +80,30 @@ struct LinkAddress {
   std::string address{};  // The transport's own bytes.
   Placement placement{};  // From prefill, if the direct path is possible.
   std::int64_t link = 0;
+  std::int64_t epoch = 0;
+};
+
+// The sender has closed its end of that link.
+struct LinkLost {
+  std::int64_t link = 0;
+  std::int64_t epoch = 0;
+  Error error{};
 };
 
 // From decode.
+
+// Asks for a link in place of one that was lost.
+struct Relink {
+  std::int64_t link = 0;
+  std::int64_t epoch = 0;
+};
+
+// Asks again for the claim's chunks that a lost link was to carry.
+struct Resend {
+  ClaimId claim = 0;
+  std::int64_t link = 0;
+  std::vector<PayloadRange> except{};  // What decode has, in ascending order.
+};
 
 // Sent once, before the first Pull. It also asks for the links.
 struct UsePlan {
@@ -162,9 +194,10 @@ struct Refuse {
 // A later version's message, which is ignored.
 struct Unknown {};
 
-using Message = std::variant<Unknown, Hello, Heartbeat, Goodbye, LinkAddress, UsePlan, Claim, Renew,
-                             Pull, Release, Unclaim, Refuse, UseScales, ClaimById, Offered,
-                             Challenge, Proof, Readable, Confirm, Confirmed>;
+using Message =
+    std::variant<Unknown, Hello, Heartbeat, Goodbye, LinkAddress, UsePlan, Claim, Renew, Pull,
+                 Release, Unclaim, Refuse, UseScales, ClaimById, Offered, Challenge, Proof,
+                 Readable, Confirm, Confirmed, LinkLost, Relink, Resend>;
 
 std::string encode(const Message& message);
 // Checks the form only; whether the values make sense is for the state machines to say.

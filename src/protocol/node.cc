@@ -85,10 +85,10 @@ void Node::close() {
   const std::string why = "the agent was closed";
   offers_.cancel_all({ErrorKind::cancelled, why});
   pulls_.cancel_all({ErrorKind::cancelled, why});
-  for (const PeerId id : peers_.ids()) lose(id, {ErrorKind::peer_lost, why});
+  for (const PeerId id : peers_.ids()) judge(id, Error{ErrorKind::peer_lost, why});
 }
 
-Result<PeerId> Node::accept(Time now, const std::string& address) {
+Result<SocketId> Node::accept(Time now, const std::string& address) {
   if (closed_) return fail(ErrorKind::peer_lost, "the agent was closed");
   return peers_.accept(now, address);
 }
@@ -111,7 +111,10 @@ Result<> Node::dispatch_by_role(Time now, DecodePeer& peer, M& message) {
     return Peers::on_scales(peer, std::move(message));
   } else if constexpr (std::is_same_v<M, UsePlan>) {
     return peers_.on_plan(peer, std::move(message.plan));
-  } else if constexpr (kIsOneOf<M, Claim, ClaimById, Renew, Pull, Confirm, Release, Unclaim>) {
+  } else if constexpr (std::is_same_v<M, Relink>) {
+    return links_.on(peer, message);
+  } else if constexpr (kIsOneOf<M, Claim, ClaimById, Renew, Pull, Resend, Confirm, Release,
+                                Unclaim>) {
     offers_.on(now, peer, message);
     return {};
   } else {
@@ -131,107 +134,138 @@ Result<> Node::dispatch(Time now, End& peer, M& message) {
   } else if constexpr (kIsOneOf<M, Challenge, Proof>) {
     return only_one_has_a_secret();
   } else if constexpr (std::is_same_v<M, Heartbeat> && kPulls) {
-    return peers_.on_heartbeat(now, peer, message);
+    return links_.on(now, peer, message);
   } else if constexpr (kIsOneOf<M, Heartbeat, Unknown>) {
     return {};  // Being heard was all.
   } else if (!peer.hello) {
     return fail(ErrorKind::corrupt, "a message came before the hello");
   } else if constexpr (std::is_same_v<M, LinkAddress>) {
-    return peers_.on_link_address(peer, std::move(message));
+    return links_.on(peer, std::move(message));
+  } else if constexpr (std::is_same_v<M, LinkLost>) {
+    return links_.on(now, peer, message);
   } else {
     return dispatch_by_role(now, peer, message);
   }
 }
 
-void Node::receive(Time now, PeerId id, Message message) {
-  Peer* peer = peers_.find(id);
+void Node::receive(Time now, SocketId socket, Message message) {
+  Peer* peer = peers_.behind(socket);
   if (peer == nullptr) return;
-  peer->heard_at = now;
+  const PeerId id = peer->id;
+  PrefillPeer* prefill = peers_.prefill(id);
+  const auto* goodbye = std::get_if<Goodbye>(&message);
+  if (peer->away && goodbye != nullptr &&
+      (prefill == nullptr || goodbye->error.kind == ErrorKind::expired))
+    return disconnected(now, socket, goodbye->error);
+  // Prefill's probe gets no other answer, and decode's try begins with a hello.
+  if (peer->away && goodbye == nullptr &&
+      (prefill == nullptr || !std::holds_alternative<Hello>(message)))
+    return;
+  const std::optional<Time> start_over = goodbye != nullptr ? std::optional(now) : std::nullopt;
   offers_.tick(now);  // A late timer doesn't stretch a lease.
   const auto handle = [&](auto& m) {
-    PrefillPeer* prefill = peers_.prefill(id);
     return prefill != nullptr ? dispatch(now, *prefill, m) : dispatch(now, *peers_.decode(id), m);
   };
-  if (const auto handled = std::visit(handle, message); !handled) lose(id, handled.error());
+  Result<> verdict = peers_.heard(now, *peer, message);
+  if (verdict) verdict = std::visit(handle, message);
+  judge(id, verdict, start_over);
 }
 
-void Node::lose(PeerId id, const Error& error) {
-  const Peer* peer = peers_.find(id);
+void Node::disconnected(Time now, SocketId socket, const Error& error, bool refused) {
+  Peer* peer = peers_.behind(socket);
   if (peer == nullptr) return;
+  judge(peer->id, peers_.on_broken(now, *peer, error, refused),
+        refused ? std::nullopt : std::optional(now));
+}
+
+void Node::judge(PeerId id, const Result<>& verdict, std::optional<Time> start_over) {
+  if (verdict) return;
+  const Error& error = verdict.error();
+  const Peer* peer = peers_.find(id);
+  if (error.kind != ErrorKind::peer_lost) start_over.reset();
   peers_.send(id, Goodbye{error});
   if (const PrefillPeer* prefill = peers_.prefill(id)) {
-    pulls_.on_peer_lost(*prefill, error);
+    pulls_.on_peer_lost(*prefill, error, start_over.has_value());
   } else {
     offers_.on_peer_lost(*peers_.decode(id), error);
   }
-  peers_.remove(id, peer->blame(error));
+  links_.forget(id);
+  // An absence has been reported as it began.
+  peers_.remove(id, peer->away ? std::nullopt : std::optional(peer->blame(error)));
+  if (start_over) pulls_.start_over(*start_over, id);
 }
 
 void Node::link_opened(LinkId link, std::string address) {
-  const DecodePeer* decode = peers_.decode(link.peer);
-  const bool exposed = decode != nullptr && decode->terms.direct();
-  peers_.send(link.peer,
-              LinkAddress{std::move(address), exposed ? placement_of(*config_.cache) : Placement(),
-                          link.index});
+  if (Peer* peer = peers_.find(link.peer)) links_.opened(*peer, link, std::move(address));
 }
 
-void Node::source_opened(PeerId id, Result<Source> source) {
-  PrefillPeer* peer = peers_.prefill(id);
-  if (peer == nullptr) return;
-  PullBinding& binding = peer->binding;
-  binding.worth_reading = source && is_worth_reading(*source, **binding.plan, *config_.cache);
-  binding.source = std::move(source);
-  pulls_.on_news(*peer);
+void Node::link_ready(LinkId link) {
+  if (PrefillPeer* peer = peers_.prefill(link.peer)) links_.ready(*peer, link);
 }
 
-void Node::link_failed(LinkId link, const Error& error) {
-  DecodePeer* decode = peers_.decode(link.peer);
-  if (decode == nullptr) return lose(link.peer, error);
-  // Decode may have finished and closed its link, with its releases still on their way. So prefill
-  // reads on, and leaves it to decode to hang up.
-  if (decode->links.fail()) peers_.send(link.peer, Goodbye{error});
+void Node::source_opened(Time now, LinkId link, Result<Source> source) {
+  if (PrefillPeer* peer = peers_.prefill(link.peer))
+    judge(link.peer, links_.source_opened(now, *peer, link, std::move(source)));
 }
 
-std::optional<Permit> Node::take_permit(Time now, LinkId link, const Wanted& wanted) {
-  if (DecodePeer* decode = peers_.decode(link.peer)) {
+void Node::link_failed(Time now, LinkId link, const Error& error) {
+  if (Peer* peer = peers_.find(link.peer)) judge(link.peer, links_.failed(now, *peer, link, error));
+}
+
+void Node::card_changed(Time now, std::int64_t card, const Result<>& state) {
+  links_.set_card(card, state);
+  for (const PeerId id : peers_.ids())
+    judge(id, links_.on_card(now, *peers_.find(id), card, state));
+}
+
+std::optional<Permit> Node::take_permit(Time now, LinkId id, const Wanted& wanted) {
+  Peer* peer = peers_.find(id.peer);
+  LinkState* link = peer != nullptr ? peer->links.find(id) : nullptr;
+  if (link == nullptr) return std::nullopt;
+  if (DecodePeer* decode = peers_.decode(id.peer)) {
     offers_.tick(now);
-    auto permit = offers_.begin_gather(link, std::get<std::int64_t>(wanted));
+    auto permit = offers_.begin_gather(id, std::get<std::int64_t>(wanted));
     decode->backlog = permit.has_value();
-    if (permit) decode->links.count_chunks(link.index, 1);
+    if (permit) ++link->chunks;
     return permit;
   }
-  PrefillPeer* prefill = peers_.prefill(link.peer);
-  if (prefill == nullptr) return std::nullopt;
+  PrefillPeer& prefill = *peers_.prefill(id.peer);
   if (const auto* range = std::get_if<ChunkRange>(&wanted)) {
-    prefill->links.count_chunks(link.index, 1);
-    return pulls_.begin_insert(*prefill, link, *range);
+    links_.ready(prefill, id);
+    ++link->chunks;
+    prefill.links.delivered(*link);
+    return pulls_.begin_insert(prefill, id, *range);
   }
-  return pulls_.begin_read(now, *prefill, link, std::get<std::int64_t>(wanted));
+  return pulls_.begin_read(now, prefill, *link, std::get<std::int64_t>(wanted));
 }
 
 void Node::give_back(Time now, const Permit& permit, const Result<>& outcome,
                      const std::string& route) {
+  if (permit.kind == Permit::Kind::read && !outcome && outcome.error().kind == ErrorKind::peer_lost)
+    link_failed(now, permit.link, outcome.error());
   if (permit.kind != Permit::Kind::gather) return pulls_.give_back(now, permit, outcome, route);
   if (!outcome) {
     offers_.cancel(permit.request, outcome.error());
-    if (Peer* peer = peers_.find(permit.link.peer)) peer->links.count_chunks(permit.link.index, -1);
+    Peer* peer = peers_.find(permit.link.peer);
+    if (LinkState* link = peer != nullptr ? peer->links.find(permit.link) : nullptr) --link->chunks;
   }
   offers_.end_gather(permit);
 }
 
 void Node::tick(Time now) {
+  for (const auto& [id, error] : peers_.tick(now)) judge(id, error);
   offers_.tick(now);
   pulls_.tick(now);
-  for (const PeerId id : pulls_.take_stalled(now))
-    lose(id, {ErrorKind::peer_lost, "its reads stalled, and kept a request from ending"});
-  for (const PeerId id : peers_.tick(now)) {
-    lose(id,
-         fail(ErrorKind::peer_lost, "nothing was heard for {} ms", config_.peer_timeout.count()));
+  for (const LinkId link : pulls_.take_stalled(now)) {
+    link_failed(now, link,
+                {ErrorKind::peer_lost, "its reads stalled, and kept a request from ending"});
   }
+  links_.tick(now);
 }
 
 Time Node::next_deadline() const {
-  return std::min({offers_.next_deadline(), pulls_.next_deadline(), peers_.next_deadline()});
+  return std::min({offers_.next_deadline(), pulls_.next_deadline(), peers_.next_deadline(),
+                   links_.next_deadline()});
 }
 
 }  // namespace kvlane::protocol

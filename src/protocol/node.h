@@ -7,6 +7,7 @@
 #include <string>
 
 #include "protocol/actions.h"
+#include "protocol/link_keeper.h"
 #include "protocol/offers.h"
 #include "protocol/peers.h"
 #include "protocol/pulls.h"
@@ -42,21 +43,26 @@ class Node {
 
   // From the control channel. Events for a peer that is gone are ignored, here and below.
 
-  Result<PeerId> accept(Time now, const std::string& address);
-  void receive(Time now, PeerId id, Message message);
-  // The connection has ended, or can't go on.
-  void lose(PeerId id, const Error& error);
+  Result<SocketId> accept(Time now, const std::string& address);
+  void receive(Time now, SocketId socket, Message message);
+  // The connection has ended, or can't go on. With `refused`, nothing listens at its address.
+  void disconnected(Time now, SocketId socket, const Error& error, bool refused = false);
 
   // From the data path.
 
   void link_opened(LinkId link, std::string address);
+  // On decode: prefill has been heard through it.
+  void link_ready(LinkId link);
   // Prefill's cache, or why pulls can't read it.
-  void source_opened(PeerId id, Result<Source> source);
-  void link_failed(LinkId link, const Error& error);
+  void source_opened(Time now, LinkId link, Result<Source> source);
+  void link_failed(Time now, LinkId link, const Error& error);
+  // That card of this agent's is up, or else why it is down.
+  void card_changed(Time now, std::int64_t card, const Result<>& state);
   // Nothing, if there is no work for that link, or if its chunk is stale or repeated.
   std::optional<Permit> take_permit(Time now, LinkId link, const Wanted& wanted);
   // Only once nothing touches the permit's range any more, even if the peer is gone. An error
-  // fails the request, and means that a gathered chunk won't be sent.
+  // fails the request, and means that a gathered chunk won't be sent. But a read that fails as
+  // `peer_lost` is done again.
   void give_back(Time now, const Permit& permit, const Result<>& outcome, const std::string& route);
 
   // From the clock, no later than next_deadline(), which is Time::max() if there is none.
@@ -71,6 +77,9 @@ class Node {
 
  private:
   Result<> admit_request(bool needs_room) const;
+  // Gives the peer up, if `verdict` is an error. With `start_over`, the claims that have got
+  // nothing yet get a try with a new peer at the same address.
+  void judge(PeerId id, const Result<>& verdict, std::optional<Time> start_over = {});
   template <class End, class M>
   Result<> dispatch(Time now, End& peer, M& message);
   template <class M>
@@ -83,6 +92,7 @@ class Node {
   Peers peers_{config_, actions_};
   Offers offers_{config_, peers_, actions_};
   Pulls pulls_{config_, peers_, actions_};
+  LinkKeeper links_{config_, peers_, pulls_, actions_};
   bool closed_ = false;
 };
 

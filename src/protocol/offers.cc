@@ -34,7 +34,7 @@ Result<> Offers::add(Time now, Serial serial, OfferSpec spec, OfferKey key) {
   const auto early = spec.by_id ? early_.take(spec.request_id) : std::vector<EarlyClaims::Entry>();
   std::vector<std::int64_t> ready(spec.ready ? 0 : config_.cache->description.layers.size());
   offers_.emplace(serial, Offer{std::move(spec), key, std::move(ready)});
-  leases_.set(serial, now + config_.lease);
+  renew(now, serial);
   for (const auto& entry : early) {
     if (!entry.released) open_claim(now, entry.peer, entry.claim, serial, /*describe=*/true);
   }
@@ -43,6 +43,20 @@ Result<> Offers::add(Time now, Serial serial, OfferSpec spec, OfferKey key) {
       count_reader(serial, *entry.released, entry.outcome);
   }
   return {};
+}
+
+void Offers::renew(Time now, Serial serial) {
+  offers_.at(serial).renewed_at = now;
+  set_lease(serial);
+}
+
+// A claimed offer's lease runs from when its next renewal is due. So it outlasts any loss that is
+// shorter than the lease, whenever that began.
+void Offers::set_lease(Serial serial) {
+  const Offer& offer = offers_.at(serial);
+  if (offer.over) return;
+  const Duration wait = offer.claims.empty() ? Duration() : renewal_interval(config_.lease);
+  leases_.set(serial, offer.renewed_at + wait + config_.lease);
 }
 
 Result<> Offers::check_ready(Serial serial, std::optional<std::int64_t> tokens) const {
@@ -75,7 +89,7 @@ void Offers::mark_ready(Time now, Serial serial, std::optional<std::int64_t> lay
     marked = std::max(marked, ready);
   }
   if (!news) return;
-  leases_.set(serial, now + config_.lease);
+  renew(now, serial);
   for (const auto& [peer, claim] : offer.claims) give_turn(peer, claim);
 }
 
@@ -128,7 +142,7 @@ void Offers::open_claim(Time now, PeerId peer, ClaimId claim, Serial serial, boo
   open[claim].offer = serial;
   Offer& offer = offers_.at(serial);
   offer.claims.emplace(peer, claim);
-  leases_.set(serial, now + config_.lease);
+  renew(now, serial);
   if (!describe) return;
   Offered offered{claim, config_.lease.count(), offer.spec.terms};
   if (std::exchange(claims_[peer].sent_scales, offered.terms.scales) != offered.terms.scales)
@@ -182,9 +196,7 @@ void Offers::on(Time now, const DecodePeer& peer, const ClaimById& message) {
 }
 
 void Offers::on(Time now, const DecodePeer& peer, const Renew& message) {
-  if (const ClaimState* claim = find_claim(peer.id, message.claim)) {
-    leases_.set(claim->offer, now + config_.lease);
-  }
+  if (const ClaimState* claim = find_claim(peer.id, message.claim)) renew(now, claim->offer);
 }
 
 void Offers::on(Time now, const DecodePeer& peer, const Pull& message) {
@@ -208,7 +220,14 @@ void Offers::on(Time now, const DecodePeer& peer, const Pull& message) {
     claim->untold_blocks = tables_for_peer(*config_.cache, *offer.spec.blocks,
                                            {message.first_token, message.end_token});
   }
-  leases_.set(claim->offer, now + config_.lease);
+  renew(now, claim->offer);
+  give_turn(peer.id, message.claim);
+}
+
+void Offers::on(Time /*now*/, const DecodePeer& peer, const Resend& message) {
+  ClaimState* claim = find_claim(peer.id, message.claim);
+  if (claim == nullptr || !claim->outflow) return;
+  claim->outflow->take_back(message.link, message.except);
   give_turn(peer.id, message.claim);
 }
 
@@ -255,6 +274,7 @@ void Offers::on_peer_lost(const DecodePeer& peer, const Error& error) {
 Serial Offers::unclaim(PeerId peer, ClaimId claim) {
   const Serial serial = claims_.at(peer).open.extract(claim).mapped().offer;
   offers_.at(serial).claims.erase({peer, claim});
+  set_lease(serial);
   return serial;
 }
 
@@ -280,8 +300,9 @@ std::optional<Permit> Offers::begin_gather(LinkId link, std::int64_t max_bytes) 
     ClaimState* claim = find_claim(peer, id);
     if (claim == nullptr) continue;
     Offer& offer = offers_.at(claim->offer);
-    const auto range =
-        offer.spec.gated ? std::nullopt : claim->outflow->take_chunk(offer.ready, max_bytes);
+    const auto range = offer.spec.gated
+                           ? std::nullopt
+                           : claim->outflow->take_chunk(offer.ready, max_bytes, link.index);
     claim->has_turn = range.has_value();
     if (!range) continue;
     turns.push_back(id);

@@ -41,6 +41,7 @@ class Offers {
   void on(Time now, const DecodePeer& peer, const ClaimById& message);
   void on(Time now, const DecodePeer& peer, const Renew& message);
   void on(Time now, const DecodePeer& peer, const Pull& message);
+  void on(Time now, const DecodePeer& peer, const Resend& message);
   void on(Time now, const DecodePeer& peer, const Confirm& message);
   void on(Time now, const DecodePeer& peer, const Release& message);
   void on(Time now, const DecodePeer& peer, const Unclaim& message);
@@ -62,6 +63,7 @@ class Offers {
     std::vector<std::int64_t> ready{};  // Each layer's tokens. Empty if it began ready.
     std::set<std::pair<PeerId, ClaimId>> claims{};
     std::map<PeerId, std::int64_t> pulls{};
+    Time renewed_at{};
     Readers readers{};
     Result<> verdict{};  // The first failure so far.
     bool over = false;   // It only waits for its gathers.
@@ -87,6 +89,8 @@ class Offers {
   ClaimState* find_claim(PeerId peer, ClaimId claim);
   Result<> admit(const Claim& message) const;
   void open_claim(Time now, PeerId peer, ClaimId claim, Serial serial, bool describe);
+  void renew(Time now, Serial serial);
+  void set_lease(Serial serial);
   void give_turn(PeerId peer, ClaimId id);
   void grant(PeerId peer, ClaimId id, ClaimState& claim);
   // Removes the claim, and returns its offer.

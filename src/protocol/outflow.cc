@@ -36,14 +36,29 @@ std::optional<PayloadRange> Outflow::take(std::span<const std::int64_t> ready,
 }
 
 std::optional<PayloadRange> Outflow::take_chunk(std::span<const std::int64_t> ready,
-                                                std::int64_t max_bytes) {
+                                                std::int64_t max_bytes, std::int64_t link) {
   constexpr std::int64_t kFirstChunkBytes = 1 << 20;
   // A power of two, so that a short chunk costs the later ones no alignment.
   const auto most = static_cast<std::int64_t>(
       std::bit_floor(static_cast<std::uint64_t>(std::max(kFirstChunkBytes, 4 * chunked_bytes_))));
-  const auto range = take(ready, std::min(max_bytes, most));
-  if (range) chunked_bytes_ += range->bytes;
+  const auto range = lost_.empty() ? take(ready, std::min(max_bytes, most))
+                                   : cut_front(lost_, *selection_, max_bytes);
+  if (!range) return range;
+  chunked_bytes_ += range->bytes;
+  sent_.emplace_back(link, *range);
   return range;
+}
+
+void Outflow::take_back(std::int64_t link, std::span<const PayloadRange> except) {
+  std::erase_if(sent_, [&](const auto& chunk) {
+    const auto& [carrier, range] = chunk;
+    if (carrier != link) return false;
+    const auto after = std::ranges::upper_bound(except, range.offset, {}, &PayloadRange::offset);
+    const bool arrived =
+        after != except.begin() && range.offset - after[-1].offset + range.bytes <= after[-1].bytes;
+    if (!arrived) lost_.push_back(range);
+    return true;
+  });
 }
 
 }  // namespace kvlane::protocol

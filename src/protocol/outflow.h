@@ -3,11 +3,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cache/selection.h"
+#include "protocol/coverage.h"
 
 namespace kvlane::protocol {
 
@@ -25,7 +28,10 @@ class Outflow {
   // The same, but a chunk is at most four times as long as all before it together, so that the
   // first bytes are on the wire while the next are being gathered.
   std::optional<PayloadRange> take_chunk(std::span<const std::int64_t> ready,
-                                         std::int64_t max_bytes);
+                                         std::int64_t max_bytes, std::int64_t link);
+  // The chunks that were taken for that link are to be taken again, before all others, unless they
+  // lie within one of `except`, which is in ascending order.
+  void take_back(std::int64_t link, std::span<const PayloadRange> except);
 
   [[nodiscard]] const SharedSelection& selection() const { return selection_; }
 
@@ -35,6 +41,8 @@ class Outflow {
   std::vector<std::int64_t> taken_;  // For each portion, up to where in the payload.
   std::size_t first_open_ = 0;       // The portions before it are all taken.
   std::int64_t chunked_bytes_ = 0;
+  std::vector<std::pair<std::int64_t, PayloadRange>> sent_;  // Each chunk's link and range.
+  std::deque<PayloadRange> lost_;
 };
 
 }  // namespace kvlane::protocol

@@ -10,8 +10,17 @@
 
 #include "protocol/channel.h"
 #include "protocol/links.h"
+#include "protocol/session.h"
 
 namespace kvlane::protocol {
+
+// A peer whose connection was lost, and which may come back.
+struct Absence {
+  Error why;
+  Time until;
+  Time next_try;   // Of decode to dial again, or of prefill to probe.
+  Duration pause;  // After a try that has failed.
+};
 
 // The hello and the heartbeat.
 struct Connection {
@@ -22,6 +31,10 @@ struct Connection {
   std::optional<Hello> hello{};
   Time heard_at{};
   Time heartbeat_at = Time::max();
+  SocketId socket = 0;  // While the peer is away: that of the present try, or 0.
+  Session session{};
+  std::int64_t attempt = 0;  // As in the latest Resumption.
+  std::optional<Absence> away{};
 };
 
 // Pairs decode's cache with one that it pulls from.
@@ -43,6 +56,7 @@ struct OfferBinding {
 
 struct Peer : Connection {
   ChannelTerms terms{};  // From the hello on.
+  Duration lease{};      // Prefill's, which bounds how long either side waits for a loss to pass.
   Links links{};
 };
 
@@ -56,6 +70,7 @@ struct PrefillPeer : Peer {
 
 // Prefill's end.
 struct DecodePeer : Peer {
+  std::string probed_at{};  // Where its own agent listens.
   OfferBinding binding{};
   bool backlog = false;  // There may be chunks for it that wait for a link.
 };

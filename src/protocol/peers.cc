@@ -22,6 +22,7 @@ Error out_of_turn(std::string_view what) {
 
 Result<> check_hello(const Hello& hello) {
   KVLANE_TRY(check_range("peer_timeout_ms", hello.peer_timeout_ms, 1, kMaxDuration.count()));
+  KVLANE_TRY(check_range("lease_ms", hello.lease_ms, 0, kMaxDuration.count()));
   KVLANE_TRY(check_label("address", hello.address));
   const Capacity& capacity = hello.capacity;
   if (capacity.slot_bytes % kPlainSlotBytes != 0)
@@ -31,6 +32,13 @@ Result<> check_hello(const Hello& hello) {
   KVLANE_TRY(check_range("lanes_per_card", capacity.lanes_per_card, 1, 1 << 20));
   KVLANE_TRY(check_range("most_links", capacity.most_links, 1, 1 << 20));
   return hello.cache.check();
+}
+
+// Without a secret a caller's word counts for little, so only its own host is ever dialed.
+std::string probe_address(const std::string& caller, const Hello& hello, const Secret& secret) {
+  if (secret) return hello.address;
+  return fmt::format("{}:{}", caller.substr(0, caller.rfind(':')),
+                     hello.address.substr(hello.address.rfind(':') + 1));
 }
 
 Result<std::shared_ptr<const Plan>> make_plan(const Peer& prefill, const LocalCache& cache) {
@@ -52,7 +60,8 @@ Peers::Peers(const Config& config, Actions& actions)
                  .cache = config.cache->description,
                  .allow_lossy = config.allow_lossy,
                  .direct = config.direct,
-                 .capacity = config.capacity} {}
+                 .capacity = config.capacity,
+                 .lease_ms = config.lease.count()} {}
 
 template <class End>
 Result<End*> Peers::add(Time now, const std::string& address, bool beyond_limit) {
@@ -60,7 +69,7 @@ Result<End*> Peers::add(Time now, const std::string& address, bool beyond_limit)
     return fail(ErrorKind::exhausted, "the agent has reached its limit of {} peers", kMaxPeers);
   }
   End& peer = peers_[++last_id_].emplace<End>();
-  peer.id = last_id_;
+  peer.id = peer.socket = sockets_[last_id_] = last_id_;
   peer.address = address;
   peer.heard_at = now;
   set_timer(peer);
@@ -75,11 +84,22 @@ Result<PeerId> Peers::dial(Time now, const std::string& address, Incarnation inc
   KVLANE_ASSIGN(PrefillPeer * peer, add<PrefillPeer>(now, address, beyond_limit));
   peer->wanted_incarnation = incarnation;
   dialed_[{address, incarnation}] = peer->id;
-  actions_.emplace_back(Dial{peer->id, address, incarnation});
-  Hello hello = own_hello_;
-  hello.wanted_incarnation = incarnation;
-  send(peer->id, std::move(hello));
+  call(peer->socket, address, incarnation, {.session = peer->id});
   return peer->id;
+}
+
+void Peers::call(SocketId socket, const std::string& address, Incarnation wanted,
+                 Resumption resumption) {
+  actions_.emplace_back(Dial{socket, address, wanted});
+  Hello hello = own_hello_;
+  hello.wanted_incarnation = wanted;
+  hello.resumption = resumption;
+  actions_.emplace_back(Send{socket, std::move(hello)});
+}
+
+void Peers::hang_up(Peer& peer, std::optional<Error> reason) {
+  if (sockets_.erase(peer.socket) == 0) return;
+  actions_.emplace_back(HangUp{std::exchange(peer.socket, 0), std::move(reason)});
 }
 
 Result<PeerId> Peers::accept(Time now, const std::string& address) {
@@ -92,6 +112,11 @@ Peer* Peers::find(PeerId id) {
   return decode(id);
 }
 
+Peer* Peers::behind(SocketId socket) {
+  const auto found = sockets_.find(socket);
+  return found == sockets_.end() ? nullptr : find(found->second);
+}
+
 std::vector<PeerId> Peers::ids() const {
   std::vector<PeerId> all;
   all.reserve(peers_.size());
@@ -100,29 +125,52 @@ std::vector<PeerId> Peers::ids() const {
 }
 
 void Peers::send(PeerId id, Message message) {
-  if (peers_.contains(id)) actions_.emplace_back(Send{id, std::move(message)});
+  Peer* peer = find(id);
+  if (peer == nullptr) return;
+  if ((!peer->hello || peer->terms.heals) && Session::is_numbered(message))
+    peer->session.sent(message);
+  if (!peer->away) actions_.emplace_back(Send{peer->socket, std::move(message)});
 }
 
-Result<> Peers::greet(Time now, Peer& peer, Hello hello, bool right_agent) {
-  if (peer.hello) return out_of_turn("a second hello");
+Result<> Peers::heard(Time now, Peer& peer, const Message& message) {
+  peer.heard_at = now;
+  if (!peer.terms.heals) return {};
+  if (const auto* heartbeat = std::get_if<Heartbeat>(&message))
+    return peer.session.acknowledge(heartbeat->received);
+  if (!Session::is_numbered(message) || !peer.session.count_received()) return {};
+  send_heartbeat(now, peer);
+  if (peer.session.unacknowledged().size() <= kMaxUnacknowledged) return {};
+  return fail(ErrorKind::exhausted, "it has left more than {} messages unacknowledged",
+              kMaxUnacknowledged);
+}
+
+Result<> Peers::check(const Peer& peer, const Hello& hello, bool right_agent) const {
+  if (peer.hello && !peer.away) return out_of_turn("a second hello");
   if (!hello.speaks_our_version()) {
     return fail(ErrorKind::unsupported,
                 "one side speaks wire versions {} to {} and the other {} to {}; upgrade the older",
-                hello.oldest_version, hello.version, kOldestWireVersion, kWireVersion);
+                hello.oldest_version, hello.version, own_hello_.oldest_version, own_hello_.version);
   }
   if (!right_agent) return another_agent_has_the_port();
   if (const auto checked = check_hello(hello); !checked)
     return fail(ErrorKind::corrupt, "bad hello: {}", checked.error().message);
-  peer.heartbeat_at = now + heartbeat_interval(hello);
-  peer.hello = std::move(hello);
-  set_timer(peer);
   return {};
 }
 
+void Peers::greet(Time now, Peer& peer, Hello hello) {
+  peer.heartbeat_at = now + heartbeat_interval(hello);
+  peer.hello = std::move(hello);
+  if (!peer.terms.heals) peer.session = {};
+  set_timer(peer);
+}
+
 Result<> Peers::on_hello(Time now, PrefillPeer& peer, Hello hello) {
-  const bool right = peer.wanted_incarnation == 0 || peer.wanted_incarnation == hello.incarnation;
-  KVLANE_TRY(greet(now, peer, std::move(hello), right));
-  peer.terms = choose_channel(*peer.hello, own_hello_);
+  const Incarnation wanted = peer.hello ? peer.hello->incarnation : peer.wanted_incarnation;
+  KVLANE_TRY(check(peer, hello, wanted == 0 || wanted == hello.incarnation));
+  if (peer.away) return resume(now, peer, hello.resumption.received);
+  peer.terms = choose_channel(hello, own_hello_);
+  peer.lease = Duration(hello.lease_ms);
+  greet(now, peer, std::move(hello));
   // A mismatch fails pulls, not the connection, which still has to carry their waivers.
   peer.binding.plan = make_plan(peer, *config_.cache);
   return {};
@@ -130,17 +178,26 @@ Result<> Peers::on_hello(Time now, PrefillPeer& peer, Hello hello) {
 
 Result<> Peers::on_hello(Time now, DecodePeer& peer, Hello hello) {
   const Incarnation wanted = hello.wanted_incarnation;
-  KVLANE_TRY(greet(now, peer, std::move(hello), wanted == 0 || wanted == config_.incarnation));
-  peer.terms = choose_channel(own_hello_, *peer.hello);
-  peer.address = printable(peer.hello->address);
+  KVLANE_TRY(check(peer, hello, wanted == 0 || wanted == config_.incarnation));
+  if (hello.resumption.probe) return answer_probe(peer, hello);
+  if (hello.resumption.attempt != 0) return take_back(now, peer, hello);
+  peer.terms = choose_channel(own_hello_, hello);
+  if (peer.terms.heals &&
+      !sessions_.try_emplace({hello.incarnation, hello.resumption.session}, peer.id).second)
+    return out_of_turn("a session's first hello");
+  peer.lease = config_.lease;
+  peer.probed_at = probe_address(peer.address, hello, config_.secret);
+  peer.address = printable(hello.address);
+  greet(now, peer, std::move(hello));
   send(peer.id, own_hello_);
   return {};
 }
 
 void Peers::open_links(Peer& peer, bool sender) {
-  peer.links.open(peer.terms.links);
-  for (std::int64_t index = 0; index < peer.terms.links; ++index)
+  for (std::int64_t index = 0; index < peer.terms.links; ++index) {
+    peer.links.all.push_back({{peer.id, index}});
     actions_.emplace_back(OpenLink{{peer.id, index}, sender, peer.terms});
+  }
 }
 
 bool Peers::prepare_links(PrefillPeer& peer) {
@@ -182,15 +239,6 @@ Result<> Peers::on_scales(DecodePeer& peer, UseScales scales) {
   return {};
 }
 
-// A transport needn't notice that its link is broken. Giving up the connection gets new links.
-Result<> Peers::on_heartbeat(Time now, PrefillPeer& peer, const Heartbeat& heartbeat) const {
-  if (!peer.links.are_mute(now, heartbeat, config_.peer_timeout)) return {};
-  return fail(ErrorKind::peer_lost,
-              "the data link delivered nothing for {} ms, though the control connection works; "
-              "check that the transport's own ports can be reached",
-              config_.peer_timeout.count());
-}
-
 Result<> Peers::on_plan(DecodePeer& peer, Plan plan) {
   if (peer.links.opened()) return out_of_turn("a second plan");
   if (const auto checked = plan.check(config_.cache->description); !checked) {
@@ -202,44 +250,65 @@ Result<> Peers::on_plan(DecodePeer& peer, Plan plan) {
   return {};
 }
 
-Result<> Peers::on_link_address(Peer& peer, LinkAddress message) {
-  KVLANE_ASSIGN(const bool wanted, peer.links.connect(message.link));
-  if (!wanted) return {};
-  ConnectLink connect{
-      {peer.id, message.link}, std::move(message.address), {}, std::move(message.placement)};
-  if (prefill(peer.id) != nullptr && peer.terms.direct()) connect.source = peer.hello->cache;
-  actions_.emplace_back(std::move(connect));
-  return {};
+void Peers::send_heartbeat(Time now, Peer& peer) {
+  Heartbeat heartbeat{.received = peer.session.received()};
+  if (const DecodePeer* puller = decode(peer.id)) {
+    heartbeat.chunks = puller->backlog ? 1 : 0;
+    for (const LinkState& link : peer.links.all) {
+      heartbeat.chunks += link.chunks;
+      heartbeat.by_link.push_back(link.chunks);
+    }
+  }
+  send(peer.id, std::move(heartbeat));
+  peer.heartbeat_at = now + heartbeat_interval(*peer.hello);
 }
 
 void Peers::set_timer(const Peer& peer) {
-  timers_.set(peer.id, std::min(peer.heard_at + config_.peer_timeout, peer.heartbeat_at));
+  timers_.set(peer.id, peer.away
+                           ? std::min(peer.away->until, peer.away->next_try)
+                           : std::min(peer.heard_at + config_.peer_timeout, peer.heartbeat_at));
 }
 
-std::vector<PeerId> Peers::tick(Time now) {
-  std::vector<PeerId> silent;
-  while (const auto id = timers_.pop_due(now)) {
-    Peer& peer = *find(*id);
-    if (now >= peer.heard_at + config_.peer_timeout) {
-      silent.push_back(peer.id);
-      continue;
-    }
-    if (now >= peer.heartbeat_at) {
-      const DecodePeer* puller = decode(peer.id);
-      send(peer.id, puller != nullptr ? peer.links.report(puller->backlog) : Heartbeat{});
-      peer.heartbeat_at = now + heartbeat_interval(*peer.hello);
-    }
-    set_timer(peer);
+Result<> Peers::tick(Time now, Peer& peer) {
+  if (!peer.away && now >= peer.heard_at + config_.peer_timeout) {
+    const Error silent =
+        fail(ErrorKind::peer_lost, "nothing was heard for {} ms", config_.peer_timeout.count());
+    // The loss may have begun just before the next heartbeat was due.
+    const Time until =
+        peer.heard_at + std::min(config_.peer_timeout / 4, peer.lease / 3) + peer.lease;
+    if (!peer.terms.heals || now >= until) return silent;
+    begin_absence(now, peer, silent, until);
   }
-  return silent;
+  if (peer.away) {
+    KVLANE_TRY(look_for(now, peer));
+  } else if (now >= peer.heartbeat_at) {
+    send_heartbeat(now, peer);
+  }
+  set_timer(peer);
+  return {};
 }
 
-void Peers::remove(PeerId id, const Error& reason) {
-  if (const PrefillPeer* peer = prefill(id))
-    dialed_.erase({peer->address, peer->wanted_incarnation});
+std::vector<std::pair<PeerId, Error>> Peers::tick(Time now) {
+  std::vector<std::pair<PeerId, Error>> lost;
+  while (const auto id = timers_.pop_due(now)) {
+    if (const auto kept = tick(now, *find(*id)); !kept) lost.emplace_back(*id, kept.error());
+  }
+  return lost;
+}
+
+void Peers::remove(PeerId id, std::optional<Error> reason) {
+  Peer& peer = *find(id);
+  hang_up(peer, std::move(reason));
+  for (const LinkState& link : peer.links.all) {
+    if (link.has_end()) actions_.emplace_back(CloseLink{link.id});
+  }
+  if (const PrefillPeer* dialed = prefill(id)) {
+    dialed_.erase({dialed->address, dialed->wanted_incarnation});
+  } else if (peer.hello && peer.terms.heals) {
+    sessions_.erase({peer.hello->incarnation, peer.hello->resumption.session});
+  }
   timers_.clear(id);
   peers_.erase(id);
-  actions_.emplace_back(HangUp{id, reason});
 }
 
 }  // namespace kvlane::protocol

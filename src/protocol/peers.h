@@ -1,10 +1,12 @@
-// All of a node's peers: their hellos, heartbeats and plans, and the opening of their links.
+// All of a node's peers: their connections, hellos, heartbeats and plans.
 #pragma once
 
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -37,7 +39,7 @@ class Peers {
  public:
   Peers(const Config& config, Actions& actions);
 
-  // The connection to that agent, which is opened if there is none.
+  // The peer at that address, which is dialed if there is none.
   Result<PeerId> dial(Time now, const std::string& address, Incarnation incarnation,
                       bool beyond_limit);
   Result<PeerId> accept(Time now, const std::string& address);
@@ -46,9 +48,12 @@ class Peers {
   [[nodiscard]] Peer* find(PeerId id);
   [[nodiscard]] PrefillPeer* prefill(PeerId id) { return find_as<PrefillPeer>(id); }
   [[nodiscard]] DecodePeer* decode(PeerId id) { return find_as<DecodePeer>(id); }
+  // Null once that connection has been hung up.
+  [[nodiscard]] Peer* behind(SocketId socket);
   [[nodiscard]] std::vector<PeerId> ids() const;
   [[nodiscard]] std::size_t size() const { return peers_.size(); }
 
+  // While the peer is away, the message waits for it.
   void send(PeerId id, Message message);
   // Sends the plan and opens the links, once. False while it isn't known which path pulls can take.
   bool prepare_links(PrefillPeer& peer);
@@ -57,21 +62,28 @@ class Peers {
   void warn_of_loss(PrefillPeer& peer, std::string_view loss);
   void warn_of_packing(PrefillPeer& peer, std::string_view why);
 
-  // An error from these means that the connection must be given up.
+  // An error from these means that the peer must be given up.
+
+  // For each message, before it is acted on.
+  Result<> heard(Time now, Peer& peer, const Message& message);
   Result<> on_hello(Time now, PrefillPeer& peer, Hello hello);
+  // A caller that turns out to be a known peer is gone after this.
   Result<> on_hello(Time now, DecodePeer& peer, Hello hello);
   Result<> on_plan(DecodePeer& peer, Plan plan);
   static Result<> on_scales(DecodePeer& peer, UseScales scales);
-  Result<> on_heartbeat(Time now, PrefillPeer& peer, const Heartbeat& heartbeat) const;
-  Result<> on_link_address(Peer& peer, LinkAddress message);
+  // Its connection has ended. With `refused`, because nothing listens at the address.
+  Result<> on_broken(Time now, Peer& peer, const Error& error, bool refused);
 
-  // Sends heartbeats, and returns the peers that have been silent for too long.
-  std::vector<PeerId> tick(Time now);
+  // Sends heartbeats and looks for peers that are away. Returns those that must be given up.
+  std::vector<std::pair<PeerId, Error>> tick(Time now);
   [[nodiscard]] Time next_deadline() const { return timers_.next(); }
 
-  void remove(PeerId id, const Error& reason);
+  void remove(PeerId id, std::optional<Error> reason);
 
  private:
+  // Decode's incarnation, and its id for this agent.
+  using SessionKey = std::pair<Incarnation, PeerId>;
+
   template <class End>
   End* find_as(PeerId id) {
     const auto found = peers_.find(id);
@@ -79,16 +91,30 @@ class Peers {
   }
   template <class End>
   Result<End*> add(Time now, const std::string& address, bool beyond_limit);
-  Result<> greet(Time now, Peer& peer, Hello hello, bool right_agent);
+  void call(SocketId socket, const std::string& address, Incarnation wanted, Resumption resumption);
+  void hang_up(Peer& peer, std::optional<Error> reason);
+  Result<> check(const Peer& peer, const Hello& hello, bool right_agent) const;
+  void greet(Time now, Peer& peer, Hello hello);
   void open_links(Peer& peer, bool sender);
+  void send_heartbeat(Time now, Peer& peer);
+  Result<> tick(Time now, Peer& peer);
   void set_timer(const Peer& peer);
+
+  // In peers_away.cc.
+  void begin_absence(Time now, Peer& peer, const Error& why, Time until);
+  Result<> look_for(Time now, Peer& peer);
+  Result<> answer_probe(DecodePeer& caller, const Hello& hello);
+  Result<> take_back(Time now, DecodePeer& caller, const Hello& hello);
+  Result<> resume(Time now, Peer& peer, std::int64_t received);
 
   const Config& config_;
   Actions& actions_;
   Hello own_hello_;
-  PeerId last_id_ = 0;
+  PeerId last_id_ = 0;  // Of peers and sockets alike.
   std::map<PeerId, std::variant<PrefillPeer, DecodePeer>> peers_;
+  std::unordered_map<SocketId, PeerId> sockets_;
   std::map<std::pair<std::string, Incarnation>, PeerId> dialed_;
+  std::map<SessionKey, PeerId> sessions_;
   Deadlines timers_;
 };
 

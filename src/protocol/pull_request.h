@@ -44,10 +44,12 @@ struct Leg {
   std::optional<Error> error{};  // Why the leg can supply nothing.
   SharedScales scales{};         // The offer's. Null until they and its terms are known.
   SharedSelection selection{};   // Once the pull has started.
+  bool asked = false;            // Its peer has been sent the Pull.
   Coverage begun{};
   std::int64_t missing_bytes = 0;  // Not yet both written and verified.
   bool direct = false;             // It has asked for that path.
   std::optional<Inflow> inflow{};  // Once prefill has granted it.
+  bool started_over = false;       // With a new peer, since its last renewal.
   int reads = 0;                   // That have begun and not ended.
 };
 

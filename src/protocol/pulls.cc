@@ -14,7 +14,11 @@ Pulls::HoldKey Pulls::hold_key(const PullSpec& spec, Serial hold) {
 
 void Pulls::add(Time now, Serial serial, PullSpec spec) {
   Request& request = requests_.emplace(serial, Request{serial, std::move(spec)}).first->second;
-  for (const Ticket& ticket : request.spec.tickets) open_leg(now, request, ticket);
+  request.legs.resize(request.spec.tickets.size());
+  for (Leg& leg : request.legs) {
+    leg.claim = ++last_claim_;
+    open_leg(now, request, leg);
+  }
   timeouts_.set(serial, now + request.spec.timeout);
   schedule_renewal(now, request);
   if (request.spec.hold) {
@@ -25,9 +29,8 @@ void Pulls::add(Time now, Serial serial, PullSpec spec) {
   review(request);
 }
 
-void Pulls::open_leg(Time now, Request& request, const Ticket& ticket) {
-  Leg& leg = request.legs.emplace_back();
-  leg.claim = ++last_claim_;
+void Pulls::open_leg(Time now, Request& request, Leg& leg) {
+  const Ticket& ticket = request.spec.tickets[&leg - request.legs.data()];
   const auto peer = peers_.dial(now, ticket.address, ticket.incarnation,
                                 /*beyond_limit=*/request.spec.is_release());
   if (!peer) {
@@ -67,9 +70,8 @@ std::optional<Serial> Pulls::hold_for(const PullSpec& pull) const {
 }
 
 void Pulls::schedule_renewal(Time now, Request& request) {
-  // A third of the lease, so that one renewal may be late.
   const Duration lease = std::ranges::min_element(request.spec.tickets, {}, &Ticket::lease)->lease;
-  request.renew_at = std::min(request.renew_at, now + std::max(Duration(1), lease / 3));
+  request.renew_at = std::min(request.renew_at, now + renewal_interval(lease));
   renewals_.set(request.serial, request.renew_at);
 }
 
@@ -139,9 +141,39 @@ void Pulls::on(const PrefillPeer& peer, const Refuse& message) {
            peer.blame({message.error.kind, printable(message.error.message)}));
 }
 
-void Pulls::on_peer_lost(const PrefillPeer& peer, const Error& error) {
-  for (const ClaimId claim : claims_on(peer.id)) fail_leg(peer.id, claim, peer.blame(error));
+void Pulls::on_link_lost(const PrefillPeer& peer, std::int64_t link) {
+  for (const ClaimId claim : claims_on(peer.id)) {
+    const auto [request, leg] = find_leg(peer.id, claim);
+    if (!leg->asked) continue;
+    peers_.send(peer.id, Resend{claim, link, leg->begun.ranges()});
+    actions_.emplace_back(Resumed{Resumed::What::pull});
+  }
+}
+
+void Pulls::on_peer_lost(const PrefillPeer& peer, const Error& error, bool spare) {
+  for (const ClaimId claim : claims_on(peer.id)) {
+    const auto [request, leg] = find_leg(peer.id, claim);
+    if (request == nullptr) continue;
+    // By id, another agent might answer at that address, with another plan.
+    const bool may_start_over =
+        !leg->started_over && (!request->started || (leg->begun.empty() && !request->spec.by_id));
+    if (!spare || !may_start_over) fail_leg(peer.id, claim, peer.blame(error));
+  }
   stalls_.clear(peer.id);
+}
+
+void Pulls::start_over(Time now, PeerId removed) {
+  std::set<Serial> moved;
+  for (const ClaimId claim : claims_on(removed)) {
+    const auto [request, leg] = find_leg(removed, claim);
+    open_claims_.erase({removed, claim});
+    if (!request->started) *leg = {.claim = claim};
+    leg->open = leg->asked = false;
+    leg->started_over = true;
+    open_leg(now, *request, *leg);
+    moved.insert(request->serial);
+  }
+  for (const Serial serial : moved) review(requests_.at(serial));
 }
 
 void Pulls::fail_leg(PeerId peer, ClaimId claim, const Error& error) {
@@ -160,25 +192,28 @@ void Pulls::review(Request& request) {
   for (const Leg& leg : request.legs) {
     if (leg.error && (request.spec.hold || leg.needed)) return finish(request, *leg.error);
   }
-  if (request.spec.hold || request.started) return;
-  const auto prepared = request.prepare(config_, peers_);
-  if (!prepared) return finish(request, prepared.error());
-  if (!*prepared || request.spec.gated) return;
+  if (request.spec.hold) return;
+  if (!request.started) {
+    const auto prepared = request.prepare(config_, peers_);
+    if (!prepared) return finish(request, prepared.error());
+    if (!*prepared || request.spec.gated) return;
+  }
   bool paths_known = true;
   for (const Leg& leg : request.legs) {
-    if (leg.needed) paths_known &= peers_.prepare_links(*peers_.prefill(leg.peer));
+    if (!leg.open || !leg.needed) continue;
+    PrefillPeer& peer = *peers_.prefill(leg.peer);
+    if (!peer.binding.plan) return finish(request, peer.blame(peer.binding.plan.error()));
+    paths_known &= peer.hello && peers_.prepare_links(peer);
   }
-  if (paths_known) start(request);
+  if (paths_known) ask(request);
 }
 
-void Pulls::start(Request& request) {
+void Pulls::ask(Request& request) {
   request.started = true;
   const PullSpec& spec = request.spec;
   for (Leg& leg : request.legs) {
-    if (!leg.needed) {
-      close_leg(request, leg, {});
-      continue;
-    }
+    if (!leg.needed) close_leg(request, leg, {});
+    if (!leg.open || std::exchange(leg.asked, true)) continue;
     PrefillPeer& peer = *peers_.prefill(leg.peer);
     leg.direct = goes_direct(leg, peer);
     const std::uint64_t wire_scales = peers_.share_scales(peer, *spec.scales);
@@ -192,7 +227,7 @@ std::optional<Permit> Pulls::begin_insert(const PrefillPeer& peer, LinkId link,
   const auto [request, leg] = find_leg(peer.id, range.claim);
   if (request == nullptr || range.claimant != config_.incarnation) return std::nullopt;
   const PayloadRange sent{range.offset, range.bytes};
-  const Result<bool> fresh = request->started ? leg->begin(sent) : Leg::misfit(sent);
+  const Result<bool> fresh = leg->asked ? leg->begin(sent) : Leg::misfit(sent);
   if (!fresh) finish(*request, peer.blame(fresh.error()));
   if (!fresh || !*fresh) return std::nullopt;
   ++request->permits;
@@ -208,6 +243,11 @@ void Pulls::give_back(Time now, const Permit& permit, const Result<>& outcome,
   --request.permits;
   if (read) end_read(now, permit, leg);
   if (request.outcome) return end_if_idle(request);
+  const PayloadRange range{permit.range.offset, permit.range.bytes};
+  if (read && !outcome && outcome.error().kind == ErrorKind::peer_lost) {
+    leg.inflow->take_back(range);
+    return give_turn(*peers_.prefill(leg.peer), leg);
+  }
   if (!outcome) {
     const bool own_fault = outcome.error().kind == ErrorKind::io;
     return finish(request, own_fault
@@ -215,7 +255,6 @@ void Pulls::give_back(Time now, const Permit& permit, const Result<>& outcome,
                                : within("peer " + request.spec.tickets[index].address, outcome));
   }
   request.route.add(permit.link, route);
-  const PayloadRange range{permit.range.offset, permit.range.bytes};
   if (!read) return count(request, leg, std::array{range});
   leg.inflow->read(range);
   ask_to_confirm(leg);
@@ -242,7 +281,8 @@ void Pulls::tick(Time now) {
   while (const auto serial = renewals_.pop_due(now)) {
     Request& request = requests_.at(*serial);
     request.renew_at = Time::max();
-    for (const Leg& leg : request.legs) {
+    for (Leg& leg : request.legs) {
+      leg.started_over = false;
       if (leg.open) peers_.send(leg.peer, Renew{leg.claim});
     }
     schedule_renewal(now, request);

@@ -39,18 +39,23 @@ class Pulls {
   void on(const PrefillPeer& peer, const Refuse& message);
   void on(PrefillPeer& peer, Readable message);
   void on(const PrefillPeer& peer, const Confirmed& message);
-  void on_peer_lost(const PrefillPeer& peer, const Error& error);
+  // After the link has been closed: asks again for what it hadn't delivered.
+  void on_link_lost(const PrefillPeer& peer, std::int64_t link);
+  // With `spare`, claims that have got nothing yet are left for start_over, which must be
+  // called once the peer has been removed.
+  void on_peer_lost(const PrefillPeer& peer, const Error& error, bool spare);
+  void start_over(Time now, PeerId removed);
 
   // Where a chunk goes. Nothing, if it is stale, repeated or not this peer's to send.
   std::optional<Permit> begin_insert(const PrefillPeer& peer, LinkId link, const ChunkRange& range);
   // The next range to read from the peer. Its pulls take turns.
-  std::optional<Permit> begin_read(Time now, PrefillPeer& peer, LinkId link,
+  std::optional<Permit> begin_read(Time now, PrefillPeer& peer, const LinkState& link,
                                    std::int64_t max_bytes);
   void give_back(Time now, const Permit& permit, const Result<>& outcome, const std::string& route);
 
   void tick(Time now);
-  // The peers whose reads keep a request from ending, and which must be given up.
-  std::vector<PeerId> take_stalled(Time now);
+  // The links whose reads keep a request from ending, and which must be given up.
+  std::vector<LinkId> take_stalled(Time now);
   [[nodiscard]] Time next_deadline() const {
     return std::min({timeouts_.next(), renewals_.next(), stalls_.next()});
   }
@@ -61,7 +66,7 @@ class Pulls {
   using HoldKey = std::pair<OfferKey, Serial>;
   static HoldKey hold_key(const PullSpec& spec, Serial hold);
 
-  void open_leg(Time now, Request& request, const Ticket& ticket);
+  void open_leg(Time now, Request& request, Leg& leg);
   void close_leg(const Request& request, Leg& leg, const Result<>& outcome);
   // The open leg with that claim, or nulls.
   std::pair<Request*, Leg*> find_leg(PeerId peer, ClaimId claim);
@@ -71,13 +76,15 @@ class Pulls {
 
   bool goes_direct(const Leg& leg, PrefillPeer& peer);
   Result<> open_inflow(const Request& request, Leg& leg, const PrefillPeer& peer, Tables tables);
+  void give_turn(PrefillPeer& peer, Leg& leg);
   void end_read(Time now, const Permit& permit, Leg& leg);
   void ask_to_confirm(Leg& leg);
+  void watch_links(const PrefillPeer& peer, Time after);
   void watch_reads(const Request& request);
 
   // These may end the request, and so destroy it.
   void review(Request& request);
-  void start(Request& request);
+  void ask(Request& request);
   void count(Request& request, Leg& leg, std::span<const PayloadRange> verified);
   void finish(Request& request, const Result<>& outcome);
   void end_if_idle(Request& request);

@@ -8,8 +8,8 @@
 namespace kvlane::protocol {
 namespace {
 
-// A read can't be taken back. If a request has ended but for its reads, and one of that peer's
-// links completes none for this long, the links are given up, which ends them.
+// A read can't be taken back. If a request has ended but for its reads, a link with that peer
+// that completes none for this long is given up, which ends them.
 constexpr Duration kStallTime{1000};
 
 // A copy from a mapping doesn't. It may wait for a busy GPU, which giving up a link wouldn't end.
@@ -45,7 +45,7 @@ Result<> Pulls::open_inflow(const Request& request, Leg& leg, const PrefillPeer&
 
 void Pulls::on(PrefillPeer& peer, Readable message) {
   const auto [request, leg] = find_leg(peer.id, message.claim);
-  if (request == nullptr || !leg->direct) return;
+  if (request == nullptr || !leg->asked || !leg->direct) return;
   const auto grant = [&]() -> Result<> {
     if (!leg->inflow) KVLANE_TRY(open_inflow(*request, *leg, peer, std::move(message.blocks)));
     for (const PayloadRange& range : message.ranges) {
@@ -58,13 +58,19 @@ void Pulls::on(PrefillPeer& peer, Readable message) {
     return finish(*request,
                   peer.blame(fail(ErrorKind::corrupt, "bad grant: {}", granted.error().message)));
   }
-  if (std::exchange(leg->inflow->has_turn, true)) return;
-  peer.turns.push_back(leg->claim);
+  give_turn(peer, *leg);
+}
+
+void Pulls::give_turn(PrefillPeer& peer, Leg& leg) {
+  if (std::exchange(leg.inflow->has_turn, true)) return;
+  peer.turns.push_back(leg.claim);
   actions_.emplace_back(WakeLinks{peer.id});
 }
 
-std::optional<Permit> Pulls::begin_read(Time now, PrefillPeer& peer, LinkId link,
+std::optional<Permit> Pulls::begin_read(Time now, PrefillPeer& peer, const LinkState& link,
                                         std::int64_t max_bytes) {
+  if (peer.turns.empty() || (takes_a_link(peer) && link.stage != LinkState::Stage::ready))
+    return std::nullopt;
   while (!peer.turns.empty()) {
     const ClaimId claim = peer.turns.front();
     peer.turns.pop_front();
@@ -76,10 +82,10 @@ std::optional<Permit> Pulls::begin_read(Time now, PrefillPeer& peer, LinkId link
     peer.turns.push_back(claim);
     ++request->permits;
     ++leg->reads;
-    if (takes_a_link(peer)) peer.links.begin_read(now, link.index);
+    if (takes_a_link(peer)) peer.links.begin_read(now, link.id);
     return Permit{Permit::Kind::read,
                   request->serial,
-                  link,
+                  link.id,
                   {config_.incarnation, claim, range->offset, range->bytes},
                   leg->selection,
                   leg->inflow->source()};
@@ -90,7 +96,7 @@ std::optional<Permit> Pulls::begin_read(Time now, PrefillPeer& peer, LinkId link
 void Pulls::end_read(Time now, const Permit& permit, Leg& leg) {
   --leg.reads;
   PrefillPeer* peer = peers_.prefill(leg.peer);
-  if (peer != nullptr && takes_a_link(*peer)) peer->links.end_read(now, permit.link.index);
+  if (peer != nullptr && takes_a_link(*peer)) peer->links.end_read(now, permit.link);
 }
 
 void Pulls::ask_to_confirm(Leg& leg) {
@@ -105,17 +111,26 @@ void Pulls::on(const PrefillPeer& peer, const Confirmed& message) {
   count(*request, *leg, ranges);
 }
 
+void Pulls::watch_links(const PrefillPeer& peer, Time after) {
+  Time next = Time::max();
+  for (const LinkState& link : peer.links.all) {
+    const Time stalls_at = link.read_at + kStallTime;
+    if (link.reads != 0 && stalls_at > after) next = std::min(next, stalls_at);
+  }
+  if (next != Time::max()) stalls_.set(peer.id, next);
+}
+
 void Pulls::watch_reads(const Request& request) {
   for (const Leg& leg : request.legs) {
     PrefillPeer* peer = peers_.prefill(leg.peer);
     if (leg.reads == 0 || peer == nullptr || !takes_a_link(*peer)) continue;
     peer->draining.insert(request.serial);
-    if (const auto since = peer->links.reading_since()) stalls_.set(peer->id, *since + kStallTime);
+    watch_links(*peer, Time::min());
   }
 }
 
-std::vector<PeerId> Pulls::take_stalled(Time now) {
-  std::vector<PeerId> stalled;
+std::vector<LinkId> Pulls::take_stalled(Time now) {
+  std::vector<LinkId> stalled;
   while (const auto id = stalls_.pop_due(now)) {
     PrefillPeer* peer = peers_.prefill(*id);
     if (peer == nullptr) continue;
@@ -124,13 +139,11 @@ std::vector<PeerId> Pulls::take_stalled(Time now) {
       return request == requests_.end() ||
              std::ranges::find(request->second.legs, *id, &Leg::peer)->reads == 0;
     });
-    const std::optional<Time> since = peer->links.reading_since();
-    if (peer->draining.empty() || !since) continue;
-    if (now >= *since + kStallTime) {
-      stalled.push_back(*id);
-    } else {
-      stalls_.set(*id, *since + kStallTime);
+    if (peer->draining.empty()) continue;
+    for (const LinkState& link : peer->links.all) {
+      if (link.reads != 0 && now >= link.read_at + kStallTime) stalled.push_back(link.id);
     }
+    watch_links(*peer, now);
   }
   return stalled;
 }

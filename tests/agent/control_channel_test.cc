@@ -12,18 +12,18 @@ namespace {
 
 using protocol::kMaxMessageBytes;
 using protocol::Message;
-using protocol::PeerId;
+using protocol::SocketId;
 
 // A channel that dials itself: peer 1 is the end that dials, and peer 2 the one that accepts.
 class Loop : public testing::Test {
  protected:
   void start() {
     must(channel_->start(
-        {.on_accept = [](const std::string& /*address*/) { return PeerId{2}; },
+        {.on_accept = [](const std::string& /*address*/) { return SocketId{2}; },
          .on_turned_away = {},
-         .on_message = [this](PeerId, Message m) { received_.push_back(std::move(m)); },
+         .on_message = [this](SocketId, Message m) { received_.push_back(std::move(m)); },
          .on_failure =
-             [this](PeerId peer, const Error& error) {
+             [this](SocketId peer, const Error& error, bool /*refused*/) {
                channel_->hang_up(peer);
                if (!std::exchange(failed_, true)) ended_.set_value(error);
              },

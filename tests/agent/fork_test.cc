@@ -60,7 +60,7 @@ TEST_P(Forks, AChildKeepsOnlyTheProgramsOwnSockets) {
   programs_sockets_.insert(own.get());
 
   ASSERT_TRUE(hand_off());
-  EXPECT_GE(tcp_sockets().size(), programs_sockets_.size() + (GetParam().shared_memory ? 4 : 8));
+  EXPECT_GE(tcp_sockets().size(), programs_sockets_.size() + (GetParam().shared_memory ? 4 : 7));
   EXPECT_TRUE(holds_in_a_child([&] { return tcp_sockets() == programs_sockets_; }));
   EXPECT_TRUE(hand_off());
 }

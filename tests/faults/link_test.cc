@@ -13,7 +13,8 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::StartsWith;
 
-TEST_P(Faults, ADamagedChunkOrADroppedLinkFailsThePullAndTheNextOneWorks) {
+TEST_P(Faults, ADamagedChunkFailsThePullAndTheNextOneWorks) {
+  if (!GetParam().packed()) GTEST_SKIP() << "only chunks have checksums";
   Peer& prefill = add();
   Peer& decode = add();
   const auto check = [&](const char* fault, std::int64_t argument, const char* kind,
@@ -25,9 +26,6 @@ TEST_P(Faults, ADamagedChunkOrADroppedLinkFailsThePullAndTheNextOneWorks) {
     EXPECT_THAT(prefill.wait(), StartsWith(kind));
     EXPECT_TRUE(hands_off(prefill, decode));
   };
-  check("fail", 0, "peer_lost", "dropped");
-  EXPECT_EQ(decode.idle(), "ok");
-  if (!GetParam().packed()) return;  // Direct has no checksum.
   for (const int in_header : {0, 8, 16, 24, 32, 40})
     check("flip", in_header, "corrupt", "header failed");
   for (const int in_payload_or_its_sum : {48, 56, 64, int{transport::kSlotBytes - 1}})
@@ -47,35 +45,40 @@ TEST_P(Faults, ARepeatedChunkIsHarmless) {
   EXPECT_EQ(decode.idle(), "ok");
 }
 
-TEST_P(Faults, ALinkThatLosesChunksIsReplaced) {
-  if (GetParam().mapped) GTEST_SKIP() << "a copy from a mapping can't be lost";
-  Peer& prefill = add();
-  Peer& decode = add({.peer_timeout_seconds = 1});
-  for (const char* fault : {"lose", "mute"}) {
-    decode.fault(3, fault);
-    decode.pull(prefill.offer());
-    EXPECT_THAT(decode.wait(), AllOf(StartsWith("peer_lost"), HasSubstr("delivered nothing")));
-    EXPECT_THAT(prefill.wait(), StartsWith("peer_lost"));
-    EXPECT_TRUE(hands_off(prefill, decode));
+TEST_P(Faults, ALinkThatIsDroppedOrLosesChunksIsReplacedInMidPull) {
+  for (const std::int64_t lanes : {1, 3}) {
+    const AgentOptions options{.lease_seconds = 3600, .peer_timeout_seconds = 1, .lanes = lanes};
+    Peer& prefill = add(options);
+    Peer& decode = add(options);
+    ASSERT_TRUE(hands_off(prefill, decode));
+    for (const std::string fault : {"fail", "lose", "mute"}) {
+      // A copy from a mapping can't be lost.
+      if (GetParam().mapped && fault != "fail") continue;
+      decode.fault(3, fault);
+      EXPECT_TRUE(hands_off(prefill, decode)) << fault;
+      EXPECT_EQ(decode.idle(), "ok");
+    }
   }
 }
 
-TEST_P(Faults, OneOfSeveralLanesLinksGoesMuteOrIsDropped) {
-  if (GetParam().mapped || GetParam().name == "gpu_ring") GTEST_SKIP() << "it has only one link";
-  // Each of libfabric's links fills 85 MiB, which takes seconds on a busy machine.
-  AgentOptions options{.peer_timeout_seconds = 8, .lanes = 3};
-  Peer& prefill = add(options);
-  options.lanes = 2;
-  Peer& decode = add(options);
-  for (const char* fault : {"mute", "fail"}) {
-    ASSERT_TRUE(hands_off(prefill, decode));
-    decode.fault(3, fault);
-    decode.pull(prefill.offer());
-    EXPECT_THAT(decode.wait(), StartsWith("peer_lost"));
-    EXPECT_THAT(prefill.wait(), StartsWith("peer_lost"));
+TEST_P(Faults, ResetsOfEveryConnectionCostNoPull) {
+  Peer& prefill = add({.lease_seconds = 3600, .peer_timeout_seconds = 2});
+  Peer& decode = add({.peer_timeout_seconds = 2});
+  ASSERT_TRUE(hands_off(prefill, decode));
+  for (Peer* victim : {&prefill, &decode}) {
+    const int before = std::stoi(decode.ask("chunks"));
+    decode.fault(1, "slow", 10);
+    for (const int slot : {0, 1, 2}) decode.pull(prefill.offer(slot), slot);
+    for (const int chunks : {2, 20}) {
+      while (std::stoi(decode.ask("chunks")) < before + chunks) continue;
+      victim->ask("reset");
+    }
+    for (const int slot : {0, 1, 2}) {
+      EXPECT_EQ(decode.wait(slot), "ok");
+      EXPECT_EQ(prefill.wait(slot), "ok");
+    }
     EXPECT_EQ(decode.idle(), "ok");
   }
-  EXPECT_TRUE(hands_off(prefill, decode));
 }
 
 TEST_P(Faults, ASlowReceiverCompletesOnlyAfterItsBytesAndHoldsUpNoOther) {
@@ -107,12 +110,13 @@ TEST_P(Faults, FrozenReceiversWithFullWindowsHoldUpNoOther) {
 // The namespaces have no name and no way out, and go with their processes.
 TEST_P(Faults, TheCableBetweenTwoHostsIsCutAndMended) {
   if (GetParam().shared_memory) GTEST_SKIP() << "shared memory needs no cable";
+  if (!GetParam().devices.empty()) GTEST_SKIP() << "the cards are in no namespace";
   Peer& prefill = spawn();
   Peer& decode = spawn();
   const std::string cable =
       fmt::format("run ip link add cable type veth peer name cable netns {}", decode.pid());
-  for (const auto& [peer, line] : {std::pair<Peer*, std::string>{&prefill, "isolate cable"},
-                                   {&decode, "isolate cable"},
+  for (const auto& [peer, line] : {std::pair<Peer*, std::string>{&prefill, "isolate"},
+                                   {&decode, "isolate"},
                                    {&prefill, cable}}) {
     if (const std::string answer = peer->ask(line); answer != "ok")
       GTEST_SKIP() << "it needs root and iproute2: " << answer;
@@ -123,11 +127,8 @@ TEST_P(Faults, TheCableBetweenTwoHostsIsCutAndMended) {
                                     host)),
               "ok");
   }
-  const auto await_carrier = [&] {
-    for (Peer* peer : {&prefill, &decode})
-      peer->ask("run until ip link show cable | grep -q 'state UP'; do sleep 0.05; done");
-  };
-  await_carrier();
+  for (Peer* peer : {&prefill, &decode})
+    peer->ask("run until ip link show cable | grep -q 'state UP'; do sleep 0.05; done");
   for (const auto& [peer, host] :
        {std::pair{&prefill, "10.0.0.1:7100"}, {&decode, "10.0.0.2:7100"}}) {
     ASSERT_EQ(peer->start(GetParam(), {.listen = host, .peer_timeout_seconds = 1}), host);
@@ -138,19 +139,15 @@ TEST_P(Faults, TheCableBetweenTwoHostsIsCutAndMended) {
   decode.pull(prefill.offer());
   while (decode.ask("chunks") == std::to_string(kLastChunk)) continue;
   ASSERT_EQ(prefill.ask("run ip link set cable down"), "ok");
-  EXPECT_THAT(prefill.wait(0, 1.5), StartsWith("peer_lost"));
-  EXPECT_THAT(decode.wait(0, 1.5), StartsWith("peer_lost"));
   decode.fault(0, "none");
-  const Offered waiting = prefill.offer();
-  decode.pull(waiting);
-  EXPECT_THAT(decode.wait(0, 1.5), StartsWith("peer_lost"));
+  decode.pull(prefill.offer(1), 1);
+  EXPECT_THAT(decode.wait(0, 2), StartsWith("still_running"));
 
   ASSERT_EQ(prefill.ask("run ip link set cable up"), "ok");
-  await_carrier();
-  decode.ask("run ip neighbour flush dev cable");
-  decode.pull(waiting);
-  EXPECT_EQ(decode.wait(), "ok");
-  EXPECT_EQ(prefill.wait(), "ok");
+  for (const int slot : {0, 1}) {
+    EXPECT_EQ(decode.wait(slot), "ok");
+    EXPECT_EQ(prefill.wait(slot), "ok");
+  }
   EXPECT_EQ(decode.idle(), "ok");
 }
 

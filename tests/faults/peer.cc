@@ -9,6 +9,7 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <sstream>
 #include <stdexcept>
 #include <thread>
@@ -18,12 +19,9 @@
 namespace kvlane::test {
 namespace {
 
-// Stretches the tests' times. Under ThreadSanitizer, libfabric takes over a second to connect.
-#ifdef __SANITIZE_THREAD__
-constexpr int kSlowdown = 5;
-#else
-constexpr int kSlowdown = 1;
-#endif
+bool names(const std::string& file, pid_t pid) {
+  return file.find(fmt::format("-{}-", pid)) != std::string::npos;
+}
 
 std::set<std::string> list_shared_files() {
   std::set<std::string> names;
@@ -75,10 +73,11 @@ std::string Peer::ask(const std::string& line) {
 }
 
 std::string Peer::start(const Route& route, const AgentOptions& options) {
-  return ask(fmt::format(
-      R"(start {} "{}" {:d} {} {:d} {:d} {} {} {} {})", route.transport, route.provider,
-      route.shared_memory, route.path, route.mapped, route.gpu, options.lanes.value_or(1),
-      options.listen, options.lease_seconds * kSlowdown, options.peer_timeout_seconds * kSlowdown));
+  return ask(fmt::format(R"(start {} "{}" {:d} {} {:d} {:d} {} {} {} {} "{}")", route.transport,
+                         route.provider, route.shared_memory, route.path, route.mapped, route.gpu,
+                         options.lanes.value_or(1), options.listen,
+                         options.lease_seconds * slowdown(),
+                         options.peer_timeout_seconds * slowdown(), route.devices));
 }
 
 Offered Peer::offer(int slot) {
@@ -92,11 +91,11 @@ void Peer::pull(const Offered& offered, int slot, double timeout_seconds) {
 }
 
 std::string Peer::wait(int slot, double seconds) {
-  return ask(fmt::format("wait {} {}", slot, seconds * kSlowdown));
+  return ask(fmt::format("wait {} {}", slot, seconds * slowdown()));
 }
 
 void Peer::fault(std::int64_t chunk, std::string_view kind, std::int64_t argument, pid_t victim) {
-  if (kind == "slow") argument *= kSlowdown;
+  if (kind == "slow") argument *= slowdown();
   ask(fmt::format("fault {} {} {} {}", chunk, kind, argument, victim));
 }
 
@@ -154,6 +153,13 @@ void Faults::TearDown() {
     pids.insert(peer.pid());
     if (peer.dead()) dead.insert(peer.pid());
   }
+  // A link that is being replaced has its files for a moment.
+  const auto is_of_the_living = [&](const std::string& name) {
+    return std::ranges::any_of(pids,
+                               [&](pid_t pid) { return !dead.contains(pid) && names(name, pid); });
+  };
+  for (int i = 0; i < 100 && std::ranges::any_of(list_shared_files(), is_of_the_living); ++i)
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   peers_.clear();
   std::ifstream segments("/proc/sysvipc/shm");
   for (std::string line; std::getline(segments, line);) {
@@ -164,11 +170,12 @@ void Faults::TearDown() {
   }
   // Other tests run meanwhile. Our files name their process; UCX's don't, but last only a moment.
   for (const std::string& name : list_shared_files()) {
-    const auto names = [&](pid_t pid) { return name.find(fmt::format("-{}-", pid)) != name.npos; };
-    if (name.starts_with("ucx") ? shared_files_.contains(name) : std::ranges::none_of(pids, names))
+    const auto made_it = std::bind_front(names, name);
+    if (name.starts_with("ucx") ? shared_files_.contains(name)
+                                : std::ranges::none_of(pids, made_it))
       continue;
     // Killed between making libfabric's file and telling its peer the name.
-    if (std::ranges::any_of(dead, names)) std::filesystem::remove("/dev/shm/" + name);
+    if (std::ranges::any_of(dead, made_it)) std::filesystem::remove("/dev/shm/" + name);
     std::this_thread::sleep_for(std::chrono::seconds(1));
     EXPECT_FALSE(list_shared_files().contains(name)) << "a file was left: " << name;
   }

@@ -45,9 +45,9 @@ class Peer {
   // See faulty_transport.h.
   void fault(std::int64_t chunk, std::string_view kind, std::int64_t argument = 0,
              pid_t victim = 0);
-  // The others: "cancel SLOT", "close", "free" (the cache, after close), "chunks", "peers", "route"
-  // (of the last pull), "descriptors SPARE", "isolate DEVICE" (into a network namespace of its own)
-  // and "run COMMAND".
+  // The others: "cancel SLOT", "close", "free" (the cache, after close), "chunks", "route"
+  // (of the last pull), "descriptors SPARE", "reset" (its TCP connections), "isolate" (into a
+  // network namespace of its own) and "run COMMAND".
   std::string ask(const std::string& line);
 
   [[nodiscard]] pid_t pid() const { return pid_; }

@@ -14,6 +14,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "bench/harness/soak_network.h"
 #include "core/descriptor.h"
 #include "core/error.h"
 #include "kvlane/allocation.h"
@@ -53,7 +54,6 @@ class Server {
     if (verb == "offer" || verb == "pull") return request(verb == "offer", in);
     if (verb == "wait") return wait(in);
     if (verb == "chunks") return std::to_string(fault_.chunks());
-    if (verb == "peers") return std::to_string(core_->stats().peers);
     if (verb == "route") return route_;
     if (verb == "idle") return idle();
     if (verb == "descriptors") {
@@ -61,6 +61,8 @@ class Server {
     } else if (verb == "fault") {
       const auto chunk = read<std::int64_t>(in);
       fault_.arm(chunk, {read<std::string>(in), read<std::int64_t>(in), read<pid_t>(in)});
+    } else if (verb == "reset") {
+      harness::reset_connections();
     } else if (verb == "cancel") {
       requests_.at(read<int>(in)).handle->cancel();
     } else if (verb == "close") {
@@ -74,8 +76,8 @@ class Server {
           mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
           mount("sysfs", "/sys", "sysfs", 0, nullptr) != 0)
         return errno_error("can't make a network namespace");
-      devices_ = {read<std::string>(in)};
       unsetenv("FI_TCP_IFACE");
+      unsetenv("UCX_NET_DEVICES");
     } else if (std::string rest;
                verb != "run" || !getline(in, rest) ||
                std::system(rest.c_str()) != 0) {  // NOLINT(bugprone-command-processor)
@@ -98,12 +100,14 @@ class Server {
   }
 
   Result<std::string> start(std::istream& in) {
-    AgentOptions options{.devices = devices_};
+    AgentOptions options;
+    std::string devices;
     bool mapped = false;
     bool on_gpu = false;
     in >> options.transport >> std::quoted(options.provider) >> options.shared_memory >>
         options.path >> mapped >> on_gpu >> options.lanes.emplace() >> options.listen >>
-        options.lease_seconds >> options.peer_timeout_seconds;
+        options.lease_seconds >> options.peer_timeout_seconds >> std::quoted(devices);
+    if (!devices.empty()) options.devices = {devices};
     if (on_gpu) options.staging_bytes = options.device_staging_bytes = 24 << 20;
     direct_ = options.path == "direct";
     if (on_gpu) load_driver();
@@ -203,7 +207,6 @@ class Server {
     hoard_.resize(hoard_.size() - 1 - spare);
   }
 
-  std::vector<std::string> devices_;
   std::string route_ = "none";
   bool direct_ = false;
   Gpu* gpu_ = nullptr;

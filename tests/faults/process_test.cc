@@ -11,13 +11,32 @@ using testing::AnyOf;
 using testing::HasSubstr;
 using testing::StartsWith;
 
-constexpr double kPeerTimeout = 1;
-
-// A killed peer must be noticed within a second, and a frozen one by the heartbeat deadline.
+// A killed peer must be noticed within a second, and a frozen one soon after the lease.
 AgentOptions options_for(int signal) {
-  return {.lease_seconds = 3600, .peer_timeout_seconds = signal == SIGKILL ? 3600 : kPeerTimeout};
+  const double seconds = signal == SIGKILL ? 3600 : 1;
+  return {.lease_seconds = seconds, .peer_timeout_seconds = seconds};
 }
-double deadline_for(int signal) { return signal == SIGKILL ? 1 : kPeerTimeout + 0.5; }
+double deadline_for(int signal) { return signal == SIGKILL ? 1 : 2; }
+
+TEST_P(Faults, AFreezeThatIsShorterThanTheLeaseCostsNoPull) {
+  const AgentOptions options{.lease_seconds = 3600, .peer_timeout_seconds = 0.4};
+  Peer& prefill = add(patient());
+  Peer& hasty_prefill = add(options);
+  Peer& decode = add(patient());
+  Peer& hasty_decode = add(options);
+  for (const auto& [from, to] : {std::pair{&prefill, &hasty_decode}, {&hasty_prefill, &decode}}) {
+    ASSERT_TRUE(hands_off(*from, *to));
+    Peer& frozen = from == &prefill ? prefill : decode;
+    if (&frozen == &prefill) strike(prefill, *to, SIGSTOP, 3);
+    if (&frozen == &decode) decode.fault(3, "signal", SIGSTOP);
+    to->pull(from->offer());
+    frozen.await_signal();
+    EXPECT_THAT((&frozen == from ? to : from)->wait(0, 1), StartsWith("still_running"));
+    frozen.signal(SIGCONT);
+    EXPECT_EQ(to->wait(), "ok");
+    EXPECT_EQ(from->wait(), "ok");
+  }
+}
 
 TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
   for (const int signal : {SIGKILL, SIGSTOP}) {
@@ -30,7 +49,7 @@ TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
                                            {true, 9L},
                                            {true, kLastChunk}}) {
       SCOPED_TRACE(testing::Message() << "signal " << signal << " at chunk " << chunk);
-      Peer& prefill = add();
+      Peer& prefill = add(options_for(signal));
       ASSERT_TRUE(!connected || hands_off(prefill, decode));
       const Offered offered = prefill.offer();
       strike(prefill, decode, signal, chunk);
@@ -62,15 +81,16 @@ TEST_P(Faults, DecodeIsKilledOrFrozenDuringATransferOrBeforeItsRelease) {
       decode.fault(chunk, "signal", signal);
       decode.pull(prefill.offer());
       decode.await_signal();
-      EXPECT_THAT(prefill.wait(0, deadline_for(signal)), StartsWith("peer_lost"));
+      EXPECT_THAT(
+          prefill.wait(0, deadline_for(signal)),
+          AnyOf(StartsWith("peer_lost"), StartsWith(signal == SIGSTOP ? "expired" : "peer_lost")));
       EXPECT_TRUE(hands_off(prefill, bystander));
       EXPECT_EQ(prefill.idle(), "ok");
       if (signal == SIGKILL) continue;
       // The blocks have been reused, so it may succeed only on what was read before.
       decode.signal(SIGCONT);
-      EXPECT_THAT(decode.wait(), AnyOf(StartsWith("peer_lost"), chunk == kLastChunk ? "ok" : ""));
-      // Until it has read that it was dropped, a pull would take the old connection.
-      while (decode.ask("peers") != "0") continue;
+      EXPECT_THAT(decode.wait(), AnyOf(StartsWith("peer_lost"), StartsWith("expired"),
+                                       chunk == kLastChunk ? "ok" : ""));
       EXPECT_TRUE(hands_off(prefill, decode));
     }
   }

@@ -43,8 +43,8 @@ class Side {
   }
 
   [[nodiscard]] Config config(Incarnation incarnation) const {
-    return {cache_,        incarnation,   "h:1", {"fuzz"}, "here",
-            Duration(100), Duration(100), true,  {},       kWish};
+    return {cache_,        incarnation, "h:1", {"fuzz"}, "here",           Duration(100),
+            Duration(100), true,        {},    kWish,    {kPlainSlotBytes}};
   }
   [[nodiscard]] const LocalCache& cache() const { return *cache_; }
   [[nodiscard]] BlockTables tables() const { return tables_; }
@@ -93,14 +93,14 @@ void carry_out(const LocalCache& cache, const Copy& copy) {
 
 // Decode maps prefill's cache, which is said to be at kPeerAddress. A peer may name any of its own
 // bytes, so what is copied is left to the sanitizers, and decode's copy is thrown away.
-void open_source(Node& node, PeerId peer, const Actions& actions, Result<Source>& source) {
+void open_source(Node& node, const Actions& actions, Result<Source>& source) {
   for (const Action& action : actions) {
     const auto* link = std::get_if<ConnectLink>(&action);
     if (link == nullptr || !link->source) continue;
     const auto bytes = prefill().bytes();
     source = view_source(
         {{{kPeerAddress, bytes.size(), const_cast<std::byte*>(bytes.data())}}, true}, *link);
-    node.source_opened(peer, source);
+    node.source_opened({}, link->link, source);
   }
 }
 
@@ -134,7 +134,7 @@ bool feed(Node& node, PeerId peer, std::string_view input, const auto& on_chunk_
       node.receive(now, peer, std::move(*message));
     }
     Actions latest = node.take_actions();
-    open_source(node, peer, latest, source);
+    open_source(node, latest, source);
     for (Action& action : latest) {
       linked |= std::holds_alternative<OpenLink>(action);
       actions.push_back(std::move(action));
@@ -217,6 +217,11 @@ std::vector<std::string> seeds() {
                  .cache = side.cache().description,
                  .direct = direct ? kWish : DirectWish()};
   };
+  const auto healing = [](Hello later) {
+    later.capacity.slot_bytes = kPlainSlotBytes;
+    later.lease_ms = 100;
+    return later;
+  };
   const Ticket parsed = Ticket::parse(ticket()).value();
   const Plan plan = Plan::make(prefill().cache().description, decode_side().cache()).value();
   const PlanScales scales =
@@ -249,6 +254,11 @@ std::vector<std::string> seeds() {
                    UseScales{scales, 5}, direct_pull, Confirm{1, 160}, Release{1}}),
       script('d', {hello(prefill(), 1, true), offered, LinkAddress{"a", placement},
                    Readable{1, Tables{{3, 0}, {3, 0}}, {{100, 60}, {0, 100}}}, Confirmed{1, 160}}),
+      script('p', {healing(hello(decode_side(), 2)), Claim{1, 1, parsed.key}, UsePlan{plan},
+                   UseScales{scales, 5}, pull, LinkLost{}, Resend{1, 0, {{0, 100}}}, Relink{0, 1},
+                   Heartbeat{.received = 1}, Release{1}}),
+      script('d', {healing(hello(prefill(), 1)), offered, LinkAddress{"a"}}) + "#100 60\n" +
+          script(' ', {Heartbeat{2, {2}, 1}}) + "#0 100\n",
       "h" + caller.take_output()};
 }
 

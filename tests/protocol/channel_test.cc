@@ -67,22 +67,6 @@ TEST(Channel, AGpusCacheIsMappedOnlyIfItWasAllocatedForThatOrBothAllowIt) {
   EXPECT_FALSE(maps({.exports = true}, {.maps = true}, "a", cpu()));
 }
 
-TEST(Links, ABusyOneDoesNotHideAMuteOne) {
-  constexpr protocol::Duration kPatience{100};
-  protocol::Links sent;
-  protocol::Links received;
-  sent.open(2);
-  received.open(2);
-  sent.count_chunks(1, 1);
-  for (int ms = 0; ms <= 100; ms += 25) {
-    sent.count_chunks(0, 1);
-    received.count_chunks(0, 1);
-    EXPECT_EQ(
-        received.are_mute(protocol::Time(protocol::Duration(ms)), sent.report(true), kPatience),
-        ms == 100);
-  }
-}
-
 TEST(Route, NamesEachDeviceOfTheFirstPeerOnce) {
   protocol::Route route;
   route.add({1, 2}, "ucx rc/b direct");
@@ -99,7 +83,8 @@ TEST(Outflow, LongChunksStartSmall) {
   protocol::Outflow outflow(std::make_shared<const Selection>(plan, nullptr, TokenRange{0, 4096}),
                             0);
   std::vector<std::int64_t> mibs;
-  while (const auto range = outflow.take_chunk({}, 20 * kMib)) mibs.push_back(range->bytes / kMib);
+  while (const auto range = outflow.take_chunk({}, 20 * kMib, 0))
+    mibs.push_back(range->bytes / kMib);
   EXPECT_THAT(mibs, testing::ElementsAre(1, 4, 16, 11));
 }
 

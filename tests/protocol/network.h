@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -20,25 +21,45 @@ class Network {
   static constexpr protocol::Duration kLease{300};
   static constexpr protocol::Duration kPeerTimeout{10'000};
 
+  struct Traits {
+    protocol::Duration lease = kLease;
+    std::int64_t cards = 1;
+    bool heals = true;  // Otherwise it is of the first release.
+  };
+
   struct Host {
-    Host(const CacheShape& shape, std::string name, protocol::Incarnation incarnation)
+    Host(const CacheShape& shape, std::string name, protocol::Incarnation incarnation,
+         const Traits& traits)
         : cache(shape),
           local(cache.local()),
           address(std::move(name)),
-          node({local, incarnation, address, {"test"}, "", kLease, kPeerTimeout}) {}
+          node({.cache = local,
+                .incarnation = incarnation,
+                .address = address,
+                .transports = {"test"},
+                .lease = traits.lease,
+                .peer_timeout = kPeerTimeout,
+                .capacity = {.slot_bytes = traits.heals ? protocol::kPlainSlotBytes : 0,
+                             .cards = traits.cards}}) {}
 
     TestCache cache;
     std::shared_ptr<const LocalCache> local;
     std::string address;
     protocol::Node node;
-    bool frozen = false;  // It gets neither messages nor ticks.
+    bool frozen = false;       // It gets neither messages nor ticks.
+    bool unreachable = false;  // Connections to it and from it are reset as they are made.
+    bool links_open = true;
+    std::map<protocol::Resumed::What, int> resumed;
   };
-  using Endpoint = std::pair<Host*, protocol::PeerId>;
+  using Endpoint = std::pair<Host*, protocol::SocketId>;
 
   // A later host at the same address replaces the earlier for new connections.
   Host& add(const CacheShape& shape = {}, std::string address = "") {
+    return add(shape, std::move(address), Traits());
+  }
+  Host& add(const CacheShape& shape, std::string address, const Traits& traits) {
     if (address.empty()) address = "host:" + std::to_string(hosts_.size());
-    return *(listeners_[address] = &hosts_.emplace_back(shape, address, hosts_.size() + 1));
+    return *(listeners_[address] = &hosts_.emplace_back(shape, address, hosts_.size() + 1, traits));
   }
 
   std::pair<protocol::Serial, std::string> offer(Host& host, const OfferOptions& options = {}) {
@@ -89,17 +110,25 @@ class Network {
     }
   }
 
-  // The two ends of the latest connection from `decode` to `prefill`.
-  std::pair<protocol::PeerId, protocol::PeerId> connection(Host& prefill, Host& decode) {
+  // The two ends of the latest link with that index from `prefill` to `decode`.
+  std::pair<protocol::LinkId, protocol::LinkId> link(Host& prefill, Host& decode,
+                                                     std::int64_t index = 0) {
     settle();
-    return latest_.at({&prefill, &decode});
+    const auto [near, far] = peers_.at({&prefill, &decode});
+    const auto latest = [&](Host& host, protocol::PeerId peer) {
+      return protocol::LinkId{peer, index, epochs_[{&host, peer, index}]};
+    };
+    return {latest(prefill, near), latest(decode, far)};
   }
 
-  // The ranges of all the chunks that prefill has for decode.
-  std::vector<protocol::ChunkRange> gather(Host& prefill, Host& decode, std::int64_t bytes = 128) {
-    const protocol::PeerId peer = connection(prefill, decode).first;
+  // The ranges of the chunks that prefill has for decode, up to `most`.
+  std::vector<protocol::ChunkRange> gather(Host& prefill, Host& decode, std::int64_t bytes = 128,
+                                           std::int64_t index = 0, std::size_t most = 1000) {
+    const protocol::LinkId id = link(prefill, decode, index).first;
     std::vector<protocol::ChunkRange> ranges;
-    while (const auto permit = prefill.node.take_permit(now_, {peer}, bytes)) {
+    while (ranges.size() < most) {
+      const auto permit = prefill.node.take_permit(now_, id, bytes);
+      if (!permit) break;
       ranges.push_back(permit->range);
       prefill.node.give_back(now_, *permit, {}, "");
     }
@@ -107,23 +136,34 @@ class Network {
   }
 
   // Returns whether decode wanted the chunk.
-  bool insert(Host& prefill, Host& decode, const protocol::ChunkRange& range, bool intact = true) {
-    const auto permit = decode.node.take_permit(now_, {connection(prefill, decode).second}, range);
+  bool insert(Host& prefill, Host& decode, const protocol::ChunkRange& range, bool intact = true,
+              std::int64_t index = 0) {
+    const auto permit = decode.node.take_permit(now_, link(prefill, decode, index).second, range);
     const Result<> outcome = intact ? Result<>() : Error{ErrorKind::corrupt, "a bad checksum"};
     if (permit) decode.node.give_back(now_, *permit, outcome, "test");
     return permit.has_value();
   }
 
-  void transfer(Host& prefill, Host& decode) {
-    for (const auto& range : gather(prefill, decode)) insert(prefill, decode, range);
+  void transfer(Host& prefill, Host& decode, std::int64_t index = 0) {
+    for (const auto& range : gather(prefill, decode, 128, index))
+      insert(prefill, decode, range, true, index);
   }
 
-  void cut(Host& prefill, Host& decode) {
-    const auto [near, far] = connection(prefill, decode);
-    ends_.erase({&prefill, near});
-    ends_.erase({&decode, far});
-    prefill.node.lose(near, {ErrorKind::peer_lost, "cut"});
-    decode.node.lose(far, {ErrorKind::peer_lost, "cut"});
+  // Resets all of the host's connections. What the hosts have yet to send on them is lost.
+  void cut(Host& host) {
+    std::vector<Endpoint> both;
+    std::erase_if(ends_, [&](const auto& entry) {
+      if (entry.first.first != &host && entry.second.first != &host) return false;
+      both.push_back(entry.first);
+      return true;
+    });
+    for (const Endpoint& end : both) in_flight_.emplace_back(end, "");
+  }
+
+  void kill(Host& host) {
+    host.frozen = true;
+    listeners_.erase(host.address);
+    cut(host);
   }
 
   // ErrorKind::still_running until the request has ended.
@@ -154,7 +194,7 @@ class Network {
       return false;
     }
     if (text.empty()) {
-      to.first->node.lose(to.second, {ErrorKind::peer_lost, "closed"});
+      to.first->node.disconnected(now_, to.second, {ErrorKind::peer_lost, "closed"});
       return true;
     }
     const bool repeat = repeat_requests && text.find("\"claim\":") != std::string::npos;
@@ -169,23 +209,35 @@ class Network {
   }
 
   void carry_out(Host& host, const protocol::Dial& dial) {
-    if (!listeners_.contains(dial.address)) {
-      return host.node.lose(dial.peer, {ErrorKind::peer_lost, "refused"});
-    }
+    const bool refused = !listeners_.contains(dial.address);
+    if (refused || host.unreachable || listeners_.at(dial.address)->unreachable)
+      return host.node.disconnected(now_, dial.socket, {ErrorKind::peer_lost, "no"}, refused);
     Host* other = listeners_.at(dial.address);
-    const protocol::PeerId accepted = must(other->node.accept(now_, "caller"));
-    ends_[{&host, dial.peer}] = {other, accepted};
-    ends_[{other, accepted}] = {&host, dial.peer};
-    latest_[{other, &host}] = {accepted, dial.peer};
+    const protocol::SocketId accepted = must(other->node.accept(now_, host.address));
+    ends_[{&host, dial.socket}] = {other, accepted};
+    ends_[{other, accepted}] = {&host, dial.socket};
   }
   void carry_out(Host& host, const protocol::Send& send) {
-    post({&host, send.peer}, protocol::encode(send.message));
+    const auto* hello = std::get_if<protocol::Hello>(&send.message);
+    if (hello != nullptr && hello->resumption.session == send.socket &&
+        ends_.contains({&host, send.socket})) {
+      const auto [prefill, socket] = ends_.at({&host, send.socket});
+      peers_[{prefill, &host}] = {socket, send.socket};
+    }
+    post({&host, send.socket}, protocol::encode(send.message));
   }
-  void carry_out(Host& host, const protocol::HangUp& hang_up) { post({&host, hang_up.peer}, ""); }
-  static void carry_out(Host& host, const protocol::OpenLink& open) {
+  void carry_out(Host& host, const protocol::HangUp& hang_up) { post({&host, hang_up.socket}, ""); }
+  void carry_out(Host& host, const protocol::OpenLink& open) {
+    if (!host.links_open)
+      return host.node.link_failed(now_, open.link, {ErrorKind::io, "it won't open"});
+    epochs_[{&host, open.link.peer, open.link.index}] = open.link.epoch;
     host.node.link_opened(open.link, "link");
   }
-  static void carry_out(Host& /*host*/, const protocol::ConnectLink& /*connect*/) {}
+  static void carry_out(Host& host, const protocol::ConnectLink& connect) {
+    host.node.link_ready(connect.link);
+  }
+  static void carry_out(Host& /*host*/, const protocol::CloseLink& /*close*/) {}
+  static void carry_out(Host& host, const protocol::Resumed& news) { ++host.resumed[news.what]; }
   static void carry_out(Host& /*host*/, const protocol::WakeLinks& /*start*/) {}
   static void carry_out(Host& /*host*/, const protocol::Served& /*served*/) {}
   static void carry_out(Host& /*host*/, const protocol::Warn& /*warn*/) {}
@@ -201,7 +253,8 @@ class Network {
   std::deque<Host> hosts_;
   std::map<std::string, Host*> listeners_;
   std::map<Endpoint, Endpoint> ends_;
-  std::map<std::pair<Host*, Host*>, std::pair<protocol::PeerId, protocol::PeerId>> latest_;
+  std::map<std::pair<Host*, Host*>, std::pair<protocol::PeerId, protocol::PeerId>> peers_;
+  std::map<std::tuple<Host*, protocol::PeerId, std::int64_t>, std::int64_t> epochs_;
   std::vector<std::pair<Endpoint, std::string>> in_flight_;
   std::map<protocol::Serial, Result<>> outcomes_;
 };

@@ -87,8 +87,7 @@ TEST_F(Protocol, ACancelledPullEndsOnlyAfterTheInsertInProgress) {
   const auto [offered, ticket] = offer(prefill_);
   const auto pulled = pull(decode_, {ticket});
   const auto ranges = gather(prefill_, decode_);
-  const auto chunk =
-      decode_.node.take_permit(now(), {connection(prefill_, decode_).second}, ranges[0]);
+  const auto chunk = decode_.node.take_permit(now(), link(prefill_, decode_).second, ranges[0]);
   ASSERT_TRUE(chunk);
   decode_.node.cancel(pulled);
   EXPECT_TRUE(running(pulled));
@@ -101,7 +100,7 @@ TEST_F(Protocol, ACancelledPullEndsOnlyAfterTheInsertInProgress) {
 TEST_F(Protocol, ACancelledOfferEndsOnlyAfterTheGatherInProgress) {
   const auto [offered, ticket] = offer(prefill_);
   const auto pulled = pull(decode_, {ticket});
-  const auto chunk = prefill_.node.take_permit(now(), {connection(prefill_, decode_).first}, 128);
+  const auto chunk = prefill_.node.take_permit(now(), link(prefill_, decode_).first, 128);
   ASSERT_TRUE(chunk);
   prefill_.node.cancel(offered);
   EXPECT_TRUE(running(offered));
@@ -135,8 +134,8 @@ TEST_F(Protocol, ALeaseLapsesOnTimeAndHeartbeatsRenewNothing) {
 TEST_F(Protocol, NothingIsGatheredPastTheLeaseEvenIfTheTimerIsLate) {
   const auto [offered, ticket] = offer(prefill_);
   const auto pulled = pull(decode_, {ticket});
-  const auto peer = connection(prefill_, decode_).first;
-  EXPECT_FALSE(prefill_.node.take_permit(now() + kLease, {peer}, 128));
+  const auto id = link(prefill_, decode_).first;
+  EXPECT_FALSE(prefill_.node.take_permit(now() + kLease * 4 / 3, id, 128));
   EXPECT_TRUE(fails(outcome(offered), expired));
   EXPECT_TRUE(fails(outcome(pulled), expired));
 }
@@ -212,19 +211,6 @@ TEST_F(Protocol, AfterARestartOldTicketsFailAndNewOnesWork) {
   EXPECT_TRUE(outcome(pulled));
 }
 
-TEST_F(Protocol, ACutFailsPullsButAHeldOfferCanStillBePulled) {
-  const auto [offered, ticket] = offer(prefill_);
-  const auto [held, held_ticket] = offer(prefill_);
-  const auto pulled = pull(decode_, {ticket});
-  const auto holding = hold(decode_, {held_ticket});
-  cut(prefill_, decode_);
-  for (const auto request : {offered, pulled, holding})
-    EXPECT_TRUE(fails(outcome(request), peer_lost));
-  pull(decode_, {held_ticket});
-  transfer(prefill_, decode_);
-  EXPECT_TRUE(outcome(held));
-}
-
 TEST_F(Protocol, AFrozenPeerIsLostAtTheTimeoutAndAQuietOneIsNot) {
   pull(decode_, {offer(prefill_).second}, {.skip_tokens = 8});
   pass(60s);
@@ -235,24 +221,6 @@ TEST_F(Protocol, AFrozenPeerIsLostAtTheTimeoutAndAQuietOneIsNot) {
   EXPECT_TRUE(running(pulled));
   pass(kPeerTimeout / 2);
   EXPECT_TRUE(fails(outcome(pulled), peer_lost, "nothing was heard"));
-}
-
-TEST_F(Protocol, ALinkThatDeliversNothingIsGivenUpButASlowOrIdleOneIsNot) {
-  const auto slow = pull(decode_, {offer(prefill_).second}, {.timeout_seconds = 600});
-  for (const ChunkRange& range : gather(prefill_, decode_)) {
-    pass(kPeerTimeout * 9 / 10);
-    insert(prefill_, decode_, range);
-  }
-  EXPECT_TRUE(outcome(slow));
-  pass(10 * kPeerTimeout);
-  EXPECT_EQ(decode_.node.peers(), 1U);
-
-  for (const bool sent : {true, false}) {
-    const auto stuck = pull(decode_, {offer(prefill_).second}, {.timeout_seconds = 600});
-    if (sent) gather(prefill_, decode_);
-    pass(kPeerTimeout * 3 / 2);
-    EXPECT_TRUE(fails(outcome(stuck), peer_lost, "the data link delivered nothing"));
-  }
 }
 
 TEST_F(Protocol, ARankCanStartOnlyAsManyPullsAsTheOfferHasReaders) {
@@ -277,11 +245,10 @@ TEST_F(Protocol, AReleaseStillCountsAfterTheLinkHasFailed) {
   const auto [offered, ticket] = offer(prefill_);
   pull(decode_, {ticket});
   const auto ranges = gather(prefill_, decode_);
-  const auto peer = connection(prefill_, decode_).first;
+  const auto id = link(prefill_, decode_).first;
   for (const ChunkRange& range : ranges) insert(prefill_, decode_, range);
-  prefill_.node.link_failed({peer}, {peer_lost, "reset"});
+  prefill_.node.link_failed(now(), id, {peer_lost, "reset"});
   EXPECT_TRUE(outcome(offered));
-  EXPECT_EQ(prefill_.node.peers() + decode_.node.peers(), 0U);
 }
 
 TEST_F(Protocol, PullsTakeTurnsByChunk) {

@@ -74,7 +74,6 @@ TEST_F(Streaming, AChunkThatSplitsAnElementFailsItsPull) {
 }
 
 TEST_F(Streaming, APullByIdWaitsForItsOfferAndThenRenewsIt) {
-  net_.repeat_requests = true;
   const auto pull = net_.pull_by_id(decode_, {prefill_.address});
   net_.pass(5 * Network::kLease);
   const auto offer = net_.offer(prefill_, {.ready = false, .by_id = true}).first;
@@ -88,7 +87,9 @@ TEST_F(Streaming, ReleasesThatComeBeforeTheOfferCount) {
   for (int sample = 0; sample < 3; ++sample)
     EXPECT_TRUE(net_.outcome(net_.pull_by_id(decode_, {prefill_.address}, 0)));
   decode_.node.cancel(net_.pull_by_id(decode_, {prefill_.address}));
-  net_.cut(prefill_, decode_);
+  net_.settle();
+  decode_.node.close();
+  net_.settle();
   const auto offer = net_.offer(prefill_, {.readers = 4, .by_id = true}).first;
   EXPECT_TRUE(fails(net_.outcome(offer), ErrorKind::cancelled));
   EXPECT_EQ(prefill_.node.requests(), 0U);
@@ -101,15 +102,18 @@ TEST_F(Streaming, WhatComesTooEarlyExpires) {
   EXPECT_TRUE(net_.running(offer));
   prefill_.node.cancel(offer);
 
-  const auto pull = net_.pull_by_id(decode_, {prefill_.address});
-  net_.cut(prefill_, decode_);
-  EXPECT_TRUE(fails(net_.outcome(pull), ErrorKind::peer_lost));
+  net_.pull_by_id(decode_, {prefill_.address});
+  net_.settle();
+  net_.kill(decode_);
+  net_.pass(Network::kLease / 2);
   EXPECT_EQ(prefill_.node.next_deadline(), protocol::Time::max());
 }
 
 TEST_F(Streaming, WhatComesEarlyIsCapped) {
-  net_.pull_by_id(decode_, {prefill_.address});
-  const protocol::PeerId peer = net_.connection(prefill_, decode_).first;
+  // With a peer that isn't told how many messages have come.
+  Network::Host& decode = net_.add({}, "", {.heals = false});
+  net_.pull_by_id(decode, {prefill_.address});
+  const protocol::PeerId peer = net_.link(prefill_, decode).first.peer;
   for (protocol::ClaimId claim = 2; claim <= protocol::kMaxEarlyClaims + 1; ++claim) {
     prefill_.node.receive(net_.now(), peer, protocol::ClaimById{claim, "other", 1});
   }

@@ -25,15 +25,21 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"("capacity":{"cards":1,"gpu":false,"lanes_per_card":1,"most_links":64,)"
        R"("slot_bytes":0,"window":8},)"
        R"("direct":{"exports":false,"mappable":false,"maps":false,"path":"auto","reads":false},)"
-       R"("incarnation":18446744073709551615,"locality":"","oldest_version":1,)"
-       R"("peer_timeout_ms":9,"transports":[],"type":"hello","version":1,"wanted_incarnation":0})"},
+       R"("incarnation":18446744073709551615,"lease_ms":0,"locality":"","oldest_version":1,)"
+       R"("peer_timeout_ms":9,"resumption":{"attempt":0,"probe":false,"received":0,"session":0},)"
+       R"("transports":[],"type":"hello","version":1,"wanted_incarnation":0})"},
       {Challenge{{1, 2}}, R"({"nonce":[1,2],"type":"challenge"})"},
       {Proof{1, "ab"}, R"({"signature":"ab","type":"proof","wanted_incarnation":1})"},
-      {Heartbeat{3, {1, 2}}, R"({"by_link":[1,2],"chunks":3,"type":"heartbeat"})"},
+      {Heartbeat{3, {1, 2}, 4}, R"({"by_link":[1,2],"chunks":3,"received":4,"type":"heartbeat"})"},
+      {LinkLost{1, 2, {ErrorKind::io, ""}},
+       R"({"epoch":2,"error":{"kind":"io","message":""},"link":1,"type":"link_lost"})"},
+      {Relink{1, 2}, R"({"epoch":2,"link":1,"type":"relink"})"},
+      {Resend{1, 2, {{3, 4}}},
+       R"({"claim":1,"except":[{"bytes":4,"offset":3}],"link":2,"type":"resend"})"},
       {Goodbye{{ErrorKind::denied, "no"}},
        R"({"error":{"kind":"denied","message":"no"},"type":"goodbye"})"},
       {LinkAddress{std::string("\0\xFF", 2), {{1, 2, {{3, {4, 5, 6, 7}}}}}, 8},
-       R"({"address":"00ff","link":8,)"
+       R"({"address":"00ff","epoch":0,"link":8,)"
        R"("placement":[{"blocks":2,"group":1,"planes":[{"address":3,)"
        R"("strides":[4,5,6,7]}]}],"type":"link_address"})"},
       {Readable{1, {{2, 3}}, {{4, 5}}},

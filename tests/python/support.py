@@ -4,8 +4,10 @@ import contextlib
 import functools
 import json
 import os
+import signal
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -78,12 +80,13 @@ def sockets_of(pid):
 class Remote:
     """Another process, which evaluates expressions on `agent` and `arrays`.
 
-    Beside the agent's options it takes `mappable`, and the number of a `user` and group to become.
+    Beside the agent's options it takes `mappable`, `writable` (seeded arrays are not), and the
+    number of a `user` and group to become.
     """
 
-    def __init__(self, blocks=4, seed=None, env=None, **options):
+    def __init__(self, blocks=4, seed=None, env=None, launcher=(), **options):
         self.process = subprocess.Popen(
-            [sys.executable, __file__, json.dumps([blocks, seed, options])],
+            [*launcher, sys.executable, __file__, json.dumps([blocks, seed, options])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -97,6 +100,31 @@ class Remote:
         self.send(expression)
         return json.loads(self.process.stdout.readline())
 
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        yield
+        self.process.send_signal(signal.SIGCONT)
+
+
+def digest(arrays):
+    return zlib.crc32(arrays)
+
+
+def failure_of(request):
+    """Waits for it. None, if it has succeeded."""
+    try:
+        request.wait()
+    except kvlane.Error as error:
+        return {"kind": error.kind, "recovery": error.recovery, "message": str(error)}
+    return None
+
+
+def memory_of(pid, field):
+    """A line of its status, such as VmRSS, in MiB."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+
 
 def serve():
     blocks, seed, options = json.loads(sys.argv[1])
@@ -106,11 +134,14 @@ def serve():
         os.setgroups([])
         os.setgid(user)
         os.setuid(user)
+    if options.pop("writable", False):
+        arrays = arrays.copy()
     if options.pop("mappable", False):
         private, arrays = arrays, np.asarray(kvlane.allocate(arrays.shape, arrays.dtype))
         arrays[:] = private
     # Never closed, as in a program that just ends.
-    names = {**globals(), "arrays": arrays, "agent": kvlane.Agent(make_cache(arrays), **options)}
+    another = functools.partial(kvlane.Agent, make_cache(arrays), **options)
+    names = {**globals(), "arrays": arrays, "agent": another(), "another_agent": another}
     for line in sys.stdin:
         print(json.dumps(eval(line, names), default=repr), flush=True)
 

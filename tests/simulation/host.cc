@@ -6,15 +6,16 @@ namespace kvlane::simulation {
 
 using protocol::Duration;
 using protocol::Node;
-using protocol::PeerId;
 using protocol::Serial;
 using protocol::Time;
 
 Host::Host(Schedule& schedule, const RankShape& shape, std::string address,
-           protocol::Incarnation incarnation, bool victim, Outlet outlet)
+           protocol::Incarnation incarnation, Ms lease, bool victim, Outlet outlet)
     : schedule_(schedule),
       memory_(shape),
       address_(std::move(address)),
+      incarnation_(incarnation),
+      lease_(lease),
       victim_(victim),
       has_gpu_(shape.capacity.gpu),
       outlet_(std::move(outlet)),
@@ -24,7 +25,7 @@ Host::Host(Schedule& schedule, const RankShape& shape, std::string address,
              address_,
              {"simulated"},
              shape.locality,
-             Duration(kLease),
+             Duration(lease),
              Duration(kPeerTimeout),
              true,
              {},
@@ -57,6 +58,8 @@ void Host::step(const std::function<void(Node&, Time)>& event) {
         require(memory_.holds(requests_.at(arrived->request).region, layer),
                 "promise 1: a layer was announced with wrong values");
       }
+    } else if (const auto* resumed = std::get_if<protocol::Resumed>(&action)) {
+      ++resumed_.at(static_cast<std::size_t>(resumed->what));
     } else {
       outlet_(*this, action);
     }
@@ -118,8 +121,8 @@ void Host::end(const protocol::End& end) {
 std::pair<Serial, std::string> Host::offer(std::uint64_t prompt, std::int64_t tokens,
                                            const OfferOptions& options, OnEnd on_end) {
   const Serial serial = ++last_serial_;
-  Request& request = requests_[serial] = {RequestKind::offer, schedule_.now() + kLease,
-                                          std::move(on_end), memory_.allocate(prompt, {0, tokens})};
+  Request& request = requests_[serial] = {RequestKind::offer, latest_end(), std::move(on_end),
+                                          memory_.allocate(prompt, {0, tokens})};
   const auto compute = [this, tokens, ready = options.ready](const Region& region) {
     for (std::int64_t layer = 0; ready && layer < memory_.layers(); ++layer)
       memory_.compute(region, layer, tokens);
@@ -220,18 +223,19 @@ void Host::renew(const std::function<bool(const Request&)>& is_meant) {
   for (auto& [serial, request] : requests_) {
     if (request.kind == RequestKind::offer && schedule_.now() < request.deadline &&
         is_meant(request))
-      request.deadline = schedule_.now() + kLease;
+      request.deadline = latest_end();
   }
 }
 
-void Host::receive(PeerId peer, protocol::Message message) {
+void Host::receive(protocol::SocketId socket, protocol::Incarnation from,
+                   protocol::Message message) {
   protocol::ClaimId renewed = 0;
   if (const auto* claim = std::get_if<protocol::Claim>(&message)) {
-    claims_[{peer, renewed = claim->claim}] = [key = claim->key](const Request& offer) {
+    claims_[{from, renewed = claim->claim}] = [key = claim->key](const Request& offer) {
       return offer.key == key;
     };
   } else if (const auto* by_id = std::get_if<protocol::ClaimById>(&message)) {
-    claims_[{peer, renewed = by_id->claim}] = [id = by_id->request_id](const Request& offer) {
+    claims_[{from, renewed = by_id->claim}] = [id = by_id->request_id](const Request& offer) {
       return std::to_string(offer.region.prompt) == id;
     };
   } else if (const auto* again = std::get_if<protocol::Renew>(&message)) {
@@ -239,9 +243,9 @@ void Host::receive(PeerId peer, protocol::Message message) {
   } else if (const auto* pull = std::get_if<protocol::Pull>(&message)) {
     renewed = pull->claim;
   }
-  if (const auto found = claims_.find({peer, renewed}); found != claims_.end())
+  if (const auto found = claims_.find({from, renewed}); found != claims_.end())
     renew(found->second);
-  step([&](Node& node, Time now) { node.receive(now, peer, std::move(message)); });
+  step([&](Node& node, Time now) { node.receive(now, socket, std::move(message)); });
 }
 
 std::optional<protocol::Permit> Host::take_permit(protocol::LinkId link,
@@ -262,12 +266,16 @@ void Host::give_back(const protocol::Permit& permit, const Result<>& outcome,
   step([&](Node& node, Time now) { node.give_back(now, permit, outcome, route); });
 }
 
-void Host::source_opened(PeerId peer, Result<protocol::Source> source) {
-  step([&](Node& node, Time) { node.source_opened(peer, std::move(source)); });
+void Host::link_ready(protocol::LinkId link) {
+  step([&](Node& node, Time) { node.link_ready(link); });
+}
+
+void Host::source_opened(protocol::LinkId link, Result<protocol::Source> source) {
+  step([&](Node& node, Time now) { node.source_opened(now, link, std::move(source)); });
 }
 
 void Host::link_failed(protocol::LinkId link, const Error& error) {
-  step([&](Node& node, Time) { node.link_failed(link, error); });
+  step([&](Node& node, Time now) { node.link_failed(now, link, error); });
 }
 
 void Host::begin_copy(Serial request) {

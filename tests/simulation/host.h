@@ -2,6 +2,7 @@
 // request may still do, and holds the node to that after every step.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <functional>
 #include <map>
@@ -17,7 +18,6 @@
 
 namespace kvlane::simulation {
 
-inline constexpr Ms kLease = 60;
 inline constexpr Ms kPeerTimeout = 100;
 
 using Bytes = std::vector<std::byte>;
@@ -29,8 +29,9 @@ class Host final : public NodeCalls {
 
   // `outlet` gets the actions that are for the network.
   Host(Schedule& schedule, const RankShape& shape, std::string address,
-       protocol::Incarnation incarnation, bool victim, Outlet outlet);
+       protocol::Incarnation incarnation, Ms lease, bool victim, Outlet outlet);
 
+  [[nodiscard]] protocol::Incarnation incarnation() const { return incarnation_; }
   [[nodiscard]] const std::string& address() const { return address_; }
   // Faults strike only victims, and their connections.
   [[nodiscard]] bool victim() const { return victim_; }
@@ -38,6 +39,7 @@ class Host final : public NodeCalls {
   [[nodiscard]] bool has_gpu() const { return has_gpu_; }
   // Of its pulls that have succeeded.
   [[nodiscard]] const std::map<std::string, std::int64_t>& routes() const { return routes_; }
+  [[nodiscard]] const std::array<std::int64_t, 3>& resumed() const { return resumed_; }
   [[nodiscard]] bool dead() const { return dead_; }
   [[nodiscard]] bool idle() const { return dead_ || (requests_.empty() && deferred_.empty()); }
 
@@ -63,7 +65,7 @@ class Host final : public NodeCalls {
   // The network's side.
 
   void step(const std::function<void(protocol::Node&, protocol::Time)>& event);
-  void receive(protocol::PeerId peer, protocol::Message message);
+  void receive(protocol::SocketId socket, protocol::Incarnation from, protocol::Message message);
 
   // The channels' side.
 
@@ -71,7 +73,8 @@ class Host final : public NodeCalls {
                                               const protocol::Wanted& wanted) override;
   void give_back(const protocol::Permit& permit, const Result<>& outcome,
                  const std::string& route) override;
-  void source_opened(protocol::PeerId peer, Result<protocol::Source> source) override;
+  void link_ready(protocol::LinkId link) override;
+  void source_opened(protocol::LinkId link, Result<protocol::Source> source) override;
   void link_failed(protocol::LinkId link, const Error& error) override;
 
   // For a copier or a link, around all that touches a request's blocks. This account doesn't rest
@@ -95,6 +98,8 @@ class Host final : public NodeCalls {
   [[nodiscard]] protocol::Time now() const;
   protocol::Serial start(Request request, Result<protocol::PullSpec> spec);
   void stream(protocol::Serial serial, std::vector<std::int64_t> marked);
+  // A claim keeps it until the next renewal is due, and then for the lease.
+  [[nodiscard]] Ms latest_end() const { return schedule_.now() + lease_ / 3 + lease_; }
   void renew(const std::function<bool(const Request&)>& is_meant);
   void open_gate_soon(protocol::Serial serial, std::function<void(const Region&)> last_work);
   void end(const protocol::End& end);
@@ -104,6 +109,8 @@ class Host final : public NodeCalls {
   Schedule& schedule_;
   SimulatedMemory memory_;
   std::string address_;
+  protocol::Incarnation incarnation_;
+  Ms lease_;
   bool victim_;
   bool has_gpu_;
   Outlet outlet_;
@@ -112,6 +119,7 @@ class Host final : public NodeCalls {
   bool dead_ = false;
   bool closed_ = false;
   std::map<std::string, std::int64_t> routes_;
+  std::array<std::int64_t, 3> resumed_{};  // By Resumed::What.
   protocol::Serial last_permitted_ = 0;
   Ms frozen_until_ = 0;
   std::deque<std::function<void()>> deferred_;
@@ -119,7 +127,7 @@ class Host final : public NodeCalls {
   protocol::Serial last_serial_ = 0;
   std::map<protocol::Serial, Request> requests_;
   // Which offer each claim is of.
-  std::map<std::pair<protocol::PeerId, protocol::ClaimId>, std::function<bool(const Request&)>>
+  std::map<std::pair<protocol::Incarnation, protocol::ClaimId>, std::function<bool(const Request&)>>
       claims_;
 };
 

@@ -36,7 +36,7 @@ bool saw_every_outcome(const Tally& tally) {
        {"pull ok", "pull ok by mapped", "pull ok by link first+other",
         "pull ok by link first direct", "pull io", "pull cancelled", "pull corrupt", "pull denied",
         "pull expired", "pull mismatch", "pull peer_lost", "pull timed_out", "offer ok",
-        "offer expired", "hold ok"}) {
+        "offer expired", "hold ok", "resumed connection", "resumed link", "resumed pull"}) {
     if (tally.contains(outcome)) continue;
     fmt::print(stderr, "no request ended as \"{}\"\n", outcome);
     all = false;

@@ -1,13 +1,16 @@
 #include "tests/simulation/network.h"
 
 #include <algorithm>
+#include <set>
 
 namespace kvlane::simulation {
 
 using protocol::Node;
 using protocol::Time;
 
-Network::Network(Schedule& schedule) : schedule_(schedule), encodes_(schedule.percent(5)) {
+Network::Network(Schedule& schedule, Ms lease, bool mild)
+    : schedule_(schedule), lease_(lease), encodes_(schedule.percent(5)) {
+  if (mild) return;
   const auto rate = [&](int most) { return schedule.percent(40) ? schedule.between(1, most) : 0; };
   control_ = {rate(4), rate(2), rate(10), rate(2), 0};
   data_ = {rate(10), rate(50), rate(20), rate(4), rate(4)};
@@ -15,7 +18,7 @@ Network::Network(Schedule& schedule) : schedule_(schedule), encodes_(schedule.pe
 
 Host& Network::add_host(const RankShape& shape, const std::string& address, bool victim) {
   return *(listeners_[address] = &hosts_.emplace_back(
-               schedule_, shape, address, hosts_.size() + 1, victim,
+               schedule_, shape, address, hosts_.size() + 1, lease_, victim,
                [this](Host& host, protocol::Action& action) { carry_out(host, action); }));
 }
 
@@ -46,24 +49,27 @@ void Network::post(Connection& connection, End& to, std::function<void()> event)
   happen(to.last_arrival, to, std::move(event));
 }
 
-void Network::reset(Connection& connection, End& end) {
-  post(connection, end, [&end] {
-    end.host->step([&](Node& node, Time) { node.lose(end.peer, {ErrorKind::peer_lost, "reset"}); });
+void Network::reset(Connection& connection, End& end, bool refused) {
+  post(connection, end, [&end, refused] {
+    end.host->step([&](Node& node, Time now) {
+      node.disconnected(now, end.socket, {ErrorKind::peer_lost, "reset"}, refused);
+    });
   });
 }
 
 void Network::dial(Host& host, const protocol::Dial& dial) {
   Connection& connection = connections_.emplace_back();
-  connection.ends = {End{&host, dial.peer}, End{listeners_.at(dial.address)}};
-  End& decode = connection.ends[0];
-  End& prefill = connection.ends[1];
-  ends_[{&host, dial.peer}] = {&connection, &decode};
-  if (prefill.host->dead()) return reset(connection, decode);
-  post(connection, prefill, [this, &connection, &prefill] {
-    prefill.host->step([&](Node& node, Time now) {
-      const auto peer = node.accept(now, "caller");
-      prefill.open = peer.has_value();
-      if (peer) ends_[{prefill.host, prefill.peer = *peer}] = {&connection, &prefill};
+  connection.ends = {End{&host, dial.socket}, End{listeners_.at(dial.address)}};
+  connection.number = connections_.size() - 1;
+  End& caller = connection.ends[0];
+  End& called = connection.ends[1];
+  ends_[{&host, dial.socket}] = {&connection, &caller};
+  if (called.host->dead()) return reset(connection, caller, /*refused=*/true);
+  post(connection, called, [this, &connection, &called, &host] {
+    called.host->step([&](Node& node, Time now) {
+      const auto socket = node.accept(now, host.address());
+      called.open = socket.has_value();
+      if (socket) ends_[{called.host, called.socket = *socket}] = {&connection, &called};
     });
   });
 }
@@ -75,7 +81,7 @@ void Network::send(Connection& connection, End& to, protocol::Message message) {
       return fmt::format("{} to {}: {}", connection.other(to).host->address(), to.host->address(),
                          protocol::encode(message));
     });
-    to.host->receive(to.peer, std::move(message));
+    to.host->receive(to.socket, connection.other(to).host->incarnation(), std::move(message));
   };
   const bool reordered = strikes(connection, control_.reorder);
   const bool lost = strikes(connection, control_.lose);
@@ -89,41 +95,38 @@ void Network::carry_out(Host& host, protocol::Action& action) {
   const auto handle = [&]<class A>(A& a) {
     if constexpr (std::is_same_v<A, protocol::Dial>) {
       dial(host, a);
+    } else if constexpr (std::is_same_v<A, protocol::Send>) {
+      const auto [connection, end] = ends_.at({&host, a.socket});
+      send(*connection, connection->other(*end), std::move(a.message));
+    } else if constexpr (std::is_same_v<A, protocol::HangUp>) {
+      const auto [connection, end] = ends_.at({&host, a.socket});
+      end->open = false;
+      reset(*connection, connection->other(*end));
+    } else if constexpr (std::is_same_v<A, protocol::WakeLinks>) {
+      const auto [session, end] = ends_.at({&host, a.peer});
+      for (auto next = wires_.lower_bound({session->number, 0, 0});
+           next != wires_.end() && get<0>(next->first) == session->number; ++next)
+        next->second.wake(static_cast<Wire::Role>(end - session->ends.data()));
     } else if constexpr (requires { a.link; }) {
-      const auto [connection, end] = ends_.at({&host, a.link.peer});
-      const auto role = static_cast<Wire::Role>(end - connection->ends.data());
-      if constexpr (std::is_same_v<A, protocol::OpenLink>) {
-        wire(*connection, a.link.index).open(role, a);
-      } else {
-        wire(*connection, a.link.index).connect(role, a);
-      }
-    } else if constexpr (requires { a.peer; }) {
-      const auto [connection, end] = ends_.at({&host, a.peer});
-      const auto role = static_cast<Wire::Role>(end - connection->ends.data());
-      if constexpr (std::is_same_v<A, protocol::Send>) {
-        send(*connection, connection->other(*end), std::move(a.message));
-      } else if constexpr (std::is_same_v<A, protocol::HangUp>) {
-        end->open = false;
-        reset(*connection, connection->other(*end));
-        for (Wire& each : connection->wires) each.hang_up(role);
-      } else {
-        for (Wire& each : connection->wires) each.wake(role);
-      }
+      const auto [found, role] = wire(host, a.link);
+      found->carry_out(role, a);
     }
   };
   std::visit(handle, action);
 }
 
-Wire& Network::wire(Connection& connection, std::int64_t index) {
-  if (index == std::ssize(connection.wires)) {
-    connection.wires.emplace_back(
-        schedule_,
-        Weather{data_, [this, &connection](std::int64_t rate) { return strikes(connection, rate); },
-                [this, &connection] { return arrival(connection); },
-                [&connection] { return connection.silent; }},
-        *connection.ends[0].host, *connection.ends[1].host);
-  }
-  return connection.wires.at(index);
+std::pair<Wire*, Wire::Role> Network::wire(Host& host, protocol::LinkId link) {
+  const Connection& session = *ends_.at({&host, link.peer}).first;
+  const auto is_cut = [this, &session](std::int64_t card) {
+    return std::ranges::any_of(
+        session.ends, [&](const End& end) { return pulled_cables_[{end.host, card}] != 0; });
+  };
+  const auto added = wires_.try_emplace(
+      {session.number, link.index, link.epoch}, schedule_,
+      Weather{data_, [this, &session](std::int64_t rate) { return strikes(session, rate); },
+              [this, &session] { return arrival(session); }, is_cut},
+      *session.ends[0].host, *session.ends[1].host);
+  return {&added.first->second, session.ends[0].host == &host ? Wire::decode : Wire::prefill};
 }
 
 void Network::crash(Host& host, bool noticed) {
@@ -142,26 +145,56 @@ void Network::partition(const Host& host, Ms time) {
 void Network::break_connection(const Host& host) {
   std::vector<Connection*> own;
   for (Connection& connection : connections_) {
-    if (std::ranges::count(connection.ends, &host, &End::host) != 0) own.push_back(&connection);
+    if (std::ranges::count(connection.ends, &host, &End::host) != 0 && connection.ends[0].open)
+      own.push_back(&connection);
   }
   if (own.empty()) return;
   Connection& connection = *schedule_.pick(own);
-  if (!connection.wires.empty() && schedule_.percent(30)) {
-    schedule_.pick(connection.wires).mute = true;
-    return;
-  }
-  // Each end notices, or doesn't.
+  // Each end notices, or doesn't, and what is under way may be lost.
   for (End& end : connection.ends) {
-    if (schedule_.percent(60)) reset(connection, end);
+    if (schedule_.percent(40)) continue;
+    if (schedule_.percent(50)) end.last_arrival = 0;
+    reset(connection, end);
   }
   connection.silent = true;
 }
 
-void Network::heal() {
-  stormy_ = false;
+void Network::break_link(const Host& host) {
+  std::vector<Wire*> own;
+  for (auto& [key, each] : wires_) {
+    if (std::ranges::count(connections_[get<0>(key)].ends, &host, &End::host) != 0 &&
+        each.is_in_use())
+      own.push_back(&each);
+  }
+  if (!own.empty()) schedule_.pick(own)->sever();
+}
+
+void Network::pull_cable(Host& host, std::int64_t card, Ms time) {
+  const auto tell = [&host, card](const Result<>& state) {
+    host.run([&host, card, state] {
+      host.step([&](Node& node, Time now) { node.card_changed(now, card, state); });
+    });
+  };
+  if (pulled_cables_[{&host, card}]++ == 0) tell(Error{ErrorKind::io, "the card is down"});
+  schedule_.after(time, [this, &host, card, tell] {
+    if (--pulled_cables_[{&host, card}] == 0) tell({});
+  });
+}
+
+void Network::drop_mangled_sessions() {
+  std::set<std::pair<const Host*, const Host*>> mangled;
+  for (const Connection& connection : connections_) {
+    if (connection.mangled) mangled.emplace(connection.ends[0].host, connection.ends[1].host);
+  }
   for (Connection& connection : connections_) {
-    for (Wire& each : connection.wires) each.mute = false;
-    connection.silent |= connection.mangled;
+    if (!mangled.contains({connection.ends[0].host, connection.ends[1].host})) continue;
+    for (End& end : connection.ends) {
+      happen(schedule_.now(), end, [&end] {
+        end.host->step([&](Node& node, Time now) {
+          node.disconnected(now, end.socket, {ErrorKind::corrupt, "mangled"});
+        });
+      });
+    }
   }
 }
 

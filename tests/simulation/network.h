@@ -5,6 +5,7 @@
 #include <deque>
 #include <map>
 #include <string>
+#include <tuple>
 
 #include "tests/simulation/wire.h"
 
@@ -12,7 +13,8 @@ namespace kvlane::simulation {
 
 class Network {
  public:
-  explicit Network(Schedule& schedule);
+  // In a `mild` network, nothing is lost but by the faults that are asked for.
+  Network(Schedule& schedule, Ms lease, bool mild);
 
   // It replaces an earlier host at that address.
   Host& add_host(const RankShape& shape, const std::string& address, bool victim);
@@ -23,26 +25,32 @@ class Network {
   void crash(Host& host, bool noticed);
   // Nothing passes to or from the host for that long; afterwards it all arrives.
   void partition(const Host& host, Ms time);
-  // Resets one of the host's connections, or silences it, or silences only one of its links.
+  // Resets one of the host's connections, or silences it.
   void break_connection(const Host& host);
+  // Likewise one of its links.
+  void break_link(const Host& host);
+  // Its links on that card fall silent and can't be opened, and it is told so.
+  void pull_cable(Host& host, std::int64_t card, Ms time);
   // No new faults from now on.
-  void heal();
+  void calm_down() { stormy_ = false; }
+  // Once no peer is away.
+  void drop_mangled_sessions();
 
  private:
   struct End {
     Host* host = nullptr;
-    protocol::PeerId peer = 0;
+    protocol::SocketId socket = 0;
     bool open = true;
     Ms last_arrival = 0;
   };
   struct Connection {
     [[nodiscard]] End& other(const End& end) { return ends[&end == ends.data() ? 1 : 0]; }
 
-    std::array<End, 2> ends;  // Decode's, then prefill's.
+    std::array<End, 2> ends;  // The caller's first.
+    std::size_t number = 0;   // Its place in connections_.
     bool silent = false;
-    // Its messages were lost or out of order. TCP can't do that without failing in the end.
+    // Its messages were lost or out of order. TCP can't do that, so only safety is asked for.
     bool mangled = false;
-    std::deque<Wire> wires{};
   };
 
   void carry_out(Host& host, protocol::Action& action);
@@ -53,19 +61,23 @@ class Network {
   void post(Connection& connection, End& to, std::function<void()> event);
   void happen(Ms time, End& end, std::function<void()> event);
   void send(Connection& connection, End& to, protocol::Message message);
-  void reset(Connection& connection, End& end);
-  Wire& wire(Connection& connection, std::int64_t index);
+  void reset(Connection& connection, End& end, bool refused = false);
+  std::pair<Wire*, Wire::Role> wire(Host& host, protocol::LinkId link);
 
   Schedule& schedule_;
-  Rates control_;
-  Rates data_;
+  Ms lease_;
+  Rates control_{};
+  Rates data_{};
   bool encodes_;  // Most runs skip the codec, which would take most of their time.
   bool stormy_ = true;
   std::deque<Host> hosts_;
   std::map<std::string, Host*> listeners_;
   std::map<const Host*, Ms> partitioned_until_;
   std::deque<Connection> connections_;
-  std::map<std::pair<const Host*, protocol::PeerId>, std::pair<Connection*, End*>> ends_;
+  std::map<std::pair<const Host*, std::int64_t>, int> pulled_cables_;  // By card.
+  // By the number of their peers' first connection, which has the peers' ids; index; and epoch.
+  std::map<std::tuple<std::size_t, std::int64_t, std::int64_t>, Wire> wires_;
+  std::map<std::pair<const Host*, protocol::SocketId>, std::pair<Connection*, End*>> ends_;
 };
 
 }  // namespace kvlane::simulation

@@ -29,7 +29,7 @@ class Wire::Sender final : public Link<transport::Sender> {
   using Link::Link;
 
   std::optional<transport::Slot> take() override {
-    if (end_.failed || !wire_.ends_[decode].channel || wire_.credits_ <= 0) return std::nullopt;
+    if (end_.failed || !wire_.attached_ || wire_.credits_ <= 0) return std::nullopt;
     --wire_.credits_;
     return end_.lend(Bytes(wire_.chunk_bytes_));
   }
@@ -47,7 +47,7 @@ class Wire::Receiver final : public Link<transport::Receiver> {
   using Link::Link;
 
   Result<transport::PeerPool> open_pool() override {
-    if (wire_.schedule_.percent(5)) return Error{ErrorKind::denied, "forbidden"};
+    if (wire_.forbidden_) return Error{ErrorKind::denied, "forbidden"};
     transport::PeerPool pool{.mapped = wire_.mappable_,
                              .route = wire_.mappable_ ? "mapped" : wire_.route_ + " direct",
                              .piece_bytes = static_cast<std::size_t>(wire_.chunk_bytes_)};
@@ -121,19 +121,22 @@ void Wire::happen(Ms time, End& end, std::function<void()> event) {
   });
 }
 
-void Wire::open(Role role, const protocol::OpenLink& command) {
+void Wire::carry_out(Role role, const protocol::OpenLink& command) {
   End& end = ends_.at(role);
   mappable_ = command.terms.map;
+  forbidden_ = (command.link.epoch == 0 && schedule_.percent(5)) || strikes(&Rates::damage);
+  if (!command.terms.same_host) card_ = command.link.index % command.terms.cards;
   route_ = command.link.index == 0 ? "link first" : "link other";
   happen(schedule_.now() + schedule_.between(0, 2), end, [this, &end, link = command.link] {
     if (strikes(&Rates::damage)) return end.host.link_failed(link, {ErrorKind::peer_lost, "open"});
+    if (is_cut()) return end.host.link_failed(link, {ErrorKind::io, "the card is down"});
     end.link = link;
     end.host.step([&](protocol::Node& node, protocol::Time) { node.link_opened(link, "link"); });
   });
 }
 
 // Late enough to come after `open`.
-void Wire::connect(Role role, const protocol::ConnectLink& command) {
+void Wire::carry_out(Role role, const protocol::ConnectLink& command) {
   End& end = ends_.at(role);
   happen(schedule_.now() + schedule_.between(2, 4), end, [this, role, &end, command] {
     if (!end.link) return;
@@ -146,8 +149,22 @@ void Wire::connect(Role role, const protocol::ConnectLink& command) {
                                 std::make_shared<SlowCopier>(end), make_meter},
                                std::move(link), command)
                       .value();
-    for (End& each : ends_) happen(schedule_.now(), each, [this, &each] { pump(each); });
+    happen(schedule_.now(), end, [this, &end] { pump(end); });
+    if (ends_[decode].channel && ends_[prefill].channel && !loses()) attach();
   });
+}
+
+void Wire::attach() {
+  attached_ = true;
+  happen(weather_.arrival(), ends_[prefill], [this] { pump(ends_[prefill]); });
+  happen(weather_.arrival(), ends_[decode], [this] { ends_[decode].events.on_ready(); });
+}
+
+void Wire::sever() {
+  severed_ = true;
+  for (End& end : ends_) {
+    if (schedule_.percent(50)) fail(end);
+  }
 }
 
 void Wire::wake(Role role) {
@@ -169,7 +186,7 @@ void Wire::pump(End& end) {
 }
 
 // A lane hears of it a little later, and meanwhile goes on.
-void Wire::hang_up(Role role) {
+void Wire::carry_out(Role role, const protocol::CloseLink& /*command*/) {
   End& end = ends_.at(role);
   happen(schedule_.now() + schedule_.between(0, 2), end, [this, &end] {
     end.gone = true;
@@ -187,7 +204,7 @@ void Wire::fail(End& end) {
   });
 }
 
-bool Wire::loses() const { return weather_.silent() || mute || strikes(&Rates::lose); }
+bool Wire::loses() const { return severed_ || is_cut() || strikes(&Rates::lose); }
 
 void Wire::send(Chunk chunk) {
   if (loses()) return;

@@ -23,7 +23,7 @@ struct Weather {
   Rates rates;
   std::function<bool(std::int64_t rate)> strikes;
   std::function<Ms()> arrival;  // Of what is sent now.
-  std::function<bool()> silent;
+  std::function<bool(std::int64_t card)> is_cut;
 };
 
 class Wire {
@@ -33,12 +33,14 @@ class Wire {
   Wire(Schedule& schedule, Weather weather, Host& decode_host, Host& prefill_host);
 
   // The node's actions, at that end.
-  void open(Role role, const protocol::OpenLink& command);
-  void connect(Role role, const protocol::ConnectLink& command);
+  void carry_out(Role role, const protocol::OpenLink& command);
+  void carry_out(Role role, const protocol::ConnectLink& command);
+  void carry_out(Role role, const protocol::CloseLink& command);
   void wake(Role role);
-  void hang_up(Role role);
 
-  bool mute = false;
+  [[nodiscard]] bool is_in_use() const { return !ends_[decode].gone && !ends_[prefill].gone; }
+  // Nothing passes any more. Each end notices, or doesn't.
+  void sever();
 
  private:
   class Sender;
@@ -77,11 +79,13 @@ class Wire {
 
   // On that end's host, unless the end is gone by then.
   void happen(Ms time, End& end, std::function<void()> event);
+  void attach();
   void pump(End& end);
   void fail(End& end);
   void send(Chunk chunk);
   void begin_read(transport::Read read);
   void end_read(std::int64_t id, Ms time, const Result<>& outcome);
+  [[nodiscard]] bool is_cut() const { return card_ && weather_.is_cut(*card_); }
   [[nodiscard]] bool loses() const;
   bool strikes(std::int64_t Rates::* rate) const { return weather_.strikes(weather_.rates.*rate); }
 
@@ -90,6 +94,10 @@ class Wire {
   std::int64_t chunk_bytes_;
   int credits_ = 4;
   bool mappable_ = false;
+  bool forbidden_ = false;
+  bool severed_ = false;
+  bool attached_ = false;
+  std::optional<std::int64_t> card_;  // Unless both ends are on one host.
   std::string route_;
   std::map<std::int64_t, Read> reads_;  // In flight.
   std::int64_t last_read_ = 0;

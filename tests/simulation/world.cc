@@ -12,6 +12,8 @@ namespace kvlane::simulation {
 namespace {
 
 constexpr Ms kStorm = 200;
+constexpr Ms kShortLease = 60;
+constexpr Ms kLongLease = 600;  // It outlasts the storm, and the noticing of its last fault.
 constexpr Ms kPatience = 2000;  // More than any hand-off takes that nothing disturbs.
 
 struct Deployment {
@@ -43,6 +45,7 @@ struct HandOff {
   std::int64_t tokens = 0;
   std::int64_t readers = 1;
   bool by_id = false;
+  bool whole = false;  // Its pulls skip no token.
   std::vector<std::string> tickets{};
   std::int64_t pulls = 0;  // That have been started.
 };
@@ -56,27 +59,34 @@ class World {
   }
 
   void run() {
+    if (mild_) introduce_all();
     for (std::int64_t left = schedule_.between(2, 12); left > 0; --left) {
       const auto twist = static_cast<Twist>(schedule_.percent(50) ? 0 : schedule_.between(1, 8));
       Deployment& prefill = schedule_.pick(prefills_);
       Deployment& decode = schedule_.pick(decodes_);
-      route(schedule_.between(0, kStorm), prefill, decode, !prefill.victim && !decode.victim,
-            twist);
+      route(schedule_.between(0, kStorm), prefill, decode,
+            mild_ || (!prefill.victim && !decode.victim), twist);
     }
     for (std::int64_t left = schedule_.between(0, 8); left > 0; --left)
       schedule_.after(schedule_.between(0, kStorm), [this] { strike(); });
     schedule_.run_for(kStorm + 50);
 
     // Whatever has happened, the next requests must work.
-    network_.heal();
+    network_.calm_down();
     settle();
     schedule_.run_for(kLongestDelay + 3 * kPeerTimeout);
+    network_.drop_mangled_sessions();
+    schedule_.run_for(kPeerTimeout);
     for (Deployment& decode : decodes_)
       route(0, schedule_.pick(prefills_), decode, true, Twist::none);
     settle();
     for (Host& host : network_.hosts()) {
       host.run([&host] { host.close(); });
       for (const auto& [route, pulls] : host.routes()) tally_["pull ok by " + route] += pulls;
+      for (std::size_t i = 0; const char* what : {"connection", "link", "pull"}) {
+        if (const auto times = host.resumed().at(i++))
+          tally_[fmt::format("resumed {}", what)] += times;
+      }
     }
     schedule_.run_for(2 * kLongestDelay);
   }
@@ -90,13 +100,13 @@ class World {
                     .stages = schedule_.percent(15) ? 2 : 1};
     shape.direct = {schedule_.percent(70) ? protocol::Path::direct : protocol::Path::automatic,
                     schedule_.percent(60), schedule_.percent(25), true, schedule_.percent(25)};
-    if (schedule_.percent(85)) {
+    if (mild_ || schedule_.percent(85)) {
       shape.capacity = {protocol::kPlainSlotBytes, protocol::kPlainWindow,
                         schedule_.percent(60) ? 2 : 1, schedule_.percent(20) ? 2 : 1,
                         schedule_.percent(50)};
     }
     if (schedule_.percent(30)) shape.locality = "there";
-    deployment.victim = schedule_.percent(50);
+    deployment.victim = mild_ || schedule_.percent(50);
     for (shape.stage = 0; shape.stage < shape.stages; ++shape.stage) {
       for (shape.tp_rank = 0; shape.tp_rank < shape.tp_size; ++shape.tp_rank) {
         const std::string address = fmt::format("{}:{}", role, network_.hosts().size());
@@ -104,6 +114,15 @@ class World {
         deployment.ranks.push_back(&network_.add_host(shape, address, deployment.victim));
       }
     }
+  }
+
+  // Only peers that have met get a second chance.
+  void introduce_all() {
+    for (Deployment& prefill : prefills_) {
+      for (Deployment& decode : decodes_) route(0, prefill, decode, true, Twist::none).whole = true;
+    }
+    settle();
+    schedule_.run_for(20);
   }
 
   // Until every step of every hand-off has been taken, and every request has ended.
@@ -125,38 +144,43 @@ class World {
     Deployment& deployment = schedule_.pick(schedule_.percent(50) ? prefills_ : decodes_);
     const std::int64_t rank = schedule_.between(0, std::ssize(deployment.ranks) - 1);
     Host& host = *deployment.ranks[rank];
-    const std::int64_t fault = deployment.victim ? schedule_.between(0, 5) : 0;
+    const std::int64_t fault = deployment.victim ? schedule_.between(0, mild_ ? 5 : 7) : 0;
     schedule_.trace([&] {
-      constexpr std::array kFaults{"new scales", "freeze", "partition", "break", "crash", "close"};
+      constexpr std::array kFaults{"new scales",  "freeze",       "partition", "broken connection",
+                                   "broken link", "pulled cable", "crash",     "close"};
       return fmt::format("{}: {}", host.address(), kFaults.at(fault));
     });
+    const Ms time = schedule_.between(1, kLongestDelay);
     if (fault == 0) return host.run([&host] { host.change_scales(); });
-    if (fault == 1) return host.freeze(schedule_.between(1, kLongestDelay));
-    if (fault == 2) return network_.partition(host, schedule_.between(1, kLongestDelay));
+    if (fault == 1) return host.freeze(time);
+    if (fault == 2) return network_.partition(host, time);
     if (fault == 3) return network_.break_connection(host);
+    if (fault == 4) return network_.break_link(host);
+    if (fault == 5) return network_.pull_cable(host, schedule_.between(0, 1), time);
     if (host.dead()) return;
-    if (fault == 5) host.run([&host] { host.close(); });
+    if (fault == 7) host.run([&host] { host.close(); });
     network_.crash(host, /*noticed=*/schedule_.percent(70));
     schedule_.after(schedule_.between(0, 40), [this, &deployment, rank, &host] {
       deployment.ranks[rank] = &network_.add_host(deployment.shapes[rank], host.address(), true);
     });
   }
 
-  void route(Ms delay, Deployment& prefill, Deployment& decode, bool calm, Twist twist) {
-    HandOff& hand_off = hand_offs_.emplace_back(
-        HandOff{.prompt = hand_offs_.size() + 1,
-                .prefill = prefill,
-                .decode = decode,
-                .calm = calm,
-                .twist = twist,
-                .tokens = schedule_.between(1, 12),
-                .readers = schedule_.percent(20) ? 2 : 1,
-                .by_id = twist != Twist::altered_ticket && schedule_.percent(25)});
+  HandOff& route(Ms delay, Deployment& prefill, Deployment& decode, bool calm, Twist twist) {
+    HandOff& hand_off = hand_offs_.emplace_back(HandOff{
+        .prompt = hand_offs_.size() + 1,
+        .prefill = prefill,
+        .decode = decode,
+        .calm = calm,
+        .twist = twist,
+        .tokens = schedule_.between(1, 12),
+        .readers = schedule_.percent(20) ? 2 : 1,
+        .by_id = twist != Twist::altered_ticket && (mild_ ? mild_by_id_ : schedule_.percent(25))});
     for (Host*& rank : prefill.ranks) {
       later(delay + schedule_.between(0, 10), rank,
             [this, &hand_off](Host& host) { offer(hand_off, host); });
     }
     if (hand_off.by_id) send_to_decode(hand_off, delay);
+    return hand_off;
   }
 
   static std::vector<std::int64_t> token_ids(std::uint64_t prompt, std::int64_t tokens) {
@@ -177,7 +201,7 @@ class World {
               "promise 1: an offer succeeded before all its readers had come");
       if (!hand_off.calm) return;
       require(outcome || hand_off.twist != Twist::none, "promise 4: an undisturbed offer failed");
-      require(hand_off.twist != Twist::abandoned || schedule_.now() >= start + kLease,
+      require(hand_off.twist != Twist::abandoned || schedule_.now() >= start + lease_,
               "promise 3: a lease lapsed early");
     };
     const auto [serial, ticket] =
@@ -206,7 +230,7 @@ class World {
     const bool holds =
         hand_off.twist != Twist::pulled_late && !hand_off.by_id && schedule_.percent(25);
     const Ms queued =
-        holds || hand_off.twist == Twist::pulled_late ? schedule_.between(0, 2 * kLease) : 0;
+        holds || hand_off.twist == Twist::pulled_late ? schedule_.between(0, 2 * lease_) : 0;
     for (Host*& rank : hand_off.decode.ranks) {
       for (std::int64_t reader = 0; reader < hand_off.readers; ++reader) {
         const Ms arrival = delay + schedule_.between(0, 15);
@@ -218,7 +242,7 @@ class World {
 
   void hold(HandOff& hand_off, Host& host) {
     const Ms timeout =
-        hand_off.twist == Twist::short_timeout ? schedule_.between(1, 50) : 3 * kLease;
+        hand_off.twist == Twist::short_timeout ? schedule_.between(1, 50) : 3 * lease_;
     host.hold(hand_off.tickets, timeout, [this, &hand_off](const Result<>& outcome) {
       count(RequestKind::hold, outcome);
       require(outcome || !hand_off.calm || hand_off.twist != Twist::none,
@@ -231,10 +255,11 @@ class World {
     const Twist twist = hand_off.twist;
     const std::int64_t tokens =
         schedule_.between(schedule_.percent(70) ? hand_off.tokens : 1, hand_off.tokens);
-    const std::int64_t skip = schedule_.percent(70) ? 0 : schedule_.between(0, tokens);
-    const Ms timeout = twist == Twist::short_timeout           ? schedule_.between(1, 20)
-                       : hand_off.calm && twist == Twist::none ? kPatience
-                                                               : 4 * kPeerTimeout;
+    const std::int64_t skip =
+        hand_off.whole || schedule_.percent(70) ? 0 : schedule_.between(0, tokens);
+    const Ms timeout = twist == Twist::short_timeout                      ? schedule_.between(1, 20)
+                       : mild_ || (hand_off.calm && twist == Twist::none) ? kPatience
+                                                                          : 4 * kPeerTimeout;
     const auto on_end = [this, &hand_off, twist, empty = skip == tokens](const Result<>& outcome) {
       count(RequestKind::pull, outcome);
       require(outcome || !hand_off.calm || twist != Twist::none,
@@ -264,7 +289,11 @@ class World {
 
   Schedule schedule_;
   Tally& tally_;
-  Network network_{schedule_};
+  // All its faults pass, and so must cost no request.
+  bool mild_ = schedule_.percent(12);
+  bool mild_by_id_ = schedule_.percent(25);  // Those pulls have connections of their own.
+  Ms lease_ = mild_ || schedule_.percent(8) ? kLongLease : kShortLease;
+  Network network_{schedule_, lease_, mild_};
   std::array<Deployment, 2> prefills_;
   std::array<Deployment, 2> decodes_;
   std::deque<HandOff> hand_offs_;

@@ -2,9 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
+#include <iterator>
 #include <ostream>
+#include <sstream>
 #include <string>
 #include <vector>
+
+#include <fmt/core.h>
 
 #include "kvlane/agent.h"
 #include "transport/transport.h"
@@ -15,12 +20,31 @@ inline bool is_built_in(std::string_view library) {
   return std::ranges::count(transport::names(), library) != 0;
 }
 
+// Those of `./dev test rdma`'s guest, as "rxe0:1". With any, the suites run on them alone.
+inline std::vector<std::string> rdma_cards() {
+  const char* setting = std::getenv("KVLANE_TEST_CARDS");
+  std::istringstream names(setting == nullptr ? "" : setting);
+  return {std::istream_iterator<std::string>(names), {}};
+}
+
+inline std::string without_port(const std::string& card) { return card.substr(0, card.find(':')); }
+
+// Stretches the tests' times, for an emulated machine or for ThreadSanitizer.
+inline int slowdown() {
+#ifdef __SANITIZE_THREAD__
+  return 5;
+#else
+  return rdma_cards().empty() ? 1 : 8;
+#endif
+}
+
 struct Route {
   [[nodiscard]] AgentOptions apply(AgentOptions options) const {
     options.transport = transport;
     options.provider = provider;
     options.shared_memory = shared_memory;
     options.path = path;
+    if (!devices.empty()) options.devices = {devices};
     return options;
   }
   [[nodiscard]] bool reads() const { return path == "direct"; }
@@ -32,13 +56,37 @@ struct Route {
   std::string provider{};
   bool shared_memory = true;
   std::string path = "auto";
-  bool mapped = false;  // The caches are kvlane's own.
-  bool gpu = false;     // They are on one.
+  bool mapped = false;    // The caches are kvlane's own.
+  bool gpu = false;       // They are on one.
+  std::string devices{};  // With commas between.
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Route& route) { return out << route.name; }
 
+// Each takes only cards, so one that fell back to TCP doesn't match its pattern.
+inline std::vector<Route> rdma_routes(const std::vector<std::string>& cards) {
+  std::vector<Route> all;
+  for (const std::string library : {"ucx", "libfabric"}) {
+    const std::string card = library == "ucx" ? "rc_verbs/[^+ ]+" : "verbs/[^+ ]+";
+    for (const std::string path : {"packed", "direct"}) {
+      std::string devices;
+      for (std::size_t count = 1; count <= cards.size(); ++count) {
+        devices += (count == 1 ? "" : ",") + cards[count - 1];
+        all.push_back({.name = fmt::format("{}_verbs_{}_{}", library, path, count),
+                       .reported = fmt::format("{0} {1}(\\+{1})*{2}", library, card,
+                                               path == "direct" ? " direct" : ""),
+                       .transport = library,
+                       .shared_memory = false,
+                       .path = path,
+                       .devices = devices});
+      }
+    }
+  }
+  return all;
+}
+
 inline std::vector<Route> routes() {
+  if (!rdma_cards().empty()) return rdma_routes(rdma_cards());
   std::vector<Route> all{
       {"ucx_ring", "ucx shared memory", "ucx"},
       {"ucx_tcp", "ucx tcp/lo", "ucx", "", false},

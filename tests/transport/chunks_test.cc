@@ -65,7 +65,7 @@ TEST_P(Conformance, SlotsMayBeFilledLaterAndSubmittedInAnyOrder) {
   EXPECT_TRUE(run_until([&] { return pair.received.size() == 30; }));
 }
 
-TEST_P(Conformance, TheTermsSetTheSlotsSizeAndTheWindow) {
+TEST_P(Conformance, TheTermsSetTheSlotsSizeAndBoundTheWindow) {
   const transport::Options roomy{.staging_bytes = 512 << 20};
   a_ = make_transport(roomy);
   b_ = make_transport(roomy);
@@ -80,11 +80,41 @@ TEST_P(Conformance, TheTermsSetTheSlotsSizeAndTheWindow) {
   ASSERT_TRUE(deliver(pair, 25, 1));
 
   std::vector<transport::Slot> slots;
-  EXPECT_TRUE(run_until([&] {
+  const auto takes = [&](std::size_t count) {
     if (auto slot = pair.sender->take()) slots.push_back(std::move(*slot));
-    return slots.size() == (GetParam().ring ? 3 : wide.window);
-  }));
-  EXPECT_FALSE(run_until([&] { return !!pair.sender->take(); }, 20ms));
+    return slots.size() == count;
+  };
+  EXPECT_TRUE(run_until([&] { return takes(GetParam().ring ? 3 : kWindowSlots); }));
+  EXPECT_FALSE(run_until([&] { return takes(GetParam().ring ? 4 : wide.window + 1); }, 20ms));
+}
+
+// The receiver runs only now and then, which to the sender looks like distance.
+TEST_P(Conformance, TheWindowGrowsOverALongRoundTrip) {
+  if (GetParam().ring || GetParam().plain) GTEST_SKIP() << "its window is fixed";
+  const transport::Options roomy{.staging_bytes = 256 << 20};
+  a_ = make_transport(roomy);
+  b_ = make_transport(roomy);
+  transport::LinkTerms wide = terms();
+  wide.window = 40;  // More than one credit has bits.
+  Pair pair(*a_, *b_, wide);
+  pair.connect();
+  ASSERT_TRUE(run_until([&] { return pair.readies != 0; }));
+  std::size_t most = 0;
+  for (int round = 0; round < 30 && most < wide.window; ++round) {
+    for (const auto end = Clock::now() + 50ms * slowdown(); Clock::now() < end; progress(*a_))
+      pair.try_send(100);
+    most = std::max(most, pair.lengths.size() - pair.received.size());
+    ASSERT_TRUE(run_until([&] { return pair.received.size() == pair.lengths.size(); }));
+  }
+  EXPECT_GE(most, wide.window - kWindowSlots / 2);
+  EXPECT_LE(most, wide.window);
+}
+
+TEST_P(Conformance, TheReceiverHearsWhenItsSenderIsReady) {
+  Pair pair(*a_, *b_, terms());
+  pair.connect();
+  ASSERT_TRUE(deliver(pair, 2));
+  EXPECT_TRUE(run_until([&] { return pair.readies == (GetParam().plain ? 0 : 1); }));
 }
 
 TEST_P(Conformance, AStalledReceiverStopsItsSenderAndNoOther) {

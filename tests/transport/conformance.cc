@@ -15,9 +15,27 @@ std::vector<Carrier> carriers() {
       {"ucx_shared_memory", "ucx (cma|sysv|posix)/memory.*", "ucx"},
       {"libfabric_ring", "libfabric shared memory", "libfabric", "", true, true},
       {"libfabric_tcp", "libfabric tcp/lo", "libfabric", "tcp"},
+      {.name = "libfabric_tcp_plain",
+       .reported = "libfabric tcp/lo",
+       .library = "libfabric",
+       .provider = "tcp",
+       .plain = true},
       {"libfabric_shm", "libfabric shm/shm", "libfabric", "shm", true, false, false},
       {"strict_verbs", "libfabric verbs/strict", "libfabric", "verbs", true, false, false, true},
       {"strict_cxi", "libfabric cxi/strict", "libfabric", "cxi", true, false, false, true}};
+  if (const std::vector<std::string> cards = rdma_cards(); !cards.empty()) {
+    all = {{.name = "ucx_verbs",
+            .reported = "ucx rc_verbs/" + cards[0],
+            .library = "ucx",
+            .shared_memory = false,
+            .device = cards[0]},
+           {.name = "libfabric_verbs",
+            .reported = "libfabric verbs/" + without_port(cards[0]),
+            .library = "libfabric",
+            .provider = "verbs",
+            .shared_memory = false,
+            .device = cards[0]}};
+  }
   std::erase_if(all, [](const Carrier& carrier) { return !is_built_in(carrier.library); });
   return all;
 }
@@ -27,6 +45,7 @@ std::vector<Carrier> carriers() {
 std::unique_ptr<Transport> Conformance::make_transport(transport::Options options) {
   options.shared_memory = GetParam().shared_memory;
   options.provider = GetParam().provider;
+  if (!GetParam().device.empty()) options.devices = {GetParam().device};
 #ifdef KVLANE_HAS_LIBFABRIC
   if (GetParam().strict) return must(make_strict_transport(options));
 #endif

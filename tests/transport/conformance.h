@@ -12,6 +12,7 @@
 
 #include "core/error.h"
 #include "tests/support/results.h"
+#include "tests/support/routes.h"
 #include "transport/transport.h"
 
 namespace kvlane::test {
@@ -32,6 +33,8 @@ struct Carrier {
   bool ring = false;
   bool sleeps = true;
   bool strict = false;  // One of strict_provider.h.
+  bool plain = false;
+  std::string device{};  // An RDMA card.
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Carrier& carrier) {
@@ -54,7 +57,9 @@ struct Pair {
         loops{&from.setup_loop(), &to.setup_loop()} {
     const auto on_failure = [this](const Error& error) { failures.push_back(error); };
     sender->listen({.on_failure = on_failure});
-    receiver->listen({.on_chunk = [this](auto slot) { check(slot); }, .on_failure = on_failure});
+    receiver->listen({.on_chunk = [this](auto slot) { check(slot); },
+                      .on_ready = [this] { ++readies; },
+                      .on_failure = on_failure});
   }
 
   Result<> connect_sender(std::string_view address) const {
@@ -110,18 +115,21 @@ struct Pair {
   std::vector<std::size_t> lengths;
   std::set<std::uint32_t> received;
   std::vector<Error> failures;
+  int readies = 0;
 };
 
 class Conformance : public testing::TestWithParam<Carrier> {
  protected:
-  static transport::LinkTerms terms() { return {GetParam().library, GetParam().ring}; }
+  static transport::LinkTerms terms() {
+    return {.library = GetParam().library, .same_host = GetParam().ring, .plain = GetParam().plain};
+  }
   static std::unique_ptr<Transport> make_transport(
       transport::Options options = {.staging_bytes = transport::kMinStagingBytes});
 
   // Runs both transports until `done`.
   [[nodiscard]] bool run_until(const std::function<bool()>& done,
                                Clock::duration limit = 30s) const {
-    const auto deadline = Clock::now() + limit;
+    const auto deadline = Clock::now() + limit * slowdown();
     while (!done()) {
       if (Clock::now() > deadline) return false;
       progress(*a_);

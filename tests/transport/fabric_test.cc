@@ -70,6 +70,19 @@ TEST(Providers, AGpuTakesItsNearestCardUnlessADeviceIsNamed) {
   EXPECT_EQ(route({}, "absent"), "efa/rdmap0-rdm");
 }
 
+TEST(Providers, EfaIsAskedForItsOwnReadsAndForNoSharedMemory) {
+  static std::uint32_t asked = 0;
+  transport::fabric::Api api = *transport::fabric::Api::load().value();
+  api.version = []() -> std::uint32_t { return FI_VERSION(2, 1); };
+  api.getinfo = [](auto version, auto node, auto service, auto flags, auto hints, auto found) {
+    return list_four_cards(asked = version, node, service, flags, hints, found);
+  };
+  const auto chosen = must(transport::fabric::choose_provider(api, {.devices = {"rdmap1:1"}}));
+  EXPECT_EQ(chosen.route(), "efa/rdmap1-rdm");
+  EXPECT_GE(asked, FI_VERSION(1, 18));
+  EXPECT_EQ(chosen.info->caps & (FI_REMOTE_COMM | FI_LOCAL_COMM), FI_REMOTE_COMM);
+}
+
 class Strict : public testing::TestWithParam<std::string> {
  protected:
   static AgentOptions options(bool allow_direct) {
@@ -91,13 +104,13 @@ TEST_P(Strict, DirectIsChosenOnlyForLongRunsThatBothSidesAllow) {
   }
 }
 
-TEST_P(Strict, AnErrorCompletionFailsItsPullAndTheNextOneWorks) {
+TEST_P(Strict, AnErrorCompletionCostsNoPull) {
   for (const bool direct : {true, false}) {
     Side prefill(1 << 20, options(direct));
     Side decode(1 << 20, options(direct));
     StrictProvider::reads_to_fail = 1;
-    EXPECT_TRUE(fails(hand_off(prefill, decode), ErrorKind::peer_lost, "Input/output error"));
     must(hand_off(prefill, decode));
+    EXPECT_EQ(StrictProvider::reads_to_fail, 0);
   }
 }
 

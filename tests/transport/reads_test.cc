@@ -47,7 +47,7 @@ struct Pools {
 
   // Prefill's transport stands still unless `both`.
   bool run_until(bool both, const std::function<bool()>& done, Clock::duration limit = 30s) const {
-    for (const auto deadline = Clock::now() + limit; !done(); progress(*decode)) {
+    for (const auto deadline = Clock::now() + limit * slowdown(); !done(); progress(*decode)) {
       if (Clock::now() > deadline) return false;
       if (both) progress(*prefill);
     }
@@ -72,7 +72,7 @@ TEST_P(Conformance, ReadsOfAnyRunsArriveIntactAcrossRegions) {
     Pools pools(make_transport, terms());
     // libfabric 2's shm takes a millisecond for each short read.
     if (longest < 4096) pools.wanted = 4 * kSlotBytes;
-    EXPECT_EQ(pools.pool.hardware, GetParam().strict);
+    EXPECT_EQ(pools.pool.hardware, GetParam().strict || !GetParam().device.empty());
     ASSERT_TRUE(pools.run_until(true, [&] {
       pools.try_read(longest);
       EXPECT_LE(pools.reads - pools.outcomes.size(), kWindowSlots);

@@ -338,6 +338,7 @@ int open_fabric(fi_fabric_attr* /*attributes*/, fid_fabric** handle, void* /*con
 int list(std::uint32_t /*version*/, const char* /*node*/, const char* /*service*/,
          std::uint64_t /*flags*/, const fi_info* hints, fi_info** first) {
   *first = nullptr;
+  if (hints->ep_attr->type != FI_EP_RDM) return -FI_ENODATA;
   for (const auto& [raw, card] :
        {std::pair{true, "second"}, {true, "strict"}, {false, "second"}, {false, "strict"}}) {
     fi_info& info = *Api::load().value()->dupinfo(hints);

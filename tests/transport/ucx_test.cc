@@ -31,10 +31,19 @@ TEST(Ucx, AGpuKeepsItsNearestCardsAndTcp) {
   EXPECT_TRUE(near_devices(found, options).empty());
 }
 
+TEST(Ucx, OfTcpsDevicesOnlyTheAgentsHomeIsKept) {
+  using transport::ucx::near_devices;
+  const std::vector<std::string> found{"tcp/docker0", "tcp/eth0", "rc_verbs/rxe0:1", "tcp/lo"};
+  unsetenv("UCX_NET_DEVICES");
+  EXPECT_THAT(near_devices(found, {.home = {"eth0"}}), testing::ElementsAre("eth0", "rxe0:1"));
+  EXPECT_THAT(near_devices(found, {.home = {"eth0"}, .rdma = false}), testing::ElementsAre("eth0"));
+  EXPECT_TRUE(near_devices(found, {.home = {"br0"}}).empty());
+  setenv("UCX_NET_DEVICES", "lo", /*replace=*/1);
+}
+
 TEST(Ucx, OnlyACardIsHardwareAndCudasOwnTransportsAreNoRoute) {
   const auto traits = [](const std::string& reader) {
-    return transport::ucx::traits_in({{"#", "lane[0]:", "1:tcp/lo.0", "am", "am_bw#0"},
-                                      {"#", "lane[1]:", "4:" + reader + ".0", "rma_bw#0"}});
+    return transport::ucx::traits_of(std::array<std::string, 2>{"tcp/lo", reader});
   };
   const auto local = traits("cuda_ipc/cuda");
   EXPECT_EQ(std::tie(local.route, local.hardware, local.pushes), std::tuple("tcp/lo", false, true));
@@ -43,6 +52,13 @@ TEST(Ucx, OnlyACardIsHardwareAndCudasOwnTransportsAreNoRoute) {
   const auto card = traits("rc_mlx5/mlx5_0:1");
   EXPECT_EQ(std::tie(card.route, card.hardware, card.pushes),
             std::tuple("rc_mlx5/mlx5_0:1", true, false));
+}
+
+TEST(Ucx, AnUnknownRouteGetsEveryPrecaution) {
+  for (const std::vector<std::string>& lanes : {std::vector<std::string>{}, {"novel/x"}}) {
+    const auto traits = transport::ucx::traits_of(lanes);
+    EXPECT_TRUE(traits.cma && traits.pushes && traits.emulates_reads && !traits.hardware);
+  }
 }
 
 // This is how a card's reach of a GPU's memory is found out.

@@ -7,7 +7,6 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "transport/fabric/fabric_endpoint.h"
 #include "transport/wire.h"
 
 namespace kvlane::transport::fabric {
@@ -15,87 +14,7 @@ namespace {
 
 constexpr std::size_t kMaxRawKeyBytes = 128;
 
-class FabricBackend final : public Backend {
- public:
-  FabricBackend(std::shared_ptr<Domain> domain, const Options& options)
-      : domain_(std::move(domain)), ports_(options.ports), named_(provider_is_named(options)) {}
-
-  // Whoever names tcp or shm wants to see it carry the bytes.
-  [[nodiscard]] bool allows_shared_memory() const override {
-    return !named_ || provider().is_hardware();
-  }
-
-  [[nodiscard]] bool uses(const std::string& card) const override { return provider().is_on(card); }
-
-  // The providers themselves try dma-buf, in the versions that have it.
-  Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) override {
-    const bool on_gpu = memory.device().kind != DeviceKind::cpu;
-    if (on_gpu && ((provider().info->caps & FI_HMEM) == 0 || !provider().is_hardware())) {
-      return fail(ErrorKind::unsupported, "libfabric: {} can't reach a GPU's memory",
-                  provider().route());
-    }
-    auto registered = std::make_unique<Registered>();
-    if (provider().needs(FI_MR_ENDPOINT) || has_own_domains()) return registered;
-    KVLANE_ASSIGN(registered->region, domain_->register_memory(memory, nullptr));
-    return registered;
-  }
-
-  Result<std::unique_ptr<Endpoint>> open_endpoint(const EndpointSetting& setting) override {
-    std::shared_ptr<Domain> domain = domain_;
-    if (has_own_domains()) {
-      const Api& api = domain->api();
-      Info info(api.dupinfo(provider().info.get()), api.freeinfo);
-      KVLANE_ASSIGN(domain, Domain::open(api, {std::move(info)}));
-    }
-    return fabric::open_endpoint(*this, std::move(domain), ports_, setting);
-  }
-
- private:
-  [[nodiscard]] const Provider& provider() const { return domain_->provider(); }
-  // A tcp domain goes on using an endpoint that was closed while a peer was connecting to it.
-  [[nodiscard]] bool has_own_domains() const { return provider().core() == "tcp"; }
-
-  std::shared_ptr<Domain> domain_;
-  PortRange ports_;
-  bool named_;
-};
-
-Result<std::unique_ptr<Backend>> start(const Api& api, const Options& options) {
-  KVLANE_ASSIGN(Provider provider, choose_provider(api, options));
-  KVLANE_ASSIGN(auto domain, Domain::open(api, std::move(provider)));
-  return std::make_unique<FabricBackend>(std::move(domain), options);
-}
-
-std::string version() {
-  const auto api = Api::load();
-  if (!api) return "not installed";
-  return fmt::format("{}.{}", FI_MAJOR((*api)->version()), FI_MINOR((*api)->version()));
-}
-
-Result<std::vector<std::string>> list_devices() {
-  KVLANE_ASSIGN(const Api* api, Api::load());
-  KVLANE_ASSIGN(const auto providers, list_providers(*api, {}));
-  std::vector<std::string> routes;
-  for (const Provider& provider : providers) {
-    if (std::ranges::count(routes, provider.route()) == 0) routes.push_back(provider.route());
-  }
-  return routes;
-}
-
 }  // namespace
-
-Library library() {
-  return {"libfabric",
-          [](const Options& options) -> Result<std::unique_ptr<Backend>> {
-            KVLANE_ASSIGN(const Api* api, Api::load());
-            return start(*api, options);
-          },
-          version, list_devices};
-}
-
-Library library(const Api& api) {
-  return {"libfabric", [&api](const Options& options) { return start(api, options); }};
-}
 
 Result<std::shared_ptr<Domain>> Domain::open(const Api& api, Provider provider) {
   std::shared_ptr<Domain> self(new Domain(api, std::move(provider)));
@@ -133,9 +52,10 @@ Result<Owned<fid_mr>> Domain::register_memory(const LinkMemory& memory, fid_ep* 
   const bool binds = provider_.needs(FI_MR_ENDPOINT);
   if (code == 0 && binds) code = fi_mr_bind(region.get(), &endpoint->fid, 0);
   if (code == 0 && binds) code = fi_mr_enable(region.get());
-  KVLANE_TRY(api_.check(code, fmt::format("can't register {}; check `ulimit -l`",
-                                          format_bytes(std::ssize(memory.bytes())))));
-  return region;
+  if (code == 0) return region;
+  const std::string what = fmt::format("can't register {} with {}",
+                                       format_bytes(std::ssize(memory.bytes())), provider_.route());
+  return cannot_register(memory, api_.check(code, what).error());
 }
 
 Result<std::string> Domain::export_key(fid_mr& region, const LinkMemory& memory) const {

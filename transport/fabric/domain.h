@@ -49,7 +49,7 @@ class Domain {
   Owned<fid_domain> domain_;
 };
 
-// With FI_MR_ENDPOINT, or with a domain for each endpoint, it has no region, and each endpoint
+// With FI_MR_ENDPOINT, or with tcp, it has no region, and each endpoint
 // registers the memory for itself.
 struct Registered final : Registration {
   Owned<fid_mr> region;

@@ -40,23 +40,27 @@ class FabricEndpoint final : public Endpoint {
   ~FabricEndpoint() override {
     // Regions that are bound to an endpoint must be closed before it, and all others after.
     bound_.clear();
+    lent_.clear();
     port_.reset();
     for (const RemoteKey& key : keys_) domain_->release_key(key);
     for (Request& request : requests_) release_key(request);
   }
 
-  Result<> open(PortRange ports, bool has_gpu) {
-    KVLANE_ASSIGN(port_, Port::open(domain_, ports, has_gpu));
+  Result<> open(PortRange ports, const EndpointSetting& setting) {
+    const PortSetting wanted{domain_, ports, setting.gpu != nullptr, setting.use == SlotUse::send};
+    const bool is_connection = domain_->provider().is_connected();
+    KVLANE_ASSIGN(port_, is_connection ? open_connected_port(wanted) : open_datagram_port(wanted));
+    established_ = !is_connection;
     KVLANE_ASSIGN(const Enrolled* enrolled, enroll(memory_));
     descriptor_ = descriptor_of(*enrolled);
     const fi_info& info = *domain_->provider().info;
-    const std::size_t receives = std::min(2 * terms().window, info.rx_attr->size);
+    const std::size_t receives = std::min({2 * terms().window, kMostReceives, info.rx_attr->size});
     for (std::size_t i = 0; i < receives + std::min(kMostSends, info.tx_attr->size); ++i) {
       requests_[i].message = messages_[i].data();
       requests_[i].receives = i < receives;
       (i < receives ? unposted_ : free_).push_back(&requests_[i]);
     }
-    return post_receives();
+    return established_ ? post_receives() : Result<>();
   }
 
   // On the wire, an address and a key are lists with an entry for each device. A link has one.
@@ -93,6 +97,12 @@ class FabricEndpoint final : public Endpoint {
     std::optional<RemoteKey> key{};  // That is for this read only.
   };
 
+  // A chunk that the peer may read until it returns the credit.
+  struct Lent {
+    Operation* chunk = nullptr;
+    Owned<fid_mr> region{};  // If it has its own key.
+  };
+
   // Returns libfabric's code, or an error of our own.
   using Posted = Result<ssize_t>;
 
@@ -109,7 +119,10 @@ class FabricEndpoint final : public Endpoint {
     KVLANE_ASSIGN(const Registration* registration, memory.registration(backend_));
     fid_mr* region = static_cast<const Registered*>(registration)->region.get();
     if (region == nullptr) {
-      KVLANE_ASSIGN(bound_.emplace_back(), domain_->register_memory(memory, port_->endpoint()));
+      KVLANE_ASSIGN(
+          bound_.emplace_back(),
+          domain_->register_memory(
+              memory, domain_->provider().needs(FI_MR_ENDPOINT) ? port_->endpoint() : nullptr));
       region = bound_.back().get();
     }
     KVLANE_ASSIGN(std::string key, domain_->export_key(*region, memory));
@@ -131,10 +144,21 @@ class FabricEndpoint final : public Endpoint {
     return {};
   }
 
+  // The pool's key would also reach other peers' chunks. A card takes too long to make another.
+  Result<std::string> key_for_chunk(const Operation& chunk) {
+    if (domain_->provider().core() != "tcp") return chunk.memory->key;
+    const LinkMemory memory(chunk.bytes, {}, /*writable=*/false);
+    Owned<fid_mr>& region = lent_.at(chunk.signal.slot).region;
+    KVLANE_ASSIGN(region, domain_->register_memory(memory, nullptr));
+    return domain_->export_key(*region, memory);
+  }
+
   Posted post_message(const Operation& operation, Request& request) {
     FieldWriter place;
-    if (operation.kind == Operation::Kind::chunk)
-      place(0)(reinterpret_cast<std::uintptr_t>(operation.bytes.data()))(operation.memory->key);
+    if (operation.kind == Operation::Kind::chunk) {
+      KVLANE_ASSIGN(const std::string key, key_for_chunk(operation));
+      place(0)(reinterpret_cast<std::uintptr_t>(operation.bytes.data()))(key);
+    }
     const std::span header = operation.signal.bytes();
     const std::size_t bytes = header.size() + place.bytes().size();
     KVLANE_ASSERT(bytes <= kMessageBytes);
@@ -171,7 +195,7 @@ class FabricEndpoint final : public Endpoint {
   }
 
   bool post(Operation& operation) override {
-    if (free_.empty()) return false;
+    if (free_.empty() || !established_) return false;
     Request& request = *free_.back();
     const Operation::Kind kind = operation.kind;
     const Posted code = kind == Operation::Kind::read    ? post_read(operation.transfers, request)
@@ -187,7 +211,7 @@ class FabricEndpoint final : public Endpoint {
     if (kind == Operation::Kind::signal) {
       complete(operation, {});
     } else if (kind == Operation::Kind::chunk) {
-      lent_.at(operation.signal.slot) = &operation;
+      lent_.at(operation.signal.slot).chunk = &operation;
     } else {
       request.operation = &operation;
     }
@@ -208,9 +232,25 @@ class FabricEndpoint final : public Endpoint {
       settled_at_.reset();
       drain();
     }
+    if (!established_) {
+      if (usable() && !std::exchange(establishing_, true)) establish();
+      return false;
+    }
     const bool any = connected() && poll_queue();
     if (const auto posted = usable() ? post_receives() : Result<>(); !posted) fail(posted.error());
     return any;
+  }
+
+  // Making a queue pair takes milliseconds.
+  void establish() {
+    off_loop([this] {
+      return [this, done = port_->establish()] {
+        establishing_ = false;
+        if (!done) return fail(done.error());
+        established_ = *done;
+        if (established_) unpark();
+      };
+    });
   }
 
   bool poll_queue() {
@@ -255,31 +295,30 @@ class FabricEndpoint final : public Endpoint {
                 .place = {reinterpret_cast<const char*>(place.data()), place.size()}});
       return;
     }
-    if (signal->type == Signal::Type::credit) take_back(signal->value);
+    if (signal->type == Signal::Type::credit)
+      signal->credited([this](std::size_t slot) { take_back(slot); });
     receive(*signal, {});
   }
 
-  void take_back(std::uint32_t slots) {
-    for (std::size_t slot = 0; slot < lent_.size(); ++slot) {
-      if ((slots >> slot & 1) != 0 && lent_[slot] != nullptr)
-        complete(*std::exchange(lent_[slot], nullptr), {});
-    }
+  void take_back(std::size_t slot) {
+    if (slot >= lent_.size()) return;
+    if (Operation* chunk = std::exchange(lent_[slot], {}).chunk) complete(*chunk, {});
   }
 
   // A connection that is half made may need a poll without waking the descriptor.
   bool arm() override {
-    return connected() && port_->has_heard() && unposted_.empty() && port_->arm();
+    return connected() && established_ && port_->is_settled() && unposted_.empty() && port_->arm();
   }
 
   // A peer that still reads a slot finds another chunk there, which is not for its claim. Our own
   // reads can't be cancelled: they complete, or end with the endpoint.
   void abort(const std::deque<Announced>& /*unfetched*/) override {
-    take_back(~0U);
-    // If tcp is closed in the middle of a read, 1.17 crashes, and in the middle of accepting, it
-    // leaks the socket. It copes with a connection that ends.
-    if (!connected() || !port_->cut()) return;
+    for (std::size_t slot = 0; slot < lent_.size(); ++slot) take_back(slot);
+    const bool has_reads =
+        std::ranges::any_of(requests_, [](const Request& one) { return one.operation != nullptr; });
+    if (!connected() || !port_->cut(has_reads)) return;
     // rxm looks at connections that are half made only every 10 ms.
-    if (!port_->has_heard()) settled_at_ = Clock::now() + std::chrono::milliseconds(11);
+    if (!port_->is_settled()) settled_at_ = Clock::now() + std::chrono::milliseconds(11);
     drain();
   }
 
@@ -300,8 +339,10 @@ class FabricEndpoint final : public Endpoint {
   std::array<Request, kRequests> requests_{};
   std::vector<Request*> free_;
   std::vector<Request*> unposted_;  // Receives.
-  std::array<Operation*, kMaxWindowSlots> lent_{};
+  std::vector<Lent> lent_ = std::vector<Lent>(terms().window);
   std::unique_ptr<Port> port_;
+  bool established_ = false;
+  bool establishing_ = false;  // The set-up loop has the port.
   std::vector<RemoteKey> keys_;
   std::vector<Owned<fid_mr>> bound_;             // The set-up loop's own.
   std::optional<Clock::time_point> settled_at_;  // When the provider will have seen the cut.
@@ -312,7 +353,7 @@ class FabricEndpoint final : public Endpoint {
 Result<std::unique_ptr<Endpoint>> open_endpoint(Backend& backend, std::shared_ptr<Domain> domain,
                                                 PortRange ports, const EndpointSetting& setting) {
   auto endpoint = std::make_unique<FabricEndpoint>(backend, std::move(domain), setting);
-  KVLANE_TRY(endpoint->open(ports, setting.gpu != nullptr));
+  KVLANE_TRY(endpoint->open(ports, setting));
   return endpoint;
 }
 

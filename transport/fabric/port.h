@@ -1,14 +1,18 @@
-// One enabled libfabric endpoint, with its own completion queue and one peer.
+// One libfabric endpoint, with its own completion queue and one peer.
+//
+// On tcp and verbs it is a connection. Those providers have datagrams only by way of a layer that
+// takes tens of MiB for each endpoint, is set up by variables of the whole process, and on verbs
+// uses freed memory when a peer leaves.
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 
 #include <rdma/fi_endpoint.h>
 
-#include "core/fork.h"
 #include "transport/fabric/domain.h"
 
 namespace kvlane::transport::fabric {
@@ -16,66 +20,71 @@ namespace kvlane::transport::fabric {
 // It never has more posted than these, or than its provider allows. verbs can't tell when a
 // completion queue overflows.
 inline constexpr std::size_t kMostSends = 128;
-inline constexpr std::size_t kMostReceives = 2 * kMaxWindowSlots;
+inline constexpr std::size_t kMostReceives = 64;
+
+struct PortSetting {
+  std::shared_ptr<Domain> domain;
+  PortRange range;
+  bool has_gpu;
+  bool sender;
+};
 
 class Port {
  public:
-  static Result<std::unique_ptr<Port>> open(std::shared_ptr<Domain> domain, PortRange range,
-                                            bool has_gpu);
   Port(const Port&) = delete;
   Port& operator=(const Port&) = delete;
   // Ends all operations, without their completions.
-  ~Port();
+  virtual ~Port() = default;
 
-  [[nodiscard]] fid_ep* endpoint() const { return objects_->endpoint.get(); }
-  [[nodiscard]] fid_cq* queue() const { return objects_->queue.get(); }
+  // For the set-up loop.
+
+  [[nodiscard]] virtual std::string address() const = 0;
+  virtual Result<> connect(std::string_view address) = 0;
+  // After connect, until it returns true. Nothing else may use the port meanwhile.
+  virtual Result<bool> establish() = 0;
+  // Makes its operations end, where closing under them isn't safe. Returns whether it has.
+  virtual bool cut(bool has_reads) = 0;
+
+  // Null until it is established, unless it needs no connection.
+  [[nodiscard]] virtual fid_ep* endpoint() const = 0;
+  [[nodiscard]] virtual fid_cq* queue() const = 0;
+  [[nodiscard]] virtual fi_addr_t peer() const { return FI_ADDR_UNSPEC; }
+  // To be called once any operation has succeeded.
+  virtual void heard_from_peer() {}
+  // If not, a connection within the provider may be half made, and need polls.
+  [[nodiscard]] virtual bool is_settled() const { return true; }
+  [[nodiscard]] virtual bool reads_in_hardware() const { return provider().is_hardware(); }
+  // Without that, EFA would take a GPU's memory all the same, and copy it by the CPU.
+  [[nodiscard]] bool reaches_gpu() const { return reaches_gpu_; }
+
   // Negative if the provider has none.
   [[nodiscard]] int descriptor() const { return descriptor_; }
   // Whether it is safe to sleep on that.
   [[nodiscard]] bool arm() const;
-  [[nodiscard]] bool reads_in_hardware() const;
-  // Without that, EFA would take a GPU's memory all the same, and copy it by the CPU.
-  [[nodiscard]] bool reaches_gpu() const { return reaches_gpu_; }
 
-  [[nodiscard]] std::string address() const;
-  Result<> connect(std::string_view address);
-  [[nodiscard]] fi_addr_t peer() const { return peer_; }
-  // To be called once any operation has succeeded.
-  void heard_from_peer();
-  [[nodiscard]] bool has_heard() const { return heard_; }
-  // Shuts down its TCP connections and accepts no more. Returns whether it has such.
-  bool cut() const;
+ protected:
+  explicit Port(const PortSetting& setting)
+      : domain_(setting.domain), reaches_gpu_(setting.has_gpu) {}
 
- private:
-  struct Objects {
-    std::shared_ptr<Domain> domain;
-    Owned<fid_av> addresses{};
-    Owned<fid_cq> queue{};
-    Owned<fid_ep> endpoint{};
-  };
+  [[nodiscard]] const Provider& provider() const { return domain_->provider(); }
+  // With short queues, since some providers allocate buffers for whole ones.
+  [[nodiscard]] Info copy_info(const fi_info& info) const;
+  // Calls `open` with a port of the range, or with 0, until libfabric's code says that it was free.
+  Result<> take_port(PortRange range, const std::function<int(std::uint16_t)>& open) const;
+  int open_queue(Owned<fid_cq>& queue, fi_wait_obj wait) const;
+  Result<std::string> name_of(fid& object) const;
 
-  Port() = default;
+  [[nodiscard]] std::string encode(const std::string& name, std::uint64_t token) const;
+  // The peer's name, which must be as long as ours, and its token.
+  Result<std::pair<std::string, std::uint64_t>> decode(std::string_view address,
+                                                       std::size_t name_bytes) const;
 
-  [[nodiscard]] const Provider& provider() const { return objects_->domain->provider(); }
-  [[nodiscard]] bool is_shm() const { return provider().core() == "shm"; }
-  int enable(std::uint16_t port);
-  Result<> read_name();
-  [[nodiscard]] bool is_latest_dialer() const;  // It needs the process's tables locked.
-  // Of the shm endpoints in this process: with `objects` adds one, and otherwise finds one.
-  static std::shared_ptr<Objects> local_shm(const std::string& name,
-                                            const std::shared_ptr<Objects>& objects);
-
-  ParentOnlySockets listening_;
-  ParentOnlySockets dialed_;
-  std::shared_ptr<Objects> objects_;
-  // shm uses the memory of a peer in its own process without mapping it, so that must stay open.
-  std::shared_ptr<Objects> local_peer_;
+  std::shared_ptr<Domain> domain_;
   int descriptor_ = -1;
-  std::string name_;
-  std::string peer_name_;
-  fi_addr_t peer_ = FI_ADDR_NOTAVAIL;
-  bool heard_ = false;
-  bool reaches_gpu_ = false;
+  bool reaches_gpu_;
 };
+
+Result<std::unique_ptr<Port>> open_connected_port(const PortSetting& setting);
+Result<std::unique_ptr<Port>> open_datagram_port(const PortSetting& setting);
 
 }  // namespace kvlane::transport::fabric

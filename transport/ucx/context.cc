@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "core/text.h"
 #include "transport/ucx/worker.h"
 
@@ -58,7 +59,7 @@ Library library() {
             }
             return context;
           },
-          [] { return std::string(ucp_get_version_string()); }, list_devices};
+          [] { return std::string(ucp_get_version_string()); }, list_devices, /*picks_card=*/true};
 }
 
 Result<> check(ucs_status_t status, std::string_view what, ErrorKind kind) {
@@ -105,8 +106,10 @@ Result<std::unique_ptr<Context>> Context::create(const Options& options,
   const ucs_status_t started = ucp_init(&params, config, &handle);
   if (started == UCS_ERR_NO_DEVICE) KVLANE_TRY(check_has_devices({}, options.devices));
   KVLANE_TRY(check(started, "can't start; check UCX_TLS and UCX_NET_DEVICES"));
-  std::unique_ptr<Context> context(new Context(handle, settings));
-  KVLANE_TRY(check_has_devices(context->devices(), options.devices));
+  std::unique_ptr<Context> context(new Context(handle, settings, options, near));
+  const std::vector<std::string> devices = context->devices();
+  KVLANE_TRY(check_has_devices(devices, options.devices));
+  context->pins_ = std::ranges::any_of(devices, is_rdma);
   return context;
 }
 
@@ -127,10 +130,12 @@ std::vector<std::string> Context::devices() const {
 }
 
 bool Context::uses(const std::string& card) const {
-  return std::getenv("UCX_NET_DEVICES") == nullptr &&
-         std::ranges::any_of(devices(), [&](const std::string& device) {
-           return device.find(fmt::format("/{}:", card)) != std::string::npos;
-         });
+  if (std::getenv("UCX_NET_DEVICES") != nullptr) return false;
+  if (card == options_.home.interface)
+    return !pins_ && std::ranges::count(devices(), "tcp/" + card) != 0;
+  return std::ranges::any_of(devices(), [&](const std::string& device) {
+    return device.find(fmt::format("/{}:", card)) != std::string::npos;
+  });
 }
 
 Result<std::string> Context::key_of(ucp_mem_h handle) const {
@@ -182,9 +187,10 @@ Result<std::unique_ptr<Registration>> Context::register_memory(const LinkMemory&
   params.length = memory.bytes().size();
   params.memory_type = cuda ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST;
   ucp_mem_h handle = nullptr;
-  KVLANE_TRY(check(ucp_mem_map(context_, &params, &handle),
-                   fmt::format("can't register {}; check `ulimit -l`",
-                               format_bytes(std::ssize(memory.bytes())))));
+  const Result<> registered =
+      check(ucp_mem_map(context_, &params, &handle),
+            fmt::format("can't register {}", format_bytes(std::ssize(memory.bytes()))));
+  if (!registered) return cannot_register(memory, registered.error());
   auto mapped = std::make_unique<Mapped>(context_, handle);
   if (!cuda) return mapped;
   KVLANE_ASSIGN(const auto reaching, devices_reaching(handle));
@@ -198,7 +204,18 @@ Result<ucp_mem_h> Context::handle_of(LinkMemory& memory) {
 }
 
 Result<std::unique_ptr<Endpoint>> Context::open_endpoint(const EndpointSetting& setting) {
-  return open_worker(*this, setting);
+  auto worker = open_worker(*this, setting);
+  if (worker || !allows_shared_memory()) return worker;
+  // More than a worker's queue takes.
+  const auto room = SharedBuffer::allocate(2 * kSlotBytes);
+  if (room) return worker;
+  if (!network_only_) {
+    log(LogLevel::warning, "UCX's links do without shared memory: {}", room.error().message);
+    Options options = options_;
+    options.shared_memory = false;
+    KVLANE_ASSIGN(network_only_, within(room.error().message, create(options, near_)));
+  }
+  return within(room.error().message, open_worker(*network_only_, setting));
 }
 
 }  // namespace kvlane::transport::ucx

@@ -32,11 +32,13 @@ class Context final : public Backend {
 
   [[nodiscard]] bool allows_shared_memory() const override;
   [[nodiscard]] bool uses(const std::string& card) const override;
+  [[nodiscard]] bool pins() const override { return pins_; }
   Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) override;
   Result<std::unique_ptr<Endpoint>> open_endpoint(const EndpointSetting& setting) override;
 
   [[nodiscard]] ucp_context_h get() const { return context_; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
+  [[nodiscard]] bool has_ports() const { return options_.ports.first != 0; }
   // As "tcp/lo" or "rc_mlx5/mlx5_0:1".
   [[nodiscard]] std::vector<std::string> devices() const;
   Result<ucp_mem_h> handle_of(LinkMemory& memory);
@@ -45,8 +47,12 @@ class Context final : public Backend {
   Result<std::vector<std::string>> devices_reaching(ucp_mem_h handle) const;
 
  private:
-  Context(ucp_context_h context, const Settings& settings)
-      : context_(context), settings_(settings) {}
+  Context(ucp_context_h context, const Settings& settings, Options options,
+          std::span<const std::string> near)
+      : context_(context),
+        settings_(settings),
+        options_(std::move(options)),
+        near_(near.begin(), near.end()) {}
 
   // Each device, and the number of the memory domain that it belongs to.
   [[nodiscard]] std::vector<std::pair<std::string, int>> resources() const;
@@ -54,6 +60,11 @@ class Context final : public Backend {
 
   ucp_context_h context_;
   Settings settings_;
+  Options options_;
+  std::vector<std::string> near_;
+  bool pins_ = false;
+  // For links that are opened while System V's shared memory is used up.
+  std::unique_ptr<Context> network_only_;
 };
 
 }  // namespace kvlane::transport::ucx

@@ -75,13 +75,35 @@ Result<> set(ucp_config_t* config, std::string_view name, const std::string& val
   return check(ucp_config_modify(config, std::string(name).c_str(), value.c_str()), name);
 }
 
+// A setting for a family of transports would also replace what the user has set for one of them.
+bool is_set_by_user(std::string_view name) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 9> kMembers{
+      {{"MM_", "POSIX_"},
+       {"MM_", "SYSV_"},
+       {"IB_", "RC_"},
+       {"IB_", "RC_VERBS_"},
+       {"IB_", "RC_MLX5_"},
+       {"IB_", "DC_MLX5_"},
+       {"IB_", "UD_"},
+       {"IB_", "UD_VERBS_"},
+       {"IB_", "UD_MLX5_"}}};
+  return variable(name) != nullptr || std::ranges::any_of(kMembers, [&](const auto& entry) {
+           const auto [family, member] = entry;
+           return name.starts_with(family) &&
+                  variable(fmt::format("{}{}", member, name.substr(family.size()))) != nullptr;
+         });
+}
+
 Result<> set_default(ucp_config_t* config, std::string_view name, const std::string& value) {
-  if (variable(name) != nullptr) return {};
-  if (name.starts_with("MM_") && (variable(fmt::format("POSIX_{}", name.substr(3))) != nullptr ||
-                                  variable(fmt::format("SYSV_{}", name.substr(3))) != nullptr)) {
-    return {};
-  }
-  return set(config, name, value);
+  return is_set_by_user(name) ? Result<>() : set(config, name, value);
+}
+
+// By default each worker pins 75 MiB of buffers for messages, and ours are few and short. A UCX
+// that was built without verbs refuses these names.
+void shorten_card_queues(ucp_config_t* config) {
+  std::ignore = set_default(config, "IB_RX_QUEUE_LEN", "64");
+  std::ignore = set_default(config, "IB_RX_BUFS_GROW", "128");
+  std::ignore = set_default(config, "IB_TX_BUFS_GROW", "64");
 }
 
 Result<> set_devices(ucp_config_t* config, const Options& options,
@@ -127,21 +149,26 @@ void take_log() {
 
 std::vector<std::string> near_devices(std::span<const std::string> found, const Options& options) {
   if (!options.devices.empty() || variable("NET_DEVICES") != nullptr) return {};
-  std::vector<std::string> kept;
-  bool has_near = false;
-  bool has_far = false;
+  std::vector<std::string> all;
   for (const std::string& device : found) {
     const std::string name = device.substr(device.find('/') + 1);
-    const bool is_tcp = device.starts_with("tcp/");
     // A card's port has a number; shared memory and CUDA are no network's devices.
-    if (!is_tcp && name.find(':') == std::string::npos) continue;
-    const bool is_far = options.cards.passes_over(name);
-    has_far |= is_far;
-    has_near |= !is_far && !is_tcp;
-    if (!is_far && std::ranges::count(kept, name) == 0) kept.push_back(name);
+    const bool is_network = device.starts_with("tcp/") || name.find(':') != std::string::npos;
+    if (is_network && std::ranges::count(all, name) == 0) all.push_back(name);
   }
+  const auto is_card = [](const std::string& name) { return name.find(':') != std::string::npos; };
+  const auto is_near = [&](const auto& name) {
+    return is_card(name) && !options.cards.passes_over(name);
+  };
   // A container may have been given only cards that are far from its GPU.
-  return has_near && has_far ? kept : std::vector<std::string>();
+  const bool has_near = std::ranges::any_of(all, is_near);
+  const bool has_home = std::ranges::count(all, options.home.interface) != 0;
+  std::vector<std::string> kept;
+  std::ranges::copy_if(all, std::back_inserter(kept), [&](const std::string& name) {
+    if (is_card(name)) return options.rdma && (!has_near || is_near(name));
+    return !has_home || name == options.home.interface;
+  });
+  return kept == all ? std::vector<std::string>() : kept;
 }
 
 Result<Settings> configure(ucp_config_t* config, const Options& options,
@@ -165,6 +192,9 @@ Result<Settings> configure(ucp_config_t* config, const Options& options,
   // A read that UCX would have a CPU do then fails, and doesn't crawl.
   if (options.gpu != nullptr && loaded_version() >= 1021)
     KVLANE_TRY(set_default(config, "PROTO_EMULATION_ENABLE", "n"));
+  // A link has one card. UCX would name a second, and leave it idle.
+  KVLANE_TRY(set_default(config, "MAX_RNDV_RAILS", "1"));
+  shorten_card_queues(config);
   return set_tcp_segments(config);
 }
 

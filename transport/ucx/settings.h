@@ -25,8 +25,8 @@ struct Settings {
 Result<Settings> configure(ucp_config_t* config, const Options& options,
                            std::span<const std::string> near);
 
-// Of a context's devices, such as "rc_mlx5/mlx5_0:1", the network's without the cards that the GPU
-// passes over. TCP's stay, for peers without a card. Empty if the context may stay as it is.
+// Of a context's devices, such as "rc_mlx5/mlx5_0:1", the nearest cards, and for peers without a
+// card the interface that the agent is at home on. Empty if the context may stay as it is.
 std::vector<std::string> near_devices(std::span<const std::string> found, const Options& options);
 
 // Sends UCX's lines to kvlane's log from then on.

@@ -10,6 +10,8 @@
 #include <cstring>
 #include <map>
 
+#include <fmt/format.h>
+
 #include "core/error.h"
 #include "transport/ucx/listeners.h"
 #include "transport/ucx/traits.h"
@@ -52,8 +54,11 @@ class Worker final : public Endpoint {
     params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
     params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
     ucp_worker_h worker = nullptr;
-    KVLANE_TRY(check(ucp_worker_create(context_.get(), &params, &worker),
-                     "can't create a worker; check data_ports and the UCX_ variables"));
+    if (const ucs_status_t status = ucp_worker_create(context_.get(), &params, &worker)) {
+      return check(status, fmt::format("can't create a worker on {}; check {}the UCX_ variables",
+                                       fmt::join(context_.devices(), ", "),
+                                       context_.has_ports() ? "data_ports and " : ""));
+    }
     worker_ = worker;
     KVLANE_TRY(check(ucp_worker_get_efd(worker, &descriptor_), "no event descriptor"));
 
@@ -85,12 +90,12 @@ class Worker final : public Endpoint {
   [[nodiscard]] std::string address() const override { return address_; }
   [[nodiscard]] int descriptor() const override { return descriptor_; }
 
-  [[nodiscard]] Traits traits() const override { return traits_of(endpoint_); }
+  [[nodiscard]] Traits traits() const override { return traits_; }
 
   // UCX would abort on the first segment.
   Result<> check_peer_can_send_chunks() const override {
     const std::uint64_t room = context_.settings().tcp_receive_bytes;
-    if (peer_.tcp_send_bytes <= room || !traits().pushes) return {};
+    if (peer_.tcp_send_bytes <= room || !traits_.pushes) return {};
     return kvlane::fail(ErrorKind::mismatch,
                         "UCX_TCP_TX_SEG_SIZE is {} on prefill and UCX_TCP_RX_SEG_SIZE only {} on "
                         "decode; set them alike on both, or on neither",
@@ -164,6 +169,7 @@ class Worker final : public Endpoint {
                                   "compare that, the devices and UCX_TLS",
                                   there / 1000, there % 1000, here / 1000, here % 1000)));
     endpoint_ = endpoint;
+    traits_ = traits_of(lanes_of(endpoint, here));
     if (auto usable = check_can_use_tcp(); !usable && on_tcp()) return usable;
     return {};
   }
@@ -285,15 +291,10 @@ class Worker final : public Endpoint {
 
   // TCP can only emulate a fetch, at the price of a round trip and a copy. Only a long chunk is
   // worth that, since it must reach a slot anyway.
-  bool on_tcp() { return known_traits().pushes; }
-
-  const Traits& known_traits() {
-    if (!traits_) traits_ = traits();
-    return *traits_;
-  }
+  [[nodiscard]] bool on_tcp() const { return traits_.pushes; }
 
   bool post(Operation& operation) override {
-    if (operation.kind == Operation::Kind::read && known_traits().emulates_reads) {
+    if (operation.kind == Operation::Kind::read && traits_.emulates_reads) {
       ask(operation);
       return true;
     }
@@ -326,7 +327,7 @@ class Worker final : public Endpoint {
   std::string address_;
   int descriptor_ = -1;
   Settings peer_{};
-  std::optional<Traits> traits_;
+  Traits traits_;
   std::vector<ucp_rkey_h> keys_;
   std::map<std::uintptr_t, const Enrolled*> exposed_;  // By their addresses.
   std::map<std::uint32_t, Operation*> asked_;

@@ -45,8 +45,7 @@ Result<std::unique_ptr<Channel>> open_channel(ChannelContext context, LinkEnd li
     return std::make_unique<PackedReceiver>(std::move(context), std::move(receiver));
   const auto pool = receiver->open_pool();
   const auto source = pool ? view_source(*pool, command) : pool.error();
-  // The first link speaks for all. Another that can't read still takes chunks.
-  if (command.link.index == 0) context.node.source_opened(command.link.peer, source);
+  context.node.source_opened(command.link, source);
   if (!source) return std::make_unique<PackedReceiver>(std::move(context), std::move(receiver));
   if (source->mapped)
     return std::make_unique<MappedChannel>(std::move(context), std::move(receiver), *source, *pool);

@@ -22,7 +22,8 @@ class NodeCalls {
                                                       const protocol::Wanted& wanted) = 0;
   virtual void give_back(const protocol::Permit& permit, const Result<>& outcome,
                          const std::string& route) = 0;
-  virtual void source_opened(protocol::PeerId peer, Result<protocol::Source> source) = 0;
+  virtual void link_ready(protocol::LinkId link) = 0;
+  virtual void source_opened(protocol::LinkId link, Result<protocol::Source> source) = 0;
   virtual void link_failed(protocol::LinkId link, const Error& error) = 0;
 
  protected:

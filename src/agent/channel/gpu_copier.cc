@@ -16,7 +16,9 @@
 namespace kvlane {
 namespace {
 
-using Kind = protocol::Permit::Kind;
+Direction direction_of(const protocol::Permit& permit) {
+  return permit.kind == protocol::Permit::Kind::gather ? Direction::gather : Direction::scatter;
+}
 
 constexpr std::size_t kBerths = 8;
 // In one stream, each launch would wait for another of the engine's kernels to end.
@@ -93,7 +95,7 @@ class GpuCopier final : public Copier {
   };
 
   static bool is_flush(const Copy& copy) {
-    return copy.permit->kind == Kind::read && copy.source == nullptr;
+    return copy.permit->kind == protocol::Permit::Kind::read && copy.source == nullptr;
   }
 
   void take_berths() {
@@ -121,8 +123,7 @@ class GpuCopier final : public Copier {
       return run(berth, cuda::Sum{summing, task.moved_bytes}, 0, blocks_for(copy.memory));
     }
     const cuda::Moves moves = next_moves(task);
-    const auto direction =
-        copy.permit->kind == Kind::gather ? Direction::gather : Direction::scatter;
+    const Direction direction = direction_of(*copy.permit);
     const bool has_chunk = copy.source == nullptr;
     const bool sums = has_chunk && moves.can_sum(direction, copy.chunk.data());
     task.lacks_sum |= has_chunk && !sums;
@@ -147,8 +148,8 @@ class GpuCopier final : public Copier {
       if (copy.source != nullptr) {
         payload.add_moves(*copy.source, *permit.source, cache_, {offset, bytes}, moves);
       } else {
-        payload.add_moves(permit.kind == Kind::gather ? Direction::gather : Direction::scatter,
-                          cache_, offset, copy.chunk.subspan(task.moved_bytes, bytes), moves);
+        payload.add_moves(direction_of(permit), cache_, offset,
+                          copy.chunk.subspan(task.moved_bytes, bytes), moves);
       }
       if (moves.table_bytes() > kTableBytes) continue;
       task.moved_bytes += bytes;

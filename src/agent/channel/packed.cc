@@ -33,6 +33,7 @@ PackedReceiver::PackedReceiver(ChannelContext context, std::unique_ptr<transport
     : Channel(std::move(context)), link_(std::move(link)) {
   transport::LinkEvents all = events();
   all.on_chunk = [this](transport::Slot slot) { insert(std::move(slot)); };
+  all.on_ready = [this] { context_.node.link_ready(context_.link); };
   link_->listen(std::move(all));
 }
 

@@ -1,73 +1,45 @@
-"""`kvlane bench --listen` and `--connect`, between network namespaces with two cables."""
+"""Agents in two network namespaces, as on real hosts: with bridges, pulled cables and resets."""
 
-import contextlib
 import json
-import os
-import shutil
-import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
+import healing
+from namespaces import CABLES, CONTROL, two_hosts
 from support import PATIENCE, ROOT, transports
 
-CABLES = ["cable0", "cable1"]
-
-
-class Host:
-    """Its namespace has no name and no way out, and goes with its process."""
-
-    def __init__(self, stack):
-        self.stack = stack
-        self.holder = self.spawn("unshare", "--net", "sh", "-c", "echo; exec cat")
-        if not self.holder.stdout.readline():
-            pytest.skip("it needs the right to make network namespaces")
-
-    def spawn(self, *command):
-        env = {k: v for k, v in os.environ.items() if k not in ("UCX_NET_DEVICES", "FI_TCP_IFACE")}
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        env["KVLANE_SECRET"] = "the secret of two hosts"
-        process = self.stack.enter_context(subprocess.Popen(command, text=True, env=env, **pipes))
-        self.stack.callback(process.kill)
-        return process
-
-    def start(self, *command):
-        # UCX looks for devices in /sys, which shows those of the namespace that mounted it.
-        own_sys = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sys /sys && exec "$@"', "-"]
-        return self.spawn("nsenter", "--net", f"--target={self.holder.pid}", *own_sys, *command)
-
-    def run(self, *command):
-        process = self.start(*command)
-        output, errors = process.communicate(timeout=PATIENCE)
-        assert process.returncode == 0, errors
-        return output
-
-    def received(self, cable):
-        lines = Path(f"/proc/{self.holder.pid}/net/dev").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if cable in line)
+pytestmark = pytest.mark.parametrize("transport", transports())
 
 
 @pytest.fixture
 def hosts():
-    if not all(map(shutil.which, ["ip", "unshare", "nsenter"])):
-        pytest.skip("it needs iproute2 and util-linux")
-    with contextlib.ExitStack() as stack:
-        pair = Host(stack), Host(stack)
-        for net, cable in enumerate(CABLES):
-            add = f"ip link add {cable} type veth peer name {cable} netns {pair[1].holder.pid}"
-            pair[0].run(*add.split())
-            for number, host in enumerate(pair, 1):
-                host.run("ip", "address", "add", f"10.0.{net}.{number}/24", "dev", cable)
-                host.run("ip", "link", "set", cable, "up")
-        for host in pair:
-            host.run("ip", "link", "set", "lo", "up")
-            while host.run("ip", "link").count("state UP") < len(CABLES):
-                time.sleep(0.05)
+    with two_hosts() as pair:
         yield pair
 
 
-@pytest.mark.parametrize("transport", transports())
+@pytest.fixture
+def start(hosts, remote, transport):
+    """Starts a prefill and a decode, by default with their control ports on a cable of its own."""
+
+    def both(listen="10.0.2.{}:0", advertise="", blocks=healing.BLOCKS, **options):
+        return [
+            remote(
+                launcher=host.launcher,
+                blocks=blocks,
+                seed=1 if number == 1 else None,
+                listen=listen.format(number),
+                advertise=advertise.format(number),
+                transport=transport,
+                shared_memory=False,
+                **options,
+            )
+            for number, host in enumerate(hosts, 1)
+        ]
+
+    return both
+
+
 @pytest.mark.parametrize("path", ["packed", "direct"])
 def test_a_link_uses_every_device_that_is_named(hosts, transport, path):
     prefill, decode = hosts
@@ -85,3 +57,77 @@ def test_a_link_uses_every_device_that_is_named(hosts, transport, path):
     assert all(f"tcp/{cable}" in row["path"] for cable in CABLES)
     received = [decode.received(cable) for cable in CABLES]
     assert min(received) > row["bytes"] / 4
+
+
+@pytest.mark.parametrize("where", [{}, {"listen": "0.0.0.0:0", "advertise": "10.0.2.{}"}])
+def test_by_default_a_link_takes_the_agents_own_device_whatever_else_comes_and_goes(
+    hosts, start, transport, where
+):
+    for host in hosts:
+        host.run("sh", "-ec", DOCKER)
+    prefill, decode = start(**where)
+    assert healing.hand_off(prefill, decode) == f"{transport} tcp/{CONTROL}"
+    for host in hosts:
+        host.run("ip", "link", "delete", "docker0")
+        host.run("ip", "link", "delete", CABLES[hosts.index(host)])
+    assert healing.hand_off(prefill, start(**where)[1]) == f"{transport} tcp/{CONTROL}"
+    assert healing.metric(prefill, f'card_up{{card="{CONTROL}"}}') == 1
+
+
+# Some kernels have no bridges, and UCX treats this alike.
+DOCKER = """
+ip link add name docker0 type veth peer name container
+ip address add 172.17.0.1/16 dev docker0
+ip link set container up
+ip link set docker0 up
+until ip link show docker0 | grep -q 'state UP'; do sleep 0.05; done
+"""
+
+
+@pytest.mark.parametrize("path", ["packed", "direct"])
+@pytest.mark.parametrize("cable", CABLES)
+def test_a_cable_is_pulled_in_mid_request_and_used_again_once_it_is_back(hosts, start, path, cable):
+    prefill, decode = start(devices=CABLES, path=path)
+    host = hosts[cable == CABLES[0]]
+    healing.check_failover(
+        prefill, decode, cable, lambda state: host.run("ip", "link", "set", cable, state)
+    )
+
+
+def test_agents_start_and_meet_while_a_cable_is_out(hosts, start):
+    hosts[0].run("ip", "link", "set", CABLES[0], "down")
+    prefill, decode = start(devices=CABLES)
+    assert healing.hand_off(prefill, decode).endswith(f" tcp/{CABLES[1]}")
+    hosts[0].run("ip", "link", "set", CABLES[0], "up")
+    assert healing.until(lambda: CABLES[0] in healing.hand_off(prefill, decode))
+
+
+def test_a_device_that_is_down_for_good_is_named(hosts, start):
+    prefill, decode = start(devices=CABLES[:1], lease_seconds=1, peer_timeout_seconds=1)
+    healing.hand_off(prefill, decode)
+    hosts[1].run("ip", "link", "set", CABLES[0], "down")
+    ticket = prefill("agent.offer('r', [0], 16).ticket")
+    error = decode(f"failure_of(agent.pull({ticket!r}, [0], 16))")
+    assert (f'"{CABLES[0]}" is down' in error["message"], error["recovery"]) == (True, "retry")
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["prefill", "decode"])
+def test_a_reset_of_every_socket_costs_no_hold_and_no_streamed_pull(hosts, start, victim):
+    prefill, decode = start(blocks=21, lease_seconds=2)
+    tickets = prefill(
+        "[t := [agent.offer('r', [i], 16) for i in range(20)], [o.ticket for o in t]][1]"
+    )
+    decode(f"(holds := [agent.hold(ticket) for ticket in {tickets}])")
+    ticket = prefill("(streamed := agent.offer('s', [20], 16, ready=False)).ticket")
+    prefill("streamed.mark_ready(layer=0)")
+    decode(f"(pull := agent.pull({ticket!r}, [20], 16)).wait_layer(0)")
+
+    hosts[victim].run("ss", "--kill", "state", "established")
+    if not healing.until(lambda: healing.metric(decode, 'resumes_total{of="connection"}'), 5):
+        pytest.skip("this kernel can't reset another process's sockets")
+    time.sleep(3)  # Longer than the lease.
+    prefill("streamed.mark_ready()")
+    decode(f"[agent.pull(t, [i], 16).wait() for i, t in enumerate({tickets})]")
+    decode("[request.wait() for request in (pull, *holds)]")
+    prefill("[offer.wait() for offer in (streamed, *t)]")
+    assert decode("digest(arrays)") == prefill("digest(arrays)")

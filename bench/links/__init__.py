@@ -1,0 +1,1 @@
+"""Benchmarks of links, between two network namespaces of their own."""

@@ -1,0 +1,36 @@
+// Makes one stream of messages out of all the connections with a peer. Each side counts what it
+// receives and keeps what it has sent, so that a new connection goes on where the last one broke.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+
+#include "protocol/message.h"
+
+namespace kvlane::protocol {
+
+// Several for each request that may be in flight.
+inline constexpr std::size_t kMaxUnacknowledged = std::size_t{1} << 19;
+
+class Session {
+ public:
+  // The others concern only the connection that they are sent on.
+  static bool is_numbered(const Message& message);
+
+  void sent(const Message& message) { unacknowledged_.push_back(message); }
+  // The peer has received that many. Fails unless it can have.
+  Result<> acknowledge(std::int64_t count);
+  [[nodiscard]] const std::deque<Message>& unacknowledged() const { return unacknowledged_; }
+
+  // Returns whether it is time to tell the peer, so that it needn't keep many.
+  bool count_received() { return ++received_ % 64 == 0; }
+  [[nodiscard]] std::int64_t received() const { return received_; }
+
+ private:
+  std::deque<Message> unacknowledged_;
+  std::int64_t acknowledged_ = 0;
+  std::int64_t received_ = 0;
+};
+
+}  // namespace kvlane::protocol

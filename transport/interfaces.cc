@@ -1,0 +1,82 @@
+#include "transport/interfaces.h"
+
+#include <ifaddrs.h>
+#include <net/if.h>
+#include <netdb.h>
+
+#include <array>
+#include <memory>
+#include <string_view>
+
+#include "core/descriptor.h"
+
+namespace kvlane::transport {
+namespace {
+
+constexpr unsigned kLowerUp = 1 << 16;  // IFF_LOWER_UP, which follows the carrier at once.
+
+auto list_interfaces() {
+  ifaddrs* first = nullptr;
+  getifaddrs(&first);
+  return std::unique_ptr<ifaddrs, decltype(&freeifaddrs)>(first, freeifaddrs);
+}
+
+// Empty unless it is an IP address.
+std::string numeric(const sockaddr* address) {
+  std::array<char, NI_MAXHOST> text{};
+  if (address != nullptr && (address->sa_family == AF_INET || address->sa_family == AF_INET6))
+    getnameinfo(address, sizeof(sockaddr_in6), text.data(), text.size(), nullptr, 0,
+                NI_NUMERICHOST);
+  return text.data();
+}
+
+// Connecting a datagram socket only consults the routes, and sends nothing.
+std::string source_for(const addrinfo& destination) {
+  const Descriptor probe(socket(destination.ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  sockaddr_storage source{};
+  socklen_t bytes = sizeof source;
+  if (connect(probe.get(), destination.ai_addr, destination.ai_addrlen) == 0)
+    getsockname(probe.get(), reinterpret_cast<sockaddr*>(&source), &bytes);
+  return numeric(reinterpret_cast<sockaddr*>(&source));
+}
+
+Home home_at(const std::string& address) {
+  const auto all = list_interfaces();
+  for (const ifaddrs* one = all.get(); one != nullptr && !address.empty(); one = one->ifa_next) {
+    if (numeric(one->ifa_addr) != address) continue;
+    // Routing may announce an address that lies on lo, where no peer's link would arrive.
+    const bool local = address.starts_with("127.") || address == "::1";
+    if ((one->ifa_flags & IFF_LOOPBACK) != 0 && !local) return {};
+    const std::string_view label = one->ifa_name;
+    return {std::string(label.substr(0, label.find(':'))), address};
+  }
+  return {};
+}
+
+}  // namespace
+
+Home find_home(const std::string& host) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_DGRAM;
+  addrinfo* first = nullptr;
+  if (getaddrinfo(host.c_str(), "9", &hints, &first) != 0) return {};
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> found(first, freeaddrinfo);
+  // As the control port does, it prefers IPv4.
+  const addrinfo* best = first;
+  for (const addrinfo* one = first; one != nullptr; one = one->ai_next) {
+    if (one->ai_family == AF_INET && best->ai_family != AF_INET) best = one;
+  }
+  const Home own = home_at(numeric(best->ai_addr));
+  return own.interface.empty() ? home_at(source_for(*best)) : own;
+}
+
+std::optional<bool> interface_is_up(const std::string& name) {
+  constexpr unsigned kUp = IFF_UP | IFF_RUNNING | kLowerUp;
+  const auto all = list_interfaces();
+  for (const ifaddrs* one = all.get(); one != nullptr; one = one->ifa_next) {
+    if (one->ifa_name == name) return (one->ifa_flags & kUp) == kUp;
+  }
+  return std::nullopt;
+}
+
+}  // namespace kvlane::transport

@@ -1,0 +1,22 @@
+// The network interfaces of this process's namespace, which /sys may not show.
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace kvlane::transport {
+
+// Where in the network an agent is. Both are empty if that is unknown.
+struct Home {
+  std::string interface{};
+  std::string address{};  // Numeric.
+};
+
+// By an address or a name of this host. One that no interface has, as behind a NAT, stands for the
+// interface that packets to it would leave by.
+Home find_home(const std::string& host);
+
+// Nothing, if there is no such interface.
+std::optional<bool> interface_is_up(const std::string& name);
+
+}  // namespace kvlane::transport
