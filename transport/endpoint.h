@@ -160,7 +160,7 @@ class Endpoint {
 
   // It keeps its header and its buffer until the library has completed it.
   struct Operation {
-    enum class Kind : std::uint8_t { signal, chunk, fetch, read, close };
+    enum class Kind : std::uint8_t { signal, chunk, fetch, read, flush, close };
 
     Kind kind;
     Signal signal{};

@@ -43,12 +43,10 @@ Result<SoakNetwork> SoakNetwork::create() {
       KVLANE_TRY(
           network.run(host, fmt::format("ip address add 10.0.{}.{}/24 dev {}; ip link set lo up", i,
                                         host + 1, kCables.at(i))));
-      KVLANE_TRY(network.set_cable(host, i, /*up=*/true));
+      KVLANE_TRY(network.run(host, fmt::format("ip link set dev {} up", kCables.at(i))));
     }
+    KVLANE_TRY(network.set_cable(0, i, /*up=*/true));
   }
-  for (const std::size_t host : {0, 1})
-    KVLANE_TRY(
-        network.run(host, "until [ $(ip link | grep -c 'state UP') = 3 ]; do sleep 0.05; done"));
   return network;
 }
 
@@ -65,7 +63,15 @@ Result<> SoakNetwork::enter(std::size_t host, AgentOptions& options) const {
 }
 
 Result<> SoakNetwork::set_cable(std::size_t host, std::size_t cable, bool up) const {
-  return run(host, fmt::format("ip link set dev {} {}", kCables.at(cable), up ? "up" : "down"));
+  const char* name = kCables.at(cable);
+  KVLANE_TRY(run(host, fmt::format("ip link set dev {} {}", name, up ? "up" : "down")));
+  // The kernel may take a second to say so.
+  for (std::size_t end = 0; up && end < hosts_.size(); ++end) {
+    KVLANE_TRY(run(
+        end,
+        fmt::format("until ip link show dev {} | grep -q 'state UP'; do sleep 0.01; done", name)));
+  }
+  return {};
 }
 
 Result<> SoakNetwork::run(std::size_t host, const std::string& script) const {

@@ -13,6 +13,8 @@ using Stage = LinkState::Stage;
 
 // After so many failures in a row, a link is in trouble that is unlikely to pass.
 constexpr int kTries = 3;
+// For links that have never worked, which is likelier a wrong setting than a loss.
+constexpr Duration kFirstPatience{2000};
 
 // None after the first failure, and then twice as long each time.
 Duration pause_after(int failures, Duration lease) {
@@ -27,15 +29,19 @@ bool is_final(const Error& error) {
          error.kind != ErrorKind::exhausted;
 }
 
-// With a peer that has one card, a link may take any of this agent's.
-bool may_be_on(const Peer& peer, const LinkState& link, std::int64_t card) {
-  return !peer.terms.same_host &&
-         (peer.terms.cards == 1 || link.id.index % peer.terms.cards == card);
+// Otherwise a link may take any card of this agent's that is up.
+bool keeps_to_cards(const Peer& peer) { return peer.terms.cards > 1 && !peer.terms.same_host; }
+
+std::int64_t card_of(const Peer& peer, const LinkState& link) {
+  return link.id.index % peer.terms.cards;
 }
 
 Result<> check_outage(Time now, const Peer& peer) {
   const std::optional<Outage>& outage = peer.links.outage;
-  if (!outage || now - outage->since < peer.lease) return {};
+  if (!outage) return {};
+  if (!peer.links.were_ready && now - outage->since >= std::min(kFirstPatience, peer.lease))
+    return outage->why;
+  if (now - outage->since < peer.lease) return {};
   return fail(ErrorKind::peer_lost, "no data link has worked for the lease of {} ms: {}",
               peer.lease.count(), outage->why.message);
 }
@@ -91,7 +97,7 @@ Result<> LinkKeeper::on(Time now, PrefillPeer& peer, const Heartbeat& heartbeat)
                "the data link delivered nothing for {} ms, though the control connection works; "
                "check that the transport's own ports can be reached",
                config_.peer_timeout.count());
-      KVLANE_TRY(replace(now, peer, link, mute, /*passing=*/false));
+      KVLANE_TRY(replace(now, peer, link, mute, /*lasting=*/true));
     } else if (!link.owes_since) {
       peer.links.delivered(link);
     }
@@ -139,7 +145,7 @@ Result<> LinkKeeper::failed(Time now, Peer& peer, LinkId id, const Error& error)
   LinkState* link = peer.links.find(id);
   if (link == nullptr) return {};
   if (PrefillPeer* prefill = peers_.prefill(peer.id))
-    return replace(now, *prefill, *link, error, /*passing=*/error.kind == ErrorKind::peer_lost);
+    return replace(now, *prefill, *link, error, /*lasting=*/error.kind == ErrorKind::exhausted);
   // Decode may have finished and closed its link, with its releases still on their way. So prefill
   // reads on, and leaves it to decode to hang up.
   close(peer, *link, error);
@@ -154,13 +160,14 @@ void LinkKeeper::close(Peer& peer, LinkState& link, const Error& error) {
 }
 
 Result<> LinkKeeper::replace(Time now, PrefillPeer& peer, LinkState& link, const Error& error,
-                             bool passing) {
+                             bool lasting) {
   if (!peer.terms.heals || is_final(error)) return error;
   Links& links = peer.links;
   ++link.failures;
-  const int least = std::ranges::min(links.all, {}, &LinkState::failures).failures;
-  if (!links.were_ready && least >= (passing ? kTries : 1)) return error;
-  if (least != 0) links.outage = Outage{links.outage ? links.outage->since : now, error};
+  if (std::ranges::count(links.all, 0, &LinkState::failures) == 0) {
+    if (lasting && !links.were_ready) return error;
+    links.outage = Outage{links.outage ? links.outage->since : now, error};
+  }
   KVLANE_TRY(check_outage(now, peer));
   if (link.failures == kTries) {
     actions_.emplace_back(Warn{fmt::format("peer {}: link {} keeps failing: {}", peer.address,
@@ -179,9 +186,7 @@ Result<> LinkKeeper::replace(Time now, PrefillPeer& peer, LinkState& link, const
 void LinkKeeper::retry_due(Time now, PrefillPeer& peer) {
   Time next = Time::max();
   for (LinkState& link : peer.links.all) {
-    const bool waits_for_card =
-        peer.terms.cards > 1 &&
-        std::ranges::any_of(cards_down_, [&](auto card) { return may_be_on(peer, link, card); });
+    const bool waits_for_card = keeps_to_cards(peer) && cards_down_.contains(card_of(peer, link));
     if (link.stage != Stage::closed || waits_for_card) continue;
     if (link.retry_at > now) {
       next = std::min(next, link.retry_at);
@@ -200,13 +205,14 @@ void LinkKeeper::set_card(std::int64_t card, const Result<>& state) {
 }
 
 Result<> LinkKeeper::on_card(Time now, Peer& peer, std::int64_t card, const Result<>& state) {
-  if (!peer.terms.heals) return {};
+  // On one host a link may well do without the card, and there is no other to move to.
+  if (!peer.terms.heals || (peer.terms.same_host && config_.capacity.cards == 1)) return {};
   for (LinkState& link : peer.links.all) {
-    if (!may_be_on(peer, link, card)) continue;
+    if (keeps_to_cards(peer) && card_of(peer, link) != card) continue;
     link.retry_at = now;
     if (!state) KVLANE_TRY(failed(now, peer, link.id, state.error()));
     // It may have moved to a spare card meanwhile.
-    if (state && peer.terms.cards == 1 && link.stage >= Stage::connected)
+    if (state && !keeps_to_cards(peer) && link.stage >= Stage::connected)
       KVLANE_TRY(failed(now, peer, link.id, {ErrorKind::peer_lost, "its own card is back"}));
   }
   if (PrefillPeer* prefill = peers_.prefill(peer.id)) retry_due(now, *prefill);

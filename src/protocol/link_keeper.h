@@ -38,8 +38,8 @@ class LinkKeeper {
   void forget(PeerId peer) { retries_.clear(peer); }
 
  private:
-  // `passing` says that a link which has never worked may yet work at the next try.
-  Result<> replace(Time now, PrefillPeer& peer, LinkState& link, const Error& error, bool passing);
+  // After a `lasting` error, links that have never worked get no further try.
+  Result<> replace(Time now, PrefillPeer& peer, LinkState& link, const Error& error, bool lasting);
   void close(Peer& peer, LinkState& link, const Error& error);
   void retry_due(Time now, PrefillPeer& peer);
 

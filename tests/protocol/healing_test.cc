@@ -200,9 +200,13 @@ TEST_F(Healing, WithoutAnyLinkForTheLeaseRequestsFailByTheLinksError) {
   EXPECT_TRUE(fails(outcome(pulled_), peer_lost, "for the lease of 30000 ms: it won't open"));
 }
 
-TEST_F(Healing, LinksThatHaveNeverWorkedFailAtOnce) {
+TEST_F(Healing, LinksThatHaveNeverWorkedGetOnlyTwoSeconds) {
   prefill_.links_open = false;
-  EXPECT_TRUE(fails(outcome(pull(decode_, {offer(prefill_).second})), io, "it won't open"));
+  const auto pulled = pull(decode_, {offer(prefill_).second});
+  pass(1999ms);
+  EXPECT_TRUE(running(pulled));
+  pass(1s);
+  EXPECT_TRUE(fails(outcome(pulled), io, "it won't open"));
 }
 
 TEST_F(Healing, ALinkThatDeliversNothingIsReplacedButASlowOrIdleOneIsNot) {

@@ -3,6 +3,7 @@
 // gone.
 #include "transport/ucx/worker.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -29,6 +30,12 @@ std::atomic<pid_t> first_workers_process = 0;
 
 // UCX takes no length, and would read past an address or a key that was cut short.
 std::string padded(std::string_view bytes) { return std::string(bytes) + std::string(1 << 16, 0); }
+
+// Names this process's network namespace, or is 0.
+std::uint64_t own_network() {
+  struct stat status{};
+  return stat("/proc/self/ns/net", &status) == 0 ? status.st_ino : 0;
+}
 
 Result<> link_status(ucs_status_t status) {
   return check(status, "the link failed", ErrorKind::peer_lost);
@@ -82,7 +89,7 @@ class Worker final : public Endpoint {
       sockets_.emplace_back(own_end, std::nullopt);
     address_ =
         FieldWriter()(own.version)(own.tcp_send_bytes)(own.tcp_receive_bytes)(whole)(geteuid())(
-            getegid())(worker_address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY).value_or(""))
+            getegid())(worker_address(UCP_WORKER_ADDRESS_FLAG_NET_ONLY).value_or(""))(own_network())
             .bytes();
     return {};
   }
@@ -140,8 +147,12 @@ class Worker final : public Endpoint {
     FieldReader reader(address);
     reader(peer_.version)(peer_.tcp_send_bytes)(peer_.tcp_receive_bytes)(
         worker)(user)(group)(by_network);
-    // UCX would take another user's shared memory, and fail on being refused it.
-    if (user != geteuid() && group != getegid() && !by_network.empty()) worker = by_network;
+    std::uint64_t network = own_network();
+    if (!reader.at_end()) reader(network);
+    // UCX would take another user's shared memory, and fail on being refused it. It would also
+    // take that of another container, whose sleeping worker it can't wake.
+    const bool stranger = (user != geteuid() && group != getegid()) || network != own_network();
+    if (stranger && !by_network.empty()) worker = by_network;
     // A worker address starts with its format's number, and UCX aborts on one that it doesn't know.
     if (!reader.intact() || worker.empty() || (worker.front() & 0x0F) > 1)
       return Error{ErrorKind::corrupt, "the peer's UCX address is malformed"};
@@ -202,7 +213,7 @@ class Worker final : public Endpoint {
                           .push = true,
                           .word = read.transfers[0].run.there});
     ask.bytes = std::as_writable_bytes(std::span(&ask.word, 1));
-    post(ask);
+    issue(ask);
   }
 
   void answer(const Signal& ask, std::span<const std::byte> place) {
@@ -218,11 +229,11 @@ class Worker final : public Endpoint {
     const std::span<std::byte> bytes = memory->memory->bytes();
     if (address - start > bytes.size() || address - start + ask.value > bytes.size())
       return outside();
-    post(add({.kind = Operation::Kind::signal,
-              .signal = {Signal::Type::answer, ask.slot, ask.value},
-              .memory = memory,
-              .bytes = bytes.subspan(address - start, ask.value),
-              .push = true}));
+    issue(add({.kind = Operation::Kind::signal,
+               .signal = {Signal::Type::answer, ask.slot, ask.value},
+               .memory = memory,
+               .bytes = bytes.subspan(address - start, ask.value),
+               .push = true}));
   }
 
   void on_answer(const Signal& answer, std::span<const std::byte> bytes) {
@@ -243,7 +254,7 @@ class Worker final : public Endpoint {
     static constexpr ucp_send_nbx_callback_t kDone = [](void* request, ucs_status_t status,
                                                         void* user_data) {
       auto& done = *static_cast<Operation*>(user_data);
-      static_cast<Worker*>(done.owner)->complete(done, link_status(status));
+      static_cast<Worker*>(done.owner)->end(done, status);
       ucp_request_free(request);
     };
     ucp_request_param_t params{};
@@ -278,6 +289,7 @@ class Worker final : public Endpoint {
       const auto& [run, memory, key] = operation.transfers[0];
       return ucp_get_nbx(endpoint_, run.here, run.bytes, run.there, keys_[key], &params);
     }
+    if (operation.kind == Operation::Kind::flush) return ucp_ep_flush_nbx(endpoint_, &params);
     if (operation.kind == Operation::Kind::close) {
       params.flags = UCP_EP_CLOSE_FLAG_FORCE;
       return ucp_ep_close_nbx(std::exchange(endpoint_, nullptr), &params);
@@ -293,15 +305,25 @@ class Worker final : public Endpoint {
   // worth that, since it must reach a slot anyway.
   [[nodiscard]] bool on_tcp() const { return traits_.pushes; }
 
+  // A first message that has to wait for TCP's connection makes UCX abort, if that connection is
+  // reset as soon as it is made. A flush may wait.
   bool post(Operation& operation) override {
-    if (operation.kind == Operation::Kind::read && traits_.emulates_reads) {
-      ask(operation);
-      return true;
-    }
+    if (on_tcp() && !std::exchange(flushing_, true)) issue(add({Operation::Kind::flush}));
+    if (on_tcp() && !flushed_) return false;
+    issue(operation);
+    return true;
+  }
+
+  void issue(Operation& operation) {
+    if (operation.kind == Operation::Kind::read && traits_.emulates_reads) return ask(operation);
     ucp_request_param_t params = params_for(operation);
     if (ucs_status_ptr_t request = begin(operation, params); !UCS_PTR_IS_PTR(request))
-      complete(operation, link_status(UCS_PTR_STATUS(request)));
-    return true;
+      end(operation, UCS_PTR_STATUS(request));
+  }
+
+  void end(Operation& operation, ucs_status_t status) {
+    flushed_ |= operation.kind == Operation::Kind::flush && status == UCS_OK;
+    complete(operation, link_status(status));
   }
 
   bool poll() override {
@@ -316,7 +338,7 @@ class Worker final : public Endpoint {
     for (const Announced& chunk : unfetched) {
       if (chunk.descriptor != nullptr) ucp_am_data_release(worker_, chunk.descriptor);
     }
-    if (endpoint_ != nullptr) post(add({Operation::Kind::close}));
+    if (endpoint_ != nullptr) issue(add({Operation::Kind::close}));
     drop_asks();
   }
 
@@ -328,6 +350,8 @@ class Worker final : public Endpoint {
   int descriptor_ = -1;
   Settings peer_{};
   Traits traits_;
+  bool flushing_ = false;
+  bool flushed_ = false;
   std::vector<ucp_rkey_h> keys_;
   std::map<std::uintptr_t, const Enrolled*> exposed_;  // By their addresses.
   std::map<std::uint32_t, Operation*> asked_;

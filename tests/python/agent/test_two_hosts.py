@@ -31,8 +31,7 @@ def start(hosts, remote, transport):
                 listen=listen.format(number),
                 advertise=advertise.format(number),
                 transport=transport,
-                shared_memory=False,
-                **options,
+                **{"shared_memory": False} | options,
             )
             for number, host in enumerate(hosts, 1)
         ]
@@ -72,6 +71,14 @@ def test_by_default_a_link_takes_the_agents_own_device_whatever_else_comes_and_g
         host.run("ip", "link", "delete", CABLES[hosts.index(host)])
     assert healing.hand_off(prefill, start(**where)[1]) == f"{transport} tcp/{CONTROL}"
     assert healing.metric(prefill, f'card_up{{card="{CONTROL}"}}') == 1
+
+
+def test_containers_that_share_memory_but_no_network_wake_each_other(start, transport):
+    prefill, decode = start(shared_memory=True)
+    for _ in range(2):
+        assert healing.hand_off(prefill, decode) == f"{transport} shared memory"
+        time.sleep(0.1)
+    assert healing.metric(decode, 'resumes_total{of="link"}') == 0
 
 
 # Some kernels have no bridges, and UCX treats this alike.
