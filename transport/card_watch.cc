@@ -15,7 +15,7 @@ namespace kvlane::transport {
 namespace {
 
 // The kernel announces changes of interfaces, but those of an RDMA port only to who has opened it.
-constexpr int kRdmaIntervalMs = 50;
+constexpr int kIntervalMs = 50;
 
 }  // namespace
 
@@ -24,8 +24,7 @@ Result<std::unique_ptr<CardWatch>> CardWatch::start(const std::vector<Card>& car
   std::unique_ptr<CardWatch> self(new CardWatch);
   for (std::size_t card = 0; card < cards.size(); ++card) {
     const std::string& device = cards[card].device;
-    if (device != "lo" && state_of_card(device) != CardState::unknown)
-      self->watched_.push_back({card, device});
+    if (!device.empty() && device != "lo") self->watched_.push_back({card, device});
   }
   if (self->watched_.empty()) return nullptr;
   self->news_ = Descriptor(socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE));
@@ -33,9 +32,10 @@ Result<std::unique_ptr<CardWatch>> CardWatch::start(const std::vector<Card>& car
   sockaddr_nl groups{};
   groups.nl_family = AF_NETLINK;
   groups.nl_groups = RTMGRP_LINK;
-  if (!self->stop_ ||
-      bind(self->news_.get(), reinterpret_cast<sockaddr*>(&groups), sizeof groups) != 0)
-    return errno_error("can't watch the network devices");
+  if (!self->stop_) return errno_error("can't watch the network devices");
+  // Some sandboxes give no news.
+  if (bind(self->news_.get(), reinterpret_cast<sockaddr*>(&groups), sizeof groups) != 0)
+    self->news_ = Descriptor();
   KVLANE_ASSIGN(self->thread_,
                 start_thread("kvlane-cards", [&watch = *self, on_change = std::move(on_change)] {
                   watch.run(on_change);
@@ -50,8 +50,9 @@ CardWatch::~CardWatch() {
 }
 
 void CardWatch::run(const OnChange& on_change) {
-  const bool rdma =
-      std::ranges::any_of(watched_, [](const Watched& one) { return is_rdma_card(one.device); });
+  const bool polls = !news_ || std::ranges::any_of(watched_, [](const Watched& one) {
+    return is_rdma_card(one.device);
+  });
   std::array<pollfd, 2> ready{{{news_.get(), POLLIN, 0}, {stop_.get(), POLLIN, 0}}};
   while (ready[1].revents == 0) {
     // What the news says doesn't matter, so none can be missed.
@@ -63,7 +64,7 @@ void CardWatch::run(const OnChange& on_change) {
       if (std::exchange(up, state == CardState::up) != (state == CardState::up))
         on_change(card, up ? Result<>() : card_is_down(device));
     }
-    poll(ready.data(), ready.size(), rdma ? kRdmaIntervalMs : -1);
+    poll(ready.data(), ready.size(), polls ? kIntervalMs : -1);
   }
 }
 

@@ -1,5 +1,7 @@
 #include "transport/cards.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
@@ -98,6 +100,11 @@ Cards choose(std::span<const std::string> nearest, std::span<const PciCard> all,
   return cards;
 }
 
+// Only RoCE's cards have one.
+std::string interface_of(const std::string& card, const fs::path& sysfs) {
+  return first_word(sysfs / "class/infiniband" / card / "ports/1/gid_attrs/ndevs/0");
+}
+
 // The kernel's name for a library's device.
 std::string kernels_name(const std::string& name) {
   return name.substr(0, name.ends_with("-rdm") ? name.size() - 4 : name.find(':'));
@@ -143,11 +150,12 @@ Card describe_card(const std::string& name, const fs::path& sysfs) {
   const std::string own = kernels_name(name);
   for (const PciCard& card : list_cards(sysfs)) {
     if (card.name == own)
-      return {name, card.infiniband_and_gigabits.second, cpus_near(card.device.place), name};
+      return {name, card.infiniband_and_gigabits.second, cpus_near(card.device.place), name,
+              interface_of(own, sysfs)};
   }
   const fs::path interface = sysfs / "class/net" / own;
   const double megabits = std::strtod(first_word(interface / "speed").c_str(), nullptr);
-  return {name, std::max(0.0, megabits / 1000), cpus_near(interface / "device"), name};
+  return {name, std::max(0.0, megabits / 1000), cpus_near(interface / "device"), name, own};
 }
 
 bool is_rdma_card(const std::string& name, const fs::path& sysfs) {
@@ -170,6 +178,14 @@ CardState state_of_card(const std::string& name, const fs::path& sysfs) {
                              is_active)
              ? CardState::up
              : CardState::down;
+}
+
+std::string identity_of_card(const std::string& name) {
+  if (!is_rdma_card(name)) return name.empty() ? "" : address_of_interface(name);
+  struct stat status{};
+  stat(("/sys/class/infiniband/" + kernels_name(name)).c_str(), &status);
+  return fmt::format("{} {}", status.st_ino,
+                     address_of_interface(interface_of(kernels_name(name), "/sys")));
 }
 
 std::vector<std::string> list_rdma_ports(const fs::path& sysfs) {
@@ -234,8 +250,7 @@ Cards sort_cards_for_host(const Home& home, const fs::path& sysfs) {
   const std::vector<PciCard> fast = fast_among(all);
   if (fast.empty()) return {};
   const auto at_home = std::ranges::find_if(fast, [&](const PciCard& card) {
-    return !home.interface.empty() && first_word(sysfs / "class/infiniband" / card.name /
-                                                 "ports/1/gid_attrs/ndevs/0") == home.interface;
+    return !home.interface.empty() && interface_of(card.name, sysfs) == home.interface;
   });
   return choose({&(at_home == fast.end() ? fast.front() : *at_home).name, 1}, all, fast);
 }

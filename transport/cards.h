@@ -40,6 +40,7 @@ struct Card {
   double gigabits = 0;      // 0 if unknown.
   std::vector<int> cpus{};  // Those near it. Empty if unknown.
   std::string device{};     // Whose state is the card's. Empty if there is none to watch.
+  std::string interface{};  // That lies on it, if one does.
 };
 
 // By a library's name for it, such as "mlx5_0:1", "rdmap0-rdm" or "eth0".
@@ -49,6 +50,8 @@ enum class CardState : std::uint8_t { unknown, up, down };
 CardState state_of_card(const std::string& name, const std::filesystem::path& sysfs = "/sys");
 [[nodiscard]] bool is_rdma_card(const std::string& name,
                                 const std::filesystem::path& sysfs = "/sys");
+// It changes when the card is made anew, or gets another address.
+std::string identity_of_card(const std::string& name);
 // Each port of each RDMA card, as "mlx5_0:1", and Slingshot's cards.
 std::vector<std::string> list_rdma_ports(const std::filesystem::path& sysfs = "/sys");
 // Its kind lets a request be tried again.

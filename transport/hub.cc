@@ -85,7 +85,8 @@ class Hub final : public Transport {
   Result<> check_pin_limit() {
     const bool named =
         std::ranges::any_of(options_.devices, [](auto& d) { return is_rdma_card(d); });
-    const bool chosen = options_.devices.empty() && !options_.cards.nearest.empty();
+    const bool chosen =
+        options_.devices.empty() && options_.provider.empty() && !options_.cards.nearest.empty();
     const Result<> allowed = named || chosen ? check_can_pin(least_pinned_bytes()) : Result<>();
     if (allowed || named) return allowed;
     log(LogLevel::warning, "links will take TCP: {}", allowed.error().message);
@@ -109,6 +110,7 @@ class Hub final : public Transport {
         first = first.value_or(card);
       }
       cards_.push_back(describe_card(card));
+      if (state_of_card(card) == CardState::unknown) cards_.back().device.clear();
     }
     if (first) return backend(library, {*first});
     if (named) return card_is_down(cards_.front().name).within("devices");
@@ -135,20 +137,28 @@ class Hub final : public Transport {
     return *found;
   }
 
+  // A library is started afresh for a card that has been made anew, or has another address.
+  static Names key_of(const std::string& library, const Names& cards) {
+    Names key{library};
+    for (const std::string& card : cards) key.push_back(card + " " + identity_of_card(card));
+    return key;
+  }
+
   Backend* keep(const std::string& name, const Names& cards, std::unique_ptr<Backend> started) {
     if (options_.link_reads) register_pool(*started);
-    return (backends_[{name, cards}] = std::move(started)).get();
+    return (backends_[key_of(name, cards)] = std::move(started)).get();
   }
 
   Result<Backend*> backend(const std::string& name, const Names& cards) {
-    if (const auto found = backends_.find({name, cards}); found != backends_.end())
+    if (const auto found = backends_.find(key_of(name, cards)); found != backends_.end())
       return found->second.get();
     KVLANE_ASSIGN(auto started, start_backend(name, cards));
     return keep(name, cards, std::move(started));
   }
 
   static bool is_down(const Card& card) {
-    return card.device != "lo" && state_of_card(card.device) == CardState::down;
+    return !card.device.empty() && card.device != "lo" &&
+           state_of_card(card.device) != CardState::up;
   }
 
   [[nodiscard]] Names cards_up() const {
@@ -197,15 +207,17 @@ class Hub final : public Transport {
   }
 
   Result<LinkResources> open_endpoint(const LinkTerms& terms, SlotUse use) {
-    KVLANE_ASSIGN(const Names cards, cards_for(terms));
-    auto found = backend(terms.library, cards);
-    // A card that has just come up may still lack its address.
-    if (!found && terms.library == libraries_.front().name &&
-        found.error().kind != ErrorKind::exhausted)
-      return Error{ErrorKind::io, found.error().message};
-    KVLANE_ASSIGN(Backend * library, std::move(found));
     KVLANE_TRY(check_spare_descriptors());
-    if (library->pins()) KVLANE_TRY(check_can_pin(kPinnedPerLink));
+    KVLANE_ASSIGN(const Names cards, cards_for(terms));
+    const auto found = backend(terms.library, cards);
+    // A card that has just come up may still lack its address.
+    if (!found && terms.library == libraries_.front().name)
+      return Error{ErrorKind::io, found.error().message};
+    if (!found) return found.error();
+    Backend* library = *found;
+    // What a link that is closing has pinned will soon be free.
+    if (const auto room = library->pins() ? check_can_pin(kPinnedPerLink) : Result<>(); !room)
+      return Error{ErrorKind::exhausted, room.error().message};
     KVLANE_ASSIGN(auto endpoint,
                   library->open_endpoint({staging_, *setup_loop_, options_.gpu, terms, use}));
     return LinkResources{options_, staging_, pool_, *setup_loop_, std::move(endpoint)};
@@ -216,7 +228,7 @@ class Hub final : public Transport {
   std::string locality_;
   std::vector<Card> cards_;
   // Each outlives those below it.
-  std::map<std::pair<std::string, Names>, std::unique_ptr<Backend>> backends_;
+  std::map<Names, std::unique_ptr<Backend>> backends_;
   Staging staging_{options_};
   CachePool pool_;
   std::unique_ptr<Loop> setup_loop_;

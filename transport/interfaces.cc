@@ -15,6 +15,11 @@ namespace {
 
 constexpr unsigned kLowerUp = 1 << 16;  // IFF_LOWER_UP, which follows the carrier at once.
 
+// Reserved for documentation, so only the default route leads there.
+constexpr const char* kFarAway = "203.0.113.1";
+
+bool is_local(std::string_view address) { return address.starts_with("127.") || address == "::1"; }
+
 auto list_interfaces() {
   ifaddrs* first = nullptr;
   getifaddrs(&first);
@@ -45,8 +50,7 @@ Home home_at(const std::string& address) {
   for (const ifaddrs* one = all.get(); one != nullptr && !address.empty(); one = one->ifa_next) {
     if (numeric(one->ifa_addr) != address) continue;
     // Routing may announce an address that lies on lo, where no peer's link would arrive.
-    const bool local = address.starts_with("127.") || address == "::1";
-    if ((one->ifa_flags & IFF_LOOPBACK) != 0 && !local) return {};
+    if ((one->ifa_flags & IFF_LOOPBACK) != 0 && !is_local(address)) return {};
     const std::string_view label = one->ifa_name;
     return {std::string(label.substr(0, label.find(':'))), address};
   }
@@ -66,8 +70,20 @@ Home find_home(const std::string& host) {
   for (const addrinfo* one = first; one != nullptr; one = one->ai_next) {
     if (one->ai_family == AF_INET && best->ai_family != AF_INET) best = one;
   }
-  const Home own = home_at(numeric(best->ai_addr));
+  const std::string address = numeric(best->ai_addr);
+  // Debian gives a host's own name a loopback address, which is not what peers get for that name.
+  if (address != host && host != "localhost" && is_local(address)) return find_home(kFarAway);
+  const Home own = home_at(address);
   return own.interface.empty() ? home_at(source_for(*best)) : own;
+}
+
+std::string address_of_interface(const std::string& name) {
+  const auto all = list_interfaces();
+  for (const ifaddrs* one = all.get(); one != nullptr; one = one->ifa_next) {
+    if (one->ifa_name == name && one->ifa_addr != nullptr && one->ifa_addr->sa_family == AF_INET)
+      return numeric(one->ifa_addr);
+  }
+  return "";
 }
 
 std::optional<bool> interface_is_up(const std::string& name) {

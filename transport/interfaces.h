@@ -16,6 +16,8 @@ struct Home {
 // interface that packets to it would leave by.
 Home find_home(const std::string& host);
 
+// Its first of IPv4, or empty. Those of IPv6 come and go by themselves.
+std::string address_of_interface(const std::string& name);
 // Nothing, if there is no such interface.
 std::optional<bool> interface_is_up(const std::string& name);
 

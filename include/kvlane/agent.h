@@ -21,8 +21,8 @@ struct AgentOptions {
   std::string advertise{};           // HOST or HOST:PORT for tickets, if peers can't dial `listen`.
   std::string transport = "auto";    // "auto", "ucx" or "libfabric".
   bool shared_memory = true;         // False: treat peers on this host like any other.
-  double lease_seconds = 30;         // How long an offer outlasts its last renewal.
-  double peer_timeout_seconds = 10;  // A peer silent for this long is lost.
+  double lease_seconds = 30;         // How long an offer waits for decode, or for a loss to pass.
+  double peer_timeout_seconds = 10;  // A connection or a link that is silent so long is replaced.
   std::int64_t staging_bytes = std::int64_t{64} << 20;  // For all peers together; 8 MiB or more.
   bool allow_lossy = true;  // False refuses a pull that would lose precision or range.
   // HOST:PORT of the agents that pull_by_id may ask. Without a secret, also the only ones that a

@@ -98,6 +98,11 @@ Result<std::shared_ptr<AgentCore>> AgentCore::create(const std::shared_ptr<const
   config.capacity = {static_cast<std::int64_t>(transport->slot_bytes()),
                      static_cast<std::int64_t>(transport->window()), lanes.cards,
                      lanes.lanes_per_card(), gpu};
+  for (std::int64_t card = 0; card < lanes.cards; ++card) {
+    const std::string& interface = transport->cards()[card].interface;
+    if (!interface.empty() && interface == settings.transport.home.interface)
+      config.home_card = card;
+  }
   // A range of ports was sized for one on each card, unless its owner also thought of lanes.
   if (!options.data_ports.empty())
     config.capacity.most_links = std::max(lanes.cards, options.lanes.value_or(1));
@@ -172,7 +177,8 @@ void AgentCore::carry_out(protocol::Action action) {
     } else if constexpr (std::is_same_v<A, protocol::Warn>) {
       log_about_peer(LogLevel::warning, std::move(a.text));
     } else if constexpr (std::is_same_v<A, protocol::Dial>) {
-      control_->dial(a.socket, std::move(a.address), a.incarnation);
+      control_->dial(a.socket, std::move(a.address), a.incarnation,
+                     a.card ? data_->cards().at(*a.card).interface : "");
     } else if constexpr (std::is_same_v<A, protocol::Send>) {
       control_->send(a.socket, std::move(a.message));
     } else if constexpr (std::is_same_v<A, protocol::HangUp>) {

@@ -64,10 +64,11 @@ class AsioChannel final : public ControlChannel {
     return {};
   }
 
-  void dial(SocketId id, std::string address, protocol::Incarnation wanted) override {
-    post([this, id, address = std::move(address), wanted] {
+  void dial(SocketId id, std::string address, protocol::Incarnation wanted,
+            std::string interface) override {
+    post([this, id, address = std::move(address), wanted, interface = std::move(interface)] {
       connections_[id] = make_connection(Handshake::Side::decode, wanted);
-      connections_[id]->dial(id, address, bound_.loopback);
+      connections_[id]->dial(id, address, bound_.loopback, interface);
     });
   }
 

@@ -54,8 +54,10 @@ class ControlChannel {
   [[nodiscard]] virtual const Bound& bound() const = 0;
   virtual Result<> start(Events events) = 0;
 
-  // A channel that listens on loopback dials only loopback.
-  virtual void dial(protocol::SocketId id, std::string address, protocol::Incarnation wanted) = 0;
+  // A channel that listens on loopback dials only loopback. Unless `interface` is empty, the
+  // connection leaves by that.
+  virtual void dial(protocol::SocketId id, std::string address, protocol::Incarnation wanted,
+                    std::string interface) = 0;
   virtual void send(protocol::SocketId id, protocol::Message message) = 0;
   // Gives what was sent a second to arrive, then closes.
   virtual void hang_up(protocol::SocketId id) = 0;

@@ -64,8 +64,10 @@ class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
     });
   }
 
-  void dial(protocol::SocketId id, const std::string& text, bool loopback_only) {
+  void dial(protocol::SocketId id, const std::string& text, bool loopback_only,
+            std::string interface) {
     id_ = id;
+    interface_ = std::move(interface);
     const auto address = Address::parse(text);
     if (!address) return abandon(address.error());
     AsioError is_name;
@@ -124,6 +126,11 @@ class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
     socket_.close(ignored);
     const Tcp::endpoint first = endpoints.front();
     endpoints.erase(endpoints.begin());
+    if (!interface_.empty()) {
+      socket_.open(first.protocol(), ignored);
+      setsockopt(socket_.native_handle(), SOL_SOCKET, SO_BINDTODEVICE, interface_.data(),
+                 static_cast<socklen_t>(interface_.size()));
+    }
     socket_.async_connect(first, [self = shared_from_this(), endpoints](AsioError error) {
       if (!error) return self->begin();
       if (endpoints.empty()) return self->report_lost("can't connect", error);
@@ -230,6 +237,7 @@ class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
   protocol::Framer framer_;
   Gate gate_;  // Until the caller has passed it.
   protocol::SocketId id_ = 0;
+  std::string interface_;
   ParentOnlySockets dialed_;  // The listener's entry covers a socket that was accepted.
   Tcp::socket socket_;
   Tcp::resolver resolver_;

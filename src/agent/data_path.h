@@ -35,6 +35,7 @@ class DataPath final : private NodeCalls {
   Result<> start();
   // Returns once the threads have ended, and the links and their reads are gone.
   void stop();
+  [[nodiscard]] const std::vector<transport::Card>& cards() const { return transport_->cards(); }
   [[nodiscard]] std::size_t staging_bytes() const { return transport_->staging_bytes(); }
 
   // The node's actions, under its lock. They only queue the work.

@@ -14,12 +14,16 @@ namespace kvlane {
 struct PlanePlacement {
   std::uint64_t address = 0;
   std::array<std::uint64_t, 4> strides{};  // In bytes, and in two's complement.
+
+  friend bool operator==(const PlanePlacement&, const PlanePlacement&) = default;
 };
 
 struct LayerPlacement {
   std::int64_t group = 0;
   std::int64_t blocks = 0;
   std::vector<PlanePlacement> planes{};
+
+  friend bool operator==(const LayerPlacement&, const LayerPlacement&) = default;
 };
 
 using Placement = std::vector<LayerPlacement>;

@@ -19,7 +19,8 @@ namespace kvlane::protocol {
 struct Dial {
   SocketId socket;
   std::string address;
-  Incarnation incarnation;  // 0: whichever agent is there.
+  Incarnation incarnation;             // 0: whichever agent is there.
+  std::optional<std::int64_t> card{};  // To leave by, whatever the routes say.
 };
 
 struct Send {

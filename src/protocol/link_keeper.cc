@@ -54,12 +54,19 @@ Result<> LinkKeeper::on(Peer& peer, LinkAddress message) {
   if (link == nullptr && id.index < std::ssize(peer.links.all)) return {};
   if (link == nullptr || link->stage > Stage::opened)
     return fail(ErrorKind::corrupt, "a link address came out of turn");
+  PrefillPeer* prefill = peers_.prefill(peer.id);
+  if (prefill != nullptr) {
+    // Block tables are checked against one link's view of the cache, and then used with any.
+    std::optional<Placement>& placement = prefill->binding.placement;
+    if (!placement) placement = message.placement;
+    if (placement != message.placement) return fail(ErrorKind::corrupt, "its cache has moved");
+  }
   if (link->stage == Stage::asked)
     actions_.emplace_back(OpenLink{id, /*sender=*/false, peer.terms});
   // A peer that can't heal doesn't say when it is ready.
   link->stage = peer.terms.heals ? Stage::connected : Stage::ready;
   ConnectLink connect{id, std::move(message.address), {}, std::move(message.placement)};
-  if (peers_.prefill(peer.id) != nullptr && peer.terms.direct()) connect.source = peer.hello->cache;
+  if (prefill != nullptr && peer.terms.direct()) connect.source = peer.hello->cache;
   actions_.emplace_back(std::move(connect));
   return {};
 }
@@ -163,6 +170,7 @@ Result<> LinkKeeper::replace(Time now, PrefillPeer& peer, LinkState& link, const
                              bool lasting) {
   if (!peer.terms.heals || is_final(error)) return error;
   Links& links = peer.links;
+  if (link.stage == Stage::ready && !link.owes_since) links.outage.reset();
   ++link.failures;
   if (std::ranges::count(links.all, 0, &LinkState::failures) == 0) {
     if (lasting && !links.were_ready) return error;
@@ -186,7 +194,7 @@ Result<> LinkKeeper::replace(Time now, PrefillPeer& peer, LinkState& link, const
 void LinkKeeper::retry_due(Time now, PrefillPeer& peer) {
   Time next = Time::max();
   for (LinkState& link : peer.links.all) {
-    const bool waits_for_card = keeps_to_cards(peer) && cards_down_.contains(card_of(peer, link));
+    const bool waits_for_card = keeps_to_cards(peer) && peers_.is_down(card_of(peer, link));
     if (link.stage != Stage::closed || waits_for_card) continue;
     if (link.retry_at > now) {
       next = std::min(next, link.retry_at);
@@ -197,11 +205,6 @@ void LinkKeeper::retry_due(Time now, PrefillPeer& peer) {
   }
   retries_.clear(peer.id);
   if (next != Time::max()) retries_.set(peer.id, next);
-}
-
-void LinkKeeper::set_card(std::int64_t card, const Result<>& state) {
-  cards_down_.erase(card);
-  if (!state) cards_down_.insert(card);
 }
 
 Result<> LinkKeeper::on_card(Time now, Peer& peer, std::int64_t card, const Result<>& state) {

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <set>
 #include <string>
 
 #include "protocol/deadlines.h"
@@ -29,8 +28,7 @@ class LinkKeeper {
   Result<> source_opened(Time now, PrefillPeer& peer, LinkId id, Result<Source> source);
   Result<> failed(Time now, Peer& peer, LinkId id, const Error& error);
 
-  // `state` says why that card of this agent's is down. The second call follows for each peer.
-  void set_card(std::int64_t card, const Result<>& state);
+  // `state` says why that card of this agent's is down.
   Result<> on_card(Time now, Peer& peer, std::int64_t card, const Result<>& state);
 
   void tick(Time now);
@@ -47,7 +45,6 @@ class LinkKeeper {
   Peers& peers_;
   Pulls& pulls_;
   Actions& actions_;
-  std::set<std::int64_t> cards_down_;
   Deadlines retries_;  // By peer.
 };
 

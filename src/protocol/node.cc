@@ -155,7 +155,8 @@ void Node::receive(Time now, SocketId socket, Message message) {
   PrefillPeer* prefill = peers_.prefill(id);
   const auto* goodbye = std::get_if<Goodbye>(&message);
   if (peer->away && goodbye != nullptr &&
-      (prefill == nullptr || goodbye->error.kind == ErrorKind::expired))
+      (prefill == nullptr || goodbye->error.kind == ErrorKind::expired ||
+       goodbye->error.kind == ErrorKind::exhausted))
     return disconnected(now, socket, goodbye->error);
   // Prefill's probe gets no other answer, and decode's try begins with a hello.
   if (peer->away && goodbye == nullptr &&
@@ -213,7 +214,7 @@ void Node::link_failed(Time now, LinkId link, const Error& error) {
 }
 
 void Node::card_changed(Time now, std::int64_t card, const Result<>& state) {
-  links_.set_card(card, state);
+  peers_.set_card(now, card, state);
   for (const PeerId id : peers_.ids())
     judge(id, links_.on_card(now, *peers_.find(id), card, state));
 }

@@ -14,12 +14,18 @@
 
 namespace kvlane::protocol {
 
+// Of a HOST:PORT.
+inline std::string_view host_of(std::string_view address) {
+  return address.substr(0, address.rfind(':'));
+}
+
 // A peer whose connection was lost, and which may come back.
 struct Absence {
   Error why;
   Time until;
-  Time next_try;   // Of decode to dial again, or of prefill to probe.
-  Duration pause;  // After a try that has failed.
+  Time next_try;  // Of decode to dial again, or of prefill to probe.
+  int tries = 0;
+  Duration pause{};  // After a try that has failed.
 };
 
 // The hello and the heartbeat.
@@ -43,6 +49,7 @@ struct PullBinding {
   SharedScales offered_scales{};               // Those that prefill last told of.
   std::uint64_t sent_scales = 0;               // The id of those that it was last told.
   std::optional<Result<Source>> source{};      // Unset until a link has tried to open it.
+  std::optional<Placement> placement{};        // As its first link has told it.
   bool worth_reading = false;
   bool warned_of_loss = false;
   bool warned_of_packing = false;
@@ -63,6 +70,7 @@ struct Peer : Connection {
 // Decode's end of a connection, which it has dialed.
 struct PrefillPeer : Peer {
   Incarnation wanted_incarnation = 0;  // 0: whichever agent is there.
+  std::optional<std::int64_t> card{};  // That its latest connection was bound to.
   PullBinding binding{};
   std::deque<ClaimId> turns{};  // Claims that may have something to read.
   std::set<Serial> draining{};  // Requests that are over, but had reads.

@@ -37,8 +37,7 @@ Result<> check_hello(const Hello& hello) {
 // Without a secret a caller's word counts for little, so only its own host is ever dialed.
 std::string probe_address(const std::string& caller, const Hello& hello, const Secret& secret) {
   if (secret) return hello.address;
-  return fmt::format("{}:{}", caller.substr(0, caller.rfind(':')),
-                     hello.address.substr(hello.address.rfind(':') + 1));
+  return fmt::format("{}:{}", host_of(caller), hello.address.substr(hello.address.rfind(':') + 1));
 }
 
 Result<std::shared_ptr<const Plan>> make_plan(const Peer& prefill, const LocalCache& cache) {
@@ -84,13 +83,13 @@ Result<PeerId> Peers::dial(Time now, const std::string& address, Incarnation inc
   KVLANE_ASSIGN(PrefillPeer * peer, add<PrefillPeer>(now, address, beyond_limit));
   peer->wanted_incarnation = incarnation;
   dialed_[{address, incarnation}] = peer->id;
-  call(peer->socket, address, incarnation, {.session = peer->id});
+  call(peer->socket, address, incarnation, {.session = peer->id}, peer->card = detour_to(*peer));
   return peer->id;
 }
 
 void Peers::call(SocketId socket, const std::string& address, Incarnation wanted,
-                 Resumption resumption) {
-  actions_.emplace_back(Dial{socket, address, wanted});
+                 Resumption resumption, std::optional<std::int64_t> card) {
+  actions_.emplace_back(Dial{socket, address, wanted, card});
   Hello hello = own_hello_;
   hello.wanted_incarnation = wanted;
   hello.resumption = resumption;
@@ -136,12 +135,9 @@ Result<> Peers::heard(Time now, Peer& peer, const Message& message) {
   peer.heard_at = now;
   if (!peer.terms.heals) return {};
   if (const auto* heartbeat = std::get_if<Heartbeat>(&message))
-    return peer.session.acknowledge(heartbeat->received);
-  if (!Session::is_numbered(message) || !peer.session.count_received()) return {};
-  send_heartbeat(now, peer);
-  if (peer.session.unacknowledged().size() <= kMaxUnacknowledged) return {};
-  return fail(ErrorKind::exhausted, "it has left more than {} messages unacknowledged",
-              kMaxUnacknowledged);
+    KVLANE_TRY(peer.session.acknowledge(heartbeat->received));
+  if (Session::is_numbered(message) && peer.session.count_received()) send_heartbeat(now, peer);
+  return peer.session.check_room();
 }
 
 Result<> Peers::check(const Peer& peer, const Hello& hello, bool right_agent) const {

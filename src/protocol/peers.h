@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -33,6 +34,7 @@ struct Config {
   Secret secret{};
   DirectWish direct{};
   Capacity capacity{};
+  std::optional<std::int64_t> home_card{};  // That has the agent's own address, if one has.
 };
 
 class Peers {
@@ -74,6 +76,10 @@ class Peers {
   // Its connection has ended. With `refused`, because nothing listens at the address.
   Result<> on_broken(Time now, Peer& peer, const Error& error, bool refused);
 
+  // `state` says why it is down. Connections that took it are then made again, by way of another.
+  void set_card(Time now, std::int64_t card, const Result<>& state);
+  [[nodiscard]] bool is_down(std::int64_t card) const { return cards_down_.contains(card); }
+
   // Sends heartbeats and looks for peers that are away. Returns those that must be given up.
   std::vector<std::pair<PeerId, Error>> tick(Time now);
   [[nodiscard]] Time next_deadline() const { return timers_.next(); }
@@ -91,7 +97,8 @@ class Peers {
   }
   template <class End>
   Result<End*> add(Time now, const std::string& address, bool beyond_limit);
-  void call(SocketId socket, const std::string& address, Incarnation wanted, Resumption resumption);
+  void call(SocketId socket, const std::string& address, Incarnation wanted, Resumption resumption,
+            std::optional<std::int64_t> card = {});
   void hang_up(Peer& peer, std::optional<Error> reason);
   Result<> check(const Peer& peer, const Hello& hello, bool right_agent) const;
   void greet(Time now, Peer& peer, Hello hello);
@@ -101,6 +108,8 @@ class Peers {
   void set_timer(const Peer& peer);
 
   // In peers_away.cc.
+  // The card to leave by in place of the home card, while that is down.
+  [[nodiscard]] std::optional<std::int64_t> detour_to(const PrefillPeer& peer) const;
   void begin_absence(Time now, Peer& peer, const Error& why, Time until);
   Result<> look_for(Time now, Peer& peer);
   Result<> answer_probe(DecodePeer& caller, const Hello& hello);
@@ -115,6 +124,7 @@ class Peers {
   std::unordered_map<SocketId, PeerId> sockets_;
   std::map<std::pair<std::string, Incarnation>, PeerId> dialed_;
   std::map<SessionKey, PeerId> sessions_;
+  std::set<std::int64_t> cards_down_;
   Deadlines timers_;
 };
 

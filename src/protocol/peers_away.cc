@@ -30,11 +30,14 @@ Result<> Peers::on_broken(Time now, Peer& peer, const Error& error, bool refused
     return tick(now, peer);
   }
   Absence& away = *peer.away;
-  if (refused || error.kind == ErrorKind::expired) {
+  const PrefillPeer* dialed = prefill(peer.id);
+  // On a detour, a firewall is likelier to refuse.
+  if ((refused && (dialed == nullptr || !dialed->card)) || error.kind == ErrorKind::expired) {
     return fail(ErrorKind::peer_lost, "{}, and {}", away.why.message,
                 refused ? "nothing listens there any more" : "it has restarted or has given up");
   }
-  if (error.kind != ErrorKind::peer_lost && prefill(peer.id) != nullptr) return error;
+  if (error.kind != ErrorKind::peer_lost && error.kind != ErrorKind::exhausted && dialed != nullptr)
+    return error;
   hang_up(peer, std::nullopt);
   away.next_try = now + within_lease(away.pause, peer);
   away.pause = std::min(2 * away.pause, kLongestPause);
@@ -42,9 +45,36 @@ Result<> Peers::on_broken(Time now, Peer& peer, const Error& error, bool refused
   return {};
 }
 
+// Linux answers for any of its addresses on any of its interfaces.
+std::optional<std::int64_t> Peers::detour_to(const PrefillPeer& peer) const {
+  if (!config_.home_card || !is_down(*config_.home_card) ||
+      host_of(peer.address) == host_of(config_.address))
+    return std::nullopt;
+  for (std::int64_t card = 0; card < config_.capacity.cards; ++card) {
+    if (!is_down(card)) return card;
+  }
+  return std::nullopt;
+}
+
+void Peers::set_card(Time now, std::int64_t card, const Result<>& state) {
+  cards_down_.erase(card);
+  if (state) return;
+  cards_down_.insert(card);
+  for (const auto& [key, id] : dialed_) {
+    PrefillPeer& peer = *prefill(id);
+    if (!peer.terms.heals ||
+        (peer.card ? peer.card != card : config_.home_card != card || !detour_to(peer)))
+      continue;
+    if (!peer.away)
+      begin_absence(now, peer, {ErrorKind::peer_lost, state.error().message}, now + peer.lease);
+    peer.away->next_try = now;
+    set_timer(peer);
+  }
+}
+
 void Peers::begin_absence(Time now, Peer& peer, const Error& why, Time until) {
   hang_up(peer, peer.blame(why));
-  peer.away = Absence{why, until, now, kFirstPause};
+  peer.away = Absence{.why = why, .until = until, .next_try = now, .pause = kFirstPause};
   if (decode(peer.id) == nullptr) return;
   peer.away->next_try += within_lease(kBeforeFirstProbe, peer);
   peer.away->pause = kBeforeFirstProbe;
@@ -64,8 +94,13 @@ Result<> Peers::look_for(Time now, Peer& peer) {
     call(peer.socket, puller->probed_at, peer.hello->incarnation,
          {.session = peer.hello->resumption.session, .probe = true});
   } else {
+    // A detour and the routes take turns, since either may lead nowhere.
+    const auto detour = detour_to(*prefill(peer.id));
+    std::optional<std::int64_t>& card = prefill(peer.id)->card;
+    card = card == detour && away.tries != 0 ? std::nullopt : detour;
+    ++away.tries;
     call(peer.socket, peer.address, peer.hello->incarnation,
-         {peer.id, ++peer.attempt, peer.session.received()});
+         {peer.id, ++peer.attempt, peer.session.received()}, card);
   }
   return {};
 }

@@ -151,12 +151,18 @@ void Pulls::on_link_lost(const PrefillPeer& peer, std::int64_t link) {
 }
 
 void Pulls::on_peer_lost(const PrefillPeer& peer, const Error& error, bool spare) {
+  // Prefill counts a pull that it has had as a failed reader.
+  std::set<ClaimId> unheard;
+  for (const Message& message : peer.session.unacknowledged()) {
+    if (const auto* pull = std::get_if<Pull>(&message)) unheard.insert(pull->claim);
+  }
   for (const ClaimId claim : claims_on(peer.id)) {
     const auto [request, leg] = find_leg(peer.id, claim);
     if (request == nullptr) continue;
     // By id, another agent might answer at that address, with another plan.
     const bool may_start_over =
-        !leg->started_over && (!request->started || (leg->begun.empty() && !request->spec.by_id));
+        !leg->started_over && (!request->started || (unheard.contains(claim) &&
+                                                     leg->begun.empty() && !request->spec.by_id));
     if (!spare || !may_start_over) fail_leg(peer.id, claim, peer.blame(error));
   }
   stalls_.clear(peer.id);

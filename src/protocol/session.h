@@ -10,15 +10,16 @@
 
 namespace kvlane::protocol {
 
-// Several for each request that may be in flight.
-inline constexpr std::size_t kMaxUnacknowledged = std::size_t{1} << 19;
+// Enough for several messages of each request that may be in flight.
+inline constexpr std::size_t kMaxUnacknowledgedBytes = std::size_t{256} << 20;
 
 class Session {
  public:
   // The others concern only the connection that they are sent on.
   static bool is_numbered(const Message& message);
 
-  void sent(const Message& message) { unacknowledged_.push_back(message); }
+  void sent(const Message& message);
+  [[nodiscard]] Result<> check_room() const;
   // The peer has received that many. Fails unless it can have.
   Result<> acknowledge(std::int64_t count);
   [[nodiscard]] const std::deque<Message>& unacknowledged() const { return unacknowledged_; }
@@ -29,6 +30,7 @@ class Session {
 
  private:
   std::deque<Message> unacknowledged_;
+  std::size_t bytes_ = 0;  // Roughly, that those take.
   std::int64_t acknowledged_ = 0;
   std::int64_t received_ = 0;
 };

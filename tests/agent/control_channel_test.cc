@@ -28,7 +28,7 @@ class Loop : public testing::Test {
                if (!std::exchange(failed_, true)) ended_.set_value(error);
              },
          .on_timer = [this] { on_timer_(); }}));
-    channel_->dial(1, channel_->bound().address.format(), 0);
+    channel_->dial(1, channel_->bound().address.format(), 0, "");
   }
 
   // Why the first end to fail did.

@@ -245,6 +245,26 @@ TEST_F(Healing, ABusyLinkDoesNotHideAMuteOne) {
   EXPECT_TRUE(succeeded(pulled));
 }
 
+TEST_F(Healing, ANewLinkMayNotTellOfAnotherCache) {
+  begin();
+  const protocol::LinkId id = link(prefill_, decode_).second;
+  decode_.node.link_failed(now(), id, {peer_lost, "reset"});
+  decode_.node.receive(now(), id.peer, protocol::LinkAddress{"link", {{}}, 0, 1});
+  EXPECT_TRUE(fails(outcome(pulled_), corrupt, "its cache has moved"));
+}
+
+TEST_F(Healing, IdleLinksThatAreLostALeaseApartCostNoHold) {
+  Host& prefill = add();
+  pull(decode_, {offer(prefill).second});
+  transfer(prefill, decode_);
+  const auto holding = hold(decode_, {offer(prefill).second});
+  for (int times = 0; times < 3; ++times) {
+    decode_.node.link_failed(now(), link(prefill, decode_).second, {peer_lost, "reset"});
+    pass(kLease + 100ms);
+  }
+  EXPECT_TRUE(running(holding));
+}
+
 TEST_F(Healing, AWrongCountOfMessagesEndsTheSession) {
   begin();
   prefill_.node.receive(now(), link(prefill_, decode_).first.peer,

@@ -50,6 +50,14 @@ class Host:
         return next(int(line.split()[1]) for line in lines if cable in line)
 
 
+def lay_cable(pair, cable, net):
+    add = f"ip link add name {cable} type veth peer name {cable} netns {pair[1].holder.pid}"
+    pair[0].run(*add.split())
+    for number, host in enumerate(pair, 1):
+        host.run("ip", "address", "add", f"10.0.{net}.{number}/24", "dev", cable)
+        host.run("ip", "link", "set", cable, "up")
+
+
 @contextlib.contextmanager
 def two_hosts():
     if not all(map(shutil.which, ["ip", "unshare", "nsenter"])):
@@ -57,11 +65,7 @@ def two_hosts():
     with contextlib.ExitStack() as stack:
         pair = Host(stack), Host(stack)
         for net, cable in enumerate([*CABLES, CONTROL]):
-            add = f"ip link add name {cable} type veth peer name {cable} netns {pair[1].holder.pid}"
-            pair[0].run(*add.split())
-            for number, host in enumerate(pair, 1):
-                host.run("ip", "address", "add", f"10.0.{net}.{number}/24", "dev", cable)
-                host.run("ip", "link", "set", cable, "up")
+            lay_cable(pair, cable, net)
         for host in pair:
             host.run("ip", "link", "set", "lo", "up")
             while host.run("ip", "link").count("state UP") <= len(CABLES):

@@ -24,7 +24,9 @@ def start(remote, transport):
 
 
 def set_cable(number, state):
-    subprocess.run(["ip", "link", "set", f"eth{number}", state], check=True)
+    """Only the carrier: after an interface was down, Soft-RoCE may never connect on it again."""
+    carrier = {"up": "on", "down": "off"}[state]
+    subprocess.run(["ip", "link", "set", f"eth{number}", "carrier", carrier], check=True)
 
 
 @pytest.mark.parametrize("path", ["packed", "direct"])
@@ -37,6 +39,11 @@ def test_a_request_is_striped_over_two_cards_and_outlasts_one(start, cards, tran
     route = healing.hand_off(prefill, decode)
     assert route.startswith(VERBS[transport].format("rxe0"))
     assert ("tcp" in route, route.endswith(" direct")) == (False, path == "direct")
+
+
+def test_direct_reads_on_one_card(start, cards, transport):
+    route = healing.hand_off(*start(devices=cards[:1], path="direct", writable=True))
+    assert route == VERBS[transport].format("rxe0") + " direct"
 
 
 def test_by_default_a_link_takes_the_agents_card_and_a_peer_pins_at_most_four_mib(start, transport):

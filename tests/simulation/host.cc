@@ -30,7 +30,8 @@ Host::Host(Schedule& schedule, const RankShape& shape, std::string address,
              true,
              {},
              shape.direct,
-             shape.capacity}) {}
+             shape.capacity,
+             0}) {}
 
 Time Host::now() const { return epoch_ + Duration(schedule_.now()); }
 

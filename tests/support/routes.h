@@ -68,19 +68,17 @@ inline std::vector<Route> rdma_routes(const std::vector<std::string>& cards) {
   std::vector<Route> all;
   for (const std::string library : {"ucx", "libfabric"}) {
     const std::string card = library == "ucx" ? "rc_verbs/[^+ ]+" : "verbs/[^+ ]+";
-    for (const std::string path : {"packed", "direct"}) {
-      std::string devices;
-      for (std::size_t count = 1; count <= cards.size(); ++count) {
-        devices += (count == 1 ? "" : ",") + cards[count - 1];
-        all.push_back({.name = fmt::format("{}_verbs_{}_{}", library, path, count),
-                       .reported = fmt::format("{0} {1}(\\+{1})*{2}", library, card,
-                                               path == "direct" ? " direct" : ""),
-                       .transport = library,
-                       .shared_memory = false,
-                       .path = path,
-                       .devices = devices});
-      }
-    }
+    all.push_back({.name = library + "_verbs",
+                   .reported = fmt::format("{} {}", library, card),
+                   .transport = library,
+                   .shared_memory = false,
+                   .devices = cards.front()});
+    all.push_back({.name = library + "_verbs_two_cards_direct",
+                   .reported = fmt::format(R"({0} {1}(\+{1})? direct)", library, card),
+                   .transport = library,
+                   .shared_memory = false,
+                   .path = "direct",
+                   .devices = cards.front() + "," + cards.back()});
   }
   return all;
 }

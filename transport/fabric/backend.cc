@@ -79,19 +79,21 @@ class FabricBackend final : public Backend {
 };
 
 // Up to 2.6, rxm uses freed memory when a peer leaves, unless its receives are shared.
-Result<> check_safe(const Api& api, const Provider& provider) {
+Result<> check_safe(const Api& api, const Provider& provider, bool plain) {
+  const char* shares = std::getenv("FI_OFI_RXM_USE_SRX");
   if (provider.name() != "verbs;ofi_rxm" || api.version() > FI_VERSION(2, 6) ||
-      std::getenv("FI_OFI_RXM_USE_SRX") != nullptr)
+      (shares != nullptr && std::string_view(shares) == "1"))
     return {};
   return fail(ErrorKind::unsupported,
-              "a peer of kvlane's first release needs libfabric's verbs;ofi_rxm, in which a peer "
-              "that leaves can crash this process; upgrade that peer, take UCX, or set "
-              "FI_OFI_RXM_USE_SRX=1 on both");
+              "{} needs libfabric's verbs;ofi_rxm, in which a peer that leaves can crash this "
+              "process; {}, take UCX, or set FI_OFI_RXM_USE_SRX=1 on both sides",
+              plain ? "a peer of kvlane's first release" : "a card without an IP address",
+              plain ? "upgrade that peer" : "give it one");
 }
 
 Result<std::unique_ptr<Backend>> start(const Api& api, const Options& options, bool plain) {
   KVLANE_ASSIGN(Provider provider, choose_provider(api, options, plain));
-  KVLANE_TRY(check_safe(api, provider));
+  KVLANE_TRY(check_safe(api, provider, plain));
   KVLANE_ASSIGN(auto domain, Domain::open(api, std::move(provider)));
   return std::make_unique<FabricBackend>(std::move(domain), options);
 }

@@ -1,6 +1,9 @@
 // Signals are small messages, and all else is a read: a chunk's signal says where the receiver
 // finds it. So no large message is ever unexpected, only this side's own operations write its
 // memory, and nothing depends on the order in which anything arrives.
+//
+// A TCP connection is in order and waits for its receiver anyway. There a chunk simply follows its
+// signal, which saves a round trip, and the peer gets no key.
 #include "transport/fabric/fabric_endpoint.h"
 
 #include <algorithm>
@@ -40,7 +43,6 @@ class FabricEndpoint final : public Endpoint {
   ~FabricEndpoint() override {
     // Regions that are bound to an endpoint must be closed before it, and all others after.
     bound_.clear();
-    lent_.clear();
     port_.reset();
     for (const RemoteKey& key : keys_) domain_->release_key(key);
     for (Request& request : requests_) release_key(request);
@@ -54,7 +56,11 @@ class FabricEndpoint final : public Endpoint {
     KVLANE_ASSIGN(const Enrolled* enrolled, enroll(memory_));
     descriptor_ = descriptor_of(*enrolled);
     const fi_info& info = *domain_->provider().info;
-    const std::size_t receives = std::min({2 * terms().window, kMostReceives, info.rx_attr->size});
+    // The receive for a chunk must be the next after that for its signal.
+    const std::size_t receives =
+        streams_ && !wanted.sender
+            ? 1
+            : std::min({2 * terms().window, kMostReceives, info.rx_attr->size});
     for (std::size_t i = 0; i < receives + std::min(kMostSends, info.tx_attr->size); ++i) {
       requests_[i].message = messages_[i].data();
       requests_[i].receives = i < receives;
@@ -74,7 +80,7 @@ class FabricEndpoint final : public Endpoint {
     return {.route = domain_->provider().route(),
             .hardware = port_->reads_in_hardware(),
             .cma = domain_->provider().core() == "shm",
-            .lends = true};
+            .lends = !streams_};
   }
 
   std::string expose(const Enrolled& memory) override { return FieldWriter()(memory.key).bytes(); }
@@ -95,12 +101,6 @@ class FabricEndpoint final : public Endpoint {
     bool receives = false;
     Operation* operation = nullptr;  // Of a read. A message is a copy, and needs none.
     std::optional<RemoteKey> key{};  // That is for this read only.
-  };
-
-  // A chunk that the peer may read until it returns the credit.
-  struct Lent {
-    Operation* chunk = nullptr;
-    Owned<fid_mr> region{};  // If it has its own key.
   };
 
   // Returns libfabric's code, or an error of our own.
@@ -134,7 +134,7 @@ class FabricEndpoint final : public Endpoint {
   }
 
   Result<> post_receives() {
-    for (; !unposted_.empty(); unposted_.pop_back()) {
+    for (; !unposted_.empty() && !chunk_follows_; unposted_.pop_back()) {
       Request* request = unposted_.back();
       const ssize_t code = fi_recv(port_->endpoint(), request->message, kMessageBytes, descriptor_,
                                    FI_ADDR_UNSPEC, request);
@@ -144,21 +144,10 @@ class FabricEndpoint final : public Endpoint {
     return {};
   }
 
-  // The pool's key would also reach other peers' chunks. A card takes too long to make another.
-  Result<std::string> key_for_chunk(const Operation& chunk) {
-    if (domain_->provider().core() != "tcp") return chunk.memory->key;
-    const LinkMemory memory(chunk.bytes, {}, /*writable=*/false);
-    Owned<fid_mr>& region = lent_.at(chunk.signal.slot).region;
-    KVLANE_ASSIGN(region, domain_->register_memory(memory, nullptr));
-    return domain_->export_key(*region, memory);
-  }
-
   Posted post_message(const Operation& operation, Request& request) {
     FieldWriter place;
-    if (operation.kind == Operation::Kind::chunk) {
-      KVLANE_ASSIGN(const std::string key, key_for_chunk(operation));
-      place(0)(reinterpret_cast<std::uintptr_t>(operation.bytes.data()))(key);
-    }
+    if (operation.kind == Operation::Kind::chunk && !streams_)
+      place(0)(reinterpret_cast<std::uintptr_t>(operation.bytes.data()))(operation.memory->key);
     const std::span header = operation.signal.bytes();
     const std::size_t bytes = header.size() + place.bytes().size();
     KVLANE_ASSERT(bytes <= kMessageBytes);
@@ -194,11 +183,24 @@ class FabricEndpoint final : public Endpoint {
     return post_read({&chunk, 1}, request);
   }
 
+  Posted post_streamed(const Operation& operation, Request& request) {
+    const auto [data, bytes] = std::pair(operation.bytes.data(), operation.bytes.size());
+    void* descriptor = descriptor_of(*operation.memory);
+    if (operation.kind == Operation::Kind::chunk)
+      return fi_send(port_->endpoint(), data, bytes, descriptor, port_->peer(), &request);
+    const ssize_t code =
+        fi_recv(port_->endpoint(), data, bytes, descriptor, FI_ADDR_UNSPEC, &request);
+    chunk_follows_ = code != 0;
+    return code;
+  }
+
   bool post(Operation& operation) override {
     if (free_.empty() || !established_) return false;
     Request& request = *free_.back();
     const Operation::Kind kind = operation.kind;
-    const Posted code = kind == Operation::Kind::read    ? post_read(operation.transfers, request)
+    const bool streamed = streams_ && (kind == Operation::Kind::fetch || operation.word != 0);
+    const Posted code = streamed                         ? post_streamed(operation, request)
+                        : kind == Operation::Kind::read  ? post_read(operation.transfers, request)
                         : kind == Operation::Kind::fetch ? post_fetch(operation, request)
                                                          : post_message(operation, request);
     if (code != 0) {
@@ -210,8 +212,11 @@ class FabricEndpoint final : public Endpoint {
     free_.pop_back();
     if (kind == Operation::Kind::signal) {
       complete(operation, {});
-    } else if (kind == Operation::Kind::chunk) {
-      lent_.at(operation.signal.slot).chunk = &operation;
+    } else if (kind == Operation::Kind::chunk && !streams_) {
+      lent_.at(operation.signal.slot) = &operation;
+    } else if (kind == Operation::Kind::chunk && !streamed) {
+      operation.word = 1;  // Its signal has gone.
+      return post(operation);
     } else {
       request.operation = &operation;
     }
@@ -291,6 +296,7 @@ class FabricEndpoint final : public Endpoint {
     if (!signal) return fail(malformed());
     if (signal->has_chunk()) {
       const auto place = message.subspan(signal->bytes().size());
+      chunk_follows_ = streams_;
       announce({.signal = *signal,
                 .place = {reinterpret_cast<const char*>(place.data()), place.size()}});
       return;
@@ -302,7 +308,7 @@ class FabricEndpoint final : public Endpoint {
 
   void take_back(std::size_t slot) {
     if (slot >= lent_.size()) return;
-    if (Operation* chunk = std::exchange(lent_[slot], {}).chunk) complete(*chunk, {});
+    if (Operation* chunk = std::exchange(lent_[slot], nullptr)) complete(*chunk, {});
   }
 
   // A connection that is half made may need a poll without waking the descriptor.
@@ -339,8 +345,11 @@ class FabricEndpoint final : public Endpoint {
   std::array<Request, kRequests> requests_{};
   std::vector<Request*> free_;
   std::vector<Request*> unposted_;  // Receives.
-  std::vector<Lent> lent_ = std::vector<Lent>(terms().window);
+  // Chunks that the peer may read until it returns their credits.
+  std::vector<Operation*> lent_ = std::vector<Operation*>(terms().window);
   std::unique_ptr<Port> port_;
+  bool streams_ = domain_->provider().is_connected() && domain_->provider().core() == "tcp";
+  bool chunk_follows_ = false;  // And its receive is yet to be posted.
   bool established_ = false;
   bool establishing_ = false;  // The set-up loop has the port.
   std::vector<RemoteKey> keys_;

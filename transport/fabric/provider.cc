@@ -8,6 +8,7 @@
 #include <cstring>
 #include <functional>
 #include <tuple>
+#include <utility>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -21,6 +22,9 @@ constexpr std::array<std::string_view, 4> kPreferred{"efa", "cxi", "verbs", "tcp
 
 // Below this, EFA's older cards emulate reads. It has added no field to what we pass.
 constexpr std::uint32_t kLeastWantedVersion = FI_VERSION(1, 18);
+
+// FI_RESCAN, from 2.2 on. Without it, verbs knows only the cards that were up at its first use.
+constexpr std::uint64_t kRescan = std::uint64_t{1} << 35;
 
 Info make_hints(const Api& api, fi_ep_type type, bool device_memory) {
   Info hints(api.dupinfo(nullptr), api.freeinfo);
@@ -149,18 +153,19 @@ bool provider_is_named(const Options& options) {
   return !options.provider.empty() || is_set("FI_PROVIDER");
 }
 
-Result<std::vector<Provider>> list_providers(const Api& api, const Options& options) {
+Result<std::vector<Provider>> list_providers(const Api& api, const Options& options, bool afresh) {
   const KeepSignals signals;
   const std::uint32_t version = std::min<std::uint32_t>(
       api.version(),
       std::max<std::uint32_t>(kLeastWantedVersion, FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION)));
+  std::uint64_t flags = afresh && api.version() >= FI_VERSION(2, 2) ? kRescan : 0;
   std::vector<Provider> providers;
   // Those that can reach the cache's GPU come first, and so win among equals.
   for (const auto& [type, device_memory] :
        {std::pair{FI_EP_MSG, true}, {FI_EP_RDM, true}, {FI_EP_MSG, false}, {FI_EP_RDM, false}}) {
     if (device_memory && options.gpu == nullptr) continue;
     fi_info* found = nullptr;
-    const int code = api.getinfo(version, nullptr, nullptr, 0,
+    const int code = api.getinfo(version, nullptr, nullptr, std::exchange(flags, 0),
                                  make_hints(api, type, device_memory).get(), &found);
     if (code == -FI_ENODATA) continue;
     KVLANE_TRY(api.check(code, "can't list its providers"));
@@ -178,8 +183,11 @@ Result<std::vector<Provider>> list_providers(const Api& api, const Options& opti
 
 Result<Provider> choose_provider(const Api& api, const Options& options, bool plain) {
   KVLANE_ASSIGN(std::vector<Provider> all, list_providers(api, options));
-  if (plain) std::erase_if(all, std::mem_fn(&Provider::is_connected));
   const std::string device = options.devices.empty() ? "" : options.devices.front();
+  if (is_rdma_card(device) && best_on(device, all, options) == nullptr) {
+    KVLANE_ASSIGN(all, list_providers(api, options, /*afresh=*/true));
+  }
+  if (plain) std::erase_if(all, std::mem_fn(&Provider::is_connected));
   const Provider* best = best_on(device, all, options);
   if (best == nullptr) return no_provider(options, device);
   if (device.empty() && !options.cards.nearest.empty()) {

@@ -31,7 +31,8 @@ struct Provider {
 };
 
 // All that can do what kvlane asks, in libfabric's order.
-Result<std::vector<Provider>> list_providers(const Api& api, const Options& options);
+Result<std::vector<Provider>> list_providers(const Api& api, const Options& options,
+                                             bool afresh = false);
 // The best that the options and libfabric's variables leave: on the options' device, or else on the
 // nearest card if that provider has it. A `plain` peer knows only datagrams.
 Result<Provider> choose_provider(const Api& api, const Options& options, bool plain = false);

@@ -1,12 +1,13 @@
 """Agents in two network namespaces, as on real hosts: with bridges, pulled cables and resets."""
 
+import functools
 import json
 import time
 
 import pytest
 
 import healing
-from namespaces import CABLES, CONTROL, two_hosts
+from namespaces import CABLES, CONTROL, lay_cable, two_hosts
 from support import PATIENCE, ROOT, transports
 
 pytestmark = pytest.mark.parametrize("transport", transports())
@@ -97,8 +98,33 @@ def test_a_cable_is_pulled_in_mid_request_and_used_again_once_it_is_back(hosts, 
     prefill, decode = start(devices=CABLES, path=path)
     host = hosts[cable == CABLES[0]]
     healing.check_failover(
-        prefill, decode, cable, lambda state: host.run("ip", "link", "set", cable, state)
+        prefill, decode, cable, functools.partial(host.run, "ip", "link", "set", cable)
     )
+
+
+@pytest.mark.parametrize("host", [0, 1], ids=["prefill", "decode"])
+def test_the_control_connection_moves_off_a_cable_that_is_pulled(hosts, start, host):
+    prefill, decode = start(listen="10.0.0.{}:0", devices=CABLES, peer_timeout_seconds=3600)
+    for cable in CABLES:
+        healing.check_failover(
+            prefill, decode, cable, functools.partial(hosts[host].run, "ip", "link", "set", cable)
+        )
+    assert healing.metric(decode, 'resumes_total{of="connection"}') == 2
+
+    late = start(listen="10.0.0.{}:0", devices=CABLES)[1]
+    late("0")
+    hosts[host].run("ip", "link", "set", CABLES[0], "down")
+    assert healing.until(lambda: healing.metric(late, f'card_up{{card="{CABLES[0]}"}}') == 0)
+    assert healing.hand_off(prefill, late).endswith(CABLES[1])
+
+
+def test_a_cable_that_is_made_anew_with_other_addresses_is_used_again(hosts, start):
+    prefill, decode = start(devices=CABLES)
+    assert healing.until(lambda: "+" in healing.hand_off(prefill, decode))
+    hosts[0].run("ip", "link", "delete", CABLES[1])
+    assert CABLES[1] not in healing.hand_off(prefill, decode)
+    lay_cable(hosts, CABLES[1], net=9)
+    assert healing.until(lambda: "+" in healing.hand_off(prefill, decode))
 
 
 def test_agents_start_and_meet_while_a_cable_is_out(hosts, start):
