@@ -122,7 +122,9 @@ class Router {
   std::int64_t below(std::int64_t end) { return static_cast<std::int64_t>(random_() % end); }
 
   Result<> start(std::size_t worker) {
-    const auto prepare = [&, shared = worker % 2 == 0 || below(2) == 0]() -> Result<AgentOptions> {
+    // Both kinds of staging are in use from the start.
+    const bool shared = worker % 2 == 0 || (report_.kills != 0 && below(2) == 0);
+    const auto prepare = [&]() -> Result<AgentOptions> {
       AgentOptions options{.transport = transport_,
                            .shared_memory = shared,
                            .lease_seconds = 5,
@@ -238,9 +240,7 @@ class Router {
     return plug_in(0);
   }
 
-  // With nothing in flight, and no peer but each other, so that the samples compare.
-  Result<> sample() {
-    SoakReport::Sample& sample = report_.samples.emplace_back(report_.requests);
+  Result<> take_stock(SoakReport::Sample& sample) const {
     for (const Process& worker : workers_) {
       worker.send({Note::Type::report});
       KVLANE_ASSIGN(const Note note, worker.receive());
@@ -248,8 +248,16 @@ class Router {
         return fail(ErrorKind::exhausted, "{} requests were left running", note.stats.requests);
       sample.pinned_blocks += note.stats.pinned_blocks;
     }
+    return {};
+  }
+
+  // With nothing in flight, and no peer but each other, so that the samples compare.
+  Result<> sample() {
+    SoakReport::Sample& sample = report_.samples.emplace_back(report_.requests);
+    KVLANE_TRY(take_stock(sample));
     for (const std::size_t kind : {kPrefill, kDecode}) KVLANE_TRY(kill_and_restart(kind + 1));
     std::this_thread::sleep_for(std::chrono::milliseconds(1500));  // A link may take 1 s to close.
+    KVLANE_TRY(take_stock(sample));
     sample.prefill = Footprint::of(workers_[kPrefill].pid());
     sample.decode = Footprint::of(workers_[kDecode].pid());
     return {};

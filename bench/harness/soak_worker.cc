@@ -1,5 +1,6 @@
 #include "bench/harness/soak_worker.h"
 
+#include <malloc.h>
 #include <poll.h>
 
 #include <chrono>
@@ -138,6 +139,7 @@ class Worker {
   Result<> obey(Note note) {
     if (note.type == Note::Type::report) {
       KVLANE_TRY(pool_.check(pool_.free_blocks(), {}));
+      malloc_trim(0);  // What closed links have freed is no leak.
       note.stats = agent_.stats();
       return tell(socket_, note);
     }

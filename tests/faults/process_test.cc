@@ -50,7 +50,9 @@ TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
                                            {true, kLastChunk}}) {
       SCOPED_TRACE(testing::Message() << "signal " << signal << " at chunk " << chunk);
       Peer& prefill = add(options_for(signal));
-      ASSERT_TRUE(!connected || hands_off(prefill, decode));
+      if (connected) {
+        ASSERT_TRUE(hands_off(prefill, decode));
+      }
       const Offered offered = prefill.offer();
       strike(prefill, decode, signal, chunk);
       decode.pull(offered);

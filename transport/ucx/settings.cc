@@ -102,8 +102,9 @@ Result<> set_default(ucp_config_t* config, std::string_view name, const std::str
 // that was built without verbs refuses these names.
 void shorten_card_queues(ucp_config_t* config) {
   std::ignore = set_default(config, "IB_RX_QUEUE_LEN", "64");
-  std::ignore = set_default(config, "IB_RX_BUFS_GROW", "128");
+  std::ignore = set_default(config, "IB_RX_BUFS_GROW", "80");  // More would take a huge page.
   std::ignore = set_default(config, "IB_TX_BUFS_GROW", "64");
+  std::ignore = set_default(config, "RC_TX_CQ_LEN", "512");
 }
 
 Result<> set_devices(ucp_config_t* config, const Options& options,
