@@ -42,8 +42,9 @@ Footprint Footprint::of(pid_t process) {
   const std::filesystem::path folder = fmt::format("/proc/{}", process);
   std::int64_t mapped_pages = 0;
   std::int64_t resident_pages = 0;
-  std::ifstream(folder / "statm") >> mapped_pages >> resident_pages;
-  return {resident_pages * sysconf(_SC_PAGESIZE),
+  std::int64_t shared_pages = 0;  // They come and go with each link that is replaced.
+  std::ifstream(folder / "statm") >> mapped_pages >> resident_pages >> shared_pages;
+  return {(resident_pages - shared_pages) * sysconf(_SC_PAGESIZE),
           std::distance(std::filesystem::directory_iterator(folder / "fd"), {})};
 }
 
