@@ -99,20 +99,22 @@ class Hub final : public Transport {
   // Returns the first that has started.
   Result<Backend*> start_on_cards(const std::string& library) {
     const bool named = !options_.devices.empty();
-    std::optional<std::string> first;
+    Backend* first = nullptr;
     cards_.clear();
     for (const std::string& card : named ? options_.devices : options_.cards.nearest) {
-      // The library gets such a card once it is up.
-      if (state_of_card(card) != CardState::down) {
-        KVLANE_ASSIGN(auto started, start_backend(library, {card}));
-        if (!named && !started->uses(card)) continue;
-        keep(library, {card}, std::move(started));
-        first = first.value_or(card);
+      const bool was_down = state_of_card(card) == CardState::down;
+      auto started = was_down ? card_is_down(card) : start_backend(library, {card});
+      // The library gets a card once that is up. It may also have gone down just now.
+      if (!started && !was_down && state_of_card(card) != CardState::down) return started.error();
+      if (started) {
+        if (!named && !(*started)->uses(card)) continue;
+        Backend* kept = keep(library, {card}, std::move(*started));
+        if (first == nullptr) first = kept;
       }
       cards_.push_back(describe_card(card));
       if (state_of_card(card) == CardState::unknown) cards_.back().device.clear();
     }
-    if (first) return backend(library, {*first});
+    if (first != nullptr) return first;
     if (named) return card_is_down(cards_.front().name).within("devices");
     options_.cards = {};
     cards_ = {options_.loopback_only ? Card() : describe_fastest_card()};

@@ -37,10 +37,13 @@ ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const cha
   if (level == UCS_LOG_LEVEL_FATAL) return UCS_LOG_FUNC_RC_CONTINUE;
   std::array<char, 1024> text{};
   std::ignore = std::vsnprintf(text.data(), text.size(), format, arguments);
-  // Those are its words for our defaults that name a transport which it doesn't have or use.
+  // Those are its words for our defaults: for a transport which it doesn't have or use, and for a
+  // connection that it may try only once. The link's failure is reported by itself.
   const std::string_view words = text.data();
   const bool harmless = words.starts_with("invalid configuration") ||
-                        words.starts_with("transport 'cuda_ipc' is not available");
+                        words.starts_with("transport 'cuda_ipc' is not available") ||
+                        words.starts_with("try to increase") ||
+                        words.find("number of connection retries") != std::string_view::npos;
   const LogLevel ours =
       harmless || level > UCS_LOG_LEVEL_WARN ? LogLevel::debug : LogLevel::warning;
   // Whoever sets UCX's own level wants those lines, whatever kvlane's is.
@@ -186,6 +189,8 @@ Result<Settings> configure(ucp_config_t* config, const Options& options,
   KVLANE_TRY(set_default(config, "MM_SEG_SIZE", "1K"));
   // A peer that doesn't answer must not block the thread that serves the others.
   KVLANE_TRY(set_default(config, "TCP_CONN_NB", "y"));
+  // kvlane replaces a link that fails. UCX's own second try can abort the peer, on an assertion.
+  KVLANE_TRY(set_default(config, "TCP_MAX_CONN_RETRIES", "1"));
   // Heartbeats do that job. UCX's check needs a descriptor, and without one fails a healthy link.
   KVLANE_TRY(set_default(config, "KEEPALIVE_INTERVAL", "inf"));
   // Only our own operations then write to our slots, so destroying a worker stops all writes.
