@@ -191,6 +191,8 @@ Result<Settings> configure(ucp_config_t* config, const Options& options,
   KVLANE_TRY(set_default(config, "TCP_CONN_NB", "y"));
   // kvlane replaces a link that fails. UCX's own second try can abort the peer, on an assertion.
   KVLANE_TRY(set_default(config, "TCP_MAX_CONN_RETRIES", "1"));
+  // One event can close a socket whose own event comes later in the same batch, and UCX aborts.
+  KVLANE_TRY(set_default(config, "TCP_MAX_POLL", "1"));
   // Heartbeats do that job. UCX's check needs a descriptor, and without one fails a healthy link.
   KVLANE_TRY(set_default(config, "KEEPALIVE_INTERVAL", "inf"));
   // Only our own operations then write to our slots, so destroying a worker stops all writes.
