@@ -89,9 +89,12 @@ TEST_P(Faults, DecodeIsKilledOrFrozenDuringATransferOrBeforeItsRelease) {
       EXPECT_TRUE(hands_off(prefill, bystander));
       EXPECT_EQ(prefill.idle(), "ok");
       if (signal == SIGKILL) continue;
-      // The blocks have been reused, so it may succeed only on what was read before.
+      // The blocks have been reused, so it may succeed only on what was read before. So have the
+      // slots of a ring on the GPU, and their checksums may tell that first.
       decode.signal(SIGCONT);
+      const bool shares_slots = GetParam().name == "gpu_ring";
       EXPECT_THAT(decode.wait(), AnyOf(StartsWith("peer_lost"), StartsWith("expired"),
+                                       StartsWith(shares_slots ? "corrupt" : "expired"),
                                        chunk == kLastChunk ? "ok" : ""));
       EXPECT_TRUE(hands_off(prefill, decode));
     }

@@ -101,8 +101,9 @@ TEST_P(Conformance, TheWindowGrowsOverALongRoundTrip) {
   ASSERT_TRUE(run_until([&] { return pair.readies != 0; }));
   std::size_t most = 0;
   for (int round = 0; round < 30 && most < wide.window; ++round) {
-    for (const auto end = Clock::now() + 50ms * slowdown(); Clock::now() < end; progress(*a_))
+    for (const auto end = Clock::now() + 20ms * slowdown(); Clock::now() < end; progress(*a_))
       pair.try_send(100);
+    std::this_thread::sleep_for(80ms * slowdown());  // Also for the chunk that left last.
     most = std::max(most, pair.lengths.size() - pair.received.size());
     ASSERT_TRUE(run_until([&] { return pair.received.size() == pair.lengths.size(); }));
   }

@@ -115,6 +115,8 @@ class Worker final : public Endpoint {
   }
 
   Result<> add_key(std::string_view key) override {
+    // Asks need no key, and UCX would greet the peer on unpacking one: see post().
+    if (traits_.emulates_reads) return {};
     ucp_rkey_h unpacked = nullptr;
     KVLANE_TRY(check(ucp_ep_rkey_unpack(endpoint_, padded(key).data(), &unpacked),
                      "can't use the peer's key"));
@@ -296,6 +298,7 @@ class Worker final : public Endpoint {
     }
     const bool eager = bytes.empty() || operation.push || (!terms().labelled && on_tcp());
     params.flags = eager ? UCP_AM_SEND_FLAG_EAGER : UCP_AM_SEND_FLAG_RNDV;
+    if (on_tcp() && !std::exchange(greeted_, true)) params.flags |= UCP_AM_SEND_FLAG_REPLY;
     const std::span header = operation.signal.bytes();
     return ucp_am_send_nbx(endpoint_, kMessageId, header.data(), header.size(), bytes.data(),
                            bytes.size(), &params);
@@ -305,8 +308,9 @@ class Worker final : public Endpoint {
   // worth that, since it must reach a slot anyway.
   [[nodiscard]] bool on_tcp() const { return traits_.pushes; }
 
-  // A first message that has to wait for TCP's connection makes UCX abort, if that connection is
-  // reset as soon as it is made. A flush may wait.
+  // UCX greets the peer when a message first needs the peer's name for the link. If that greeting
+  // has to wait, for the connection or behind a chunk, and the connection is lost, UCX aborts. So a
+  // flush waits for the connection, and then our first message asks for the name.
   bool post(Operation& operation) override {
     if (on_tcp() && !std::exchange(flushing_, true)) issue(add({Operation::Kind::flush}));
     if (on_tcp() && !flushed_) return false;
@@ -352,6 +356,7 @@ class Worker final : public Endpoint {
   Traits traits_;
   bool flushing_ = false;
   bool flushed_ = false;
+  bool greeted_ = false;
   std::vector<ucp_rkey_h> keys_;
   std::map<std::uintptr_t, const Enrolled*> exposed_;  // By their addresses.
   std::map<std::uint32_t, Operation*> asked_;
