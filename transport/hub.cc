@@ -102,13 +102,14 @@ class Hub final : public Transport {
     Backend* first = nullptr;
     cards_.clear();
     for (const std::string& card : named ? options_.devices : options_.cards.nearest) {
+      const Names key = key_of(library, {card});
       const bool was_down = state_of_card(card) == CardState::down;
       auto started = was_down ? card_is_down(card) : start_backend(library, {card});
       // The library gets a card once that is up. It may also have gone down just now.
       if (!started && !was_down && state_of_card(card) != CardState::down) return started.error();
       if (started) {
         if (!named && !(*started)->uses(card)) continue;
-        Backend* kept = keep(library, {card}, std::move(*started));
+        Backend* kept = keep(key, std::move(*started));
         if (first == nullptr) first = kept;
       }
       cards_.push_back(describe_card(card));
@@ -146,16 +147,19 @@ class Hub final : public Transport {
     return key;
   }
 
-  Backend* keep(const std::string& name, const Names& cards, std::unique_ptr<Backend> started) {
-    if (options_.link_reads) register_pool(*started);
-    return (backends_[key_of(name, cards)] = std::move(started)).get();
+  // Links may be using the one that is there, so that is never replaced.
+  Backend* keep(const Names& key, std::unique_ptr<Backend> started) {
+    Backend& kept = *backends_.try_emplace(key, std::move(started)).first->second;
+    if (options_.link_reads) register_pool(kept);
+    return &kept;
   }
 
   Result<Backend*> backend(const std::string& name, const Names& cards) {
-    if (const auto found = backends_.find(key_of(name, cards)); found != backends_.end())
+    const Names key = key_of(name, cards);
+    if (const auto found = backends_.find(key); found != backends_.end())
       return found->second.get();
     KVLANE_ASSIGN(auto started, start_backend(name, cards));
-    return keep(name, cards, std::move(started));
+    return keep(key, std::move(started));
   }
 
   static bool is_down(const Card& card) {

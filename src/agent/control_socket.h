@@ -41,6 +41,20 @@ inline Error socket_error(ErrorKind kind, std::string_view what, AsioError error
   return fail(at_limit ? ErrorKind::exhausted : kind, "{}: {}", what, error.message());
 }
 
+// Of a name's addresses, one that this host has no way to says least about the peer. A refusal
+// means that the peer is dead, unless another address leaves that open.
+inline AsioError most_telling(AsioError earlier, AsioError later) {
+  const auto weight = [](AsioError error) {
+    if (!error) return 0;
+    if (error == boost::system::errc::address_not_available ||
+        error == asio::error::address_family_not_supported ||
+        error == asio::error::network_unreachable)
+      return 1;
+    return error == asio::error::connection_refused ? 2 : 3;
+  };
+  return weight(earlier) > weight(later) ? earlier : later;
+}
+
 // Its pending operations keep it alive.
 class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
  public:
@@ -114,7 +128,7 @@ class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
 
  private:
   // Tries the endpoints in turn.
-  void connect(std::vector<Tcp::endpoint> endpoints, bool loopback_only) {
+  void connect(std::vector<Tcp::endpoint> endpoints, bool loopback_only, AsioError earlier = {}) {
     if (closed_) return;
     if (loopback_only) std::erase_if(endpoints, [](auto& e) { return !e.address().is_loopback(); });
     if (endpoints.empty()) {
@@ -131,10 +145,11 @@ class ControlSocket : public std::enable_shared_from_this<ControlSocket> {
       setsockopt(socket_.native_handle(), SOL_SOCKET, SO_BINDTODEVICE, interface_.data(),
                  static_cast<socklen_t>(interface_.size()));
     }
-    socket_.async_connect(first, [self = shared_from_this(), endpoints](AsioError error) {
+    socket_.async_connect(first, [self = shared_from_this(), endpoints, earlier](AsioError error) {
       if (!error) return self->begin();
+      error = most_telling(earlier, error);
       if (endpoints.empty()) return self->report_lost("can't connect", error);
-      self->connect(endpoints, false);
+      self->connect(endpoints, false, error);
     });
     close_on_exec(socket_.native_handle());
     dialed_ = {socket_address(socket_.local_endpoint(ignored)), socket_address(first)};

@@ -23,11 +23,17 @@ Duration pause_after(int failures, Duration lease) {
       {Duration(10 << std::min(failures, 10)), Duration(1000), lease / 10 + Duration(1)});
 }
 
-// Another link would fail in the same way, or the peer can't be trusted.
-bool is_final(const Error& error) {
-  return error.kind != ErrorKind::peer_lost && error.kind != ErrorKind::io &&
+// The peer can't be trusted, or another link would fail in the same way. Once a link has worked,
+// the two sides' settings are known to fit, and it is only some card that doesn't.
+bool is_final(const Error& error, const Links& links) {
+  if (error.kind == ErrorKind::corrupt || error.kind == ErrorKind::denied) return true;
+  return !links.were_ready && error.kind != ErrorKind::peer_lost && error.kind != ErrorKind::io &&
          error.kind != ErrorKind::exhausted;
 }
+
+// Decode's copies read chunks in prefill's own slots, for as long as its GPU keeps them waiting. So
+// prefill keeps a lost link's end until the relink, which decode sends after those copies.
+bool copies_outlast_link(const Peer& peer) { return peer.terms.device_ring; }
 
 // Otherwise a link may take any card of this agent's that is up.
 bool keeps_to_cards(const Peer& peer) { return peer.terms.cards > 1 && !peer.terms.same_host; }
@@ -82,6 +88,7 @@ Result<> LinkKeeper::on(DecodePeer& peer, const Relink& message) {
   LinkState& link = peer.links.all[message.link];
   if (link.stage != Stage::closed || message.epoch <= link.id.epoch)
     return fail(ErrorKind::corrupt, "a relink came out of turn");
+  if (link.has_end()) actions_.emplace_back(CloseLink{link.id});
   link = {{peer.id, message.link, message.epoch}};
   actions_.emplace_back(OpenLink{link.id, /*sender=*/true, peer.terms});
   return {};
@@ -148,6 +155,11 @@ Result<> LinkKeeper::source_opened(Time now, PrefillPeer& peer, LinkId id, Resul
                      source ? "" : ": " + source.error().message));
 }
 
+void LinkKeeper::inserted(Time now, PrefillPeer& peer, LinkId id) {
+  LinkState& link = peer.links.all[id.index];
+  if (--link.inserts == 0 && link.stage == Stage::closed) retry_due(now, peer);
+}
+
 Result<> LinkKeeper::failed(Time now, Peer& peer, LinkId id, const Error& error) {
   LinkState* link = peer.links.find(id);
   if (link == nullptr) return {};
@@ -160,15 +172,20 @@ Result<> LinkKeeper::failed(Time now, Peer& peer, LinkId id, const Error& error)
 }
 
 void LinkKeeper::close(Peer& peer, LinkState& link, const Error& error) {
-  if (link.has_end()) actions_.emplace_back(CloseLink{link.id});
-  link = {.id = link.id, .stage = Stage::closed, .failures = link.failures};
+  const bool keeps_end = copies_outlast_link(peer) && peers_.decode(peer.id) != nullptr;
+  if (link.has_end() && !keeps_end) actions_.emplace_back(CloseLink{link.id});
+  link = {.id = link.id,
+          .stage = Stage::closed,
+          .keeps_end = keeps_end,
+          .inserts = link.inserts,
+          .failures = link.failures};
   peers_.send(peer.id, peer.terms.heals ? Message(LinkLost{link.id.index, link.id.epoch, error})
                                         : Goodbye{error});
 }
 
 Result<> LinkKeeper::replace(Time now, PrefillPeer& peer, LinkState& link, const Error& error,
                              bool lasting) {
-  if (!peer.terms.heals || is_final(error)) return error;
+  if (!peer.terms.heals || is_final(error, peer.links)) return error;
   Links& links = peer.links;
   if (link.stage == Stage::ready && !link.owes_since) links.outage.reset();
   ++link.failures;
@@ -195,7 +212,8 @@ void LinkKeeper::retry_due(Time now, PrefillPeer& peer) {
   Time next = Time::max();
   for (LinkState& link : peer.links.all) {
     const bool waits_for_card = keeps_to_cards(peer) && peers_.is_down(card_of(peer, link));
-    if (link.stage != Stage::closed || waits_for_card) continue;
+    const bool waits_for_copies = copies_outlast_link(peer) && link.inserts != 0;
+    if (link.stage != Stage::closed || waits_for_card || waits_for_copies) continue;
     if (link.retry_at > now) {
       next = std::min(next, link.retry_at);
       continue;

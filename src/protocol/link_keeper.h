@@ -22,10 +22,11 @@ class LinkKeeper {
   Result<> on(DecodePeer& peer, const Relink& message);
   Result<> on(Time now, PrefillPeer& peer, const Heartbeat& heartbeat);
 
-  // From the data path. A link that has been closed is ignored.
+  // From the data path. A link that has been closed is ignored, except that its inserts end.
   void opened(Peer& peer, LinkId id, std::string address);
   void ready(PrefillPeer& peer, LinkId id);
   Result<> source_opened(Time now, PrefillPeer& peer, LinkId id, Result<Source> source);
+  void inserted(Time now, PrefillPeer& peer, LinkId id);
   Result<> failed(Time now, Peer& peer, LinkId id, const Error& error);
 
   // `state` says why that card of this agent's is down.

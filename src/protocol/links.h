@@ -19,16 +19,18 @@ struct LinkState {
     ready,  // Decode has heard prefill through it.
   };
 
-  [[nodiscard]] bool has_end() const { return stage >= Stage::opened; }
+  [[nodiscard]] bool has_end() const { return stage >= Stage::opened || keeps_end; }
   // On decode, at each heartbeat: whether it has delivered nothing for that long, though it should
   // have. `more` says that it should, whatever the count of chunks.
   bool is_overdue(Time now, std::int64_t sent, bool more, Duration patience);
 
   LinkId id{};
   Stage stage = Stage::opened;
-  std::int64_t chunks = 0;  // That have passed this end.
-  std::int64_t reads = 0;   // That have begun and not ended.
-  Time read_at{};           // When its last read ended, or the first of those now running began.
+  bool keeps_end = false;    // Though it is closed.
+  std::int64_t inserts = 0;  // That have begun and not ended, also by earlier links at its index.
+  std::int64_t chunks = 0;   // That have passed this end.
+  std::int64_t reads = 0;    // That have begun and not ended.
+  Time read_at{};            // When its last read ended, or the first of those now running began.
   std::optional<Time> owes_since{};
   int failures = 0;  // Of the links at its index, since one of them last worked.
   Time retry_at = Time::max();

@@ -235,7 +235,9 @@ std::optional<Permit> Node::take_permit(Time now, LinkId id, const Wanted& wante
     links_.ready(prefill, id);
     ++link->chunks;
     prefill.links.delivered(*link);
-    return pulls_.begin_insert(prefill, id, *range);
+    auto permit = pulls_.begin_insert(prefill, id, *range);
+    if (permit) ++link->inserts;
+    return permit;
   }
   return pulls_.begin_read(now, prefill, *link, std::get<std::int64_t>(wanted));
 }
@@ -244,6 +246,9 @@ void Node::give_back(Time now, const Permit& permit, const Result<>& outcome,
                      const std::string& route) {
   if (permit.kind == Permit::Kind::read && !outcome && outcome.error().kind == ErrorKind::peer_lost)
     link_failed(now, permit.link, outcome.error());
+  PrefillPeer* prefill = peers_.prefill(permit.link.peer);
+  if (permit.kind == Permit::Kind::insert && prefill != nullptr)
+    links_.inserted(now, *prefill, permit.link);
   if (permit.kind != Permit::Kind::gather) return pulls_.give_back(now, permit, outcome, route);
   if (!outcome) {
     offers_.cancel(permit.request, outcome.error());

@@ -179,6 +179,34 @@ TEST_F(Healing, OnlyWhatALostLinkOwedIsSentAgain) {
   EXPECT_EQ(decode_.resumed, (std::map<What, int>{{What::link, 2}, {What::pull, 2}}));
 }
 
+TEST_F(Healing, ALostLinkKeepsItsSlotsOnTheGpuUntilDecodeHasCopiedThem) {
+  Host& prefill = add({}, "", {.gpu = true});
+  Host& decode = add({}, "", {.gpu = true});
+  const auto pulled = pull(decode, {offer(prefill).second});
+  const auto [near, far] = link(prefill, decode);
+  const auto copying = decode.node.take_permit(now(), far, gather(prefill, decode).front());
+  ASSERT_TRUE(copying);
+  prefill.node.link_failed(now(), near, {peer_lost, "reset"});
+  pass(kLease / 2);
+  EXPECT_EQ(prefill.closed_links, 0);
+  decode.node.give_back(now(), *copying, {}, "test");
+  transfer(prefill, decode);
+  EXPECT_EQ(prefill.closed_links, 1);
+  EXPECT_TRUE(succeeded(pulled));
+
+  prefill.node.link_failed(now(), link(prefill, decode).first, {peer_lost, "reset"});
+  kill(decode);
+  pass(100ms);
+  EXPECT_EQ(prefill.closed_links, 2);
+}
+
+TEST_F(Healing, ACardThatDoesNotFitCostsNoRequestOnceALinkHasWorked) {
+  begin();
+  for (const ErrorKind kind : {mismatch, unsupported})
+    decode_.node.link_failed(now(), link(prefill_, decode_, 1).second, {kind, "another network"});
+  expect_all_complete();
+}
+
 TEST_F(Healing, ACardThatIsDownIsLeftAloneAndOneThatReturnsIsUsed) {
   begin();
   decode_.node.card_changed(now(), 0, Error{io, "down"});

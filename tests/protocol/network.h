@@ -25,6 +25,7 @@ class Network {
     protocol::Duration lease = kLease;
     std::int64_t cards = 1;
     bool heals = true;  // Otherwise it is of the first release.
+    bool gpu = false;   // All hosts that have one are on one machine.
   };
 
   struct Host {
@@ -37,10 +38,12 @@ class Network {
                 .incarnation = incarnation,
                 .address = address,
                 .transports = {"test"},
+                .locality = traits.gpu ? "machine" : "",
                 .lease = traits.lease,
                 .peer_timeout = kPeerTimeout,
                 .capacity = {.slot_bytes = traits.heals ? protocol::kPlainSlotBytes : 0,
-                             .cards = traits.cards}}) {}
+                             .cards = traits.cards,
+                             .gpu = traits.gpu}}) {}
 
     TestCache cache;
     std::shared_ptr<const LocalCache> local;
@@ -49,6 +52,7 @@ class Network {
     bool frozen = false;       // It gets neither messages nor ticks.
     bool unreachable = false;  // Connections to it and from it are reset as they are made.
     bool links_open = true;
+    int closed_links = 0;
     std::map<protocol::Resumed::What, int> resumed;
   };
   using Endpoint = std::pair<Host*, protocol::SocketId>;
@@ -236,7 +240,7 @@ class Network {
   static void carry_out(Host& host, const protocol::ConnectLink& connect) {
     host.node.link_ready(connect.link);
   }
-  static void carry_out(Host& /*host*/, const protocol::CloseLink& /*close*/) {}
+  static void carry_out(Host& host, const protocol::CloseLink& /*close*/) { ++host.closed_links; }
   static void carry_out(Host& host, const protocol::Resumed& news) { ++host.resumed[news.what]; }
   static void carry_out(Host& /*host*/, const protocol::WakeLinks& /*start*/) {}
   static void carry_out(Host& /*host*/, const protocol::Served& /*served*/) {}

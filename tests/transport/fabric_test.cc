@@ -133,6 +133,14 @@ TEST_P(Strict, ARequestIsStripedOverTheCardsThatBothSidesHave) {
   }
 }
 
+TEST(Libraries, APeerOfTheFirstReleaseIsRefusedByNameOnLibfabricsVerbs) {
+  if (rdma_cards().empty()) GTEST_SKIP() << "it needs an RDMA card; run ./dev test rdma";
+  const auto made = must(
+      transport::create("libfabric", {.loopback_only = false, .devices = {rdma_cards().front()}}));
+  EXPECT_TRUE(fails(made->open_sender({.library = "libfabric", .plain = true}),
+                    ErrorKind::unsupported, "a peer of kvlane's first release needs"));
+}
+
 INSTANTIATE_TEST_SUITE_P(Providers, Strict, testing::Values("verbs", "cxi"),
                          [](const auto& provider) { return provider.param; });
 

@@ -316,10 +316,9 @@ class FabricEndpoint final : public Endpoint {
     return connected() && established_ && port_->is_settled() && unposted_.empty() && port_->arm();
   }
 
-  // A peer that still reads a slot finds another chunk there, which is not for its claim. Our own
-  // reads can't be cancelled: they complete, or end with the endpoint.
+  // Reads can't be cancelled: they complete, or end with the endpoint. That holds for the peer's
+  // too, so the slots that are lent to it stay as they are until then.
   void abort(const std::deque<Announced>& /*unfetched*/) override {
-    for (std::size_t slot = 0; slot < lent_.size(); ++slot) take_back(slot);
     const bool has_reads =
         std::ranges::any_of(requests_, [](const Request& one) { return one.operation != nullptr; });
     if (!connected() || !port_->cut(has_reads)) return;

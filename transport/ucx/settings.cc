@@ -21,6 +21,7 @@ extern "C" {
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/thread.h"
 #include "transport/ucx/context.h"
 
 namespace kvlane::transport::ucx {
@@ -38,12 +39,14 @@ ucs_log_func_rc_t forward_log(const char* /*file*/, unsigned /*line*/, const cha
   std::array<char, 1024> text{};
   std::ignore = std::vsnprintf(text.data(), text.size(), format, arguments);
   // Those are its words for our defaults: for a transport which it doesn't have or use, and for a
-  // connection that it may try only once. The link's failure is reported by itself.
+  // connection that it may try only once. The link's failure is reported by itself. On another
+  // library's thread, the connection isn't ours.
   const std::string_view words = text.data();
+  const bool gave_up = words.starts_with("try to increase") ||
+                       words.find("number of connection retries") != std::string_view::npos;
   const bool harmless = words.starts_with("invalid configuration") ||
                         words.starts_with("transport 'cuda_ipc' is not available") ||
-                        words.starts_with("try to increase") ||
-                        words.find("number of connection retries") != std::string_view::npos;
+                        (gave_up && on_own_thread());
   const LogLevel ours =
       harmless || level > UCS_LOG_LEVEL_WARN ? LogLevel::debug : LogLevel::warning;
   // Whoever sets UCX's own level wants those lines, whatever kvlane's is.
