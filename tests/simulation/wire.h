@@ -96,6 +96,7 @@ class Wire {
   bool mappable_ = false;
   bool forbidden_ = false;
   bool severed_ = false;
+  bool has_repeated_ = false;
   bool attached_ = false;
   std::optional<std::int64_t> card_;  // Unless both ends are on one host.
   std::string route_;

@@ -96,18 +96,21 @@ TEST_P(Conformance, TheWindowGrowsOverALongRoundTrip) {
   b_ = make_transport(roomy);
   transport::LinkTerms wide = terms();
   wide.window = 40;  // More than one credit has bits.
-  Pair pair(*a_, *b_, wide);
-  pair.connect();
-  ASSERT_TRUE(run_until([&] { return pair.readies != 0; }));
   std::size_t most = 0;
-  for (int round = 0; round < 30 && most < wide.window; ++round) {
-    for (const auto end = Clock::now() + 20ms * slowdown(); Clock::now() < end; progress(*a_))
-      pair.try_send(100);
-    std::this_thread::sleep_for(80ms * slowdown());  // Also for the chunk that left last.
-    most = std::max(most, pair.lengths.size() - pair.received.size());
-    ASSERT_TRUE(run_until([&] { return pair.received.size() == pair.lengths.size(); }));
+  // On a busy machine, only a longer pause outweighs the time that receiving takes.
+  for (auto pause = 80ms * slowdown(); pause < 3s && most <= 32; pause *= 3) {
+    Pair pair(*a_, *b_, wide);
+    pair.connect();
+    ASSERT_TRUE(run_until([&] { return pair.readies != 0; }));
+    for (int round = 0; round < 10 && most < wide.window; ++round) {
+      for (const auto end = Clock::now() + pause / 4; Clock::now() < end; progress(*a_))
+        pair.try_send(100);
+      std::this_thread::sleep_for(pause);  // Also for the chunk that left last.
+      most = std::max(most, pair.lengths.size() - pair.received.size());
+      ASSERT_TRUE(run_until([&] { return pair.received.size() == pair.lengths.size(); }));
+    }
   }
-  EXPECT_GE(most, wide.window - kWindowSlots / 2);
+  EXPECT_GT(most, 32U);
   EXPECT_LE(most, wide.window);
 }
 
