@@ -57,6 +57,9 @@ struct OfferOptions {
   bool ready = true;                      // False: only what Offer::mark_ready names is sent.
   bool by_id = false;                     // Lets pull_by_id find it, without its ticket.
   After after{};                          // No block is read before that.
+  // Its blocks are not yet known, and come with Offer::mark_ready. It is then never made ready.
+  bool growing = false;
+  std::optional<double> lease_seconds{};  // Unset: the agent's.
 };
 
 struct HoldOptions {
@@ -69,6 +72,8 @@ struct PullOptions {
   double timeout_seconds = 30;
   std::vector<std::int64_t> token_ids{};  // The prompt's, from token 0.
   After after{};                          // No block is written before that.
+  // By id: how much of the timeout may pass before every rank has offered. Unset: all.
+  std::optional<double> offer_timeout_seconds{};
 };
 
 struct AgentStats {
@@ -93,6 +98,10 @@ class Agent {
   // HOST:PORT as tickets state it.
   [[nodiscard]] const std::string& address() const;
 
+  // The address, signed with the secret. Whoever has the secret too may ask this agent by id
+  // without having it among its peers. It holds for any agent at that address.
+  [[nodiscard]] std::string introduction() const;
+
   // Prefill: lends out the first `num_tokens` tokens of `blocks`. They must not change until the
   // offer is done.
   Result<Offer> offer(std::string_view request_id, const BlockTables& blocks,
@@ -106,8 +115,13 @@ class Agent {
   Result<Pull> pull(std::span<const std::string> tickets, const BlockTables& blocks,
                     std::int64_t num_tokens, const PullOptions& options = {});
 
-  // Decode: the same without tickets, and perhaps before the offers exist. `peers` has an address
-  // for each prefill rank, and all must be among AgentOptions::peers.
+  // Decode: takes nothing, lets the offers count this rank as done, and ends their hold.
+  Result<Pull> release(std::span<const std::string> tickets);
+
+  // Decode: hold and pull without tickets, and perhaps before the offers exist. For each prefill
+  // rank, `peers` has its introduction, or an address that is among AgentOptions::peers.
+  Result<Hold> hold_by_id(std::string_view request_id, std::span<const std::string> peers,
+                          const HoldOptions& options = {});
   Result<Pull> pull_by_id(std::string_view request_id, std::span<const std::string> peers,
                           const BlockTables& blocks, std::int64_t num_tokens,
                           const PullOptions& options = {});

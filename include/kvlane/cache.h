@@ -14,6 +14,12 @@
 
 namespace kvlane {
 
+enum class Role : std::uint8_t {
+  unstated,  // It is told from the plane's shape.
+  values,
+  scales,  // Those of an FP8 plane before it, for each token.
+};
+
 // One of a layer's arrays, such as K or V.
 struct Plane {
   // [block, token, head, dim], with any strides. With a packing it may lack the token axis, or that
@@ -23,6 +29,8 @@ struct Plane {
   std::optional<DType> dtype{};
   // Names a format inside each head that kvlane can't read. It must be equal on both sides.
   std::string packing{};
+  std::optional<std::int64_t> kv_heads{};  // Its own heads in the whole model. Unset: by its group.
+  Role role = Role::unstated;
 };
 
 using Layer = std::vector<Plane>;
@@ -36,6 +44,13 @@ struct Group {
   // one block for each request, whatever its length.
   std::optional<std::int64_t> block_size{};
   std::optional<std::int64_t> kv_heads{};  // Unset: the cache's.
+  // The window doesn't slide: it holds the tokens from the last multiple of `window` on.
+  bool chunked = false;
+  // Context parallelism deals its tokens. Otherwise those ranks count as further TP ranks for it,
+  // as they always do for a state.
+  bool dealt = true;
+  // A pull's skip_tokens apply to it. They must not, if the engine's prefix cache leaves it out.
+  bool skips = true;
 };
 
 // A plane's scale, where real = stored * scale: one value, or one for each of this rank's heads.
@@ -60,6 +75,11 @@ struct CacheOptions {
   std::optional<std::int64_t> total_layers{};  // Unset: this stage is the last.
   Scales scales{};
   std::vector<Group> groups{};  // Each layer is in exactly one. Empty: all form one.
+  // Context parallelism: token t is on the rank (t / cp_interleave) % cp_size. A rank's blocks hold
+  // only its own tokens, without gaps. Numbers of tokens still count those of all ranks.
+  std::int64_t cp_rank = 0;
+  std::int64_t cp_size = 1;
+  std::int64_t cp_interleave = 1;
 };
 
 // A request's blocks from token 0: one list, or one for each group. It owns neither.

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "kvlane/cache.h"
 #include "kvlane/result.h"
 #include "kvlane/tensor.h"
 
@@ -58,6 +59,8 @@ struct Readiness {
   std::optional<std::int64_t> layer{};       // An index into the cache's layers. Unset: all.
   std::optional<std::int64_t> num_tokens{};  // From token 0. Unset: all that were offered.
   After after{};                             // On a GPU they count as ready only then.
+  // For a growing offer: its blocks from token 0, for at least those tokens. Unset: as last given.
+  std::optional<BlockTables> blocks{};
 };
 
 // Succeeds when every reader has taken the blocks, or needed none of them.

@@ -49,6 +49,8 @@ Agent::~Agent() { close(); }
 
 const std::string& Agent::address() const { return core_->address(); }
 
+std::string Agent::introduction() const { return core_->trust().introduce(address()); }
+
 Result<Offer> Agent::offer(std::string_view request_id, const BlockTables& blocks,
                            std::int64_t num_tokens, const OfferOptions& options) {
   const auto make_spec = [&] {
@@ -74,14 +76,22 @@ Result<Pull> Agent::pull(std::span<const std::string> tickets, const BlockTables
   return start<Pull>(*core_, RequestKind::pull, &AgentCore::pull, make_spec, options.after);
 }
 
+Result<Pull> Agent::release(std::span<const std::string> tickets) { return pull(tickets, {}, 0); }
+
+Result<Hold> Agent::hold_by_id(std::string_view request_id, std::span<const std::string> peers,
+                               const HoldOptions& options) {
+  const auto make_spec = [&]() -> Result<protocol::PullSpec> {
+    KVLANE_ASSIGN(const auto addresses, core_->trust().find_peers(peers));
+    return protocol::make_hold_by_id(request_id, addresses, options);
+  };
+  return start<Hold>(*core_, RequestKind::hold, &AgentCore::pull, make_spec);
+}
+
 Result<Pull> Agent::pull_by_id(std::string_view request_id, std::span<const std::string> peers,
                                const BlockTables& blocks, std::int64_t num_tokens,
                                const PullOptions& options) {
   const auto make_spec = [&]() -> Result<protocol::PullSpec> {
-    std::vector<std::string> addresses;
-    for (const std::string& peer : peers) {
-      KVLANE_ASSIGN(addresses.emplace_back(), core_->trust().find_peer(peer));
-    }
+    KVLANE_ASSIGN(const auto addresses, core_->trust().find_peers(peers));
     return protocol::make_pull_by_id(core_->cache(), request_id, addresses, blocks, num_tokens,
                                      options);
   };

@@ -306,17 +306,17 @@ Result<Handle> AgentCore::offer(protocol::OfferSpec spec, const After& after) {
 
 Result<> AgentCore::mark_ready(protocol::Serial serial, const Readiness& ready) {
   KVLANE_ASSIGN(const SharedEvent fence, mark(ready.after, serial));
-  const auto apply = [serial, ready](Node& node, Time now) {
-    std::ignore = node.mark_ready(now, serial, ready.layer, ready.num_tokens);
+  const auto apply = [serial, layer = ready.layer, tokens = ready.num_tokens](Node& node,
+                                                                              Time now) {
+    std::ignore = node.mark_ready(now, serial, layer, tokens);
   };
   Result<> marked;
   step([&](Node& node, Time now) {
-    if (fence) {
-      marked = node.check_ready(serial, ready.layer, ready.num_tokens);
-      if (marked) await(serial, fence, apply);
-    } else {
-      marked = node.mark_ready(now, serial, ready.layer, ready.num_tokens);
-    }
+    marked = node.check_ready(serial, ready.layer, ready.num_tokens);
+    if (marked) marked = node.grow(serial, ready.blocks, ready.num_tokens);
+    if (!marked) return;
+    if (fence) return await(serial, fence, apply);
+    apply(node, now);
   });
   return marked;
 }

@@ -16,6 +16,8 @@ namespace {
 constexpr std::size_t kMinSecretBytes = 16;
 constexpr std::size_t kMaxSecretBytes = 16384;
 
+constexpr std::string_view kIntroduction = "kvi1/";
+
 std::string environment(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
@@ -80,11 +82,43 @@ Result<> Trust::check_ticket_address(std::string_view text) const {
       quote(text), peers_.empty() ? "on loopback" : "among this agent's peers");
 }
 
+// An introduction is written as a ticket is, under a tag of its own.
+std::string Trust::introduce(std::string_view address) const {
+  const std::string body = fmt::format("{}{}/", kIntroduction, address);
+  return fmt::format("{}{}/", body, secret_ ? secret_.sign(body) : "0");
+}
+
+Result<std::vector<std::string>> Trust::find_peers(std::span<const std::string> texts) const {
+  std::vector<std::string> addresses;
+  for (const std::string& text : texts) {
+    KVLANE_ASSIGN(addresses.emplace_back(), find_peer(text));
+  }
+  return addresses;
+}
+
 Result<std::string> Trust::find_peer(std::string_view text) const {
+  if (text.starts_with(kIntroduction)) {
+    const std::string_view body = text.substr(0, text.find('/', kIntroduction.size()) + 1);
+    const std::string_view signature = text.substr(body.size());
+    if (body.empty() || !signature.ends_with('/'))
+      return invalid("{} is not a whole introduction", quote(text.substr(0, 64)));
+    if (secret_ && !secret_.has_signed(body, signature.substr(0, signature.size() - 1))) {
+      return fail(
+          ErrorKind::denied,
+          "the introduction's signature is wrong: it was altered, or its agent has another secret");
+    }
+    // Without a secret, it is believed as little as a ticket is.
+    KVLANE_ASSIGN(
+        const Address address,
+        within("introduction", Address::parse(body.substr(
+                                   kIntroduction.size(), body.size() - kIntroduction.size() - 1))));
+    return address.format();
+  }
   KVLANE_ASSIGN(const Address address, within("peers", Address::parse(text)));
   if (peers_.contains(address.format())) return address.format();
   return fail(ErrorKind::denied,
-              "{} is not among this agent's peers; only those may be pulled from by id",
+              "{} is not among this agent's peers; only those, and agents that are introduced, may "
+              "be asked by id",
               quote(text));
 }
 

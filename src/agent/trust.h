@@ -2,8 +2,10 @@
 #pragma once
 
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kvlane/agent.h"
 #include "protocol/secret.h"
@@ -19,10 +21,14 @@ class Trust {
 
   // For the address in a ticket whose signature has been checked.
   Result<> check_ticket_address(std::string_view text) const;
-  // The address as this agent dials it. Fails unless it is among the configured peers.
-  Result<std::string> find_peer(std::string_view text) const;
+  [[nodiscard]] std::string introduce(std::string_view address) const;
+  // The addresses as this agent dials them. Each text must be an introduction that the secret has
+  // signed, or one of the configured peers.
+  Result<std::vector<std::string>> find_peers(std::span<const std::string> texts) const;
 
  private:
+  Result<std::string> find_peer(std::string_view text) const;
+
   protocol::Secret secret_;
   std::set<std::string> peers_;
 };

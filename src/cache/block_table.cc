@@ -4,28 +4,27 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/numbers.h"
 
 namespace kvlane {
 namespace {
 
-// The entries that hold the tokens.
+// The entries that hold those of the tokens which come before `until`.
 Result<std::span<const std::int64_t>> find_used(const LocalGroup& group,
                                                 std::span<const std::int64_t> blocks,
-                                                TokenRange tokens) {
+                                                TokenRange tokens, std::int64_t until) {
+  const TokenRange entries = group.entries(tokens, until);
+  if (entries.size() == 0) return blocks.first(0);
   if (group.block_size == kMaxTokens && blocks.size() != 1) {
     return invalid(
         "a state takes one block, but {} were given; for pages of tokens, state the group's "
         "block_size",
         blocks.size());
   }
-  const std::int64_t needed = divide_up(tokens.end, group.block_size);
-  if (std::ssize(blocks) < needed) {
-    return invalid("{} tokens need {} blocks of {}, but {} were given", tokens.end, needed,
-                   group.block_size, blocks.size());
+  if (std::ssize(blocks) < entries.end) {
+    return invalid("{} tokens need {} blocks of {}, but {} were given", std::min(until, tokens.end),
+                   entries.end, group.block_size, blocks.size());
   }
-  const auto used =
-      blocks.first(needed).subspan(tokens.last(group.window).begin / group.block_size);
+  const auto used = blocks.subspan(entries.begin, entries.size());
   KVLANE_TRY(check_in_range("block", used, group.num_blocks));
   return used;
 }
@@ -77,36 +76,50 @@ Result<> check_targets(const LocalCache& cache,
 }
 
 Result<SharedTables> make_tables(const LocalCache& cache, const BlockTables& blocks,
-                                 TokenRange tokens, Access access) {
+                                 TokenRange tokens, Access access, std::int64_t until) {
   KVLANE_TRY(check_range("num_tokens", tokens.end, 0, kMaxTokens));
   KVLANE_TRY(check_range("skip_tokens", tokens.begin, 0, tokens.end));
   const std::size_t groups = cache.groups.size();
-  Tables tables(groups);
-  if (tokens.size() == 0) return std::make_shared<const Tables>(std::move(tables));
-  if (blocks.groups.size() != groups) {
+  const bool needs_any = tokens.size() != 0 && until != 0;
+  if (needs_any && blocks.groups.size() != groups) {
     return invalid("blocks must have a list for each of the cache's {} groups, but has {}", groups,
                    blocks.groups.size());
   }
+  Tables tables(groups);
   std::vector<std::span<const std::int64_t>> in_use(groups);
   for (std::size_t g = 0; g < groups; ++g) {
     const LocalGroup& group = cache.groups[g];
-    if (group.block_size == 0) continue;
-    const auto used = find_used(group, blocks.groups[g], tokens);
-    if (!used) return groups == 1 ? used.error() : used.error().within(fmt::format("group {}", g));
-    tables[g].assign(blocks.groups[g].data(), used->data() + used->size());
-    in_use[g] = *used;
+    if (needs_any) {
+      const auto used = find_used(group, blocks.groups[g], tokens, until);
+      if (!used)
+        return groups == 1 ? used.error() : used.error().within(fmt::format("group {}", g));
+      in_use[g] = *used;
+    }
+    const TokenRange entries = group.entries(tokens);
+    if (entries.size() == 0) continue;
+    tables[g].resize(entries.end);
+    std::ranges::copy(in_use[g], tables[g].begin() + entries.begin);
   }
-  if (access == Access::write) KVLANE_TRY(check_targets(cache, in_use));
+  if (needs_any && access == Access::write) KVLANE_TRY(check_targets(cache, in_use));
   return std::make_shared<const Tables>(std::move(tables));
+}
+
+Result<> check_unmoved(const LocalCache& cache, const Tables& before, const Tables& after,
+                       TokenRange tokens, std::int64_t until) {
+  for (std::size_t g = 0; g < cache.groups.size(); ++g) {
+    const TokenRange entries = cache.groups[g].entries(tokens, until);
+    for (std::int64_t i = entries.begin; i < entries.end; ++i) {
+      if (before[g][i] == after[g][i]) continue;
+      return invalid("entry {} of group {} is block {}, but was block {} when it was marked ready",
+                     i, g, after[g][i], before[g][i]);
+    }
+  }
+  return {};
 }
 
 std::int64_t count_blocks(const LocalCache& cache, TokenRange tokens) {
   std::int64_t blocks = 0;
-  for (const LocalGroup& group : cache.groups) {
-    if (group.block_size == 0 || tokens.size() == 0) continue;
-    blocks += divide_up(tokens.end, group.block_size) -
-              tokens.last(group.window).begin / group.block_size;
-  }
+  for (const LocalGroup& group : cache.groups) blocks += group.entries(tokens).size();
   return blocks;
 }
 

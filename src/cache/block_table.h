@@ -26,9 +26,14 @@ using Tables = std::vector<std::vector<std::int64_t>>;
 using SharedTables = std::shared_ptr<const Tables>;
 
 // Checks and copies a caller's tables. Entries that hold none of `tokens`, or none within their
-// group's window, may be anything, as engines leave placeholders there.
+// group's window, may be anything, as engines leave placeholders there. Those for the tokens from
+// `until` on may be missing too. All of these become 0.
 Result<SharedTables> make_tables(const LocalCache& cache, const BlockTables& blocks,
-                                 TokenRange tokens, Access access);
+                                 TokenRange tokens, Access access, std::int64_t until = kMaxTokens);
+
+// Fails unless two tables for the same tokens agree on those before `until`.
+Result<> check_unmoved(const LocalCache& cache, const Tables& before, const Tables& after,
+                       TokenRange tokens, std::int64_t until);
 
 // Fails unless the cache can be written, and no byte lies in two of those blocks of its groups.
 Result<> check_targets(const LocalCache& cache,

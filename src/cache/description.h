@@ -1,13 +1,16 @@
 // What a rank tells its peers about its cache: no address, and nothing that grows with the pool.
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "cache/tokens.h"
 #include "core/float_format.h"
 #include "core/limits.h"
+#include "kvlane/cache.h"
 #include "kvlane/result.h"
 #include "kvlane/tensor.h"
 
@@ -15,19 +18,11 @@ namespace kvlane {
 
 inline constexpr std::int64_t kMaxPlanes = 8;                          // In a layer.
 inline constexpr std::int64_t kMaxTokenBytes = std::int64_t{1} << 30;  // Over all layers.
-inline constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;      // In a request, or a block.
 
-struct TokenRange {
-  // Those among the last `window`.
-  [[nodiscard]] TokenRange last(std::int64_t window) const {
-    return {std::max(begin, end - window), end};
-  }
-  [[nodiscard]] std::int64_t size() const { return end - begin; }
-  friend bool operator==(const TokenRange&, const TokenRange&) = default;
+// As users and the wire spell each Role.
+inline constexpr auto kRoleNames = std::to_array<std::string_view>({"", "values", "scales"});
 
-  std::int64_t begin = 0;
-  std::int64_t end = 0;
-};
+Result<> check_share(const Share& share);
 
 // How a plane lies beside the one before it, as V does beside K.
 enum class Pairing : std::uint8_t {
@@ -46,6 +41,9 @@ struct PlaneDescription {
   std::int64_t block_size = 1;       // In tokens. A state's is kMaxTokens.
   bool whole_blocks = false;         // It has no token axis.
   std::int64_t window = kMaxTokens;  // How many of a request's last tokens it keeps.
+  bool chunked = false;              // As a Group's.
+  bool dealt = false;                // This rank has only its share of the tokens.
+  Role role = Role::unstated;
 
   // The tokens that are copied as one.
   [[nodiscard]] std::int64_t unit_tokens() const { return whole_blocks ? block_size : 1; }
@@ -62,21 +60,34 @@ struct CacheDescription {
   std::int64_t first_layer = 0;
   std::int64_t total_layers = 1;
   std::vector<std::vector<PlaneDescription>> layers{};
+  Share cp{};
 
   // Fails unless the numbers fit each other and the limits. All else relies on it.
   Result<> check() const;
+  // The part of that which doesn't need the layers.
+  Result<> check_ranks() const;
 
   [[nodiscard]] std::int64_t end_layer() const { return first_layer + std::ssize(layers); }
   // By its number in the whole model.
   [[nodiscard]] const std::vector<PlaneDescription>& layer(std::int64_t number) const {
     return layers[number - first_layer];
   }
+  [[nodiscard]] Share share(const PlaneDescription& plane) const {
+    return plane.dealt ? cp : Share();
+  }
+  // Of the ranks over which the plane's heads are split. Without a plane: of all in the stage.
+  [[nodiscard]] std::int64_t ranks(const PlaneDescription& plane = {}) const {
+    return plane.dealt ? tp_size : tp_size * cp.size;
+  }
+  [[nodiscard]] std::int64_t rank(const PlaneDescription& plane = {}) const {
+    return plane.dealt ? tp_rank : tp_rank * cp.size + cp.rank;
+  }
   // How many ranks, which are neighbours, hold each of the plane's heads.
   [[nodiscard]] std::int64_t replicas(const PlaneDescription& plane) const {
-    return tp_size * plane.heads / plane.total_heads;
+    return ranks(plane) * plane.heads / plane.total_heads;
   }
   [[nodiscard]] std::int64_t first_head(const PlaneDescription& plane) const {
-    return tp_rank / replicas(plane) * plane.heads;
+    return rank(plane) / replicas(plane) * plane.heads;
   }
 
   friend bool operator==(const CacheDescription&, const CacheDescription&) = default;

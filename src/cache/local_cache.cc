@@ -55,7 +55,8 @@ Result<std::vector<std::size_t>> assign_layers(const std::vector<Group>& groups,
 }
 
 // Its numbers come from its first plane with a token axis, or else from its first.
-Result<LocalGroup> measure_group(const Group& group, const std::vector<Layer>& layers) {
+Result<LocalGroup> measure_group(const Group& group, const std::vector<Layer>& layers, Share cp) {
+  if (group.chunked && !group.window) return invalid("it is chunked, but has no window");
   KVLANE_TRY(check_range("window", group.window.value_or(1), 1, kMaxTokens));
   KVLANE_TRY(check_range("block_size", group.block_size.value_or(1), 1, kMaxTokens - 1));
   const Plane* first = nullptr;
@@ -69,8 +70,10 @@ Result<LocalGroup> measure_group(const Group& group, const std::vector<Layer>& l
   // A state is one endless block, and is valid only after the last token.
   const std::int64_t block_size =
       group.block_size.value_or(has_tokens(*first) ? shape[kTokenAxis] : kMaxTokens);
-  return LocalGroup{shape[kBlockAxis], block_size,
-                    block_size == kMaxTokens ? 1 : group.window.value_or(kMaxTokens)};
+  if (block_size == kMaxTokens) return LocalGroup{shape[kBlockAxis], block_size, 1};
+  return LocalGroup{
+      shape[kBlockAxis],          block_size, group.window.value_or(kMaxTokens), group.chunked,
+      group.dealt ? cp : Share(), group.skips};
 }
 
 // The heads of a page are KV heads only if its own group says how many there are.
@@ -80,19 +83,24 @@ std::optional<std::int64_t> stated_heads(const Plane& plane, const Group& group,
   return plane.array.shape.size() == 3 ? group.kv_heads : std::nullopt;
 }
 
-// In the whole model.
+// In the whole model, if they are split over that many ranks.
 Result<std::int64_t> count_heads(const Plane& plane, const View& view, bool is_first,
-                                 std::optional<std::int64_t> kv_heads, std::int64_t tp_size) {
+                                 std::optional<std::int64_t> stated, std::int64_t ranks) {
   const std::int64_t heads = view.axes[kHeadAxis].count;
-  KVLANE_TRY(check_range("the number of heads here", heads, 1, kMaxHeads));
+  // A recurrent state is split by channels.
+  const std::int64_t most = has_tokens(plane) ? kMaxHeads : kMaxHeads * kMaxRanks;
+  KVLANE_TRY(check_range("the number of heads here", heads, 1, most));
+  const auto kv_heads = plane.kv_heads ? plane.kv_heads : stated;
   // Nothing says that ranks hold the same opaque bytes, so each holds a share of its own.
-  if (!kv_heads) return has_tokens(plane) ? heads : heads * tp_size;
-  KVLANE_TRY(check_range("kv_heads", *kv_heads, 1, kMaxHeads));
-  const std::int64_t share = std::max<std::int64_t>(1, *kv_heads / tp_size);
+  if (!kv_heads) return has_tokens(plane) ? heads : heads * ranks;
+  KVLANE_TRY(check_range("kv_heads", *kv_heads, 1, most));
+  // It may say that ranks repeat any run of its heads.
+  if (plane.kv_heads) return *kv_heads;
+  const std::int64_t share = std::max<std::int64_t>(1, *kv_heads / ranks);
   // A later plane may have one head for several of the first's, as per-token scales do.
   if (heads == share || (!is_first && share % heads == 0)) return *kv_heads * heads / share;
   return invalid("the shape is {}, with {} heads, but kv_heads={} over tp_size={} gives a rank {}",
-                 view.shape(), heads, *kv_heads, tp_size, share);
+                 view.shape(), heads, *kv_heads, ranks, share);
 }
 
 Pairing pairing_of(const View& previous, const View& view) {
@@ -131,9 +139,16 @@ Result<> add_plane(LocalCache& cache, const Plane& plane, const LocalGroup& grou
                          .head_size = view.axes[kDimAxis].count,
                          .block_size = group.block_size,
                          .whole_blocks = !has_tokens(plane),
-                         .window = group.window};
-  KVLANE_ASSIGN(added.total_heads,
-                count_heads(plane, view, views.empty(), kv_heads, cache.description.tp_size));
+                         .window = group.window,
+                         .chunked = group.chunked,
+                         .dealt = group.share.size > 1,
+                         .role = plane.role};
+  // Context-parallel ranks that aren't dealt its tokens may repeat its heads, or split them
+  // further.
+  const CacheDescription& place = cache.description;
+  const bool repeated = kv_heads && added.heads * place.tp_size == *kv_heads;
+  KVLANE_ASSIGN(added.total_heads, count_heads(plane, view, views.empty(), kv_heads,
+                                               repeated ? place.tp_size : place.ranks(added)));
   if (!views.empty() && planes.back().has_shape_of(added))
     added.pairing = pairing_of(views.back(), view);
   planes.push_back(std::move(added));
@@ -178,10 +193,11 @@ Result<> find_shared_memory(LocalCache& cache) {
   return {};
 }
 
-void warn_of_unstated_heads(const CacheDescription& description) {
-  for (const auto& layer : description.layers) {
-    const PlaneDescription& plane = layer.front();
-    if (plane.heads == 1 || description.replicas(plane) == 1) continue;
+void warn_of_unstated_heads(const CacheDescription& description, const std::vector<Layer>& layers) {
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const PlaneDescription& plane = description.layers[i].front();
+    const bool splits = plane.heads * description.tp_size <= plane.total_heads;
+    if (plane.heads == 1 || splits || layers[i].front().kv_heads) continue;
     log(LogLevel::warning,
         "without kv_heads, all {} ranks are taken to hold the same {} heads; if they are split, "
         "state kv_heads",
@@ -192,18 +208,26 @@ void warn_of_unstated_heads(const CacheDescription& description) {
 
 }  // namespace
 
+TokenRange LocalGroup::entries(TokenRange tokens, std::int64_t until) const {
+  if (block_size == 0 || (block_size == kMaxTokens && until < tokens.end)) return {};
+  const TokenRange kept = tokens.unless_skipping(skips).last(window, chunked);
+  return share.local({kept.begin, std::clamp(until, kept.begin, kept.end)}).in_pieces(block_size);
+}
+
 Result<LocalCache> LocalCache::create(const std::vector<Layer>& layers,
                                       const CacheOptions& options) {
   KVLANE_TRY(check_range("the number of layers", std::ssize(layers), 1, kMaxLayers));
   KVLANE_TRY(check_range("first_layer", options.first_layer, 0, kMaxLayers));
-  KVLANE_TRY(check_range("tp_size", options.tp_size, 1, kMaxRanks));
   LocalCache cache;
   cache.description = {
       .model = options.model,
       .tp_rank = options.tp_rank,
       .tp_size = options.tp_size,
       .first_layer = options.first_layer,
-      .total_layers = options.total_layers.value_or(options.first_layer + std::ssize(layers))};
+      .total_layers = options.total_layers.value_or(options.first_layer + std::ssize(layers)),
+      .cp = {options.cp_rank, options.cp_size, options.cp_interleave}};
+  KVLANE_TRY(cache.description.check_ranks());
+  if (options.cp_size == 1) cache.description.cp = {};
 
   std::vector<Group> groups = options.groups;
   if (groups.empty()) {
@@ -212,8 +236,9 @@ Result<LocalCache> LocalCache::create(const std::vector<Layer>& layers,
   }
   KVLANE_ASSIGN(cache.group_of, assign_layers(groups, std::ssize(layers)));
   for (std::size_t g = 0; g < groups.size(); ++g) {
-    KVLANE_ASSIGN(cache.groups.emplace_back(),
-                  within(fmt::format("group {}", g), measure_group(groups[g], layers)));
+    KVLANE_ASSIGN(
+        cache.groups.emplace_back(),
+        within(fmt::format("group {}", g), measure_group(groups[g], layers, cache.description.cp)));
   }
   for (std::size_t i = 0; i < layers.size(); ++i) {
     KVLANE_TRY(check_range(fmt::format("the number of planes in layer {}", i),
@@ -232,7 +257,7 @@ Result<LocalCache> LocalCache::create(const std::vector<Layer>& layers,
   KVLANE_ASSIGN(ScaleSet scales, ScaleSet::make(options.scales, cache.description));
   cache.scales->set(std::move(scales));
   if (cache.writable) cache.writable = find_shared_memory(cache);
-  warn_of_unstated_heads(cache.description);
+  warn_of_unstated_heads(cache.description, layers);
   return cache;
 }
 

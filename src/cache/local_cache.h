@@ -24,9 +24,16 @@ inline constexpr std::size_t kDimAxis = 3;
 
 // Peers don't learn of groups, so the two sides may group their layers differently.
 struct LocalGroup {
+  // The entries of its table that hold those of a request's `tokens` which it has, as far as they
+  // come before `until`. A state has no entry until the last token has come.
+  [[nodiscard]] TokenRange entries(TokenRange tokens, std::int64_t until = kMaxTokens) const;
+
   std::int64_t num_blocks = 0;
   std::int64_t block_size = 0;  // 0: it has no layer on this stage.
   std::int64_t window = kMaxTokens;
+  bool chunked = false;
+  Share share{};
+  bool skips = true;
 };
 
 // Two groups with planes that begin at the same address, and those planes' block strides.

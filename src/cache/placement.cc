@@ -42,8 +42,11 @@ Result<> add_layer(LocalCache& cache, const std::vector<PlaneDescription>& plane
   if (layer.planes.size() != planes.size()) return invalid("it has other planes than were told");
   cache.groups.resize(std::max<std::size_t>(cache.groups.size(), layer.group + 1));
   LocalGroup& group = cache.groups[layer.group];
-  if (group.block_size == 0) group = {layer.blocks, planes[0].block_size, planes[0].window};
-  if (group.num_blocks != layer.blocks || group.block_size != planes[0].block_size)
+  const Share share = cache.description.share(planes[0]);
+  if (group.block_size == 0)
+    group = {layer.blocks, planes[0].block_size, planes[0].window, planes[0].chunked, share};
+  if (group.num_blocks != layer.blocks || group.block_size != planes[0].block_size ||
+      group.share != share)
     return invalid("its blocks are not those of its group");
   cache.group_of.push_back(layer.group);
 
@@ -108,11 +111,10 @@ Tables tables_for_peer(const LocalCache& cache, const Tables& tables, TokenRange
   for (std::size_t g = 0; g < tables.size(); ++g) {
     const LocalGroup& group = cache.groups[g];
     if (group.block_size == 0) continue;
-    needed[g].resize(divide_up(tokens.end, group.block_size));
-    for (auto i = tokens.begin / group.block_size; i < std::ssize(needed[g]); ++i) {
-      // Before its window, an engine leaves placeholders.
-      if (tables[g][i] >= 0 && tables[g][i] < group.num_blocks) needed[g][i] = tables[g][i];
-    }
+    const TokenRange local = group.share.local(tokens);
+    needed[g].resize(divide_up(local.end, group.block_size));
+    const std::int64_t end = std::min(std::ssize(needed[g]), std::ssize(tables[g]));
+    for (auto i = local.begin / group.block_size; i < end; ++i) needed[g][i] = tables[g][i];
   }
   return needed;
 }
@@ -121,7 +123,8 @@ Result<> check_peer_tables(const LocalCache& peer, const Tables& tables, TokenRa
   for (std::size_t g = 0; g < peer.groups.size(); ++g) {
     const LocalGroup& group = peer.groups[g];
     if (group.block_size == 0) continue;
-    if (g >= tables.size() || std::ssize(tables[g]) < divide_up(tokens.end, group.block_size))
+    if (g >= tables.size() ||
+        std::ssize(tables[g]) < divide_up(group.share.count_before(tokens.end), group.block_size))
       return invalid("group {} has too few blocks", g);
     KVLANE_TRY(check_in_range("block", tables[g], group.num_blocks));
   }

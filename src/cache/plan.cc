@@ -39,12 +39,24 @@ Result<> check_planes_match(const PlaneDescription& there, const PlaneDescriptio
   return same("head size", there.head_size, here.head_size, kSameModel);
 }
 
-// Scales that vary by token are a further plane, of fewer and wider numbers than the FP8 before it.
+// Scales that vary by token are a further plane, of far fewer and wider numbers than the FP8 before
+// it. No format has a scale for fewer than 16 values, but a latent's RoPE part is an eighth of it.
 bool has_scale_plane_for(const std::vector<PlaneDescription>& planes, std::size_t p) {
+  const std::int64_t values = planes[p].head_size;
   return is_fp8(planes[p].dtype) &&
          std::ranges::any_of(std::span(planes).subspan(p + 1), [&](const PlaneDescription& later) {
-           return !is_fp8(later.dtype) && later.head_size < planes[p].head_size;
+           if (later.role != Role::unstated) return later.role == Role::scales;
+           return !is_fp8(later.dtype) && later.head_size < values &&
+                  later.head_size <= std::max<std::int64_t>(1, values / 16);
          });
+}
+
+// How many tokens at a time lie together in both caches.
+std::int64_t tile_tokens(std::int64_t block_size, const Share& from, const Share& to) {
+  for (const Share& share : {from, to}) {
+    if (from != to && share.size > 1) block_size = std::gcd(block_size, share.interleave);
+  }
+  return block_size;
 }
 
 Result<> check_layers_match(const std::vector<PlaneDescription>& there,
@@ -56,7 +68,8 @@ Result<> check_layers_match(const std::vector<PlaneDescription>& there,
     auto matched = check_planes_match(there[p], here[p]);
     if (matched && (has_scale_plane_for(there, p) || has_scale_plane_for(here, p))) {
       matched = same("dtype", name(there[p].dtype), name(here[p].dtype),
-                     "a plane with per-token scales can't be converted");
+                     "a plane with per-token scales can't be converted; if the plane after it "
+                     "holds values, state its role");
     }
     if (!matched) return within(fmt::format("plane {}", p), matched);
   }
@@ -86,19 +99,33 @@ void choose_order(const LocalCache& decode, Portion& portion) {
   });
 }
 
-void add_portions(const CacheDescription& prefill, const LocalCache& decode, std::int64_t layer,
-                  Plan& plan) {
+Result<> add_portions(const CacheDescription& prefill, const LocalCache& decode, std::int64_t layer,
+                      Plan& plan) {
   const auto& theirs = prefill.layer(layer);
   const auto& ours = decode.description.layer(layer);
+  KVLANE_TRY(check_layers_match(theirs, ours));
+  const Share from = prefill.share(theirs[0]);
+  const Share to = decode.description.share(ours[0]);
+  const std::int64_t tile =
+      tile_tokens(std::gcd(theirs[0].block_size, ours[0].block_size), from, to);
   for (std::int64_t p = 0, planes = 1; p < std::ssize(ours); p += planes) {
     const bool pair =
         p + 1 < std::ssize(ours) && walk_together(theirs[p + 1].pairing, ours[p + 1].pairing);
     planes = pair ? 2 : 1;
+    if (!from.meets(to)) continue;
+    if (tile % ours[p].unit_tokens() != 0) {
+      return fail(ErrorKind::mismatch,
+                  "plane {}: cp_size and cp_interleave are {} and {} there, and {} and {} here; a "
+                  "plane without a token axis is copied by whole blocks, so make them equal, or "
+                  "cp_interleave a multiple of the block size",
+                  p, from.size, from.interleave, to.size, to.interleave);
+    }
 
     // Replicas share the load: one to one if decode has as many, and otherwise in turns by layer.
     const std::int64_t replicas = prefill.replicas(theirs[p]);
     const std::int64_t turn = replicas == decode.description.replicas(ours[p]) ? 0 : layer;
-    if (prefill.tp_rank % replicas != (decode.description.tp_rank + turn) % replicas) continue;
+    if (prefill.rank(theirs[p]) % replicas != (decode.description.rank(ours[p]) + turn) % replicas)
+      continue;
     const std::int64_t their_first = prefill.first_head(theirs[p]);
     const std::int64_t our_first = decode.description.first_head(ours[p]);
     const std::int64_t first = std::max(their_first, our_first);
@@ -116,11 +143,16 @@ void add_portions(const CacheDescription& prefill, const LocalCache& decode, std
         .dtype = dtype,
         .unit_tokens = ours[p].unit_tokens(),
         .unit_bytes = planes * (end - first) * ours[p].head_size * element_bytes(dtype),
-        .tile_units = std::gcd(theirs[p].block_size, ours[p].block_size) / ours[p].unit_tokens(),
-        .window = ours[p].window};
+        .tile_units = tile / ours[p].unit_tokens(),
+        .window = ours[p].window,
+        .chunked = ours[p].chunked,
+        .unskipped = !decode.groups[decode.group_of[layer - decode.description.first_layer]].skips,
+        .from = from,
+        .to = to};
     choose_order(decode, portion);
     plan.portions.push_back(portion);
   }
+  return {};
 }
 
 Result<> check_portion(const Portion& portion, const CacheDescription& cache) {
@@ -148,8 +180,13 @@ Result<> check_portion(const Portion& portion, const CacheDescription& cache) {
   KVLANE_TRY(
       check_range("unit_tokens", portion.unit_tokens, plane.unit_tokens(), plane.unit_tokens()));
   KVLANE_TRY(check_range("window", portion.window, 1, kMaxTokens));
-  if (portion.tile_units < 1 || plane.block_size / portion.unit_tokens % portion.tile_units != 0) {
-    return invalid("tiles of {} don't divide blocks of {}", portion.tile_units, plane.block_size);
+  if (portion.from != cache.share(plane))
+    return invalid("it is not for this rank's share of the tokens; upgrade decode");
+  KVLANE_TRY(check_share(portion.to));
+  const std::int64_t tile = tile_tokens(plane.block_size, portion.from, portion.to);
+  if (portion.tile_units < 1 || tile % portion.unit_tokens != 0 ||
+      tile / portion.unit_tokens % portion.tile_units != 0) {
+    return invalid("tiles of {} don't divide blocks of {}", portion.tile_units, tile);
   }
   if (!std::ranges::is_permutation(portion.order, Portion().order)) {
     return invalid("the order doesn't name each axis once");
@@ -168,9 +205,8 @@ Result<Plan> Plan::make(const CacheDescription& prefill, const LocalCache& decod
   Plan plan;
   const std::int64_t end = std::min(prefill.end_layer(), here.end_layer());
   for (auto layer = std::max(prefill.first_layer, here.first_layer); layer < end; ++layer) {
-    auto matched = check_layers_match(prefill.layer(layer), here.layer(layer));
-    if (!matched) return matched.error().within(fmt::format("layer {}", layer));
-    add_portions(prefill, decode, layer, plan);
+    if (const auto added = add_portions(prefill, decode, layer, plan); !added)
+      return added.error().within(fmt::format("layer {}", layer));
   }
   return plan;
 }
@@ -200,10 +236,11 @@ Result<> Plan::check_offered(const CacheDescription& prefill, std::int64_t offer
                 tokens.end, offered);
   }
   for (const Portion& portion : portions) {
-    const std::int64_t window = portion.plane_in(prefill).window;
-    const std::int64_t first = tokens.last(portion.window).begin;
-    if (first >= offered - window) continue;
-    if (portion.plane_in(prefill).whole_blocks && window == 1) {
+    const PlaneDescription& plane = portion.plane_in(prefill);
+    const std::int64_t kept = TokenRange{0, offered}.last(plane.window, plane.chunked).begin;
+    const std::int64_t first = portion.kept(tokens).begin;
+    if (first >= kept || first == tokens.end) continue;
+    if (plane.whole_blocks && plane.window == 1) {
       return fail(ErrorKind::mismatch,
                   "layer {}: its state is that after {} tokens, but the pull needs token {}; pull "
                   "all that were offered",
@@ -212,7 +249,7 @@ Result<> Plan::check_offered(const CacheDescription& prefill, std::int64_t offer
     return fail(ErrorKind::mismatch,
                 "layer {}: prefill's window of {} keeps the tokens from {} on, but the pull needs "
                 "those from {}; pull all that were offered, or widen that window",
-                portion.layer, window, offered - window, first);
+                portion.layer, plane.window, kept, first);
   }
   return {};
 }
@@ -223,43 +260,10 @@ bool Plan::narrows(const CacheDescription& prefill) const {
   });
 }
 
-Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* const> plans) {
-  struct Heads {
-    std::int64_t layer, plane, first, end;
-    auto operator<=>(const Heads&) const = default;
-  };
-  std::vector<Heads> supplied;
-  for (const Plan* plan : plans) {
-    for (const Portion& portion : plan->portions) {
-      for (std::int64_t p = portion.first_plane; p < portion.first_plane + portion.planes; ++p) {
-        supplied.push_back(
-            {portion.layer, p, portion.first_head, portion.first_head + portion.heads});
-      }
-    }
-  }
-  std::ranges::sort(supplied);
-
-  auto next = supplied.begin();
-  for (std::int64_t layer = decode.first_layer; layer < decode.end_layer(); ++layer) {
-    for (std::int64_t p = 0; const PlaneDescription& plane : decode.layer(layer)) {
-      std::int64_t head = decode.first_head(plane);
-      const std::int64_t end = head + plane.heads;
-      for (; next != supplied.end() && next->layer == layer && next->plane == p; ++next) {
-        if (next->first > head) break;
-        if (next->first < head) {
-          return invalid("two tickets supply head {} of layer {}; pass one for each prefill rank",
-                         next->first, layer);
-        }
-        head = next->end;
-      }
-      if (head != end) {
-        return invalid("no ticket supplies head {} of layer {}; pass one for each prefill rank",
-                       head, layer);
-      }
-      ++p;
-    }
-  }
-  return {};
+bool Plan::is_plain() const {
+  return std::ranges::none_of(portions, [](const Portion& portion) {
+    return portion.chunked || portion.unskipped || portion.from != Share() || portion.to != Share();
+  });
 }
 
 Tile tile_of(const LocalCache& cache, const Portion& portion, std::int64_t units) {

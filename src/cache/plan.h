@@ -19,9 +19,8 @@ enum class TileAxis : std::uint8_t { plane, token, head, dim };
 // Some heads of one plane, or of two twins. Layers and heads are numbered as in the whole model.
 // A unit is a token, or a whole block of a plane that has no token axis.
 struct Portion {
-  // Those that hold the tokens, as far as they are within the window.
-  [[nodiscard]] TokenRange units_of(TokenRange tokens) const {
-    return {tokens.last(window).begin / unit_tokens, divide_up(tokens.end, unit_tokens)};
+  [[nodiscard]] TokenRange kept(TokenRange tokens) const {
+    return tokens.unless_skipping(!unskipped).last(window, chunked);
   }
   [[nodiscard]] const PlaneDescription& plane_in(const CacheDescription& cache) const {
     return cache.layer(layer)[first_plane];
@@ -39,6 +38,12 @@ struct Portion {
   std::int64_t window = kMaxTokens;  // Decode's.
   // Of the elements within a tile, outermost first.
   std::array<TileAxis, 4> order{TileAxis::plane, TileAxis::token, TileAxis::head, TileAxis::dim};
+  bool chunked = false;    // Decode's.
+  bool unskipped = false;  // It ignores the pull's first token.
+  // Prefill's tokens and decode's. Those in both are sent. If the shares differ, a tile lies within
+  // a turn of each; if not, tiles count the local positions.
+  Share from{};
+  Share to{};
 
   friend bool operator==(const Portion&, const Portion&) = default;
 };
@@ -63,13 +68,13 @@ struct Plan {
   // Whether prefill converts any portion, and so needs decode's scales.
   [[nodiscard]] bool narrows(const CacheDescription& prefill) const;
 
+  // Whether a peer of the first release would understand it.
+  [[nodiscard]] bool is_plain() const;
+
   std::vector<Portion> portions{};
 
   friend bool operator==(const Plan&, const Plan&) = default;
 };
-
-// Fails unless `plans` together supply every head of every plane of `decode` exactly once.
-Result<> check_coverage(const CacheDescription& decode, std::span<const Plan* const> plans);
 
 // How a tile of `units` units lies in `cache`, in the portion's order.
 Tile tile_of(const LocalCache& cache, const Portion& portion, std::int64_t units);

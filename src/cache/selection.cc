@@ -50,16 +50,27 @@ ScalingPattern pattern_of(const Portion& portion, std::int64_t head_size,
 
 }  // namespace
 
-Selection::Selection(std::shared_ptr<const Plan> plan, SharedTables blocks, TokenRange tokens,
-                     Conversion conversion)
+Selection::Selection(std::shared_ptr<const Plan> plan, const LocalCache& cache, SharedTables blocks,
+                     TokenRange tokens, Conversion conversion)
     : plan_(std::move(plan)),
       blocks_(std::move(blocks)),
       tokens_(tokens),
-      conversion_(std::move(conversion)) {
+      conversion_(std::move(conversion)),
+      redeals_(redeal(*plan_, cache, *blocks_, tokens)) {
   starts_.reserve(plan_->portions.size() + 1);
   starts_.push_back(0);
-  for (const Portion& portion : plan_->portions)
-    starts_.push_back(starts_.back() + portion.units_of(tokens).size() * portion.unit_bytes);
+  for (std::size_t i = 0; i < plan_->portions.size(); ++i)
+    starts_.push_back(starts_.back() + units_of(i).size() * plan_->portions[i].unit_bytes);
+}
+
+TokenRange Selection::tokens() const {
+  return tokens_.unless_skipping(std::ranges::none_of(plan_->portions, &Portion::unskipped));
+}
+
+TokenRange Selection::units_of(std::size_t portion) const {
+  if (const Redeal* dealt = redeal_of(portion)) return dealt->units;
+  const Portion& of = plan_->portions[portion];
+  return of.to.local(of.kept(tokens_)).in_pieces(of.unit_tokens);
 }
 
 std::size_t Selection::portion_at(std::int64_t offset) const {
@@ -68,9 +79,11 @@ std::size_t Selection::portion_at(std::int64_t offset) const {
 
 std::int64_t Selection::end_before(std::size_t portion, std::int64_t token) const {
   const Portion& of = plan_->portions[portion];
-  const TokenRange units = of.units_of(tokens_);
-  const std::int64_t whole = token / of.unit_tokens;
-  if (whole >= units.end) return starts_[portion + 1];
+  const TokenRange units = units_of(portion);
+  const Redeal* dealt = redeal_of(portion);
+  const std::int64_t whole = dealt != nullptr ? dealt->units_before(of, token)
+                                              : of.to.count_before(token) / of.unit_tokens;
+  if (whole >= units.end || token > kMaxTokens) return starts_[portion + 1];
   return starts_[portion] +
          std::max<std::int64_t>(0, whole - whole % of.tile_units - units.begin) * of.unit_bytes;
 }
@@ -84,12 +97,17 @@ std::int64_t Selection::align(std::int64_t offset) const {
 void Selection::add_walks(const LocalCache& cache, std::size_t portion,
                           std::vector<Walk>& walks) const {
   const Portion& of = plan_->portions[portion];
-  const TokenRange units = of.units_of(tokens_);
+  const TokenRange units = units_of(portion);
   for (std::int64_t unit = units.begin; unit < units.end;) {
     const std::int64_t left = units.end - unit;
     const std::int64_t length = std::min(left, of.tile_units - unit % of.tile_units);
     const std::int64_t tiles = length == of.tile_units ? left / length : 1;
-    walks.push_back(walk_tiles(cache, *blocks_, of, unit, length, tiles));
+    Walk& walk = walks.emplace_back(walk_tiles(cache, *blocks_, of, unit, length, tiles));
+    if (const Redeal* dealt = redeal_of(portion)) {
+      walk.blocks = dealt->places.data();
+      walk.block_stride_bytes = dealt->step_bytes;
+      walk.tiles_per_block = 1;
+    }
     unit += tiles * length;
   }
 }

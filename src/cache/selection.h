@@ -10,6 +10,7 @@
 #include "cache/conversion.h"
 #include "cache/local_cache.h"
 #include "cache/plan.h"
+#include "cache/redeal.h"
 #include "kernels/copy.h"
 #include "kernels/recode.h"
 
@@ -27,8 +28,17 @@ struct PayloadRange {
 // It never changes, so any thread may use it.
 class Selection {
  public:
-  Selection(std::shared_ptr<const Plan> plan, SharedTables blocks, TokenRange tokens,
-            Conversion conversion = {});
+  // Its methods must be given that cache, or the same one at another address.
+  Selection(std::shared_ptr<const Plan> plan, const LocalCache& cache, SharedTables blocks,
+            TokenRange tokens, Conversion conversion = {});
+
+  // The same payload in other blocks.
+  [[nodiscard]] std::shared_ptr<const Selection> in(const LocalCache& cache,
+                                                    SharedTables blocks) const {
+    return std::make_shared<const Selection>(plan_, cache, std::move(blocks), tokens_, conversion_);
+  }
+  // From the first that any portion needs.
+  [[nodiscard]] TokenRange tokens() const;
 
   [[nodiscard]] const Plan& plan() const { return *plan_; }
   [[nodiscard]] std::int64_t bytes() const { return starts_.back(); }
@@ -75,12 +85,17 @@ class Selection {
     ScalingPattern pattern;  // Without scalings if the bytes are only copied.
   };
 
+  [[nodiscard]] const Redeal* redeal_of(std::size_t portion) const {
+    return redeals_.empty() ? nullptr : redeals_[portion].get();
+  }
+  [[nodiscard]] TokenRange units_of(std::size_t portion) const;
   [[nodiscard]] std::vector<Piece> pieces(const LocalCache& cache, PayloadRange range) const;
 
   std::shared_ptr<const Plan> plan_;
   SharedTables blocks_;
   TokenRange tokens_;
   Conversion conversion_;
+  std::vector<std::shared_ptr<const Redeal>> redeals_;
   std::vector<std::int64_t> starts_;
 };
 

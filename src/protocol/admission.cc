@@ -5,8 +5,9 @@
 
 namespace kvlane::protocol {
 
-Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpec& offer,
+Result<SharedSelection> admit_pull(const LocalCache& local, const OfferSpec& offer,
                                    const DecodePeer& peer, const Pull& pull) {
+  const CacheDescription& cache = local.description;
   const TokenRange tokens{pull.first_token, pull.end_token};
   if (peer.binding.plan == nullptr || tokens.begin < 0 || tokens.size() <= 0) {
     return fail(ErrorKind::corrupt, "the pull has no plan or no tokens");
@@ -30,7 +31,7 @@ Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpe
                 tokens.end);
   }
   return std::make_shared<const Selection>(
-      peer.binding.plan, offer.blocks, tokens,
+      peer.binding.plan, local, offer.blocks, tokens,
       convert_on_prefill(plan, {cache, *offer.scales}, peer.binding.wire_scales.scales));
 }
 

@@ -22,9 +22,12 @@ struct OfferSpec {
   bool by_id = false;  // It may be claimed by its request id, without its ticket.
   std::string request_id{};
   bool gated = false;  // Nothing is read until Node::open_gate.
+  bool growing = false;
+  std::int64_t placed_tokens = 0;  // While it grows: those that `blocks` has entries for.
+  Duration lease{};                // 0: the agent's.
 };
 
-Result<SharedSelection> admit_pull(const CacheDescription& cache, const OfferSpec& offer,
+Result<SharedSelection> admit_pull(const LocalCache& local, const OfferSpec& offer,
                                    const DecodePeer& peer, const Pull& pull);
 
 }  // namespace kvlane::protocol

@@ -31,6 +31,7 @@ constexpr auto names_of(Pairing /*tag*/) {
 constexpr auto names_of(TileAxis /*tag*/) {
   return std::to_array<std::string_view>({"plane", "token", "head", "dim"});
 }
+constexpr auto names_of(Role /*tag*/) { return kRoleNames; }
 constexpr auto names_of(Path /*tag*/) { return kPathNames; }
 
 // Bytes that aren't text.
@@ -38,24 +39,32 @@ struct Hex {
   std::string& bytes;
 };
 
+// Marks a field that is left out while it has its type's default.
+struct Rare {};
+constexpr Rare kRare;
+
 // clang-format off
 void fields(auto& f, Error& m) { f("kind", m.kind); f("message", m.message); }
+void fields(auto& f, Share& m) { f("rank", m.rank); f("size", m.size); f("interleave", m.interleave); }
 void fields(auto& f, PlaneDescription& m) {
   f("dtype", m.dtype); f("packing", m.packing);
   f("total_heads", m.total_heads); f("heads", m.heads); f("head_size", m.head_size);
   f("pairing", m.pairing); f("block_size", m.block_size); f("whole_blocks", m.whole_blocks);
   f("window", m.window);
+  f("chunked", m.chunked, kRare); f("dealt", m.dealt, kRare); f("role", m.role, kRare);
 }
 void fields(auto& f, CacheDescription& m) {
   f("model", m.model); f("tp_rank", m.tp_rank);
   f("tp_size", m.tp_size); f("first_layer", m.first_layer); f("total_layers", m.total_layers);
-  f("layers", m.layers);
+  f("layers", m.layers); f("cp", m.cp, kRare);
 }
 void fields(auto& f, Portion& m) {
   f("layer", m.layer); f("first_plane", m.first_plane); f("planes", m.planes);
   f("first_head", m.first_head); f("heads", m.heads); f("dtype", m.dtype);
   f("unit_tokens", m.unit_tokens); f("unit_bytes", m.unit_bytes); f("tile_units", m.tile_units);
   f("window", m.window); f("order", m.order);
+  f("chunked", m.chunked, kRare); f("unskipped", m.unskipped, kRare);
+  f("from", m.from, kRare); f("to", m.to, kRare);
 }
 void fields(auto& f, Terms& m) {
   f("num_tokens", m.num_tokens); f("weights_version", m.weights_version); f("prompt", m.prompt);
@@ -154,7 +163,12 @@ Json write(T& value) {
     return list;
   } else {
     Json object = Json::object();
-    auto put = [&](const char* key, auto& field) { object[key] = write(field); };
+    auto put = [&]<class F>(const char* key, F& field, auto... rare) {
+      if constexpr (sizeof...(rare) != 0) {
+        if (field == F()) return;
+      }
+      object[key] = write(field);
+    };
     fields(put, value);
     return object;
   }
@@ -217,7 +231,7 @@ void read(const Json& json, T& value) {
     for (std::size_t i = 0; i < value.size(); ++i) read(json[i], value[i]);
   } else {
     require(json.is_object(), "not an object");
-    auto get = [&](const char* key, auto& field) {
+    auto get = [&](const char* key, auto& field, auto... /*rare*/) {
       try {
         if (const auto found = json.find(key); found != json.end()) read(*found, field);
       } catch (const std::invalid_argument& error) {

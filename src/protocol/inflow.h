@@ -19,6 +19,10 @@ class Inflow {
 
   [[nodiscard]] const SharedSelection& source() const { return source_; }
 
+  void move_to(const LocalCache& cache, SharedTables blocks) {
+    source_ = source_->in(cache, std::move(blocks));
+  }
+
   void grant(PayloadRange range) { granted_.push_back(range); }
   // Whole elements, to be passed to `read` later, or to `take_back` if the read has failed.
   std::optional<PayloadRange> take(std::int64_t max_bytes);

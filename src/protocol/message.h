@@ -176,7 +176,7 @@ struct Offered {
 // These ranges of a direct pull's payload are ready to be read.
 struct Readable {
   ClaimId claim = 0;
-  Tables blocks{};  // The offer's. Only in the first.
+  Tables blocks{};  // The offer's. Only in the first, and after it has grown.
   std::vector<PayloadRange> ranges{};
 };
 

@@ -30,11 +30,12 @@ Result<> Node::admit_request(bool needs_room) const {
 
 Result<std::string> Node::offer(Time now, Serial serial, OfferSpec spec) {
   KVLANE_TRY(admit_request(/*needs_room=*/true));
+  if (spec.lease == Duration()) spec.lease = config_.lease;
   const Ticket ticket{.address = config_.address,
                       .incarnation = config_.incarnation,
                       .offer = serial,
                       .nonce = spec.nonce,
-                      .lease = config_.lease,
+                      .lease = spec.lease,
                       .request_id = spec.request_id,
                       .terms = spec.terms};
   std::string text = ticket.format(config_.secret);
@@ -56,6 +57,11 @@ Result<> Node::check_ready(Serial serial, std::optional<std::int64_t> layer,
   KVLANE_TRY(check_range("layer", layer.value_or(0), 0,
                          std::ssize(config_.cache->description.layers) - 1));
   return offers_.check_ready(serial, tokens);
+}
+
+Result<> Node::grow(Serial serial, const std::optional<BlockTables>& blocks,
+                    std::optional<std::int64_t> tokens) {
+  return offers_.grow(serial, blocks, tokens);
 }
 
 void Node::open_gate(Serial serial) {

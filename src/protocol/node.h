@@ -33,6 +33,9 @@ class Node {
   // Whether mark_ready would take them.
   Result<> check_ready(Serial serial, std::optional<std::int64_t> layer,
                        std::optional<std::int64_t> tokens) const;
+  // Between check_ready and mark_ready: the blocks of those tokens, which a growing offer needs.
+  Result<> grow(Serial serial, const std::optional<BlockTables>& blocks,
+                std::optional<std::int64_t> tokens);
   Result<> pull(Time now, Serial serial, PullSpec spec);
   void open_gate(Serial serial);
   void cancel(Serial serial);

@@ -55,8 +55,8 @@ void Offers::renew(Time now, Serial serial) {
 void Offers::set_lease(Serial serial) {
   const Offer& offer = offers_.at(serial);
   if (offer.over) return;
-  const Duration wait = offer.claims.empty() ? Duration() : renewal_interval(config_.lease);
-  leases_.set(serial, offer.renewed_at + wait + config_.lease);
+  const Duration wait = offer.claims.empty() ? Duration() : renewal_interval(offer.spec.lease);
+  leases_.set(serial, offer.renewed_at + wait + offer.spec.lease);
 }
 
 Result<> Offers::check_ready(Serial serial, std::optional<std::int64_t> tokens) const {
@@ -65,6 +65,37 @@ Result<> Offers::check_ready(Serial serial, std::optional<std::int64_t> tokens) 
   KVLANE_TRY(check_range("num_tokens", tokens.value_or(0), 0, found->second.spec.terms.num_tokens));
   if (found->second.ready.empty())
     return invalid("the offer was made ready; to stream it, make it with ready off");
+  return {};
+}
+
+// Copies in flight keep the tables that they began with, which agree on all that they read.
+Result<> Offers::grow(Serial serial, const std::optional<BlockTables>& blocks,
+                      std::optional<std::int64_t> tokens) {
+  const auto found = offers_.find(serial);
+  if (found == offers_.end() || found->second.over) return {};
+  OfferSpec& spec = found->second.spec;
+  if (!spec.growing)
+    return blocks ? invalid("only a growing offer takes further blocks") : Result<>();
+  const LocalCache& cache = *config_.cache;
+  const TokenRange all{0, spec.terms.num_tokens};
+  const std::int64_t until = std::max(tokens.value_or(all.end), spec.placed_tokens);
+  if (!blocks) {
+    if (until == spec.placed_tokens) return {};
+    return invalid("the offer has blocks for only {} tokens; pass those for {}", spec.placed_tokens,
+                   until);
+  }
+  KVLANE_ASSIGN(SharedTables tables, make_tables(cache, *blocks, all, Access::read, until));
+  KVLANE_TRY(check_unmoved(cache, *spec.blocks, *tables, all, spec.placed_tokens));
+  if (std::exchange(spec.placed_tokens, until) == until) return {};
+  spec.blocks = std::move(tables);
+  for (const auto& [peer, id] : found->second.claims) {
+    ClaimState& claim = *find_claim(peer, id);
+    if (!claim.outflow) continue;
+    claim.outflow->move_to(cache, spec.blocks);
+    if (claim.direct)
+      claim.untold_blocks =
+          tables_for_peer(cache, *spec.blocks, claim.outflow->selection()->tokens());
+  }
   return {};
 }
 
@@ -144,7 +175,7 @@ void Offers::open_claim(Time now, PeerId peer, ClaimId claim, Serial serial, boo
   offer.claims.emplace(peer, claim);
   renew(now, serial);
   if (!describe) return;
-  Offered offered{claim, config_.lease.count(), offer.spec.terms};
+  Offered offered{claim, offer.spec.lease.count(), offer.spec.terms};
   if (std::exchange(claims_[peer].sent_scales, offered.terms.scales) != offered.terms.scales)
     offered.scales = offer.spec.scales->values;
   peers_.send(peer, std::move(offered));
@@ -208,17 +239,19 @@ void Offers::on(Time now, const DecodePeer& peer, const Pull& message) {
     return peers_.send(peer.id, Refuse{message.claim, all_readers_came(offer.spec)});
   }
   claim->pulled = true;
-  auto admitted = admit_pull(config_.cache->description, offer.spec, peer, message);
+  auto admitted = admit_pull(*config_.cache, offer.spec, peer, message);
   if (!admitted) {
     peers_.send(peer.id, Refuse{message.claim, admitted.error()});
     return release(peer, message.claim, admitted.error());
   }
   claim->outflow.emplace(std::move(*admitted), config_.cache->description.first_layer);
+  // The first release reads the blocks of only the first grant.
   claim->direct = message.direct && peer.terms.direct() &&
+                  (peer.terms.heals || !offer.spec.growing) &&
                   count_entries(*offer.spec.blocks) <= kMaxDirectBlocks;
   if (claim->direct) {
-    claim->untold_blocks = tables_for_peer(*config_.cache, *offer.spec.blocks,
-                                           {message.first_token, message.end_token});
+    claim->untold_blocks =
+        tables_for_peer(*config_.cache, *offer.spec.blocks, claim->outflow->selection()->tokens());
   }
   renew(now, claim->offer);
   give_turn(peer.id, message.claim);
@@ -332,7 +365,7 @@ void Offers::tick(Time now) {
     finish(*serial, fail(ErrorKind::expired,
                          "the offer's lease of {} ms lapsed; hold it while its request queues, or "
                          "raise lease_seconds",
-                         config_.lease.count()));
+                         offers_.at(*serial).spec.lease.count()));
   }
 }
 

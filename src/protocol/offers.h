@@ -31,6 +31,8 @@ class Offers {
   void mark_ready(Time now, Serial serial, std::optional<std::int64_t> layer,
                   std::optional<std::int64_t> tokens);
   Result<> check_ready(Serial serial, std::optional<std::int64_t> tokens) const;
+  Result<> grow(Serial serial, const std::optional<BlockTables>& blocks,
+                std::optional<std::int64_t> tokens);
   void open_gate(Serial serial);
   void cancel(Serial serial, const Error& reason);
   void cancel_all(const Error& reason);
@@ -76,7 +78,7 @@ class Offers {
     std::optional<Outflow> outflow{};
     bool has_turn = false;
     bool direct = false;         // Its ranges are granted, and not gathered.
-    Tables untold_blocks{};      // For its first grant.
+    Tables untold_blocks{};      // For its next grant.
     std::int64_t confirmed = 0;  // In bytes.
   };
   struct Claims {

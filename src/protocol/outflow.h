@@ -33,6 +33,9 @@ class Outflow {
   // lie within one of `except`, which is in ascending order.
   void take_back(std::int64_t link, std::span<const PayloadRange> except);
 
+  void move_to(const LocalCache& cache, SharedTables blocks) {
+    selection_ = selection_->in(cache, std::move(blocks));
+  }
   [[nodiscard]] const SharedSelection& selection() const { return selection_; }
 
  private:

@@ -43,6 +43,11 @@ std::string probe_address(const std::string& caller, const Hello& hello, const S
 Result<std::shared_ptr<const Plan>> make_plan(const Peer& prefill, const LocalCache& cache) {
   if (!prefill.terms.transport) return prefill.terms.transport.error();
   KVLANE_ASSIGN(Plan plan, Plan::make(prefill.hello->cache, cache));
+  if (!prefill.terms.heals && !plan.is_plain()) {
+    return fail(ErrorKind::unsupported,
+                "it is of kvlane's first release, which knows no context parallelism, and no group "
+                "that is chunked or doesn't skip; upgrade it");
+  }
   return std::make_shared<const Plan>(std::move(plan));
 }
 

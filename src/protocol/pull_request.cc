@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "cache/supply.h"
 #include "core/error.h"
 
 namespace kvlane::protocol {
@@ -54,8 +55,8 @@ Result<SharedSelection> select(const PullSpec& spec, const Leg& leg, const Terms
     }
     peers.warn_of_loss(peer, decided.loss);
   }
-  return std::make_shared<const Selection>(*peer.binding.plan, spec.blocks, spec.tokens,
-                                           std::move(decided.conversion));
+  return std::make_shared<const Selection>(*peer.binding.plan, *config.cache, spec.blocks,
+                                           spec.tokens, std::move(decided.conversion));
 }
 
 }  // namespace
@@ -114,6 +115,7 @@ Result<bool> PullRequest::prepare(const Config& config, Peers& peers) {
     leg.selection = std::move(*selected);
     const Selection& payload = *leg.selection;
     leg.missing_bytes = payload.bytes();
+    leg.needed = payload.bytes() != 0;  // A short request has no token for some pairs of ranks.
     for (std::size_t portion = 0; portion < payload.plan().portions.size(); ++portion) {
       missing_by_layer[payload.plan().portions[portion].layer - cache.first_layer] +=
           payload.start(portion + 1) - payload.start(portion);

@@ -1,6 +1,7 @@
 // One hold or pull on decode. It has one leg, and so one claim, for each prefill rank.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -18,12 +19,14 @@ namespace kvlane::protocol {
 struct PullSpec {
   // A pull of no tokens, which ends at once.
   [[nodiscard]] bool is_release() const { return !hold && tokens.size() == 0; }
+  [[nodiscard]] Duration first_timeout() const { return std::min(timeout, offer_timeout); }
 
   // By id, a ticket has only its address and request id until prefill has told the rest.
   std::vector<Ticket> tickets{};
   bool by_id = false;
   Duration timeout{};
-  bool hold = false;  // It only renews; the rest is unused.
+  Duration offer_timeout = kMaxDuration;  // By id, until every rank has offered.
+  bool hold = false;                      // It only renews; the rest is unused.
   SharedTables blocks{};
   TokenRange tokens{};
   std::string weights_version{};
@@ -78,6 +81,7 @@ struct PullRequest {
   std::vector<Leg> legs{};
   bool started = false;
   std::vector<std::int64_t> missing_by_layer{};
+  Time began_at{};
   Time renew_at = Time::max();
   std::optional<Result<>> outcome{};  // Once it has one, it only waits for its permits.
   int permits = 0;

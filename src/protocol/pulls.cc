@@ -19,7 +19,8 @@ void Pulls::add(Time now, Serial serial, PullSpec spec) {
     leg.claim = ++last_claim_;
     open_leg(now, request, leg);
   }
-  timeouts_.set(serial, now + request.spec.timeout);
+  request.began_at = now;
+  timeouts_.set(serial, now + request.spec.first_timeout());
   schedule_renewal(now, request);
   if (request.spec.hold) {
     holds_.insert(hold_key(request.spec, serial));
@@ -202,7 +203,10 @@ void Pulls::review(Request& request) {
   if (!request.started) {
     const auto prepared = request.prepare(config_, peers_);
     if (!prepared) return finish(request, prepared.error());
-    if (!*prepared || request.spec.gated) return;
+    if (!*prepared) return;
+    request.spec.offer_timeout = kMaxDuration;
+    timeouts_.set(request.serial, request.began_at + request.spec.timeout);
+    if (request.spec.gated) return;
   }
   bool paths_known = true;
   for (const Leg& leg : request.legs) {
@@ -226,6 +230,7 @@ void Pulls::ask(Request& request) {
     peers_.send(leg.peer, Pull{leg.claim, spec.tokens.begin, spec.tokens.end, spec.weights_version,
                                spec.prompt, leg.scales->id, wire_scales, leg.direct});
   }
+  if (std::ranges::none_of(request.legs, &Leg::open)) finish(request, {});
 }
 
 std::optional<Permit> Pulls::begin_insert(const PrefillPeer& peer, LinkId link,
@@ -281,7 +286,7 @@ void Pulls::tick(Time now) {
     Request& request = requests_.at(*serial);
     const bool unoffered = request.spec.by_id && !request.started;
     finish(request, fail(ErrorKind::timed_out, "the {} reached its timeout of {} ms{}",
-                         request.spec.hold ? "hold" : "pull", request.spec.timeout.count(),
+                         request.spec.hold ? "hold" : "pull", request.spec.first_timeout().count(),
                          unoffered ? " before every rank had offered its id with by_id" : ""));
   }
   while (const auto serial = renewals_.pop_due(now)) {

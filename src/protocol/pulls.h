@@ -75,7 +75,7 @@ class Pulls {
   void schedule_renewal(Time now, Request& request);
 
   bool goes_direct(const Leg& leg, PrefillPeer& peer);
-  Result<> open_inflow(const Request& request, Leg& leg, const PrefillPeer& peer, Tables tables);
+  Result<> take_tables(const Request& request, Leg& leg, const PrefillPeer& peer, Tables tables);
   void give_turn(PrefillPeer& peer, Leg& leg);
   void end_read(Time now, const Permit& permit, Leg& leg);
   void ask_to_confirm(Leg& leg);

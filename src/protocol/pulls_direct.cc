@@ -26,9 +26,15 @@ bool Pulls::goes_direct(const Leg& leg, PrefillPeer& peer) {
   return path.direct;
 }
 
-Result<> Pulls::open_inflow(const Request& request, Leg& leg, const PrefillPeer& peer,
+Result<> Pulls::take_tables(const Request& request, Leg& leg, const PrefillPeer& peer,
                             Tables tables) {
-  KVLANE_TRY(check_peer_tables(*(*peer.binding.source)->cache, tables, request.spec.tokens));
+  const LocalCache& source = *(*peer.binding.source)->cache;
+  KVLANE_TRY(check_peer_tables(source, tables, request.spec.tokens));
+  auto blocks = std::make_shared<const Tables>(std::move(tables));
+  if (leg.inflow) {
+    leg.inflow->move_to(source, std::move(blocks));
+    return {};
+  }
   // What prefill would do to the values before it sent them.
   const Plan& plan = **peer.binding.plan;
   Conversion conversion;
@@ -38,8 +44,7 @@ Result<> Pulls::open_inflow(const Request& request, Leg& leg, const PrefillPeer&
                            scales_of(plan, {config_.cache->description, *request.spec.scales}));
   }
   leg.inflow.emplace(std::make_shared<const Selection>(
-      *peer.binding.plan, std::make_shared<const Tables>(std::move(tables)), request.spec.tokens,
-      std::move(conversion)));
+      *peer.binding.plan, source, std::move(blocks), request.spec.tokens, std::move(conversion)));
   return {};
 }
 
@@ -47,7 +52,8 @@ void Pulls::on(PrefillPeer& peer, Readable message) {
   const auto [request, leg] = find_leg(peer.id, message.claim);
   if (request == nullptr || !leg->asked || !leg->direct) return;
   const auto grant = [&]() -> Result<> {
-    if (!leg->inflow) KVLANE_TRY(open_inflow(*request, *leg, peer, std::move(message.blocks)));
+    if (!leg->inflow || !message.blocks.empty())
+      KVLANE_TRY(take_tables(*request, *leg, peer, std::move(message.blocks)));
     for (const PayloadRange& range : message.ranges) {
       KVLANE_ASSIGN(const bool fresh, leg->begin(range));
       if (fresh) leg->inflow->grant(range);

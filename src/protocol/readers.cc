@@ -5,11 +5,11 @@
 
 namespace kvlane::protocol {
 
-void Readers::add(const Reader& rank) {
-  Steps& steps = shapes_[{rank.tp_size, rank.total_layers}][rank.tp_rank];
+void Readers::add(const Reader& reader) {
+  Steps& steps = shapes_[{reader.ranks, reader.total_layers}][reader.rank];
   steps.try_emplace(0, 0);
-  ++steps[rank.first_layer];
-  if (rank.end_layer < rank.total_layers) --steps[rank.end_layer];
+  ++steps[reader.first_layer];
+  if (reader.end_layer < reader.total_layers) --steps[reader.end_layer];
 }
 
 std::int64_t Readers::complete() const {
@@ -17,7 +17,7 @@ std::int64_t Readers::complete() const {
   for (const auto& [shape, ranks] : shapes_) {
     if (std::ssize(ranks) < shape.first) continue;
     std::int64_t least = std::numeric_limits<std::int64_t>::max();
-    for (const auto& [tp_rank, steps] : ranks) {
+    for (const auto& [rank, steps] : ranks) {
       std::int64_t releases = 0;
       for (const auto& [layer, step] : steps) {
         releases += step;

@@ -33,6 +33,23 @@ Result<PullSpec> make_claims(std::span<const std::string> texts, double timeout_
   return spec;
 }
 
+Result<PullSpec> make_claims_by_id(std::string_view request_id,
+                                   std::span<const std::string> addresses, double timeout_seconds) {
+  KVLANE_TRY(check_label("request_id", request_id));
+  KVLANE_TRY(check_range("the number of peers", std::ssize(addresses), 1, kMaxRanks));
+  PullSpec spec{.by_id = true};
+  KVLANE_ASSIGN(spec.timeout, to_duration("timeout_seconds", timeout_seconds));
+  std::set<std::string_view> seen;
+  for (const std::string& address : addresses) {
+    if (!seen.insert(address).second) return invalid("peer {} is named twice", printable(address));
+    spec.tickets.push_back({.address = address,
+                            .lease = kMaxDuration,
+                            .request_id = std::string(request_id),
+                            .key = strong_digest(fmt::format("{} {}", address, request_id))});
+  }
+  return spec;
+}
+
 // The first `num_tokens`, or none.
 Result<std::span<const std::int64_t>> prompt_of(const std::vector<std::int64_t>& token_ids,
                                                 std::int64_t num_tokens) {
@@ -69,7 +86,14 @@ Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_i
   KVLANE_TRY(check_label("request_id", request_id));
   KVLANE_TRY(check_range("readers", options.readers, 1, kMaxReaders));
   KVLANE_TRY(check_label("weights_version", options.weights_version));
-  KVLANE_ASSIGN(SharedTables tables, make_tables(cache, blocks, {0, num_tokens}, Access::read));
+  if (options.growing &&
+      !std::ranges::all_of(blocks.groups, [](auto list) { return list.empty(); }))
+    return invalid("a growing offer begins without blocks; pass them to mark_ready");
+  KVLANE_ASSIGN(SharedTables tables, make_tables(cache, blocks, {0, num_tokens}, Access::read,
+                                                 options.growing ? 0 : kMaxTokens));
+  KVLANE_ASSIGN(const Duration lease, options.lease_seconds
+                                          ? to_duration("lease_seconds", *options.lease_seconds)
+                                          : Duration());
   KVLANE_ASSIGN(const auto prompt, prompt_of(options.token_ids, num_tokens));
   const SharedScales scales = cache.scales->get();
   return OfferSpec{
@@ -77,19 +101,29 @@ Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_i
       .blocks = std::move(tables),
       .terms = {num_tokens, digest_of(options.weights_version), digest_of(prompt),
                 digest_of(cache.description.model), std::ssize(cache.description.layers),
-                cache.description.tp_size, scales->id},
+                cache.description.ranks(), scales->id},
       .readers = options.readers,
       .weights_version = options.weights_version,
       .token_ids = {prompt.begin(), prompt.end()},
       .scales = scales,
-      .ready = options.ready,
+      .ready = options.ready && !options.growing,
       .by_id = options.by_id,
-      .request_id = std::string(request_id)};
+      .request_id = std::string(request_id),
+      .growing = options.growing,
+      .lease = lease};
 }
 
 Result<PullSpec> make_hold(std::span<const std::string> tickets, const HoldOptions& options,
                            const Secret& secret) {
   KVLANE_ASSIGN(PullSpec spec, make_claims(tickets, options.timeout_seconds, secret));
+  spec.hold = true;
+  return spec;
+}
+
+Result<PullSpec> make_hold_by_id(std::string_view request_id,
+                                 std::span<const std::string> addresses,
+                                 const HoldOptions& options) {
+  KVLANE_ASSIGN(PullSpec spec, make_claims_by_id(request_id, addresses, options.timeout_seconds));
   spec.hold = true;
   return spec;
 }
@@ -104,15 +138,10 @@ Result<PullSpec> make_pull(const LocalCache& cache, std::span<const std::string>
 Result<PullSpec> make_pull_by_id(const LocalCache& cache, std::string_view request_id,
                                  std::span<const std::string> addresses, const BlockTables& blocks,
                                  std::int64_t num_tokens, const PullOptions& options) {
-  KVLANE_TRY(check_label("request_id", request_id));
-  KVLANE_TRY(check_range("the number of peers", std::ssize(addresses), 1, kMaxRanks));
-  PullSpec spec{.by_id = true};
-  KVLANE_ASSIGN(spec.timeout, to_duration("timeout_seconds", options.timeout_seconds));
-  std::set<std::string_view> seen;
-  for (const std::string& address : addresses) {
-    if (!seen.insert(address).second) return invalid("peer {} is named twice", printable(address));
-    spec.tickets.push_back(
-        {.address = address, .lease = kMaxDuration, .request_id = std::string(request_id)});
+  KVLANE_ASSIGN(PullSpec spec, make_claims_by_id(request_id, addresses, options.timeout_seconds));
+  if (options.offer_timeout_seconds) {
+    KVLANE_ASSIGN(spec.offer_timeout,
+                  to_duration("offer_timeout_seconds", *options.offer_timeout_seconds));
   }
   return add_target(std::move(spec), cache, blocks, num_tokens, options);
 }

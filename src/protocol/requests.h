@@ -24,6 +24,9 @@ Result<PullSpec> make_pull(const LocalCache& cache, std::span<const std::string>
                            const BlockTables& blocks, std::int64_t num_tokens,
                            const PullOptions& options, const Secret& secret = {});
 // The caller has checked that the addresses may be dialed.
+Result<PullSpec> make_hold_by_id(std::string_view request_id,
+                                 std::span<const std::string> addresses,
+                                 const HoldOptions& options);
 Result<PullSpec> make_pull_by_id(const LocalCache& cache, std::string_view request_id,
                                  std::span<const std::string> addresses, const BlockTables& blocks,
                                  std::int64_t num_tokens, const PullOptions& options);

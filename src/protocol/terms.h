@@ -24,8 +24,8 @@ struct Terms {
   Digest weights_version = 0;
   Digest prompt = 0;
   Digest model = 0;
-  std::int64_t layers = 1;  // On this rank, which is one of `tp_size` that hold them.
-  std::int64_t tp_size = 1;
+  std::int64_t layers = 1;   // On this rank, which is one of `tp_size` that hold them.
+  std::int64_t tp_size = 1;  // Times cp_size.
   std::uint64_t scales = 0;  // A ScaleSet's id, which means something only to the offer's agent.
 
   friend bool operator==(const Terms&, const Terms&) = default;

@@ -28,9 +28,10 @@ namespace {
 using Indices = std::vector<std::int64_t>;
 using Tickets = std::vector<std::string>;
 using Arrays = std::variant<const Array*, std::vector<std::optional<const Array*>>>;
-using PlaneArguments = std::tuple<const Array*, std::optional<std::string>, std::string>;
 using Optional = std::optional<std::int64_t>;
-using GroupArguments = std::tuple<Indices, Optional, Optional, Optional>;
+using PlaneArguments =
+    std::tuple<const Array*, std::optional<std::string>, std::string, Optional, int>;
+using GroupArguments = std::tuple<Indices, Optional, Optional, Optional, bool, bool, bool>;
 using ScaleArguments = std::vector<std::vector<std::vector<float>>>;
 using Tables = std::vector<Indices>;
 
@@ -65,19 +66,23 @@ void copy_blocks(const Side& src, const Side& dst, const Blocks& src_indices,
 Cache make_cache(const std::vector<std::vector<PlaneArguments>>& arguments, std::string model,
                  std::optional<std::int64_t> kv_heads, std::int64_t tp_rank, std::int64_t tp_size,
                  std::int64_t first_layer, std::optional<std::int64_t> total_layers,
-                 const ScaleArguments& scales, const std::vector<GroupArguments>& grouping) {
+                 const ScaleArguments& scales, const std::vector<GroupArguments>& grouping,
+                 std::int64_t cp_rank, std::int64_t cp_size, std::int64_t cp_interleave) {
   std::vector<Layer> layers;
   for (const auto& planes : arguments) {
     Layer& layer = layers.emplace_back();
-    for (const auto& [array, dtype, packing] : planes) {
-      layer.push_back({.array = array->view(), .packing = packing});
+    for (const auto& [array, dtype, packing, heads, role] : planes) {
+      layer.push_back({.array = array->view(),
+                       .packing = packing,
+                       .kv_heads = heads,
+                       .role = static_cast<Role>(role)});
       if (dtype) layer.back().dtype = unwrap(parse_dtype(*dtype));
     }
   }
   std::vector<Group> groups;
   groups.reserve(grouping.size());
-  for (const auto& [members, window, block_size, heads] : grouping)
-    groups.push_back({members, window, block_size, heads});
+  for (const auto& [members, window, block_size, heads, chunked, dealt, skips] : grouping)
+    groups.push_back({members, window, block_size, heads, chunked, dealt, skips});
   return unwrap(Cache::create(layers, {.model = std::move(model),
                                        .kv_heads = kv_heads,
                                        .tp_rank = tp_rank,
@@ -85,7 +90,10 @@ Cache make_cache(const std::vector<std::vector<PlaneArguments>>& arguments, std:
                                        .first_layer = first_layer,
                                        .total_layers = total_layers,
                                        .scales = to_scales(scales),
-                                       .groups = std::move(groups)}));
+                                       .groups = std::move(groups),
+                                       .cp_rank = cp_rank,
+                                       .cp_size = cp_size,
+                                       .cp_interleave = cp_interleave}));
 }
 
 // Their types tell the Python side how to check each option. A path is bytes.
@@ -134,10 +142,12 @@ void bind_handle(nb::module_& module) {
       .def("wait_for", wait_for, nb::arg().none(), nb::arg())
       .def(
           "mark_ready",
-          [](const Handle& self, Optional layer, Optional num_tokens, const AfterArguments& after) {
-            unwrap(unwrap(self.as<Offer>()).mark_ready({layer, num_tokens, to_after(after)}));
+          [](const Handle& self, Optional layer, Optional num_tokens, const AfterArguments& after,
+             const std::optional<Tables>& blocks) {
+            unwrap(
+                unwrap(self.as<Offer>()).mark_ready({layer, num_tokens, to_after(after), blocks}));
           },
-          nb::arg().none(), nb::arg().none(), nb::arg())
+          nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def("error",
            [](const Handle& self) -> nb::object {
              if (!self.done()) return nb::none();
@@ -149,13 +159,28 @@ void bind_handle(nb::module_& module) {
       .def("transport", [](const Handle& self) { return unwrap(self.as<Pull>()).transport(); });
 }
 
-// With a request id, `sources` are addresses, and otherwise tickets.
+Handle offer(Agent& agent, const std::string& request_id, const Tables& blocks,
+             std::int64_t num_tokens, std::int64_t readers, const std::string& weights_version,
+             Indices token_ids, bool ready, bool by_id, const AfterArguments& after, bool growing,
+             std::optional<double> lease_seconds) {
+  return Handle(unwrap(agent.offer(request_id, blocks, num_tokens,
+                                   {readers, weights_version, std::move(token_ids), ready, by_id,
+                                    to_after(after), growing, lease_seconds})));
+}
+
+// With a request id, `sources` are peers, and otherwise tickets.
+Handle hold(Agent& agent, const std::optional<std::string>& request_id, const Tickets& sources,
+            double timeout_seconds) {
+  return Handle(unwrap(request_id ? agent.hold_by_id(*request_id, sources, {timeout_seconds})
+                                  : agent.hold(sources, {timeout_seconds})));
+}
+
 Handle pull(Agent& agent, const std::optional<std::string>& request_id, const Tickets& sources,
             const Tables& blocks, std::int64_t num_tokens, std::int64_t skip_tokens,
             const std::string& weights_version, double timeout_seconds, Indices token_ids,
-            const AfterArguments& after) {
-  const PullOptions options{skip_tokens, weights_version, timeout_seconds, std::move(token_ids),
-                            to_after(after)};
+            const AfterArguments& after, std::optional<double> offer_timeout_seconds) {
+  const PullOptions options{skip_tokens,          weights_version, timeout_seconds,
+                            std::move(token_ids), to_after(after), offer_timeout_seconds};
   return Handle(unwrap(request_id
                            ? agent.pull_by_id(*request_id, sources, blocks, num_tokens, options)
                            : agent.pull(sources, blocks, num_tokens, options)));
@@ -171,20 +196,12 @@ void bind_agent(nb::module_& module) {
       .def_static("defaults", agent_defaults)
       .def_static("create", make_agent, nb::keep_alive<0, 1>())
       .def("address", &Agent::address)
-      .def("offer",
-           [](Agent& self, const std::string& request_id, const Tables& blocks,
-              std::int64_t num_tokens, std::int64_t readers, const std::string& weights_version,
-              Indices token_ids, bool ready, bool by_id, const AfterArguments& after) {
-             return Handle(unwrap(self.offer(
-                 request_id, blocks, num_tokens,
-                 {readers, weights_version, std::move(token_ids), ready, by_id, to_after(after)})));
-           })
-      .def("hold",
-           [](Agent& self, const Tickets& tickets, double timeout_seconds) {
-             return Handle(unwrap(self.hold(tickets, {timeout_seconds})));
-           })
+      .def("introduction", &Agent::introduction)
+      .def("offer", offer, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("hold", hold, nb::arg().none(), nb::arg(), nb::arg())
       .def("pull", pull, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg())
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("poll", [](Agent& self) { return usable(self).poll(); })
       .def("stats",
            [](Agent& self) {
@@ -214,7 +231,8 @@ void bind(nb::module_& module) {
       .def_static("create", make_cache, nb::arg("layers"), nb::arg("model"),
                   nb::arg("kv_heads").none(), nb::arg("tp_rank"), nb::arg("tp_size"),
                   nb::arg("first_layer"), nb::arg("total_layers").none(), nb::arg("scales"),
-                  nb::arg("groups"), nb::keep_alive<0, 1>())
+                  nb::arg("groups"), nb::arg("cp_rank"), nb::arg("cp_size"),
+                  nb::arg("cp_interleave"), nb::keep_alive<0, 1>())
       .def("set_scales",
            [](Cache& self, const ScaleArguments& scales) {
              unwrap(self.set_scales(to_scales(scales)));

@@ -212,10 +212,10 @@ TEST(Scenarios, AxesOfEqualLengthAreNotConfusedInAnyLayout) {
       TestCache target(like.shape());
       const auto to = target.local();
       const auto plan = std::make_shared<const Plan>(must(Plan::make(from->description, *to)));
-      const Selection sent(plan, offered, {0, 3});
+      const Selection sent(plan, *from, offered, {0, 3});
       std::vector<std::byte> wire(sent.bytes());
       sent.gather(*from, 0, wire, 0, Stores::cached);
-      Selection(plan, must(make_tables(*to, Blocks{0, 1}, {0, 3}, Access::write)), {0, 3})
+      Selection(plan, *to, must(make_tables(*to, Blocks{0, 1}, {0, 3}, Access::write)), {0, 3})
           .scatter(*to, 0, wire, 0);
       ASSERT_TRUE(target.holds_only(Blocks{0, 1}, {0, 3}, 1))
           << source.shape().order << " to " << like.shape().order;

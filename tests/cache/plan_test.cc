@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "cache/selection.h"
+#include "cache/supply.h"
 #include "kernels/copy.h"
 #include "tests/support/results.h"
 #include "tests/support/test_cache.h"
@@ -12,7 +13,7 @@ namespace {
 
 constexpr auto kInvalid = ErrorKind::invalid_argument;
 
-// Every rank of one side: a random TP size, pipeline split, block size and layout.
+// Every rank of one side: a random TP size, CP size, pipeline split, block size and layout.
 std::vector<TestCache> random_side(CacheShape shape, std::mt19937_64& random) {
   do {
     shape.tp_size = between(1, 12, random);
@@ -20,11 +21,15 @@ std::vector<TestCache> random_side(CacheShape shape, std::mt19937_64& random) {
   shape.block_size = std::array{1, 2, 4, 6, 16}[random() % 5];
   shape.blocks = 40 / shape.block_size + 2;
   shape.shuffle_layout(random);
+  if (random() % 2 == 0)
+    shape.cp = {0, between(1, 4, random), std::array{1, 1, 2, 3, 4, 16}[random() % 6]};
   std::vector<TestCache> ranks;
   for (; shape.first_layer < shape.total_layers; shape.first_layer += shape.layers) {
     shape.layers = between(1, shape.total_layers - shape.first_layer, random);
-    for (shape.tp_rank = 0; shape.tp_rank < shape.tp_size; ++shape.tp_rank)
-      ranks.emplace_back(shape);
+    for (shape.tp_rank = 0; shape.tp_rank < shape.tp_size; ++shape.tp_rank) {
+      for (shape.cp.rank = 0; shape.cp.rank < shape.cp.size; ++shape.cp.rank)
+        ranks.emplace_back(shape);
+    }
   }
   return ranks;
 }
@@ -67,9 +72,11 @@ std::int64_t execute(const std::shared_ptr<const Plan>& plan, const End& src, co
   must(plan->check(src.cache->description));
   const ScaledCache prefill{src.cache->description, src.scales};
   const ScaledCache decode{dst.cache->description, dst.scales};
-  const Selection from(plan, must(make_tables(*src.cache, src.blocks, tokens, Access::read)),
-                       tokens, convert_on_prefill(*plan, prefill, scales_of(*plan, decode)));
-  const Selection to(plan, must(make_tables(*dst.cache, dst.blocks, tokens, Access::write)), tokens,
+  const Selection from(plan, *src.cache,
+                       must(make_tables(*src.cache, src.blocks, tokens, Access::read)), tokens,
+                       convert_on_prefill(*plan, prefill, scales_of(*plan, decode)));
+  const Selection to(plan, *dst.cache,
+                     must(make_tables(*dst.cache, dst.blocks, tokens, Access::write)), tokens,
                      must(convert_on_decode(*plan, prefill, decode)).conversion);
   for (std::int64_t offset = 0; offset < from.bytes();) {
     std::vector<std::byte> chunk(
@@ -92,7 +99,9 @@ void check_hand_off(std::uint64_t seed) {
   auto prefill = random_side(model, random);
   const bool converts = from != DType::uint8 && random() % 3 != 0;
   if (converts) model.dtype = static_cast<DType>(random() % 7);
-  if (random() % 4 == 0) model.window = between(1, 30, random);
+  if (random() % 3 == 0) model.window = between(1, 30, random);
+  model.chunked = model.window != kMaxTokens && random() % 2 == 0;
+  if (random() % 4 == 0) model.cp = prefill[0].shape().cp;
   auto decode = random_side(model, random);
   const TestScales in{converts ? between(0, 2, random) : 0, 2};
   const TestScales out{converts ? between(0, 2, random) : 0, 3};
@@ -127,9 +136,12 @@ void check_hand_off(std::uint64_t seed) {
     }
     must(check_coverage(dst.cache->description, plans));
     TestCache expected(rank.shape());
-    expected.write(dst_blocks, tokens.last(model.window), seed, change);
+    const std::int64_t first =
+        model.chunked ? tokens.end / model.window * model.window : tokens.end - model.window;
+    const TokenRange kept{std::max(tokens.begin, first), tokens.end};
+    expected.write(dst_blocks, kept, seed, change);
     ASSERT_TRUE(rank.equals(expected));
-    const std::int64_t elements = tokens.last(model.window).size() * rank.shape().layers *
+    const std::int64_t elements = rank.shape().cp.local(kept).size() * rank.shape().layers *
                                   model.planes * dst.cache->description.layers[0][0].heads *
                                   model.head_size;
     ASSERT_EQ(bytes, elements * std::min(element_bytes(from), element_bytes(model.dtype)));
@@ -151,9 +163,11 @@ Result<Plan> plan_for(const CacheShape& from, const CacheShape& to) {
 std::pair<std::int64_t, std::int64_t> run_bytes(const std::string& from, const std::string& to) {
   const auto plan = std::make_shared<const Plan>(must(plan_for({.order = from}, {.order = to})));
   const auto on = [&](const std::string& order) {
-    const Selection selection(plan, std::make_shared<const Tables>(1, Blocks{0}), {0, 4});
+    TestCache cache({.order = order});
+    const Selection selection(plan, *cache.local(), std::make_shared<const Tables>(1, Blocks{0}),
+                              {0, 4});
     std::vector<Walk> walks;
-    selection.add_walks(*TestCache({.order = order}).local(), 0, walks);
+    selection.add_walks(*cache.local(), 0, walks);
     return walks.front().tile.run_bytes;
   };
   return {on(from), on(to)};
@@ -212,6 +226,33 @@ TEST(Plans, CoverageNamesAMissingOrDoubledHead) {
   EXPECT_TRUE(fails(check_coverage(decode, std::array{&first, &second, &second}), kInvalid, "two"));
 }
 
+TEST(Plans, CoverageNamesAMissingShareOfTheTokens) {
+  const CacheDescription decode = TestCache({}).local()->description;
+  const Plan even = must(plan_for({.cp = {0, 2, 1}}, {}));
+  const Plan odd = must(plan_for({.cp = {1, 2, 1}}, {}));
+  const Plan other = must(plan_for({.cp = {1, 3, 1}}, {}));
+  EXPECT_TRUE(check_coverage(decode, std::array{&odd, &even}));
+  EXPECT_TRUE(fails(check_coverage(decode, std::array{&even}), kInvalid, "for cp_rank 1"));
+  EXPECT_TRUE(fails(check_coverage(decode, std::array{&even, &other}), kInvalid, "for cp_rank 1"));
+  EXPECT_TRUE(
+      fails(check_coverage(decode, std::array{&even, &odd, &other}), kInvalid, "different ways"));
+}
+
+TEST(Plans, SharesMeetExactlyIfSomeTokenIsInBoth) {
+  std::vector<Share> all;
+  for (std::int64_t size = 1; size <= 4; ++size) {
+    for (std::int64_t i = 0; i < size * 6; ++i) all.push_back({i % size, size, i / size + 1});
+  }
+  for (const Share& a : all) {
+    for (const Share& b : all) {
+      bool common = false;
+      for (std::int64_t token = 0; token < a.round() * b.round(); ++token)
+        common |= a.has(token) && b.has(token);
+      ASSERT_EQ(a.meets(b), common);
+    }
+  }
+}
+
 TEST(Plans, APlanThatLeavesTheCacheIsRefused) {
   const CacheDescription prefill = TestCache({}).local()->description;
   const std::vector<std::function<void(Plan&)>> changes{
@@ -221,6 +262,9 @@ TEST(Plans, APlanThatLeavesTheCacheIsRefused) {
       [](Plan& p) { p.portions[0].window = 0; },
       [](Plan& p) { p.portions[0].dtype = DType::float32; },
       [](Plan& p) { p.portions[0] = {.heads = 1, .dtype = DType::uint8, .unit_bytes = 8}; },
+      [](Plan& p) { p.portions[0].from = {0, 2, 4}; },
+      [](Plan& p) { p.portions[0].to = {0, 0, 4}; },
+      [](Plan& p) { p.portions[0].to = {0, 2, 2}; },
       [](Plan& p) { p.portions.clear(); },
       [](Plan& p) { p.portions[0].layer = 2; },
       [](Plan& p) { p.portions[0].first_plane = 2; },

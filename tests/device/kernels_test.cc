@@ -152,6 +152,7 @@ TEST(Kernels, AnyPlanIsExecutedAsOnTheCpuInChunksOfAnyLengthOrInOneCopy) {
     target.head_size = source.head_size;
     target.tp_size = between(1, 2, random);
     target.tp_rank = between(0, target.tp_size - 1, random);
+    if (seed % 4 == 1) target.cp = {between(0, 1, random), 2, between(1, 5, random)};
     if (seed % 3 == 0) target.dtype = source.dtype;
     PlacedCache src(source, Place::device, seed % 5 != 0);
     PlacedCache dst(target, Place::device, seed % 7 != 0);
@@ -173,10 +174,10 @@ TEST(Kernels, AnyPlanIsExecutedAsOnTheCpuInChunksOfAnyLengthOrInOneCopy) {
     const ScaledCache sender{prefill->description, *prefill->scales->get()};
     const ScaledCache receiver{decode->description, *decode->scales->get()};
     const auto out = std::make_shared<const Selection>(
-        plan, must(make_tables(*prefill, from, tokens, Access::read)), tokens,
+        plan, *prefill, must(make_tables(*prefill, from, tokens, Access::read)), tokens,
         convert_on_prefill(*plan, sender, scales_of(*plan, receiver)));
     const auto in = std::make_shared<const Selection>(
-        plan, must(make_tables(*decode, to, tokens, Access::write)), tokens,
+        plan, *decode, must(make_tables(*decode, to, tokens, Access::write)), tokens,
         must(convert_on_decode(*plan, sender, receiver)).conversion);
     Copiers copiers({prefill, decode, describe(direct.layers(), direct.host, dst_scales)});
 
@@ -221,7 +222,7 @@ TEST(KernelsOnTheStandIn, AChunkTakesOneLaunchUnlessItsUnitsAreNarrowOrItsTableI
     src.upload();
     const auto cache = describe(src.layers(), src.host, {});
     const auto out = std::make_shared<const Selection>(
-        std::make_shared<const Plan>(must(Plan::make(cache->description, *cache))),
+        std::make_shared<const Plan>(must(Plan::make(cache->description, *cache))), *cache,
         std::make_shared<const Tables>(Tables{table}), TokenRange{0, blocks});
     Bytes wire(out->bytes());
     const DeviceBytes chunk(wire);

@@ -80,8 +80,10 @@ TEST(Outflow, LongChunksStartSmall) {
   TestCache cache({.blocks = 1, .block_size = 16, .kv_heads = 8, .head_size = 128});
   const auto local = cache.local();
   const auto plan = std::make_shared<const Plan>(must(Plan::make(local->description, *local)));
-  protocol::Outflow outflow(std::make_shared<const Selection>(plan, nullptr, TokenRange{0, 4096}),
-                            0);
+  protocol::Outflow outflow(
+      std::make_shared<const Selection>(plan, *local, std::make_shared<const Tables>(),
+                                        TokenRange{0, 4096}),
+      0);
   std::vector<std::int64_t> mibs;
   while (const auto range = outflow.take_chunk({}, 20 * kMib, 0))
     mibs.push_back(range->bytes / kMib);

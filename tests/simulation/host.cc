@@ -1,5 +1,6 @@
 #include "tests/simulation/host.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace kvlane::simulation {
@@ -128,8 +129,10 @@ std::pair<Serial, std::string> Host::offer(std::uint64_t prompt, std::int64_t to
     for (std::int64_t layer = 0; ready && layer < memory_.layers(); ++layer)
       memory_.compute(region, layer, tokens);
   };
-  auto spec = protocol::make_offer(*memory_.cache(), std::to_string(prompt), request.region.blocks,
-                                   tokens, options, {prompt, serial});
+  auto spec =
+      protocol::make_offer(*memory_.cache(), std::to_string(prompt),
+                           memory_.blocks_before(request.region, options.growing ? 0 : tokens),
+                           tokens, options, {prompt, serial});
   spec.value().gated = request.gated = has_gpu_;
   if (request.gated) {
     open_gate_soon(serial, compute);
@@ -141,7 +144,7 @@ std::pair<Serial, std::string> Host::offer(std::uint64_t prompt, std::int64_t to
     ticket = node.offer(now, serial, std::move(spec.value())).value();
     request.key = protocol::strong_digest(ticket);
   });
-  if (!options.ready) stream(serial, std::vector<std::int64_t>(memory_.layers()));
+  if (!options.ready) stream(serial, options.growing, std::vector<std::int64_t>(memory_.layers()));
   return {serial, ticket};
 }
 
@@ -157,8 +160,8 @@ void Host::open_gate_soon(Serial serial, std::function<void(const Region&)> last
   schedule_.after(schedule_.between(0, 25), [this, open] { run(open); });
 }
 
-void Host::stream(Serial serial, std::vector<std::int64_t> marked) {
-  const auto mark = [this, serial, marked = std::move(marked)]() mutable {
+void Host::stream(Serial serial, bool growing, std::vector<std::int64_t> marked) {
+  const auto mark = [this, serial, growing, marked = std::move(marked)]() mutable {
     const auto found = requests_.find(serial);
     if (found == requests_.end()) return;
     const Region& region = found->second.region;
@@ -172,9 +175,11 @@ void Host::stream(Serial serial, std::vector<std::int64_t> marked) {
     memory_.compute(region, layer, marked[layer]);
     renew([&](const Request& request) { return &request == &found->second; });
     step([&](Node& node, Time now) {
+      const auto blocks = memory_.blocks_before(region, std::ranges::max(marked));
+      require(!growing || node.grow(serial, blocks, marked[layer]), "an offer could not grow");
       require(node.mark_ready(now, serial, layer, marked[layer]).has_value(), "a mark was refused");
     });
-    stream(serial, marked);
+    stream(serial, growing, marked);
   };
   schedule_.after(schedule_.between(0, 15), [this, mark] { run(mark); });
 }
@@ -191,9 +196,12 @@ Serial Host::start(Request request, Result<protocol::PullSpec> spec) {
   return serial;
 }
 
-Serial Host::hold(std::span<const std::string> tickets, Ms timeout, OnEnd on_end) {
+Serial Host::hold(std::uint64_t prompt, std::span<const std::string> sources, bool by_id,
+                  Ms timeout, OnEnd on_end) {
+  const HoldOptions options{static_cast<double>(timeout) / 1000};
   return start({RequestKind::hold, schedule_.now() + timeout, std::move(on_end)},
-               protocol::make_hold(tickets, {static_cast<double>(timeout) / 1000}));
+               by_id ? protocol::make_hold_by_id(std::to_string(prompt), sources, options)
+                     : protocol::make_hold(sources, options));
 }
 
 Serial Host::pull(std::uint64_t prompt, std::span<const std::string> sources, bool by_id,

@@ -41,6 +41,7 @@ class Host final : public NodeCalls {
   [[nodiscard]] const std::map<std::string, std::int64_t>& routes() const { return routes_; }
   [[nodiscard]] const std::array<std::int64_t, 3>& resumed() const { return resumed_; }
   [[nodiscard]] bool dead() const { return dead_; }
+  [[nodiscard]] bool has_any(TokenRange tokens) const { return memory_.has_any(tokens); }
   [[nodiscard]] bool idle() const { return dead_ || (requests_.empty() && deferred_.empty()); }
 
   // Does that now, or once the process has thawed, or never if it is dead. All that follows must be
@@ -55,7 +56,8 @@ class Host final : public NodeCalls {
   // Unless it is ready, the host goes on to compute and mark it piece by piece.
   std::pair<protocol::Serial, std::string> offer(std::uint64_t prompt, std::int64_t tokens,
                                                  const OfferOptions& options, OnEnd on_end);
-  protocol::Serial hold(std::span<const std::string> tickets, Ms timeout, OnEnd on_end);
+  protocol::Serial hold(std::uint64_t prompt, std::span<const std::string> sources, bool by_id,
+                        Ms timeout, OnEnd on_end);
   // `sources` are tickets, or by id addresses.
   protocol::Serial pull(std::uint64_t prompt, std::span<const std::string> sources, bool by_id,
                         std::int64_t tokens, const PullOptions& options, OnEnd on_end);
@@ -97,7 +99,7 @@ class Host final : public NodeCalls {
 
   [[nodiscard]] protocol::Time now() const;
   protocol::Serial start(Request request, Result<protocol::PullSpec> spec);
-  void stream(protocol::Serial serial, std::vector<std::int64_t> marked);
+  void stream(protocol::Serial serial, bool growing, std::vector<std::int64_t> marked);
   // A claim keeps it until the next renewal is due, and then for the lease.
   [[nodiscard]] Ms latest_end() const { return schedule_.now() + lease_ / 3 + lease_; }
   void renew(const std::function<bool(const Request&)>& is_meant);

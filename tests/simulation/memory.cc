@@ -48,7 +48,10 @@ SimulatedMemory::SimulatedMemory(const RankShape& shape)
                                   .tp_rank = shape.tp_rank,
                                   .tp_size = shape.tp_size,
                                   .first_layer = shape.stage * layers(),
-                                  .total_layers = kLayers})
+                                  .total_layers = kLayers,
+                                  .cp_rank = shape.cp.rank,
+                                  .cp_size = shape.cp.size,
+                                  .cp_interleave = shape.cp.interleave})
           .value());
 }
 
@@ -62,20 +65,28 @@ void SimulatedMemory::change_scales(Schedule& schedule) {
 }
 
 Region SimulatedMemory::allocate(std::uint64_t prompt, TokenRange tokens) {
-  const std::int64_t count = divide_up(tokens.end, shape_.block_size);
+  const std::int64_t count = divide_up(shape_.cp.count_before(tokens.end), shape_.block_size);
   require(count <= std::ssize(free_), "the pool ran out");
   Region region{prompt, tokens, {free_.end() - count, free_.end()}, cache_->scales->get()};
   free_.resize(free_.size() - count);
   return region;
 }
 
+std::vector<std::int64_t> SimulatedMemory::blocks_before(const Region& region,
+                                                         std::int64_t end) const {
+  const std::int64_t count = divide_up(shape_.cp.count_before(end), shape_.block_size);
+  return {region.blocks.begin(), region.blocks.begin() + count};
+}
+
 void SimulatedMemory::for_each(const Region& region, std::int64_t layer, const auto& visit) const {
   const std::int64_t first_head = shape_.tp_rank * shape_.kv_heads / shape_.tp_size;
   for (std::int64_t plane = 0; plane < kPlanes; ++plane) {
     for (std::int64_t token = region.tokens.begin; token < region.tokens.end; ++token) {
+      if (!shape_.cp.has(token)) continue;
+      const std::int64_t local = shape_.cp.count_before(token);
       const std::int64_t row = (layer * kPlanes + plane) * kPoolTokens +
-                               region.blocks[token / shape_.block_size] * shape_.block_size +
-                               token % shape_.block_size;
+                               region.blocks[local / shape_.block_size] * shape_.block_size +
+                               local % shape_.block_size;
       for (std::int64_t head = 0; head < heads_; ++head) {
         const float real =
             value_of({static_cast<std::int64_t>(region.prompt), shape_.stage * layers() + layer,

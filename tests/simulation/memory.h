@@ -23,6 +23,7 @@ struct RankShape {
   std::int64_t stages = 1;
   std::int64_t tp_rank = 0;
   std::int64_t stage = 0;
+  Share cp{};
   protocol::DirectWish direct{};
   protocol::Capacity capacity{};
   const char* locality = "here";
@@ -43,6 +44,12 @@ class SimulatedMemory {
 
   [[nodiscard]] const std::shared_ptr<const LocalCache>& cache() const { return cache_; }
   [[nodiscard]] std::int64_t layers() const { return kLayers / shape_.stages; }
+  [[nodiscard]] bool has_any(TokenRange tokens) const {
+    return shape_.cp.local(tokens).size() != 0;
+  }
+  // Those of the region's blocks that hold its tokens before `end`.
+  [[nodiscard]] std::vector<std::int64_t> blocks_before(const Region& region,
+                                                        std::int64_t end) const;
   void change_scales(Schedule& schedule);
 
   // Its blocks hold no prompt's values.

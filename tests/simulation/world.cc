@@ -100,15 +100,19 @@ class World {
                     .stages = schedule_.percent(15) ? 2 : 1};
     shape.direct = {schedule_.percent(70) ? protocol::Path::direct : protocol::Path::automatic,
                     schedule_.percent(60), schedule_.percent(25), true, schedule_.percent(25)};
-    if (mild_ || schedule_.percent(85)) {
+    if (mild_ || deals_ || schedule_.percent(85)) {
       shape.capacity = {protocol::kPlainSlotBytes, protocol::kPlainWindow,
                         schedule_.percent(60) ? 2 : 1, schedule_.percent(20) ? 2 : 1,
                         schedule_.percent(50)};
     }
+    if (deals_ && shape.stages * shape.tp_size < 4 && schedule_.percent(70))
+      shape.cp = {0, 2, schedule_.between(1, 3)};
     if (schedule_.percent(30)) shape.locality = "there";
     deployment.victim = mild_ || schedule_.percent(50);
     for (shape.stage = 0; shape.stage < shape.stages; ++shape.stage) {
-      for (shape.tp_rank = 0; shape.tp_rank < shape.tp_size; ++shape.tp_rank) {
+      for (std::int64_t rank = 0; rank < shape.tp_size * shape.cp.size; ++rank) {
+        shape.tp_rank = rank / shape.cp.size;
+        shape.cp.rank = rank % shape.cp.size;
         const std::string address = fmt::format("{}:{}", role, network_.hosts().size());
         deployment.shapes.push_back(shape);
         deployment.ranks.push_back(&network_.add_host(shape, address, deployment.victim));
@@ -204,13 +208,15 @@ class World {
       require(hand_off.twist != Twist::abandoned || schedule_.now() >= start + lease_,
               "promise 3: a lease lapsed early");
     };
+    const bool ready = schedule_.percent(65);
     const auto [serial, ticket] =
         host.offer(hand_off.prompt, hand_off.tokens,
                    {.readers = hand_off.readers,
                     .weights_version = "a",
                     .token_ids = token_ids(hand_off.prompt, hand_off.tokens),
-                    .ready = schedule_.percent(70),
-                    .by_id = hand_off.by_id},
+                    .ready = ready,
+                    .by_id = hand_off.by_id,
+                    .growing = !ready && schedule_.percent(50)},
                    on_end);
     if (hand_off.twist == Twist::offer_cancelled) cancel_soon(host, serial, 30);
     auto sent = protocol::Ticket::parse(ticket).value();
@@ -227,8 +233,7 @@ class World {
 
   void send_to_decode(HandOff& hand_off, Ms delay) {
     if (hand_off.twist == Twist::abandoned) return;
-    const bool holds =
-        hand_off.twist != Twist::pulled_late && !hand_off.by_id && schedule_.percent(25);
+    const bool holds = hand_off.twist != Twist::pulled_late && schedule_.percent(25);
     const Ms queued =
         holds || hand_off.twist == Twist::pulled_late ? schedule_.between(0, 2 * lease_) : 0;
     for (Host*& rank : hand_off.decode.ranks) {
@@ -240,14 +245,22 @@ class World {
     }
   }
 
+  static std::vector<std::string> sources_of(const HandOff& hand_off) {
+    if (!hand_off.by_id) return hand_off.tickets;
+    std::vector<std::string> addresses;
+    for (const Host* rank : hand_off.prefill.ranks) addresses.push_back(rank->address());
+    return addresses;
+  }
+
   void hold(HandOff& hand_off, Host& host) {
     const Ms timeout =
         hand_off.twist == Twist::short_timeout ? schedule_.between(1, 50) : 3 * lease_;
-    host.hold(hand_off.tickets, timeout, [this, &hand_off](const Result<>& outcome) {
-      count(RequestKind::hold, outcome);
-      require(outcome || !hand_off.calm || hand_off.twist != Twist::none,
-              "promise 4: an undisturbed hold failed");
-    });
+    host.hold(hand_off.prompt, sources_of(hand_off), hand_off.by_id, timeout,
+              [this, &hand_off](const Result<>& outcome) {
+                count(RequestKind::hold, outcome);
+                require(outcome || !hand_off.calm || hand_off.twist != Twist::none,
+                        "promise 4: an undisturbed hold failed");
+              });
   }
 
   void pull(HandOff& hand_off, Host& host) {
@@ -260,7 +273,8 @@ class World {
     const Ms timeout = twist == Twist::short_timeout                      ? schedule_.between(1, 20)
                        : mild_ || (hand_off.calm && twist == Twist::none) ? kPatience
                                                                           : 4 * kPeerTimeout;
-    const auto on_end = [this, &hand_off, twist, empty = skip == tokens](const Result<>& outcome) {
+    const bool empty = !host.has_any({skip, tokens});
+    const auto on_end = [this, &hand_off, twist, empty](const Result<>& outcome) {
       count(RequestKind::pull, outcome);
       require(outcome || !hand_off.calm || twist != Twist::none,
               "promise 4: an undisturbed pull failed");
@@ -271,14 +285,9 @@ class World {
                   outcome.error().kind == ErrorKind::mismatch,
               "promise 5: a mismatch was not named");
     };
-    std::vector<std::string> sources = hand_off.tickets;
-    if (hand_off.by_id) {
-      sources.clear();
-      for (const Host* rank : hand_off.prefill.ranks) sources.push_back(rank->address());
-    }
     ++hand_off.pulls;
     const auto serial = host.pull(
-        hand_off.prompt, sources, hand_off.by_id, tokens,
+        hand_off.prompt, sources_of(hand_off), hand_off.by_id, tokens,
         {.skip_tokens = skip,
          .weights_version = twist == Twist::other_weights ? "b" : "a",
          .timeout_seconds = static_cast<double>(timeout) / 1000,
@@ -292,6 +301,7 @@ class World {
   // All its faults pass, and so must cost no request.
   bool mild_ = schedule_.percent(12);
   bool mild_by_id_ = schedule_.percent(25);  // Those pulls have connections of their own.
+  bool deals_ = schedule_.percent(12);  // It may have context parallelism, and so no older agent.
   Ms lease_ = mild_ || schedule_.percent(8) ? kLongLease : kShortLease;
   Network network_{schedule_, lease_, mild_};
   std::array<Deployment, 2> prefills_;

@@ -69,7 +69,7 @@ std::vector<Layer> TestCache::layers() {
 }
 
 CacheOptions TestCache::options() const {
-  Group all{.layers = Blocks(shape_.layers), .window = shape_.window};
+  Group all{.layers = Blocks(shape_.layers), .window = shape_.window, .chunked = shape_.chunked};
   std::iota(all.layers.begin(), all.layers.end(), 0);
   return {.model = shape_.model,
           .kv_heads = shape_.kv_heads,
@@ -77,7 +77,10 @@ CacheOptions TestCache::options() const {
           .tp_size = shape_.tp_size,
           .first_layer = shape_.first_layer,
           .total_layers = std::max(shape_.total_layers, shape_.first_layer + shape_.layers),
-          .groups = {all}};
+          .groups = {all},
+          .cp_rank = shape_.cp.rank,
+          .cp_size = shape_.cp.size,
+          .cp_interleave = shape_.cp.interleave};
 }
 
 Cache TestCache::cache() { return must(Cache::create(layers(), options())); }
@@ -94,6 +97,9 @@ void TestCache::write(std::span<const std::int64_t> blocks, TokenRange tokens, s
     const std::int64_t layer = i / shape_.planes;
     const std::int64_t plane = i % shape_.planes;
     for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
+      const auto [rank, size, turn] = shape_.cp;
+      if (token / turn % size != rank) continue;
+      const std::int64_t local = token / (turn * size) * turn + token % turn;
       for (std::int64_t head = 0; head < heads(); ++head) {
         const std::uint64_t row =
             mix(mix(mix(mix(mix(0, static_cast<std::int64_t>(prompt)), shape_.first_layer + layer),
@@ -101,8 +107,8 @@ void TestCache::write(std::span<const std::int64_t> blocks, TokenRange tokens, s
                     token),
                 first_head + head);
         const std::int64_t at = origin_ + layer * strides_[0] + plane * strides_[1] +
-                                blocks[token / shape_.block_size] * strides_[2] +
-                                token % shape_.block_size * strides_[3] + head * strides_[4];
+                                blocks[local / shape_.block_size] * strides_[2] +
+                                local % shape_.block_size * strides_[3] + head * strides_[4];
         for (std::int64_t dim = 0; dim < shape_.head_size; ++dim) {
           std::uint64_t value = mix(row, dim);
           if (change) value = change(value, shape_.first_layer + layer, plane, first_head + head);

@@ -38,6 +38,8 @@ struct CacheShape {
   std::int64_t total_layers = 0;  // 0: this stage is the last.
   std::string model = "test";
   std::int64_t window = kMaxTokens;
+  bool chunked = false;
+  Share cp{};
 
   void shuffle_layout(std::mt19937_64& random);
 };

@@ -13,6 +13,7 @@ from ._arguments import (
     to_float,
     to_indices,
     to_int,
+    to_optional_float,
     to_path,
     to_tables,
     to_text,
@@ -109,6 +110,11 @@ class Agent:
         """HOST:PORT, as tickets state it."""
         return self._core.address()
 
+    @property
+    def introduction(self) -> str:
+        """The address, signed with the secret, by which others may ask this agent by id."""
+        return self._core.introduction()
+
     def offer(
         self,
         request_id: str,
@@ -121,12 +127,15 @@ class Agent:
         ready: bool = True,
         by_id: bool = False,
         after: object = None,
+        growing: bool = False,
+        lease_seconds: float | None = None,
     ) -> Offer:
         """Prefill: lends out the first `num_tokens` tokens of `blocks`.
 
         They must not change until the offer is done. `readers` is how many pulls to expect from
         each decode rank. With `ready=False`, only what `Offer.mark_ready` names is sent. On a
         GPU nothing is read before `after`: a stream or an event, by default PyTorch's stream.
+        A `growing` offer begins without blocks, and gets them with each `mark_ready`.
         """
         begin = partial(
             self._core.offer,
@@ -139,13 +148,27 @@ class Agent:
             to_flag("ready", ready),
             to_flag("by_id", by_id),
             to_after(after, self._device),
+            to_flag("growing", growing),
+            to_optional_float("lease_seconds", lease_seconds),
         )
         return Offer(self._borrower.start(begin), self)
 
     def hold(self, tickets: str | Iterable[str], *, timeout_seconds: float = 3600) -> Hold:
         """Decode: keeps offers alive while their request queues. One ticket a prefill rank."""
         timeout = to_float("timeout_seconds", timeout_seconds)
-        return Hold(self._core.hold(_one_or_more("tickets", tickets), timeout), self)
+        return Hold(self._core.hold(None, _one_or_more("tickets", tickets), timeout), self)
+
+    def hold_by_id(
+        self, request_id: str, peers: str | Iterable[str], *, timeout_seconds: float = 3600
+    ) -> Hold:
+        """Decode: `hold` for the offers that `pull_by_id` will ask for."""
+        label, sources = to_text("request_id", request_id), _one_or_more("peers", peers)
+        timeout = to_float("timeout_seconds", timeout_seconds)
+        return Hold(self._core.hold(label, sources, timeout), self)
+
+    def release(self, tickets: str | Iterable[str]) -> Pull:
+        """Decode: takes nothing, lets the offers count this rank as done, and ends their hold."""
+        return self.pull(tickets, [], 0)
 
     def pull(
         self,
@@ -190,11 +213,13 @@ class Agent:
         timeout_seconds: float = 30,
         token_ids: TokenIds = None,
         after: object = None,
+        offer_timeout_seconds: float | None = None,
     ) -> Pull:
         """Decode: `pull` without tickets, and perhaps before the offers exist.
 
-        `peers` has an address for each prefill rank, all among this agent's `peers`. The offers
-        must be made with `by_id=True`.
+        For each prefill rank, `peers` has its `introduction`, or an address that is among this
+        agent's `peers`. The offers must be made with `by_id=True`, and within
+        `offer_timeout_seconds` if that is given.
         """
         label, sources = to_text("request_id", request_id), _one_or_more("peers", peers)
         return self._pull(
@@ -207,6 +232,7 @@ class Agent:
             timeout_seconds,
             token_ids,
             after,
+            to_optional_float("offer_timeout_seconds", offer_timeout_seconds),
         )
 
     def _pull(
@@ -220,6 +246,7 @@ class Agent:
         timeout_seconds: float,
         token_ids: TokenIds,
         after: object,
+        offer_timeout_seconds: float | None = None,
     ) -> Pull:
         end, start = to_int("num_tokens", num_tokens), to_int("skip_tokens", skip_tokens)
         begin = partial(
@@ -233,6 +260,7 @@ class Agent:
             to_float("timeout_seconds", timeout_seconds),
             _to_ids(token_ids),
             to_after(after, self._device),
+            offer_timeout_seconds,
         )
         # A pull of no tokens touches no memory, and must release its offers whatever has moved.
         return Pull(begin() if start == end else self._borrower.start(begin), self)

@@ -41,6 +41,10 @@ def to_float(name: str, value: SupportsFloat) -> float:
     raise invalid(f"{name} must be one number, not {type(value).__name__}")
 
 
+def to_optional_float(name: str, value: SupportsFloat | None) -> float | None:
+    return None if value is None else to_float(name, value)
+
+
 def to_flag(name: str, value: object) -> bool:
     check_readable(name, value)
     # The text "false", as from an environment variable, would be true.

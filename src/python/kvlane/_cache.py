@@ -1,15 +1,26 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, SupportsFloat, TypeAlias
+from typing import Any, Literal, SupportsFloat, TypeAlias
 
 from . import _core
-from ._arguments import to_dtype, to_float, to_indices, to_int, to_list, to_optional_int, to_text
+from ._arguments import (
+    to_dtype,
+    to_flag,
+    to_float,
+    to_indices,
+    to_int,
+    to_list,
+    to_optional_int,
+    to_text,
+)
 from ._errors import invalid
 from ._loan import Loan
 from ._streams import gpu_tensors_in
 from ._torch import check_readable
 
 Scales: TypeAlias = Iterable[Iterable[SupportsFloat | Iterable[SupportsFloat]] | None] | None
+
+_ROLES = (None, "values", "scales")  # In the order of kvlane::Role.
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,12 +30,16 @@ class Plane:
     `dtype` is the FP8 type that a uint8 array holds, by name or as a NumPy or PyTorch type.
     `packing` names a format inside each head that kvlane can't read; both sides must give the same.
     With it, the array may be `[block, head, dim]` or `[block, dim]`, and is copied by whole blocks.
+    `kv_heads` counts this plane's heads in the whole model, if they aren't its group's. `role` is
+    "values" or "scales", for a plane after an FP8 one whose shape doesn't tell which it holds.
     """
 
     array: object
     _: KW_ONLY
     dtype: object = None
     packing: str | None = None
+    kv_heads: int | None = None
+    role: Literal["values", "scales"] | None = None
 
 
 @dataclass(frozen=True)
@@ -33,7 +48,9 @@ class Group:
 
     With a `window`, only a request's last so many tokens are offered and pulled. `block_size` is
     for a group in which no plane has a token axis; without it, such a group holds a state, in one
-    block for each request. `kv_heads` overrides the cache's.
+    block for each request. `kv_heads` overrides the cache's. A `chunked` window doesn't slide, but
+    holds the tokens from its last multiple on. Without `dealt`, each context-parallel rank has all
+    of the group's tokens. Without `skips`, a pull's `skip_tokens` don't apply to the group.
     """
 
     layers: Iterable[int]
@@ -41,9 +58,14 @@ class Group:
     window: int | None = None
     block_size: int | None = None
     kv_heads: int | None = None
+    chunked: bool = False
+    dealt: bool = True
+    skips: bool = True
 
 
-def _to_group(index: int, group: Group) -> tuple[list[int], int | None, int | None, int | None]:
+def _to_group(
+    index: int, group: Group
+) -> tuple[list[int], int | None, int | None, int | None, bool, bool, bool]:
     if not isinstance(group, Group):
         raise invalid(f"groups[{index}] must be a kvlane.Group, not {type(group).__name__}")
     return (
@@ -51,6 +73,9 @@ def _to_group(index: int, group: Group) -> tuple[list[int], int | None, int | No
         to_optional_int("window", group.window),
         to_optional_int("block_size", group.block_size),
         to_optional_int("kv_heads", group.kv_heads),
+        to_flag("chunked", group.chunked),
+        to_flag("dealt", group.dealt),
+        to_flag("skips", group.skips),
     )
 
 
@@ -78,14 +103,22 @@ def _to_planes(index: int, layer: object) -> list[Plane]:
     return [item if isinstance(item, Plane) else Plane(item) for item in layer]
 
 
+def _to_role(role: str | None) -> int:
+    if role is not None and to_text("role", role) not in _ROLES:
+        raise invalid(f'role is {role!r:.64}, but must be "values" or "scales"')
+    return _ROLES.index(role)
+
+
 def _share_layer(
     loan: Loan, index: int, planes: list[Plane]
-) -> list[tuple[_core.Array, str | None, str]]:
+) -> list[tuple[_core.Array, str | None, str, int | None, int]]:
     return [
         (
             loan.share(f"layer {index}, plane {i}", plane.array, written=True),
             None if plane.dtype is None else to_dtype("dtype", plane.dtype),
             "" if plane.packing is None else to_text("packing", plane.packing),
+            to_optional_int("kv_heads", plane.kv_heads),
+            _to_role(plane.role),
         )
         for i, plane in enumerate(planes)
     ]
@@ -98,7 +131,9 @@ class Cache:
     any strides, or of `Plane`s. `model` is any label that both sides agree on. `kv_heads` counts
     the whole model's; by default all are here. `first_layer` and `total_layers` place a pipeline
     stage. `scales` is `[(k_scale, v_scale), ...]`, where real = stored * scale; each is a number
-    or has one for each of this rank's heads. `groups` is for hybrid models.
+    or has one for each of this rank's heads. `groups` is for hybrid models. Under context
+    parallelism, token t is on the rank `(t // cp_interleave) % cp_size`, whose blocks hold only
+    its own tokens.
     """
 
     def __init__(
@@ -113,6 +148,9 @@ class Cache:
         total_layers: int | None = None,
         scales: Scales = None,
         groups: Iterable[Group] | None = None,
+        cp_rank: int = 0,
+        cp_size: int = 1,
+        cp_interleave: int = 1,
     ) -> None:
         # An array here would be a mistake, and far too large to turn into a list.
         if hasattr(layers, "tolist"):
@@ -133,6 +171,9 @@ class Cache:
                 _to_group(*item)
                 for item in enumerate([] if groups is None else to_list("groups", groups))
             ],
+            to_int("cp_rank", cp_rank),
+            to_int("cp_size", cp_size),
+            to_int("cp_interleave", cp_interleave),
         )
         self._device = shared[0][0][0].device()
         self._tensors = gpu_tensors_in([plane.array for layer in planes for plane in layer])

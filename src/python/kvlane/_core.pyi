@@ -48,7 +48,7 @@ def copy_array_blocks(
 class Cache:
     @staticmethod
     def create(
-        layers: Sequence[Sequence[tuple[Array, str | None, str]]],
+        layers: Sequence[Sequence[tuple[Array, str | None, str, int | None, int]]],
         model: str,
         kv_heads: int | None,
         tp_rank: int,
@@ -56,7 +56,12 @@ class Cache:
         first_layer: int,
         total_layers: int | None,
         scales: _Scales,
-        groups: Sequence[tuple[Sequence[int], int | None, int | None, int | None]],
+        groups: Sequence[
+            tuple[Sequence[int], int | None, int | None, int | None, bool, bool, bool]
+        ],
+        cp_rank: int,
+        cp_size: int,
+        cp_interleave: int,
     ) -> Cache: ...
     def set_scales(self, scales: _Scales, /) -> None: ...
     def num_blocks(self) -> int: ...
@@ -70,7 +75,14 @@ class Handle:
     def done(self) -> bool: ...
     def cancel(self, wait: bool, /) -> None: ...
     def wait_for(self, layer: int | None, seconds: float, /) -> bool: ...
-    def mark_ready(self, layer: int | None, num_tokens: int | None, after: _After, /) -> None: ...
+    def mark_ready(
+        self,
+        layer: int | None,
+        num_tokens: int | None,
+        after: _After,
+        blocks: Sequence[Sequence[int]] | None,
+        /,
+    ) -> None: ...
     def error(self) -> Error | None: ...
     def ticket(self) -> str: ...
     def bytes(self) -> int: ...
@@ -83,6 +95,7 @@ class Agent:
     @staticmethod
     def create(cache: Cache, options: dict[str, Any], /) -> Agent: ...
     def address(self) -> str: ...
+    def introduction(self) -> str: ...
     def offer(
         self,
         request_id: str,
@@ -94,9 +107,13 @@ class Agent:
         ready: bool,
         by_id: bool,
         after: _After,
+        growing: bool,
+        lease_seconds: float | None,
         /,
     ) -> Handle: ...
-    def hold(self, tickets: Sequence[str], timeout_seconds: float, /) -> Handle: ...
+    def hold(
+        self, request_id: str | None, sources: Sequence[str], timeout_seconds: float, /
+    ) -> Handle: ...
     def pull(
         self,
         request_id: str | None,
@@ -108,6 +125,7 @@ class Agent:
         timeout_seconds: float,
         token_ids: Sequence[int],
         after: _After,
+        offer_timeout_seconds: float | None,
         /,
     ) -> Handle: ...
     def poll(self) -> list[Handle]: ...

@@ -3,7 +3,7 @@ import time
 from typing import TYPE_CHECKING
 
 from . import _core
-from ._arguments import to_flag, to_float, to_int, to_optional_int
+from ._arguments import Blocks, to_flag, to_float, to_int, to_optional_int, to_tables
 from ._errors import Error
 from ._streams import to_after
 
@@ -89,13 +89,19 @@ class Offer(Handle):
         return self._core.ticket()
 
     def mark_ready(
-        self, *, layer: int | None = None, num_tokens: int | None = None, after: object = None
+        self,
+        *,
+        layer: int | None = None,
+        num_tokens: int | None = None,
+        after: object = None,
+        blocks: Blocks | None = None,
     ) -> None:
         """For an offer made with `ready=False`: those tokens are written, and won't change.
 
         `layer` indexes the cache's layers, and `num_tokens` counts from token 0. Each defaults to
         all. News renews the lease. Once the offer has ended, it does nothing. On a GPU they count
         as ready after `after`, by default PyTorch's current stream; the call doesn't wait for that.
+        A growing offer needs the `blocks` from token 0, for at least those tokens.
         """
         if not self._core.done():
             self._agent._borrower.check()
@@ -103,6 +109,7 @@ class Offer(Handle):
             to_optional_int("layer", layer),
             to_optional_int("num_tokens", num_tokens),
             to_after(after, self._agent._device),
+            None if blocks is None else to_tables("blocks", blocks),
         )
 
 

@@ -51,6 +51,8 @@ class Side:
         self.model, self.random = model, random
         sizes = [n for n in (1, 2, 3, 4, 6) if model.kv_heads % n == 0 or n % model.kv_heads == 0]
         self.tp_size = int(random.choice(sizes))
+        self.cp_size = int(random.choice([1, 1, 2, 3])) if self.tp_size < 3 else 1
+        self.turn = int(random.choice([8, 16] if "pages" in model.kinds else [1, 3, 8, 16]))
         layers = len(model.kinds)
         cuts = [0, *(i for i in range(1, layers) if random.random() < 0.2), layers]
         self.stages = list(itertools.pairwise(cuts))
@@ -115,8 +117,9 @@ def allocate(random, count, shape, dtype, mappable):
 
 
 class Rank:
-    def __init__(self, side, stage, tp_rank, mappable):
-        self.side, self.layers, self.tp_rank = side, range(*stage), tp_rank
+    def __init__(self, side, stage, rank, mappable):
+        self.side, self.layers, self.rank = side, range(*stage), rank
+        self.tp_rank, self.cp_rank = divmod(rank, side.cp_size)
         self.memories, self.planes = [], {}
         for layer in self.layers:
             kind = side.model.kinds[layer]
@@ -131,8 +134,17 @@ class Rank:
 
     def heads(self, kind):
         total = self.side.model.heads(kind)
-        first = self.tp_rank * total // self.side.tp_size
-        return range(first, first + max(1, total // self.side.tp_size))
+        rank, size = self.tp_rank, self.side.tp_size
+        if kind == "state":  # It has no tokens to deal, and so all ranks split its heads.
+            rank, size = self.rank, size * self.side.cp_size
+        first = rank * total // size
+        return range(first, first + max(1, total // size))
+
+    def positions(self, kind, tokens):
+        """This rank's tokens among those, each with its local position."""
+        size, turn = (1, 1) if kind == "state" else (self.side.cp_size, self.side.turn)
+        own = (t for t in tokens if t // turn % size == self.cp_rank % size)
+        return [(t, t // (turn * size) * turn + t % turn) for t in own]
 
     def cache(self):
         side, kinds = self.side, [self.side.model.kinds[layer] for layer in self.layers]
@@ -162,14 +174,19 @@ class Rank:
             total_layers=len(side.model.kinds),
             scales=scales,
             groups=groups,
+            cp_rank=self.cp_rank,
+            cp_size=side.cp_size,
+            cp_interleave=side.turn,
         )
 
-    def tables(self, first_token, end_token):
+    def tables(self, first_token, end_token, until=None):
         """With placeholders wherever kvlane may not look."""
         tables = []
         for kind in self.side.groups:
-            unused = self.span(kind, first_token, end_token).start // self.side.block_sizes[kind]
-            tables.append([-1] * unused + self.side.tables[kind][unused:])
+            span = self.span(kind, first_token, end_token)
+            places = self.positions(kind, range(span.start, end_token if until is None else until))
+            used = {local // self.side.block_sizes[kind] for _, local in places}
+            tables.append([b if i in used else -1 for i, b in enumerate(self.side.tables[kind])])
         return tables
 
     def span(self, kind, first, end):
@@ -181,11 +198,11 @@ class Rank:
         kind = self.side.model.kinds[layer]
         table, size = self.side.tables[kind], self.side.block_sizes[kind]
         for plane, views in enumerate(self.planes[layer]):
-            for token in self.span(kind, first, end):
-                block, offset = divmod(token, size)
+            for token, local in self.positions(kind, self.span(kind, first, end)):
+                block, offset = divmod(local, size)
                 for i, head in enumerate(self.heads(kind)):
                     if views[0].ndim == 3:
-                        yield plane, views, (table[block], i), (block, head)
+                        yield plane, views, (table[block], i), (token // size, head)
                     else:
                         yield plane, views, (table[block], offset, i), (token, head)
 
@@ -228,17 +245,18 @@ def make_truth(model, prefill, random):
     return truth
 
 
-def stream(rank, offer, truth, random):
+def stream(rank, offer, truth, random, growing):
     """Until it is marked, what a layer will hold is poison."""
     tokens = rank.side.model.tokens
     for end in [*sorted(random.integers(0, tokens, random.integers(3))), tokens]:
         by_layer = random.random() < 0.5
+        marks = {"num_tokens": end, "blocks": rank.tables(0, tokens, end) if growing else None}
         for layer in random.permutation(rank.layers):
             rank.compute(truth, layer, end)
             if by_layer:
-                offer.mark_ready(layer=layer - rank.layers.start, num_tokens=end)
+                offer.mark_ready(layer=layer - rank.layers.start, **marks)
         if not by_layer:
-            offer.mark_ready(num_tokens=end)
+            offer.mark_ready(**marks)
 
 
 @pytest.mark.parametrize(
@@ -260,6 +278,7 @@ def test_any_cache_feeds_any_other(seed, path):
     end = max(1, model.tokens - (0 if "state" in kinds else int(random.integers(4))))
     first = int(random.integers(end)) * int(random.integers(2))
     by_id, streamed, shared_memory = (bool(flag) for flag in random.random(3) < [0.3, 0.5, 0.8])
+    growing = streamed and bool(random.random() < 0.6)
     route = {"shared_memory": shared_memory or path == "mapped"}
     if path == "direct":
         route |= {"path": path, "transport": str(random.choice(transports()))}
@@ -271,7 +290,7 @@ def test_any_cache_feeds_any_other(seed, path):
             ranks = [
                 Rank(side, stage, r, path == "mapped")
                 for stage in side.stages
-                for r in range(side.tp_size)
+                for r in range(side.tp_size * side.cp_size)
             ]
             caches = [rank.cache() for rank in ranks]
             agents = [kvlane.Agent(c, **route, **options) for c in caches]
@@ -282,9 +301,10 @@ def test_any_cache_feeds_any_other(seed, path):
             for rank in [] if streamed else sources:
                 for layer in rank.layers:
                     rank.compute(truth, layer, model.tokens)
+            tables = [[] if growing else rank.tables(0, model.tokens) for rank in sources]
             return [
-                agent.offer("request", rank.tables(0, model.tokens), model.tokens, **options)
-                for rank, agent in zip(sources, senders, strict=True)
+                agent.offer("request", blocks, model.tokens, growing=growing, **options)
+                for blocks, agent in zip(tables, senders, strict=True)
             ]
 
         sources, source_caches, senders = start(prefill)
@@ -303,7 +323,7 @@ def test_any_cache_feeds_any_other(seed, path):
         for cache in source_caches + target_caches:
             cache.set_scales(None)
         for rank, offer in zip(sources, offers, strict=True) if streamed else ():
-            stream(rank, offer, truth, random)
+            stream(rank, offer, truth, random, growing)
         for handle in pulls + offers:
             handle.wait(PATIENCE)
 

@@ -385,3 +385,172 @@ def test_ranks_repeat_a_pages_heads_if_its_group_counts_them(start):
     pull = rank(empty).pull([agent.offer("r", [0], 4).ticket for agent in prefill], [3], 4)
     pull.wait(PATIENCE)
     assert (pull.bytes, empty.sum(), empty[3].sum()) == (32, 7 * 32, 7 * 32)
+
+
+def test_a_latent_is_converted_beside_a_wide_plane_of_values(start):
+    source = plane(3, heads=1, size=512), plane(5, heads=1, size=64)
+    into = plane(dtype=FP8, heads=1, size=512), plane(heads=1, size=64)
+    hand_off(start(source), start(into, scales=[[0.5, 1]]))
+    assert [set(each[0].flat) for each in into] == [{6}, {5}]
+
+
+@pytest.mark.parametrize(
+    ("size", "role", "converts"),
+    [(4, None, False), (32, None, False), (4, "values", True), (64, "scales", False)],
+)
+def test_a_plane_may_say_whether_it_holds_scales(start, size, role, converts):
+    prefill = start((plane(3, size=512), plane(size=size)))
+    decode = start((plane(dtype=FP8, size=512), Plane(plane(size=size), role=role)))
+    with contextlib.nullcontext() if converts else refused("mismatch", "state its role"):
+        assert hand_off(prefill, decode).bytes == 4 * 2 * (512 + 2 * size)
+
+
+@pytest.mark.parametrize(("prefills", "decodes"), [(1, 4), (4, 2), (2, 1)])
+def test_a_states_components_are_split_or_repeated_each_by_itself(start, prefills, decodes):
+    """Mamba2's convolution: x has 8,192 channels, and B and C have two groups of 16 each."""
+    random = np.random.default_rng(0)
+    whole = [random.integers(1, 255, (1, count, 3), np.uint8) for count in (8192, 32, 32)]
+
+    def parts(rank, size):
+        shards = [size, min(size, 2), min(size, 2)]
+        return [np.split(a, n, 1)[rank * n // size] for a, n in zip(whole, shards, strict=True)]
+
+    def agent(arrays, rank, size):
+        pairs = zip(arrays, whole, strict=True)
+        planes = tuple(Plane(a, packing="conv", kv_heads=of.shape[1]) for a, of in pairs)
+        return start(planes, tp_rank=rank, tp_size=size)
+
+    offers = [agent(parts(r, prefills), r, prefills).offer("r", [0], 9) for r in range(prefills)]
+    for rank in range(decodes):
+        into = [np.zeros_like(part) for part in parts(rank, decodes)]
+        agent(into, rank, decodes).pull([o.ticket for o in offers], [0], 9).wait(PATIENCE)
+        assert all(map(np.array_equal, into, parts(rank, decodes)))
+
+
+@pytest.mark.parametrize(("tokens", "moved"), [(7, 7), (8, 0), (13, 5)])
+def test_a_chunked_window_begins_at_its_last_multiple(start, tokens, moved):
+    groups, into = [Group([0], window=8, chunked=True)], plane()
+    blocks = [-1] * ((tokens - moved) // 4) + [2, 3]
+    pull = hand_off(start(plane(1), groups=groups), start(into, groups=groups), blocks, tokens)
+    assert pull.bytes == into.astype(int).sum() * 2 == moved * 2 * 8 * 2
+
+
+def test_a_group_that_is_not_dealt_is_whole_on_each_context_parallel_rank(start):
+    groups, into = [Group([0]), Group([1], dealt=False)], [(plane(), plane()) for _ in range(2)]
+    offer = start(plane(1), plane(2), groups=groups).offer("r", [[0], [0]], 3)
+    for rank, layers in enumerate(into):
+        decode = start(*layers, groups=groups, cp_rank=rank, cp_size=2)
+        assert not offer.done()
+        decode.pull(offer.ticket, [[0], [0]], 3).wait(PATIENCE)
+    offer.wait(PATIENCE)
+    written = [[layer[0, :, 0, 0].tolist() for layer in layers] for layers in into]
+    assert written == [[[1, 1, 0, 0], [2, 2, 2, 0]], [[1, 0, 0, 0], [2, 2, 2, 0]]]
+
+
+def test_opaque_pages_are_not_cut_to_be_dealt_anew(start):
+    pages = Plane(np.zeros((8, 1, 64), np.uint8), packing="p", kv_heads=1)
+    groups = [Group([0], block_size=4)]
+    with refused("mismatch", "cp_interleave a multiple of the block size"):
+        hand_off(start(pages, groups=groups), start(pages, groups=groups, cp_size=2))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"cp_size": 0}, "cp_size is 0"),
+        ({"cp_rank": 2, "cp_size": 2}, "cp_rank is 2"),
+        ({"cp_interleave": 0}, "cp_interleave is 0"),
+        ({"tp_size": 128, "cp_size": 64}, "tp_size times cp_size is 8192"),
+        ({"groups": [Group([0], chunked=True)]}, "chunked, but has no window"),
+    ],
+)
+def test_a_wrong_way_to_deal_or_keep_tokens_is_named(start, options, words):
+    with refused("invalid_argument", words):
+        start(plane(), **options)
+
+
+def test_a_growing_offer_takes_only_blocks_that_continue_it(start):
+    prefill, into = start(plane(1)), plane()
+    with refused("invalid_argument", "begins without blocks"):
+        prefill.offer("r", [0], 10, growing=True)
+    with refused("invalid_argument", "only a growing offer"):
+        prefill.offer("r", [0], 4, ready=False).mark_ready(blocks=[0])
+    offer = prefill.offer("r", [], 10, growing=True)
+    pull = start(into).pull(offer.ticket, [0, 1, 2], 10)
+    offer.mark_ready(num_tokens=5, blocks=[7, 6])
+    for blocks, words in [
+        (None, "blocks for only 5 tokens"),
+        ([7, 6], "10 tokens need 3 blocks"),
+        ([7, 5, 4], "was block 6"),
+        ([7, 6, 8], "block 8 is out of range"),
+    ]:
+        with refused("invalid_argument", words):
+            offer.mark_ready(blocks=blocks)
+    still_running(pull.wait)
+    offer.mark_ready(blocks=[7, 6, 5])
+    pull.wait(PATIENCE)
+    assert into.astype(int).sum() == 10 * 2 * 8
+
+
+def test_a_release_ends_the_offer_and_its_hold(start):
+    offer, decode = start(plane()).offer("r", [0], 4), start(plane())
+    for handle in (decode.hold(offer.ticket), decode.release(offer.ticket), offer):
+        handle.wait(PATIENCE)
+
+
+def test_an_offer_may_have_a_lease_of_its_own(start):
+    prefill = start(plane(), agent={"lease_seconds": 0.1})
+    lasting = prefill.offer("a", [0], 4, lease_seconds=PATIENCE)
+    with refused("expired", "lease of 300 ms"):
+        prefill.offer("b", [0], 4, lease_seconds=0.3).wait(PATIENCE)
+    start(plane()).pull(lasting.ticket, [0], 4).wait(PATIENCE)
+
+
+def test_a_hold_by_id_keeps_an_offer_that_comes_later(start):
+    prefill, decode = start(plane(), agent={"lease_seconds": 0.5}), start(plane())
+    hold = decode.hold_by_id("r", prefill.introduction)
+    still_running(hold.wait)
+    offer = prefill.offer("r", [0], 4, by_id=True)
+    with refused("expired"):
+        prefill.offer("other", [0], 4, lease_seconds=1.2).wait(PATIENCE)
+    for handle in (decode.pull_by_id("r", prefill.introduction, [0], 4), hold, offer):
+        handle.wait(PATIENCE)
+
+
+def test_only_the_secret_makes_an_introduction_count(start, tmp_path):
+    def agent(secret):
+        (tmp_path / secret).write_text(secret * 16)
+        return start(plane(), agent={"secret_file": tmp_path / secret})
+
+    prefill, decode = agent("a"), agent("a")
+    prefill.offer("r", [0], 4, by_id=True)
+    altered = prefill.introduction.replace("127.0.0.1", "127.0.0.2")
+    for text in (altered, agent("b").introduction, start(plane()).introduction, prefill.address):
+        with refused("denied"):
+            decode.pull_by_id("r", text, [0], 4)
+    with refused("invalid_argument", "not a whole introduction"):
+        decode.pull_by_id("r", prefill.introduction[:-1], [0], 4)
+    with refused("denied", "not on loopback"):
+        start(plane()).hold_by_id("r", "kvi1/192.0.2.1:9/0/")
+    decode.pull_by_id("r", prefill.introduction, [0], 4).wait(PATIENCE)
+
+
+def test_a_pull_by_id_may_wait_for_its_offer_less_than_for_its_bytes(start):
+    prefill, decode = start(plane()), start(plane())
+    offer = prefill.offer("slow", [0], 4, by_id=True, ready=False)
+    pull = decode.pull_by_id("slow", prefill.introduction, [0], 4, offer_timeout_seconds=1.5)
+    with refused("timed_out", "1600 ms before every rank had offered"):
+        decode.pull_by_id("none", prefill.introduction, [1], 4, offer_timeout_seconds=1.6).wait()
+    offer.mark_ready()
+    pull.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("path", ["packed", "direct"])
+def test_a_group_that_does_not_skip_gets_its_whole_window(start, path):
+    options = {"groups": [Group([0]), Group([1], window=6, skips=False)], "agent": {"path": path}}
+    source, into = plane(), (plane(), plane())
+    source[1:4] = 1
+    prefill, decode = start(source, source.copy(), **options), start(*into, **options)
+    hand_off(prefill, decode, [[1, 2, 3]] * 2, 10, skip_tokens=8)
+    assert [layer.astype(int).sum() // 16 for layer in into] == [2, 6]
+    assert hand_off(prefill, decode, [[1, 2, 3]] * 2, 10, skip_tokens=10).bytes == 0
