@@ -1,13 +1,16 @@
 """vLLM's hooks, each passed on to the side that it concerns."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from vllm.config import KVTransferConfig, VllmConfig, kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
+    KVConnectorMetadata,
     KVConnectorRole,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
@@ -17,16 +20,31 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from ._decode import Decode
+from .._engine.commands import Command, Report
+from .._engine.params import Identity
+from .._engine.version import Version
+from .._engine.worker import Worker
+from ._events import Events, listen
 from ._groups import read_groups
-from ._messages import Command, Commands, Tickets
+from ._loads import Loads
 from ._metrics import PrometheusMetrics, Stats
 from ._pool import Pool
 from ._prefill import Prefill
+from ._scheduling import Scheduling, logger
 from ._settings import Settings
-from ._worker import Worker
+from ._turns import Turns
 
 Verdict = tuple[bool, dict[str, Any] | None]
+
+
+@dataclass
+class Commands(KVConnectorMetadata):
+    in_order: list[Command]
+
+
+class Reports(Report, KVConnectorWorkerMetadata):
+    def aggregate(self, other: "Reports") -> "Reports":
+        return Reports(self.tickets + other.tickets, self.agents + other.agents)
 
 
 class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
@@ -41,13 +59,23 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.of(vllm_config)
-        self._groups = read_groups(kv_cache_config)
+        self._groups = read_groups(vllm_config, kv_cache_config)
         self._stats = Stats()
         self._worker: Worker | None = None
-        self._commands: list[Command] = []
-        self._prefill = Prefill(vllm_config, kv_cache_config, self._groups, self._commands)
-        self._decode = Decode(vllm_config, self._groups, self._commands, self._stats)
+        parallel = vllm_config.parallel_config
+        identity = Identity(parallel.world_size, parallel.pipeline_parallel_size)
+        version = Version(self._settings.weights_version)
+        self._shared = Scheduling(
+            vllm_config, self._settings, self._groups, self._stats, version, identity
+        )
+        self._prefill = Prefill(self._shared, kv_cache_config)
+        self._loads = Loads(self._shared)
+        self._turns = Turns(self._shared)
+        self._kvlane = Events(version, self._loads, (self._prefill, self._turns))
+        self._unplaced: set[str] = set()  # Requests that found no blocks in this step.
         self._reported_pinned = 0
+        if role == KVConnectorRole.SCHEDULER:
+            listen(vllm_config)
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: KVTransferConfig) -> int:
@@ -63,44 +91,58 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
     # In the scheduler.
 
     def on_new_request(self, request: Request) -> None:
-        self._decode.add(request)
         if self._kv_transfer_config.kv_role != "kv_consumer":
-            self._prefill.add(request)
+            self._prefill.add(request)  # First, since it may shorten the prompt.
+        self._loads.add(request)
+        self._turns.add(request)
 
     def may_load_async(self, request: Request) -> bool:
-        return self._decode.may_pull(request)
+        return self._loads.may_pull(request)
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._decode.count_tokens(request, num_computed_tokens)
+        tokens = self._loads.count_tokens(request, num_computed_tokens)
+        if tokens is not None:
+            self._unplaced.add(request.request_id)
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
         # vLLM doesn't clear the blocks of groups named here, and a pull writes only its tokens.
         # The rest of a block may have held a state, whose bytes can be NaN to an attention kernel.
-        return ()
+        # But a window that isn't named is computed again.
+        return tuple(group.index for group in self._groups if group.is_replayed)
 
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        if self._decode.has(request):
-            self._decode.allocated(request, blocks.get_block_ids(), num_external_tokens)
+        self._unplaced.discard(request.request_id)
+        if self._loads.has(request):
+            self._loads.allocated(request, blocks.get_block_ids(), num_external_tokens)
+
+    def has_pending_block_frees(self) -> bool:
+        # vLLM asks when it would otherwise preempt a request.
+        return self._turns.make_room()
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Commands:
+        if self._unplaced:
+            self._turns.make_room()
+            self._unplaced.clear()
         self._prefill.plan(scheduler_output, self._kv_cache_manager)
-        commands = Commands(self._commands.copy())
-        self._commands.clear()
+        commands = Commands(self._shared.commands.copy())
+        self._shared.commands.clear()
         return commands
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._commands)
+        return bool(self._shared.commands)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
-        if isinstance(connector_output.kv_connector_worker_meta, Tickets):
-            self._prefill.receive(connector_output.kv_connector_worker_meta)
+        if isinstance(report := connector_output.kv_connector_worker_meta, Reports):
+            self._shared.identity.learn(report)
+            self._prefill.receive(report)
         for request_id in connector_output.finished_sending or ():
             self._prefill.forget(request_id)
+            self._turns.forget(request_id)
 
     def request_finished(self, request: Request, block_ids: list[int]) -> Verdict:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -108,11 +150,14 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished_all_groups(
         self, request: Request, block_ids: tuple[list[int], ...]
     ) -> Verdict:
-        self._decode.finish(request)
+        self._loads.finish(request)
+        if (turn := self._turns.finish(request, block_ids)) is not None:
+            return True, turn
         return self._prefill.finish(request, block_ids)
 
     def reset_cache(self) -> bool:
         self._prefill.withdraw_all()
+        self._turns.withdraw_all()
         return True
 
     # In a worker.
@@ -121,7 +166,15 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
         config, num_blocks = self._vllm_config, self._kv_cache_config.num_blocks
         pool = Pool(config, self._groups, num_blocks, kv_caches, self._settings.model)
         self.shutdown()
-        self._worker = Worker(config, self._settings, pool, self._stats)
+        parallel = config.parallel_config
+        rank = parallel.rank % parallel.world_size
+        number = parallel.data_parallel_index * parallel.world_size + rank
+        logger.info("kvlane serves %r", self._settings.model)
+        self._worker = Worker(pool, self._settings.agent_options(number), rank, self._stats, logger)
+
+    def handle_preemptions(self, kv_connector_metadata: Commands) -> None:
+        if self._worker is not None:
+            self._worker.withdraw(kv_connector_metadata.in_order)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         if self._worker is not None:
@@ -131,17 +184,25 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
         """A request runs only once its pull has ended."""
 
     def save_kv_layer(self, layer_name: str, *args: object, **kwargs: object) -> None:
-        """CUDA graphs skip this hook, and decode has no ticket before the step's end."""
+        """CUDA graphs skip this hook, so a chunk is sent from the step's end on."""
 
     def wait_for_save(self) -> None:
         if self._worker is not None:
             self._worker.mark_computed()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        return KVConnectorTransferResults() if self._worker is None else self._worker.take_results()
+        if self._worker is None:
+            return KVConnectorTransferResults()
+        ended = self._worker.take_ended()
+        return KVConnectorTransferResults(
+            finished_sending=ended.offers,
+            finished_recving=ended.pulls,
+            failed_recving=ended.failed_pulls,
+        )
 
-    def build_connector_worker_meta(self) -> Tickets | None:
-        return None if self._worker is None else self._worker.take_tickets()
+    def build_connector_worker_meta(self) -> Reports | None:
+        report = None if self._worker is None else self._worker.take_report()
+        return None if report is None else Reports(report.tickets, report.agents)
 
     def shutdown(self) -> None:
         if self._worker is not None:
@@ -156,9 +217,10 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
     # In both, and in the API server.
 
     def get_kv_connector_stats(self) -> Stats | None:
-        if self._prefill.pinned_requests != self._reported_pinned:
-            self._reported_pinned = self._prefill.pinned_requests
-            self._stats.pinned(self._reported_pinned)
+        pinned = self._prefill.pinned_requests + self._turns.pinned_requests
+        if pinned != self._reported_pinned:
+            self._reported_pinned = pinned
+            self._stats.pinned(pinned)
         return self._stats.take()
 
     @classmethod

@@ -43,13 +43,6 @@ class Layer:
         return [getattr(self.module, name) for name in names]
 
 
-def state_layer(view: torch.Tensor, spec: KVCacheSpec, module: Any, num_blocks: int) -> Layer:
-    parts = zip(spec.dtypes, spec.shapes, strict=True)
-    tag = " ".join([spec.mamba_type.name, *(f"{dtype_name(t)}{list(s)}" for t, s in parts)])
-    states = view[:num_blocks].view(torch.uint8).flatten(1)
-    return Layer((Plane(states, packing=tag),), module, has_heads=False)
-
-
 def _pages(name: str, view: torch.Tensor, by_head: bool) -> tuple[torch.Tensor, str]:
     """Each page, or each head's part of it, as one run of bytes; and the order within."""
     outer = 2 if by_head else 1
@@ -63,12 +56,23 @@ def _pages(name: str, view: torch.Tensor, by_head: bool) -> tuple[torch.Tensor, 
     return run.flatten(outer).view(torch.uint8), "".join("BHNC"[axis] for axis in inner)
 
 
+def ring_layer(name: str, view: torch.Tensor, spec: KVCacheSpec, module: Any, tp: int) -> Layer:
+    """A request's one block, in which a token's place depends on the ring's size."""
+    pages, order = _pages(name, view, by_head=False)
+    tag = f"ring {dtype_name(spec.dtype)}{list(view.shape[1:])} {order}"
+    plane = Plane(pages.unsqueeze(1), packing=tag, kv_heads=min(tp, spec.max_tp_shards or tp))
+    return Layer((plane,), module, has_heads=False)
+
+
 def attention_layer(
-    name: str, view: torch.Tensor, spec: KVCacheSpec, module: Any, num_blocks: int
+    name: str, view: torch.Tensor, spec: KVCacheSpec, module: Any, num_blocks: int, dealing: str
 ) -> Layer:
-    if view.ndim != 4 or spec.block_size % view.shape[2] != 0:
+    """`dealing` says how context parallelism deals the layer's tokens, if it does."""
+    entries = spec.block_size // spec.tokens_per_state
+    if view.ndim != 4 or entries % view.shape[2] != 0:
         raise unsupported(f"layer {name}, whose cache has the shape {list(view.shape)}")
-    split = spec.block_size // view.shape[2]
+    split = entries // view.shape[2]
+    is_compressed = spec.tokens_per_state != 1
     view = view[: num_blocks * split]  # The rest is only reserved.
     backend = module.get_attn_backend().get_name()
     stored = str(getattr(module, "kv_cache_dtype", "auto"))
@@ -76,7 +80,7 @@ def attention_layer(
     scale_names = ("_k_scale",) if is_latent else ("_k_scale", "_v_scale")
     is_scaled = spec.kv_quant_mode != 0 and all(hasattr(module, each) for each in scale_names)
 
-    if _BY_TOKEN.fullmatch(backend) and spec.num_head_slots is None:
+    if _BY_TOKEN.fullmatch(backend) and spec.num_head_slots is None and not is_compressed:
         cells = view.transpose(1, 2)
         if stored.endswith("_per_token_head") or (
             stored == "fp8_ds_mla" and spec.state_content_size_bytes == _DS_MLA_TOKEN_BYTES
@@ -94,6 +98,8 @@ def attention_layer(
     # The CPU back end packs by instruction set.
     words = [backend, getattr(module, "isa", ""), dtype_name(spec.dtype), order]
     words.append(stored if spec.kv_quant_mode != 0 else "")
+    if is_compressed:  # Ranks are dealt its entries, and not its tokens.
+        words += [f"{spec.tokens_per_state} tokens an entry", dealing]
     tag = " ".join(filter(None, words))
     # A plane for each scale, so that the two sides' are compared.
     planes = tuple(Plane(part, packing=tag) for part in pages.chunk(len(scale_names), -1))

@@ -1,0 +1,108 @@
+"""What a scheduler tells every worker in a step, and what the workers answer.
+
+`request_id` is the engine's own name for a request. `hand_off` is the same on both sides, and joins
+their logs.
+"""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+Tables: TypeAlias = dict[int, list[int]]  # By the index of the engine's group.
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a request's KV is offered: each rank's ticket, or with an `offer_id` its name."""
+
+    ranks: tuple[str, ...]
+    offer_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Offers what this step completes. It replaces an earlier offer of the request."""
+
+    request_id: str
+    hand_off: str  # Also the offer's id.
+    serial: int
+    tables: Tables | None  # None if they come with each `Grow`.
+    num_tokens: int
+    version: str
+    by_id: bool = False
+    is_computed: bool = False  # Before this step.
+    token_ids: list[int] | None = None
+    lease_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Grow:
+    """This step completes the first so many tokens of the request's offer."""
+
+    request_id: str
+    tables: Tables
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class Keep:
+    """The request has finished, and its blocks wait to hear that its offer has ended."""
+
+    request_id: str
+
+
+@dataclass(frozen=True)
+class Hold:
+    request_id: str
+    hand_off: str
+    source: Source
+
+
+@dataclass(frozen=True)
+class Pull:
+    request_id: str
+    hand_off: str
+    source: Source
+    tables: Tables
+    num_tokens: int
+    skip_tokens: int
+    version: str
+    timeout_seconds: float
+    offer_timeout_seconds: float | None = None
+    token_ids: list[int] | None = None
+
+
+@dataclass(frozen=True)
+class Release:
+    request_id: str
+    hand_off: str
+    source: Source
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Ends the request's offer, hold or pull, if it has one that still runs."""
+
+    request_id: str
+
+
+Call: TypeAlias = Offer | Hold | Pull | Release
+Command: TypeAlias = Call | Grow | Keep | Cancel
+
+
+@dataclass
+class Report:
+    """What only workers know. That of several is the sum of their lists."""
+
+    # An offer's request id and serial, and one rank's ticket.
+    tickets: list[tuple[str, int, str]] = field(default_factory=list)
+    # A rank whose agent has started, with its address and its introduction.
+    agents: list[tuple[int, str, str]] = field(default_factory=list)
+
+
+@dataclass
+class Ended:
+    """Request ids. Each kept offer and each pull is named once by each worker."""
+
+    offers: set[str] = field(default_factory=set)
+    pulls: set[str] = field(default_factory=set)
+    failed_pulls: set[str] = field(default_factory=set)

@@ -1,0 +1,101 @@
+"""What an operator sets for all of a server's workers, and what follows for each of them."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from .._agent import Agent
+from .._arguments import to_flag, to_float, to_int, to_text
+from .._errors import invalid
+from .version import MAX_NAME_BYTES
+
+_AGENT_PARAMETERS = inspect.signature(Agent).parameters
+_AGENT_OPTIONS = tuple(_AGENT_PARAMETERS)[1:]
+_MAX_SECONDS = 7 * 24 * 3600
+
+_Self = TypeVar("_Self", bound="Settings")
+
+
+def _to_seconds(name: str, value: float) -> float:
+    if not 0 < (seconds := to_float(name, value)) <= _MAX_SECONDS:
+        raise invalid(f"{name} is {seconds}; it must be above 0 and at most {_MAX_SECONDS}")
+    return seconds
+
+
+def _to_version(name: str, value: str) -> str:
+    if len(to_text(name, value).encode()) > MAX_NAME_BYTES:
+        raise invalid(f"{name} may have up to {MAX_NAME_BYTES} bytes")
+    return value
+
+
+def _to_mode(name: str, value: str) -> str:
+    if to_text(name, value) not in ("pull", "push"):
+        raise invalid(f"{name} is {value!r}; it must be 'pull' or 'push'")
+    return value
+
+
+def _option(default: object, check: Callable[[str, Any], object]) -> Any:
+    return field(default=default, metadata={"check": check})
+
+
+def _add_to_port(name: str, address: str, offset: int) -> str:
+    """A port of 0, or none, stays so. The agent judges the rest of the address."""
+    match = re.fullmatch(r"(\[.*\]|[^:]*):([0-9]{1,5})", to_text(name, address))
+    if match is None or int(match[2]) == 0:
+        return address
+    port = int(match[2]) + offset
+    if port > 65535:
+        raise invalid(f"{name} is {address!r}, so worker {offset} would need port {port}")
+    return f"{match[1]}:{port}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    agent: dict[str, Any]
+    find_host: Callable[[], str]  # This host's address, as the engine tells it to others.
+    model: str = _option("", to_text)
+    weights_version: str = _option("", _to_version)
+    timeout_seconds: float = _option(30, _to_seconds)
+    transfer_mode: str = _option("pull", _to_mode)
+    push_timeout_seconds: float = _option(300, _to_seconds)
+    bidirectional_kv_xfer: bool = _option(False, to_flag)
+    decoder_kv_blocks_ttl: float = _option(480, _to_seconds)
+    kv_recompute_threshold: int = _option(64, to_int)
+
+    @classmethod
+    def read(
+        cls: type[_Self], where: str, given: Mapping[str, Any], find_host: Callable[[], str]
+    ) -> _Self:
+        """`where` tells an operator where the options were given."""
+        checks = {each.name: each.metadata["check"] for each in fields(cls) if each.metadata}
+        known = (*checks, *_AGENT_OPTIONS)
+        if unknown := [name for name in given if name not in known]:
+            raise invalid(
+                f"{where} has {', '.join(map(repr, unknown))}; kvlane takes {', '.join(known)}"
+            )
+        own = {name: check(name, given[name]) for name, check in checks.items() if name in given}
+        agent = {name: given[name] for name in _AGENT_OPTIONS if name in given}
+        return cls(agent, find_host, **own)
+
+    @property
+    def lease_seconds(self) -> float:
+        default = _AGENT_PARAMETERS["lease_seconds"].default
+        return to_float("lease_seconds", self.agent.get("lease_seconds", default))
+
+    def agent_options(self, worker: int) -> dict[str, Any]:
+        """For the worker with that number, which counts through all data-parallel ranks."""
+        options = dict(self.agent)
+        for name in ("listen", "advertise"):
+            if options.get(name) is not None:
+                options[name] = _add_to_port(name, options[name], worker)
+        devices = options.get("devices")
+        if isinstance(devices, list) and devices and all(isinstance(x, list) for x in devices):
+            options["devices"] = devices[worker % len(devices)]
+        # Workers share one configuration, but may be on several hosts.
+        everywhere = str(options.get("listen")).startswith(("0.0.0.0:", "[::]:"))
+        if everywhere and not options.get("advertise"):
+            host = self.find_host()
+            options["advertise"] = f"[{host}]" if ":" in host else host
+        return options

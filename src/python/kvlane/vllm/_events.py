@@ -1,0 +1,117 @@
+"""What vLLM tells no connector: updates of the weights, pauses, and the fate of a failed pull.
+
+All pass through a method of the engine's core or of its scheduler, whichever route or weight
+transfer engine began them. Those methods are wrapped, in a process that has the connector.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from vllm import __version__ as vllm_version
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
+
+from .._engine.version import Version
+from ._loads import Loads
+from ._prefill import Prefill
+from ._scheduling import logger
+from ._turns import Turns
+
+# vLLM's own calls, and the names that trainers give those of their worker extensions.
+_CHANGES_WEIGHTS = re.compile(r"(update|load|reset)_(\w+_)?(weights?|param)")
+_OPENS_UPDATE = re.compile(r"start_(\w+_)?weight_update")
+
+
+class Events(NamedTuple):
+    """The parts of one connector that must hear of them."""
+
+    weights: Version
+    loads: Loads
+    pinning: tuple[Prefill, Turns]
+
+
+def _listeners(scheduler: Scheduler) -> Iterator[Events]:
+    connectors = [scheduler.connector]
+    for connector in connectors:
+        connectors.extend(getattr(connector, "_connectors", ()))  # A MultiConnector's.
+        if hasattr(connector, "_kvlane"):
+            yield connector._kvlane
+
+
+def _collective_rpc(call: Callable[..., Any], core: Any, method: Any, *rest: Any, **named: Any) -> Any:
+    name = method if isinstance(method, str) else getattr(method, "__name__", "")
+    opens = _OPENS_UPDATE.fullmatch(name)
+    if not (opens or name == "finish_weight_update" or _CHANGES_WEIGHTS.search(name)):
+        return call(core, method, *rest, **named)
+    versions = [each.weights for each in _listeners(core.scheduler)]
+    # An update may come in any number of parts. One that raises stays unfinished.
+    is_part = name == "update_weights" and any(version.is_updating for version in versions)
+    for version in versions:
+        version.begin_update()
+    result = call(core, method, *rest, **named)
+    for version in () if opens or is_part else versions:
+        version.finish_update()
+    return result
+
+
+def _set_weight_version(call: Callable[..., Any], core: Any, weight_version: str) -> Any:
+    if weight_version != core.get_weight_version():
+        for listener in _listeners(core.scheduler):
+            listener.weights.rename(str(weight_version))
+    return call(core, weight_version)
+
+
+def _add_lora(call: Callable[..., Any], core: Any, lora_request: Any) -> Any:
+    result = call(core, lora_request)
+    for listener in _listeners(core.scheduler):
+        listener.weights.load_adapter(lora_request.lora_name)
+    return result
+
+
+def _set_pause_state(call: Callable[..., Any], scheduler: Any, pause_state: Any) -> Any:
+    for listener in _listeners(scheduler):
+        for part in listener.pinning:
+            part.set_paused(pause_state.name != "UNPAUSED")
+    return call(scheduler, pause_state)
+
+
+def _handle_failed_recving(call: Callable[..., Any], scheduler: Any, failed: set[str]) -> Any:
+    """Whatever kv_load_failure_policy says, a pull that only saves work fails no request."""
+    listeners = list(_listeners(scheduler))
+    spared = {name for name in failed if any(each.loads.is_loading_turn(name) for each in listeners)}
+    policy, scheduler.recompute_kv_load_failures = scheduler.recompute_kv_load_failures, True
+    try:
+        call(scheduler, spared)
+    finally:
+        scheduler.recompute_kv_load_failures = policy
+    return call(scheduler, failed - spared)
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> bool:
+    if (method := getattr(owner, name, None)) is None:
+        return False
+    if not hasattr(method, "tells_kvlane"):
+
+        @functools.wraps(method)
+        def wrapped(self: object, /, *arguments: Any, **named: Any) -> Any:
+            return wrapper(method, self, *arguments, **named)
+
+        vars(wrapped)["tells_kvlane"] = True
+        setattr(owner, name, wrapped)
+    return True
+
+
+def listen(config: VllmConfig) -> None:
+    _wrap(Scheduler, "set_pause_state", _set_pause_state)
+    _wrap(Scheduler, "_handle_failed_recving", _handle_failed_recving)
+    _wrap(EngineCore, "set_weight_version", _set_weight_version)
+    _wrap(EngineCore, "add_lora", _add_lora)
+    if not _wrap(EngineCore, "collective_rpc", _collective_rpc) and config.weight_transfer_config:
+        logger.warning(
+            "On vLLM %s, kvlane can't learn of an update of the weights. Pause both prefill and "
+            "decode until both are updated, or decode may answer from other weights' KV.",
+            vllm_version,
+        )
