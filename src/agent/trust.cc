@@ -1,5 +1,6 @@
 #include "agent/trust.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -7,7 +8,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "io/address.h"
 
 namespace kvlane {
 namespace {
@@ -66,20 +66,29 @@ Result<Trust> Trust::create(const AgentOptions& options) {
   Trust trust;
   KVLANE_ASSIGN(trust.secret_, read_secret(options));
   for (const std::string& peer : options.peers) {
+    if (peer.find('/') != std::string::npos) {
+      KVLANE_ASSIGN(trust.networks_.emplace_back(), within("peers", Network::parse(peer)));
+      continue;
+    }
     KVLANE_ASSIGN(const Address address, within("peers", Address::parse(peer)));
     trust.peers_.insert(address.format());
   }
   return trust;
 }
 
+bool Trust::is_peer(const Address& address) const {
+  return peers_.contains(address.format()) ||
+         std::ranges::any_of(networks_, [&](const Network& each) { return each.contains(address); });
+}
+
 Result<> Trust::check_ticket_address(std::string_view text) const {
   KVLANE_ASSIGN(const Address address, within("ticket", Address::parse(text)));
-  if (secret_ || (peers_.empty() ? address.is_loopback() : peers_.contains(address.format())))
-    return {};
+  const bool has_peers = !peers_.empty() || !networks_.empty();
+  if (secret_ || (has_peers ? is_peer(address) : address.is_loopback())) return {};
   return fail(
       ErrorKind::denied,
       "the ticket names {}, which is not {}; give both sides a secret, or list it in `peers`",
-      quote(text), peers_.empty() ? "on loopback" : "among this agent's peers");
+      quote(text), has_peers ? "among this agent's peers" : "on loopback");
 }
 
 // An introduction is written as a ticket is, under a tag of its own.
@@ -115,7 +124,7 @@ Result<std::string> Trust::find_peer(std::string_view text) const {
     return address.format();
   }
   KVLANE_ASSIGN(const Address address, within("peers", Address::parse(text)));
-  if (peers_.contains(address.format())) return address.format();
+  if (is_peer(address)) return address.format();
   return fail(ErrorKind::denied,
               "{} is not among this agent's peers; only those, and agents that are introduced, may "
               "be asked by id",

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "io/address.h"
 #include "kvlane/agent.h"
 #include "protocol/secret.h"
 
@@ -27,10 +28,12 @@ class Trust {
   Result<std::vector<std::string>> find_peers(std::span<const std::string> texts) const;
 
  private:
+  [[nodiscard]] bool is_peer(const Address& address) const;
   Result<std::string> find_peer(std::string_view text) const;
 
   protocol::Secret secret_;
   std::set<std::string> peers_;
+  std::vector<Network> networks_;
 };
 
 }  // namespace kvlane

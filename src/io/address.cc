@@ -1,8 +1,10 @@
 #include "io/address.h"
 
 #include <arpa/inet.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -13,6 +15,14 @@ namespace {
 constexpr std::size_t kMaxHostBytes = 253;  // DNS's own limit.
 
 bool is_host_character(char c) { return c > ' ' && c < '\x7F' && c != '/' && c != '[' && c != ']'; }
+
+// Empty unless it is an IP address.
+std::string bits_of(const std::string& host) {
+  const bool is_v6 = host.find(':') != std::string::npos;
+  std::array<std::uint8_t, sizeof(in6_addr)> bytes{};
+  if (inet_pton(is_v6 ? AF_INET6 : AF_INET, host.c_str(), bytes.data()) != 1) return {};
+  return fmt::format("{:08b}", fmt::join(bytes, "")).substr(0, is_v6 ? 128 : 32);
+}
 
 }  // namespace
 
@@ -44,6 +54,23 @@ bool Address::is_loopback() const {
 std::string Address::format() const {
   return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
                                              : fmt::format("[{}]:{}", host, port);
+}
+
+Result<Network> Network::parse(std::string_view text) {
+  const std::size_t slash = text.find('/');
+  const std::string bits = bits_of(std::string(text.substr(0, slash)));
+  const auto length = parse_integer<std::size_t>(text.substr(slash + 1));
+  if (bits.empty() || !length || *length > bits.size())
+    return invalid("{} is not a network such as 10.0.0.0/16 or fd00::/64", quote(text));
+  Network network;
+  network.ip_bits_ = bits.size();
+  network.prefix_ = bits.substr(0, *length);
+  return network;
+}
+
+bool Network::contains(const Address& address) const {
+  const std::string bits = bits_of(address.host);
+  return bits.size() == ip_bits_ && bits.starts_with(prefix_);
 }
 
 }  // namespace kvlane

@@ -22,4 +22,16 @@ struct Address {
   std::uint16_t port = 0;
 };
 
+// IP/BITS, such as 10.0.0.0/16 or fd00::/64.
+class Network {
+ public:
+  static Result<Network> parse(std::string_view text);
+  // A name is in none, since looking it up would tell its owner of us.
+  [[nodiscard]] bool contains(const Address& address) const;
+
+ private:
+  std::size_t ip_bits_ = 0;
+  std::string prefix_;  // A digit for each bit.
+};
+
 }  // namespace kvlane

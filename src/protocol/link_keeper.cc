@@ -111,7 +111,8 @@ Result<> LinkKeeper::on(Time now, PrefillPeer& peer, const Heartbeat& heartbeat)
                "the data link delivered nothing for {} ms, though the control connection works; "
                "check that the transport's own ports can be reached",
                config_.peer_timeout.count());
-      KVLANE_TRY(replace(now, peer, link, mute, /*lasting=*/true));
+      // Beside a mapped cache, a link may have lost its greeting long before anyone needed it.
+      KVLANE_TRY(replace(now, peer, link, mute, /*lasting=*/!mapped || link.failures != 0));
     } else if (!link.owes_since) {
       peer.links.delivered(link);
     }

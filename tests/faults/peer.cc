@@ -105,6 +105,12 @@ void Peer::signal(int number) {
   if (number != SIGCONT) await_signal();
 }
 
+void Peer::freeze(bool frozen) {
+  if (reaped_) return;
+  kill(pid_, SIGCONT);  // One that is stopped already wouldn't report another stop.
+  if (frozen) signal(SIGSTOP);
+}
+
 void Peer::await_signal() {
   waitpid(pid_, &status_, WUNTRACED);
   reaped_ = !WIFSTOPPED(status_);
@@ -158,8 +164,12 @@ void Faults::TearDown() {
     return std::ranges::any_of(pids,
                                [&](pid_t pid) { return !dead.contains(pid) && names(name, pid); });
   };
-  for (int i = 0; i < 100 && std::ranges::any_of(list_shared_files(), is_of_the_living); ++i)
+  for (int i = 0; i < 500; ++i) {
+    for (Peer& peer : peers_) peer.freeze(true);
+    if (std::ranges::none_of(list_shared_files(), is_of_the_living)) break;
+    for (Peer& peer : peers_) peer.freeze(false);
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
   peers_.clear();
   std::ifstream segments("/proc/sysvipc/shm");
   for (std::string line; std::getline(segments, line);) {

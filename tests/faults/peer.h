@@ -54,6 +54,7 @@ class Peer {
   [[nodiscard]] bool dead() const { return reaped_; }
   void signal(int number);
   // Until it has stopped or died.
+  void freeze(bool frozen);
   void await_signal();
   // As a program that just returns. Whether it did so cleanly.
   bool exit();

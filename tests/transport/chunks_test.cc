@@ -108,6 +108,8 @@ TEST_P(Conformance, TheWindowGrowsOverALongRoundTrip) {
       std::this_thread::sleep_for(pause);  // Also for the chunk that left last.
       most = std::max(most, pair.lengths.size() - pair.received.size());
       ASSERT_TRUE(run_until([&] { return pair.received.size() == pair.lengths.size(); }));
+      // The last credits must not wait for the next pause.
+      ASSERT_TRUE(run_until([turns = 0]() mutable { return ++turns > 200; }));
     }
   }
   EXPECT_GT(most, 32U);

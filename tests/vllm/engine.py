@@ -9,6 +9,7 @@ import itertools
 import json
 import pickle
 import time
+import types
 from collections import Counter, deque
 
 import torch
@@ -19,12 +20,15 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.mamba.abstract import MambaBase
+from vllm.plugins import load_general_plugins
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.encoder_cache_manager import EncoderCacheManager
 from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -34,16 +38,17 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.gpu.kv_connector import ActiveKVConnector
 from vllm.v1.worker.utils import allocate_kv_cache
 
-from layers import Mamba
 from page import FLAG
 
 PATIENCE = 30
+STRICT_FLAG = FLAG | {"kv_load_failure_policy": "fail"}  # So that no fault is covered up.
 RELEASE = vllm.__version_tuple__[:2]
 kv_cache_utils.init_none_hash(sha256)
+load_general_plugins()
 
 
 def make_config(folder, tp=1, extra=None, transfer=None, overlap=False, **options):
-    flag = {**FLAG, "kv_connector_extra_config": extra or {}, **(transfer or {})}
+    flag = {**STRICT_FLAG, "kv_connector_extra_config": extra or {}, **(transfer or {})}
     defaults = {"block_size": 16, "max_model_len": 208, "max_num_batched_tokens": 208}
     config = EngineArgs(
         model=str(folder),
@@ -69,6 +74,7 @@ def plan_caches(config, needs):
 
 class Rank:
     def __init__(self, config, rank, layers):
+        self.weights = 0  # Other weights give other KV.
         self.config = copy.copy(config)
         self.config.parallel_config = copy.copy(config.parallel_config)
         self.config.parallel_config.rank = rank
@@ -101,44 +107,67 @@ class Rank:
             self.runner.handle_preemptions(step)
         for name, view in self.views.items():
             pages = view.unflatten(0, (self.plan.num_blocks, -1))
-            if not isinstance(self.layers[name], Mamba):
+            if not isinstance(self.layers[name], MambaBase):
                 pages[step.new_block_ids_to_zero or []] = 0
             for source, target in step.kv_cache_block_copies or ():
                 pages[target] = pages[source]
 
-    def forward(self, tokens, begin, tables):
+    def forward(self, tokens, begin, tables, first_visible):
         seeds = itertools.accumulate(tokens, lambda seed, token: (seed * 31 + token) % 65521)
-        seeds = torch.tensor(list(seeds))
+        seeds = torch.tensor(list(seeds)) + self.weights
         for group, table in zip(self.plan.kv_cache_groups, tables, strict=True):
             for name in group.layer_names:
                 salted = seeds + 1009 * list(self.layers).index(name)
-                run = self.recur if isinstance(self.layers[name], Mamba) else self.attend
-                run(name, salted, begin, torch.tensor(table), group.block_size)
+                if isinstance(self.layers[name], MambaBase):
+                    self.recur(name, salted, begin, table, group.block_size)
+                else:
+                    visible = 0 if group.prefix_cacheable else first_visible
+                    self.attend(name, salted, begin, torch.tensor(table), group, visible)
 
     def recur(self, name, seeds, begin, table, block_size):
-        def state(tokens):
-            page = self.views[name][table[(tokens - 1) // block_size]].flatten()
-            mixed = (seeds[tokens - 1] + self.config.parallel_config.rank) * torch.arange(len(page))
-            return page, (mixed % 251).to(page.dtype)
+        layer, view = self.layers[name], self.views[name]
+        whole = [(view.flatten(1)[:, None], self.config.parallel_config.rank)]
+        parts = layer.components(view) if hasattr(layer, "components") else whole
 
-        assert begin == 0 or torch.equal(*state(begin)), f"{name} has a wrong state"
-        torch.Tensor.copy_(*state(len(seeds)))
+        def state(part, first, tokens):
+            page = part[table[(tokens - 1) // block_size]]
+            lanes = (first + torch.arange(len(page)))[:, None] * 997 + torch.arange(page.shape[1])
+            return page, ((seeds[tokens - 1] + number) * (lanes + 1) % 65521 % 127).to(page.dtype)
 
-    def attend(self, name, seeds, begin, table, block_size):
-        layer = self.layers[name]
-        first = max(0, begin + 1 - (getattr(layer, "sliding_window", None) or begin + 1))
-        places = torch.arange(first, len(seeds))
-        slots = table[places // block_size] * block_size + places % block_size
+        for number, part in enumerate(parts):  # noqa: B007
+            assert begin == 0 or torch.equal(*state(*part, begin)), f"{name} has a wrong state"
+            torch.Tensor.copy_(*state(*part, len(seeds)))
+
+    def attend(self, name, seeds, begin, table, group, first):
+        layer, parallel = self.layers[name], self.config.parallel_config
+        first = max(first, begin + 1 - (getattr(layer, "sliding_window", None) or begin + 1))
+        if hasattr(layer, "chunk"):
+            first = begin - begin % layer.chunk
+        # An entry is made from the last of its tokens.
+        ratio = group.kv_cache_specs[name].tokens_per_state
+        seeds, entries = seeds[ratio - 1 :: ratio], group.block_size // ratio
+        places = torch.arange(first // ratio, len(seeds))
+        if group.dcp_sharded:
+            size, run = parallel.decode_context_parallel_size, parallel.cp_kv_cache_interleave_size
+            places = places[places // run % size == parallel.rank % size]
+            local = places // (run * size) * run + places % run
+        else:
+            local = places
+        if is_ring := hasattr(layer, "is_ring"):
+            local = places % entries
+        slots = table[local // entries] * entries + local % entries
+        old = int((places < begin // ratio).sum())
+        new = slice(max(old, len(places) - entries) if is_ring else old, None)
         for number, (cells, scale) in enumerate(layer.cells(layer, self.views[name])):
             _, tokens, heads, size = cells.shape
             lanes = (layer.first_head + torch.arange(heads))[:, None] * 997 + torch.arange(size)
-            real = (seeds[first:, None, None] + 1) * (lanes + 1 + 499 * number) % 65521 % 15 - 7
+            real = (seeds[places, None, None] + 1) * (lanes + 1 + 499 * number) % 65521 % 15 - 7
             right = (real / scale.reshape(-1, 1)).to(cells.dtype)
             bits = {1: torch.int8, 2: torch.int16}[cells.itemsize]
-            cells, right, old = cells.view(bits), right.view(bits), begin - first
+            cells, right = cells.view(bits), right.view(bits)
             where = slots // tokens, slots % tokens
             assert torch.equal(cells[where][:old], right[:old]), f"{name} has wrong KV"
-            cells[where[0][old:], where[1][old:]] = right[old:]
+            cells[where[0][new], where[1][new]] = right[new]
 
 
 class Engine:
@@ -154,9 +183,8 @@ class Engine:
     ):
         self.config = config = make_config(folder, num_gpu_blocks_override=blocks, **options)
         config.cache_config.kv_cache_layout = layout
-        if Mamba in layers:
-            cache = config.cache_config
-            cache.mamba_block_size = cache.block_size if cache.enable_prefix_caching else 208
+        cache, length = config.cache_config, config.model_config.max_model_len
+        cache.mamba_block_size = cache.block_size if cache.enable_prefix_caching else length
         self.ranks = [Rank(config, r, layers) for r in range(config.parallel_config.world_size)]
         needs = [rank.needs for rank in self.ranks]
         plan, plans = plan_caches(config, needs)
@@ -181,6 +209,7 @@ class Engine:
         self.computed = Counter()  # Prompt tokens, by request.
         self.answers = {}  # Each finished request's last output.
         self.stats = []
+        self._core = None
 
     def close(self):
         for rank in self.ranks:
@@ -192,6 +221,30 @@ class Engine:
         request = Request(name, list(prompt), asked, None, block_hasher=self.hasher, **options)
         self.scheduler.add_request(request)
         return request
+
+    @property
+    def core(self):
+        """vLLM's own, as far as updates and pauses go. An update writes the weights that it is given."""
+
+        def collective_rpc(method, timeout, args, kwargs):
+            for rank in self.ranks:
+                rank.weights = (kwargs or {}).get("update_info", rank.weights)
+
+        if self._core is None:
+            self._core = object.__new__(EngineCore)
+            executor = types.SimpleNamespace(collective_rpc=collective_rpc, add_lora=bool)
+            vars(self._core).update(
+                scheduler=self.scheduler, model_executor=executor, _weight_version="default"
+            )
+        return self._core
+
+    def update(self, weights, name=None, parts=1):
+        self.core.collective_rpc("start_weight_update")
+        for _ in range(parts):
+            self.core.collective_rpc("update_weights", kwargs={"update_info": weights})
+        self.core.collective_rpc("finish_weight_update")
+        if name is not None:
+            self.core.set_weight_version(name)
 
     def abort(self, name):
         self.scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
@@ -205,7 +258,8 @@ class Engine:
             count, end = scheduled - drafts, request.num_computed_tokens - drafts
             prompt = request.num_prompt_tokens
             tokens = [*request.prompt_token_ids, *[7] * (end - prompt)][:end]
-            work.append((tokens, end - count, self.scheduler.kv_cache_manager.get_block_ids(name)))
+            tables = self.scheduler.kv_cache_manager.get_block_ids(name)
+            work.append((tokens, end - count, tables, request.replay_start))
             sampled.append([7] if end >= max(prompt, request.num_tokens) else [])
             self.computed[name] += max(0, min(end, prompt) - (end - count))
         outputs = []
@@ -258,9 +312,9 @@ class Engine:
         busy = self.in_flight or self.scheduler.has_requests()
         return not busy and pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
 
-    def prefill(self, name, prompt, **options):
+    def prefill(self, name, prompt, params=None, **options):
         """A router's first leg. Returns the parameters for the second."""
-        self.add(name, prompt, {"do_remote_decode": True}, **{"max_tokens": 1, **options})
+        self.add(name, prompt, {**(params or {}), "do_remote_decode": True}, **{"max_tokens": 1, **options})
         run(self, until=lambda: name in self.answers)
         return self.answers[name].kv_transfer_params
 

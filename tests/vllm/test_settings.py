@@ -5,17 +5,17 @@ import importlib
 import inspect
 import json
 import socket
+import subprocess
 import sys
 
 import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
-from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
 
 import kvlane
 from engine import RELEASE, hand_off, make_config, prompt_of
 from kvlane.vllm import KvlaneConnector
 from kvlane.vllm._settings import Settings
-from layers import HEAD_SIZE, Latent, attention
+from layers import attention
 from page import FLAG, MULTI
 
 
@@ -76,19 +76,37 @@ def test_every_option_of_an_agent_is_taken(start):
     assert hand_off(start(extra=defaults), start(extra=defaults), prompt_of(20)) == 1
 
 
+def test_the_flag_may_name_the_module(start):
+    named = {"kv_connector_module_path": "kvlane.vllm"}
+    assert hand_off(start(transfer=named), start(transfer=named), prompt_of(40)) == 1
+
+
+DYNAMO = """
+import sys, types
+from dynamo.vllm.kv_connector_protocols import make_kv_connector_protocol
+from vllm.config import KVTransferConfig
+from vllm.plugins import load_general_plugins
+
+load_general_plugins()
+assert "kvlane" not in sys.modules
+config = types.SimpleNamespace(kv_transfer_config=KVTransferConfig(**{flag}))
+protocol = make_kv_connector_protocol(config)
+assert protocol.prefill_request_kv_transfer_params()["do_remote_decode"]
+answer = types.SimpleNamespace(kv_transfer_params={{"kvlane_tickets": [["a"]]}})
+assert protocol.decode_request_kv_transfer_params(answer) == answer.kv_transfer_params
+"""
+
+
+@pytest.mark.parametrize(
+    "flag", [FLAG, FLAG | MULTI | {"kv_connector_extra_config": {"connectors": [FLAG]}}]
+)
+def test_dynamo_finds_a_protocol_and_the_plug_in_loads_no_ucx(flag):
+    subprocess.run([sys.executable, "-c", DYNAMO.format(flag=flag)], check=True)
+
+
 def test_it_works_inside_a_multi_connector(start):
     prefill, decode = (start(tp=2, transfer=MULTI, extra={"connectors": [FLAG]}) for _ in range(2))
     assert hand_off(prefill, decode, prompt_of(40)) == 1
-
-
-def chunked(config, name):
-    return ChunkedLocalAttention(
-        4, HEAD_SIZE, 1.0, 64, cache_config=config.cache_config, prefix=name
-    )
-
-
-def compressed(config, name):
-    return Latent(config, name, tokens_per_state=4)
 
 
 @pytest.mark.parametrize(
@@ -102,9 +120,7 @@ def compressed(config, name):
         ({"extra": {"listen": 5600}}, "listen must be a str"),
         ({"extra": {"listen": "127.0.0.1:99999"}}, "worker 0 would need port 99999"),
         ({"extra": {"listen": "0.0.0.0:5600"}}, "secret"),
-        ({"tp": 8, "decode_context_parallel_size": 2}, "--decode-context-parallel-size"),
-        ({"layers": [attention(), chunked]}, r"layers.1.attn\), which has a ChunkedLocalAttention"),
-        ({"layers": [compressed]}, "entries are not one for each token"),
+        ({"extra": {"transfer_mode": "write"}}, "must be 'pull' or 'push'"),
         ({"layers": [attention("CPU_ATTN")]}, "layers.0.attn, whose pages are opaque"),
     ],
 )
@@ -129,7 +145,7 @@ INHERITED_HOOKS = """
     get_external_cache_hit_sources get_finished get_finished_count get_handshake_metadata
     get_kv_connector_kv_cache_events get_loadable_window_group_ids
     get_loaded_kv_cache_group_ids_for_prefix get_mem_pool_context get_required_kvcache_layout
-    handle_preemptions has_connector_metadata has_pending_block_frees has_unordered_loads
+    has_connector_metadata has_unordered_loads
     load_range_alignment on_kv_cache_ready only_restores_canonical_kv
     register_finished_partial_tail requests_sliding_window_replay requires_piecewise_for_cudagraph
     reset_capture_state role set_host_xfer_buffer_ops set_xfer_handshake_metadata

@@ -535,6 +535,27 @@ def test_only_the_secret_makes_an_introduction_count(start, tmp_path):
     decode.pull_by_id("r", prefill.introduction, [0], 4).wait(PATIENCE)
 
 
+@pytest.mark.parametrize(
+    ("network", "inside"),
+    [("127.0.0.0/8", True), ("127.0.0.1/32", True), ("127.0.0.2/31", False), ("::/0", False)],
+)
+def test_peers_may_be_a_network(start, network, inside):
+    prefill, decode = start(plane()), start(plane(), agent={"peers": [network]})
+    offers = [prefill.offer(name, [0], 4, by_id=True) for name in "ab"]
+    with contextlib.nullcontext() if inside else refused("denied", "among this agent's peers"):
+        decode.pull_by_id("a", prefill.address, [0], 4).wait(PATIENCE)
+    with contextlib.nullcontext() if inside else refused("denied", "among this agent's peers"):
+        decode.pull(offers[1].ticket, [0], 4).wait(PATIENCE)
+    with refused("denied"):
+        decode.pull_by_id("a", prefill.address.replace("127.0.0.1", "localhost"), [0], 4)
+
+
+@pytest.mark.parametrize("network", ["10.0.0.0/33", "10.0.0/8", "localhost/8", "::/", "/"])
+def test_a_wrong_network_is_named(start, network):
+    with refused("invalid_argument", "peers: .* is not a network"):
+        start(plane(), agent={"peers": [network]})
+
+
 def test_a_pull_by_id_may_wait_for_its_offer_less_than_for_its_bytes(start):
     prefill, decode = start(plane()), start(plane())
     offer = prefill.offer("slow", [0], 4, by_id=True, ready=False)
