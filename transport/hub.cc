@@ -87,7 +87,7 @@ class Hub final : public Transport {
         std::ranges::any_of(options_.devices, [](auto& d) { return is_rdma_card(d); });
     const bool chosen =
         options_.devices.empty() && options_.provider.empty() && !options_.cards.nearest.empty();
-    const Result<> allowed = named || chosen ? check_can_pin(least_pinned_bytes()) : Result<>();
+    Result<> allowed = named || chosen ? check_can_pin(least_pinned_bytes()) : Result<>();
     if (allowed || named) return allowed;
     log(LogLevel::warning, "links will take TCP: {}", allowed.error().message);
     options_.cards = {};

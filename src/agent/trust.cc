@@ -78,7 +78,8 @@ Result<Trust> Trust::create(const AgentOptions& options) {
 
 bool Trust::is_peer(const Address& address) const {
   return peers_.contains(address.format()) ||
-         std::ranges::any_of(networks_, [&](const Network& each) { return each.contains(address); });
+         std::ranges::any_of(networks_,
+                             [&](const Network& each) { return each.contains(address); });
 }
 
 Result<> Trust::check_ticket_address(std::string_view text) const {

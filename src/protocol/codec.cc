@@ -163,8 +163,8 @@ Json write(T& value) {
     return list;
   } else {
     Json object = Json::object();
-    auto put = [&]<class F>(const char* key, F& field, auto... rare) {
-      if constexpr (sizeof...(rare) != 0) {
+    auto put = [&]<class F, class... Rare>(const char* key, F& field, Rare... /*rare*/) {
+      if constexpr (sizeof...(Rare) != 0) {
         if (field == F()) return;
       }
       object[key] = write(field);

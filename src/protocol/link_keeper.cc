@@ -1,7 +1,6 @@
 #include "protocol/link_keeper.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -98,8 +97,9 @@ Result<> LinkKeeper::on(DecodePeer& peer, const Relink& message) {
 // each has its own account.
 Result<> LinkKeeper::on(Time now, PrefillPeer& peer, const Heartbeat& heartbeat) {
   const std::vector sent = peer.terms.heals ? heartbeat.by_link : std::vector{heartbeat.chunks};
-  const bool backlog = static_cast<std::uint64_t>(heartbeat.chunks) >
-                       std::accumulate(sent.begin(), sent.end(), std::uint64_t{0});
+  std::uint64_t all_sent = 0;  // Unsigned, since a peer's numbers may overflow it.
+  for (const std::int64_t chunks : sent) all_sent += static_cast<std::uint64_t>(chunks);
+  const bool backlog = static_cast<std::uint64_t>(heartbeat.chunks) > all_sent;
   const auto& source = peer.binding.source;
   const bool mapped = source && *source && (*source)->mapped;
   for (LinkState& link : peer.links.all) {

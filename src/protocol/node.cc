@@ -139,9 +139,8 @@ Result<> Node::dispatch(Time now, End& peer, M& message) {
     return Error{message.error.kind, printable(message.error.message)};
   } else if constexpr (kIsOneOf<M, Challenge, Proof>) {
     return only_one_has_a_secret();
-  } else if constexpr (std::is_same_v<M, Heartbeat> && kPulls) {
-    return links_.on(now, peer, message);
   } else if constexpr (kIsOneOf<M, Heartbeat, Unknown>) {
+    if constexpr (std::is_same_v<M, Heartbeat> && kPulls) return links_.on(now, peer, message);
     return {};  // Being heard was all.
   } else if (!peer.hello) {
     return fail(ErrorKind::corrupt, "a message came before the hello");

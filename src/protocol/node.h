@@ -62,7 +62,7 @@ class Node {
   // That card of this agent's is up, or else why it is down.
   void card_changed(Time now, std::int64_t card, const Result<>& state);
   // Nothing, if there is no work for that link, or if its chunk is stale or repeated.
-  std::optional<Permit> take_permit(Time now, LinkId link, const Wanted& wanted);
+  std::optional<Permit> take_permit(Time now, LinkId id, const Wanted& wanted);
   // Only once nothing touches the permit's range any more, even if the peer is gone. An error
   // fails the request, and means that a gathered chunk won't be sent. But a read that fails as
   // `peer_lost` is done again.

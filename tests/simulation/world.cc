@@ -248,6 +248,7 @@ class World {
   static std::vector<std::string> sources_of(const HandOff& hand_off) {
     if (!hand_off.by_id) return hand_off.tickets;
     std::vector<std::string> addresses;
+    addresses.reserve(hand_off.prefill.ranks.size());
     for (const Host* rank : hand_off.prefill.ranks) addresses.push_back(rank->address());
     return addresses;
   }

@@ -314,7 +314,12 @@ class Engine:
 
     def prefill(self, name, prompt, params=None, **options):
         """A router's first leg. Returns the parameters for the second."""
-        self.add(name, prompt, {**(params or {}), "do_remote_decode": True}, **{"max_tokens": 1, **options})
+        self.add(
+            name,
+            prompt,
+            {**(params or {}), "do_remote_decode": True},
+            **{"max_tokens": 1, **options},
+        )
         run(self, until=lambda: name in self.answers)
         return self.answers[name].kv_transfer_params
 

@@ -1,6 +1,5 @@
 """Today's kinds of cache, with vLLM's own specs. The engines check every value themselves."""
 
-
 import re
 from pathlib import Path
 
@@ -11,7 +10,17 @@ from vllm.v1.core.single_type_kv_cache_manager import CrossAttentionManager
 
 import kvlane
 from engine import hand_off, prompt_of, run
-from families import DEEPSEEK_V4, LONG, chunked, compressed, gated_delta_net, kda, mamba2, ring, window
+from families import (
+    DEEPSEEK_V4,
+    LONG,
+    chunked,
+    compressed,
+    gated_delta_net,
+    kda,
+    mamba2,
+    ring,
+    window,
+)
 from kvlane.vllm._groups import KINDS, REFUSED
 from layers import HEAD_SIZE, Latent, attention, latent
 

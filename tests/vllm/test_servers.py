@@ -1,96 +1,17 @@
 """The real model on vLLM servers on the CPU, behind vllm-router."""
 
 import contextlib
-import json
-import os
 import signal
-import subprocess
-import sys
-import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-import transformers
 
-from fixtures import free_port
-from page import FLAG
-from servers import PATIENCE_SECONDS, Server, die_with_parent
+from vllm_servers import CHAT, TEXT, eventually, fleet
+from whole import vllm
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 PAD = "Here are some facts about geography, for a quiz that is held each year in spring. " * 4
 QUESTIONS = [f"{land}! {PAD}What is its capital?" for land in ("France", "Japan", "Italy", "Egypt")]
-ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-class Program(Server):
-    """A command that serves HTTP, with the processes that it starts."""
-
-    def __init__(self, *command):
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        self.process = subprocess.Popen(
-            [*command, "--host=127.0.0.1", f"--port={port}"],
-            env=os.environ | ENVIRONMENT,
-            start_new_session=True,
-            preexec_fn=die_with_parent,
-        )
-
-    def is_up(self):
-        assert self.process.poll() is None, "it has exited"
-        with contextlib.suppress(OSError), self.open("/health"):
-            return True
-        return False
-
-    def signal(self, number):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
-
-    def __exit__(self, *_):
-        self.signal(signal.SIGKILL)
-        self.process.wait()
-
-    def ended(self, kind, outcome):
-        return self.metric(
-            "vllm:kvlane_requests_total", f'kind="{kind}",model_name="smol",outcome="{outcome}"'
-        )
-
-    def prompt_tokens(self, source):
-        return self.metric("vllm:prompt_tokens_by_source_total", f'source="{source}"')
-
-
-def vllm(model, *arguments, **transfer):
-    # In float32 no greedy choice hangs on how tokens were batched.
-    flags = ["--dtype=float32", "--max-model-len=512", "--block-size=32"]
-    flags += ["--kv-cache-memory-bytes=256M", "--served-model-name=smol"]
-    if "--pipeline-parallel-size=2" in arguments:
-        # On the CPU a later stage gets its buffers in a warm-up that only a compiled model has.
-        flags += ["--compilation-config", json.dumps({"mode": 1, "backend": "eager"})]
-    else:
-        flags += ["--enforce-eager"]
-    flags += ["--kv-transfer-config", json.dumps(FLAG | {"kv_load_failure_policy": "fail"} | transfer)]
-    # The command `vllm serve` looks for a distribution of that name, which vllm-cpu isn't.
-    module = "vllm.entrypoints.openai.api_server"
-    return Program(sys.executable, "-m", module, "--model", model, *flags, *arguments)
-
-
-@contextlib.contextmanager
-def fleet(prefill, decode):
-    with prefill, decode:
-        eventually(lambda: prefill.is_up() and decode.is_up())
-        flags = ["--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url]
-        flags += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
-        with Program("vllm-router", *flags, "--log-level=error") as router:
-            eventually(router.is_up)
-            yield router, prefill, decode
 
 
 @pytest.fixture(scope="class")
@@ -197,38 +118,3 @@ def test_from_two_pipeline_stages_to_three_tensor_parallel_ranks(real_model, tmp
         eventually(lambda: decode.ended("pull", "ok") == 2 * 3)
         assert decode.metric("vllm:kvlane_received_bytes_total", "tcp") > 0
         assert decode.prompt_tokens("local_compute") == 2
-
-
-SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4, "vocab_size": 512}
-SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
-HYBRIDS = {
-    "gemma3_text": {
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
-        "sliding_window": 32,
-        "head_dim": 64,
-    },
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 128, "block_dim": 128},
-}
-
-
-@pytest.mark.parametrize("family", HYBRIDS)
-def test_a_hybrid_model_with_seeded_weights(family, tmp_path):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **SMALL, **HYBRIDS[family])
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    lengths = (5, 33, 64, 65, 200)
-    # With the CPU's custom kernels, one server's LFM2 depends on where a prompt's chunks end.
-    flags = ("--skip-tokenizer-init", "--compilation-config", '{"custom_ops": ["none"]}')
-    with vllm(tmp_path, *flags) as prefill, vllm(tmp_path, *flags) as decode:
-        eventually(lambda: prefill.is_up() and decode.is_up())
-        for tokens in lengths:
-            body = {"model": "smol", "prompt": torch.randint(3, 512, [tokens]).tolist()}
-            body |= {"temperature": 0, "max_tokens": 6, "logprobs": 0, "ignore_eos": True}
-            body |= {"return_tokens_as_token_ids": True}
-            [right] = prefill.ask(TEXT, body | {"cache_salt": "alone"})["choices"]
-            [got] = decode.ask(TEXT, prefill.prefill(TEXT, body))["choices"]
-            assert got["logprobs"]["tokens"] == right["logprobs"]["tokens"]
-            chances = (each["logprobs"]["token_logprobs"] for each in (got, right))
-            assert next(chances) == pytest.approx(next(chances), abs=1e-3)
-        eventually(lambda: decode.ended("pull", "ok") == len(lengths))
-        assert decode.prompt_tokens("local_compute") == len(lengths)

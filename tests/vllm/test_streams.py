@@ -80,7 +80,9 @@ def test_a_transfer_id_and_an_address_are_enough_on_loopback(start):
     ("introduced", "peers", "outcome"),
     [(True, [], "ok"), (False, [], "denied"), (False, ["127.0.0.0/24"], "ok")],
 )
-def test_with_a_secret_decode_dials_only_whom_it_trusts(start, tmp_path, introduced, peers, outcome):
+def test_with_a_secret_decode_dials_only_whom_it_trusts(
+    start, tmp_path, introduced, peers, outcome
+):
     (tmp_path / "secret").write_text("0123456789abcdef" * 2)
     secret = {"secret_file": str(tmp_path / "secret"), "lease_seconds": 1}
     decode = start(extra=secret | {"peers": peers})

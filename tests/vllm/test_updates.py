@@ -11,7 +11,9 @@ from engine import hand_off, prompt_of, run
 from page import FLAG, MULTI
 
 
-@pytest.fixture(params=[{}, {"transfer": MULTI, "extra": {"connectors": [FLAG]}}], ids=["", "multi"])
+@pytest.fixture(
+    params=[{}, {"transfer": MULTI, "extra": {"connectors": [FLAG]}}], ids=["", "multi"]
+)
 def pair(request, start):
     prefill, decode = start(tp=2, **request.param), start(**request.param)
     seeds = iter(range(90))

@@ -35,8 +35,7 @@ Result<> Port::take_port(PortRange range, const std::function<int(std::uint16_t)
     return fail(ErrorKind::exhausted, "all of data_ports, {}-{}, are in use; each link takes one",
                 range.first, range.last);
   }
-  const Result<> opened =
-      domain_->api().check(code, "can't open an endpoint on " + provider().route());
+  Result<> opened = domain_->api().check(code, "can't open an endpoint on " + provider().route());
   if (opened || provider().core() != "efa") return opened;
   return fail(ErrorKind::exhausted,
               "{}; each link takes one of the card's queue pairs, of which there are about 256 for "

@@ -41,7 +41,9 @@ def _listeners(scheduler: Scheduler) -> Iterator[Events]:
             yield connector._kvlane
 
 
-def _collective_rpc(call: Callable[..., Any], core: Any, method: Any, *rest: Any, **named: Any) -> Any:
+def _collective_rpc(
+    call: Callable[..., Any], core: Any, method: Any, *rest: Any, **named: Any
+) -> Any:
     name = method if isinstance(method, str) else getattr(method, "__name__", "")
     opens = _OPENS_UPDATE.fullmatch(name)
     if not (opens or name == "finish_weight_update" or _CHANGES_WEIGHTS.search(name)):
@@ -81,7 +83,9 @@ def _set_pause_state(call: Callable[..., Any], scheduler: Any, pause_state: Any)
 def _handle_failed_recving(call: Callable[..., Any], scheduler: Any, failed: set[str]) -> Any:
     """Whatever kv_load_failure_policy says, a pull that only saves work fails no request."""
     listeners = list(_listeners(scheduler))
-    spared = {name for name in failed if any(each.loads.is_loading_turn(name) for each in listeners)}
+    spared = {
+        name for name in failed if any(each.loads.is_loading_turn(name) for each in listeners)
+    }
     policy, scheduler.recompute_kv_load_failures = scheduler.recompute_kv_load_failures, True
     try:
         call(scheduler, spared)

@@ -64,7 +64,12 @@ class Loads:
             return
         sources, mark = [Source(Identity.parse(params), turn.offer_id)], turn_stamp(request)
         tokens = turn.shared_tokens(request.prompt_token_ids or (), request.num_prompt_tokens - 1)
-        if self._shared.settings.bidirectional_kv_xfer and tokens and mark and can_hand_off(request):
+        if (
+            self._shared.settings.bidirectional_kv_xfer
+            and tokens
+            and mark
+            and can_hand_off(request)
+        ):
             self._waiting[name] = _Job(turn.offer_id, tokens, mark, turn.offer_id, is_turn=True)
             self._claims.hold(name, turn.offer_id, sources)
         else:

@@ -58,7 +58,10 @@ def _read_layer(
     config: VllmConfig, group: BlockGroup, name: str, view: torch.Tensor, num_blocks: int
 ) -> Layer:
     parallel, spec = config.parallel_config, group.specs[name]
-    module, tp = config.compilation_config.static_forward_context[name], parallel.tensor_parallel_size
+    module, tp = (
+        config.compilation_config.static_forward_context[name],
+        parallel.tensor_parallel_size,
+    )
     if group.kind == "recurrent":
         return Layer(state_planes(view[:num_blocks], spec, module, tp), module, has_heads=False)
     if group.kind == "ring":

@@ -132,7 +132,9 @@ class Prefill:
         # vLLM's pause waits for them, and a decode that is paused too would renew them for ever.
         now = time.monotonic()
         for name in self._kept:
-            if now > self._deadlines.setdefault(name, now + self._shared.settings.lease_seconds / 2):
+            if now > self._deadlines.setdefault(
+                name, now + self._shared.settings.lease_seconds / 2
+            ):
                 self._deadlines[name] = math.inf
                 self._commands.append(Cancel(name))
 
@@ -160,7 +162,9 @@ class Prefill:
             ready = job.num_tokens
             attempt.tables = tables_of(groups, blocks, ready)
         else:
-            settled = min(job.num_tokens, computed) - self._shared.config.num_prefill_lookahead_tokens
+            settled = (
+                min(job.num_tokens, computed) - self._shared.config.num_prefill_lookahead_tokens
+            )
             ready = min(settled, job.num_tokens - 1) // self._stride * self._stride
         if job.is_streamed:
             self._offer(job, None)
