@@ -77,13 +77,17 @@ def time_added(pair: Pair, body: dict[str, Any]) -> float:
 
 
 def spread(name: str, values: list[float]) -> dict[str, Any]:
-    return {name: statistics.median(values), f"{name}_range": [round(f(values), 2) for f in (min, max)]}
+    return {
+        name: statistics.median(values),
+        f"{name}_range": [round(f(values), 2) for f in (min, max)],
+    }
 
 
 def load_nixl_first(folder: Path) -> dict[str, str]:
     """It crashes if it is loaded after conda-forge's PyTorch."""
     spec = importlib.util.find_spec("nixl_cu13")
-    assert spec and spec.origin
+    if not spec or not spec.origin:
+        sys.exit("nixl is not installed")
     [library] = Path(spec.origin).parent.glob("_bindings.*so")
     (folder / "sitecustomize.py").write_text(f"import ctypes\nctypes.CDLL({str(library)!r})\n")
     return {"PYTHONPATH": str(folder)}
@@ -138,14 +142,18 @@ def time_wait(pair: Pair, body: dict[str, Any], transfer_id: str | None) -> tupl
 
 
 def streamed(model: Path, rounds: int) -> Figures:
-    tokens, extras = 2048, ({"listen": f"127.0.0.1:{PORT}"}, {})
+    tokens = 2048
+    extras: list[dict[str, Any]] = [{"listen": f"127.0.0.1:{PORT}"}, {}]
     flags = [KVLANE | {"kv_connector_extra_config": e | {"shared_memory": False}} for e in extras]
     with start(model, flags, f"--max-num-batched-tokens={tokens // CHUNKS}") as pair:
         seconds = min(time_wait(pair, request(tokens, -seed), None)[0] for seed in (1, 2))
         rate = int(8 * pair.decode.metric("vllm:kvlane_received_bytes_total") / 2 / seconds)
         hosts.shell(f"tc qdisc add dev lo root tbf rate {rate} burst 128kb latency 2s")
         waits = [
-            [time_wait(pair, request(tokens, 100 + 2 * n + i), name)[1] for i, name in enumerate((None, f"t{n}"))]
+            [
+                time_wait(pair, request(tokens, 100 + 2 * n + i), name)[1]
+                for i, name in enumerate((None, f"t{n}"))
+            ]
             for n in range(rounds)
         ]
         hosts.shell("tc qdisc delete dev lo root")
@@ -170,7 +178,11 @@ def main() -> None:
         os.environ[MODEL] = str(fetch_model() or sys.exit("the model can't be had from the hub"))
         sys.exit(subprocess.call([*hosts.apart(), sys.executable, *sys.argv]))
     hosts.shell("ip link set lo up")
-    os.environ |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+    os.environ |= {
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
     for figures in BENCHMARKS[options.name](Path(os.environ[MODEL]), options.rounds):
         rounded = {k: round(v, 2) if isinstance(v, float) else v for k, v in figures.items()}
         print(json.dumps(rounded), flush=True)

@@ -15,7 +15,11 @@ from fixtures import free_port
 from servers import PATIENCE_SECONDS, Server, die_with_parent
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-_ENVIRONMENT = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+_ENVIRONMENT = {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "HF_HUB_OFFLINE": "1",
+}
 
 
 def eventually(condition: Callable[[], object]) -> None:
@@ -29,9 +33,7 @@ def eventually(condition: Callable[[], object]) -> None:
 class Program(Server):
     """A command that serves HTTP, with the processes that it starts."""
 
-    def __init__(
-        self, *command: str | Path, env: dict[str, str] | None = None
-    ) -> None:
+    def __init__(self, *command: str | Path, env: dict[str, str] | None = None) -> None:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.process = subprocess.Popen(

@@ -30,7 +30,7 @@ MODEL = {
     "num_attention_heads": 8,
     "num_key_value_heads": 4,
     "num_hidden_layers": 2,
-    "max_position_embeddings": 512,
+    "max_position_embeddings": 1024,
     "vocab_size": 128,
 }
 

@@ -224,7 +224,7 @@ class Engine:
 
     @property
     def core(self):
-        """vLLM's own, as far as updates and pauses go. An update writes the weights that it is given."""
+        """vLLM's own, as far as updates and pauses go. An update writes the given weights."""
 
         def collective_rpc(method, timeout, args, kwargs):
             for rank in self.ranks:

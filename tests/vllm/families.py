@@ -102,7 +102,7 @@ def with_components(layer, config, conv, heads):
 
     def components(view):
         """Each as [block, channel, value], with its first channel's number in the model."""
-        with mock.patch.object(layer, "get_state_shape", lambda: shapes):
+        with mock.patch.object(layer, "get_state_shape", return_value=shapes):
             layer.bind_kv_cache(view)
         window, state = layer.kv_cache
         sizes, firsts = zip(*(share(*each) for each in conv), strict=True)
@@ -110,7 +110,7 @@ def with_components(layer, config, conv, heads):
         return [*zip(parts, firsts, strict=True), (state.flatten(2), first_head(config, heads))]
 
     size = parallel.tensor_parallel_size
-    with mock.patch.object(mamba_mixer2, "get_tensor_model_parallel_world_size", lambda: size):
+    with mock.patch.object(mamba_mixer2, "get_tensor_model_parallel_world_size", return_value=size):
         shapes = layer.get_state_shape()
     layer.get_state_shape, layer.components = lambda: shapes, components
     return layer

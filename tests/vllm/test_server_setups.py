@@ -44,7 +44,9 @@ def test_qwen_3_5_from_two_ranks_to_one_and_back(tmp_path):
         for prefill, decode in ((two, one), (one, two)):
             for body in map(completion, LENGTHS):
                 assert_same(decode.ask(TEXT, prefill.prefill(TEXT, body)), alone(one, body))
-        eventually(lambda: two.ended("pull", "ok") == 2 * one.ended("pull", "ok") == 2 * len(LENGTHS))
+        eventually(
+            lambda: two.ended("pull", "ok") == 2 * one.ended("pull", "ok") == 2 * len(LENGTHS)
+        )
         for server in (one, two):
             assert server.prompt_tokens("external_kv_transfer") == sum(LENGTHS) - len(LENGTHS)
 
@@ -101,7 +103,9 @@ class TestBothLegsAtOnce:
         second = completion(first["prompt"] + answer["choices"][0]["token_ids"] + [7] * 100)
         leg = {"max_tokens": 1, "kv_transfer_params": answer["kv_transfer_params"]}
         params = prefill.ask(TEXT, second | leg)["kv_transfer_params"]
-        assert_same(decode.ask(TEXT, second | {"kv_transfer_params": params}), alone(prefill, second))
+        assert_same(
+            decode.ask(TEXT, second | {"kv_transfer_params": params}), alone(prefill, second)
+        )
         eventually(lambda: prefill.ended("pull", "ok") == 1)
         assert prefill.prompt_tokens("external_kv_transfer") == 150 + 80 - 1
 

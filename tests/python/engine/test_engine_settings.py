@@ -30,8 +30,15 @@ def test_the_package_imports_no_engine():
 
 def test_each_worker_has_its_own_port_and_cards():
     settings = read(listen="[::]:5600", devices=[["a"], ["b"]])
-    assert settings.agent_options(3) == {"listen": "[::]:5603", "advertise": "[fd00::7]", "devices": ["b"]}
-    assert read(listen="h:0", advertise="n:70").agent_options(2) == {"listen": "h:0", "advertise": "n:72"}
+    assert settings.agent_options(3) == {
+        "listen": "[::]:5603",
+        "advertise": "[fd00::7]",
+        "devices": ["b"],
+    }
+    assert read(listen="h:0", advertise="n:70").agent_options(2) == {
+        "listen": "h:0",
+        "advertise": "n:72",
+    }
 
 
 @pytest.mark.parametrize(
@@ -89,7 +96,20 @@ def test_no_parameters_of_a_client_raise():
     assert Offered.parse(offered.format()) == offered
     good = offered.format() | Turn.of("id", 60, [1, 2], [2]).format()
     good |= {"remote_host": "h", "remote_port": 1, "tp_size": 2, "remote_engine_id": "e"}
-    odd = [None, True, -1, 1e300, float("nan"), 10**30, "", "\ud800", "9" * 5000, [], [[1]], {"a": 1}]
+    odd = [
+        None,
+        True,
+        -1,
+        1e300,
+        float("nan"),
+        10**30,
+        "",
+        "\ud800",
+        "9" * 5000,
+        [],
+        [[1]],
+        {"a": 1},
+    ]
     draw = random.Random(0)
     for _ in range(2000):
         params = good | {name: draw.choice(odd) for name in draw.sample(sorted(good), 2)}

@@ -101,7 +101,8 @@ def test_a_pull_waits_for_an_offer_that_grows(pair):
 
 
 @pytest.mark.parametrize(
-    ("changes", "outcome"), [({"version": "v2"}, "mismatch"), ({"tables": {0: [9]}}, "invalid_argument")]
+    ("changes", "outcome"),
+    [({"version": "v2"}, "mismatch"), ({"tables": {0: [9]}}, "invalid_argument")],
 )
 def test_a_failed_pull_frees_prefills_blocks(pair, changes, outcome):
     prefill, decode = pair
@@ -149,7 +150,9 @@ def test_workers_observations_add_up_in_prometheus(pair):
     metrics.observe(["0"], stats.aggregate(stats).data)
 
     def value(name, **labels):
-        return prometheus_client.REGISTRY.get_sample_value(f"some:kvlane_{name}", {"engine": "0", **labels})
+        return prometheus_client.REGISTRY.get_sample_value(
+            f"some:kvlane_{name}", {"engine": "0", **labels}
+        )
 
     assert value("requests_total", kind="pull", outcome="ok") == 2
     assert value("requests_total", kind="pull", outcome="peer_lost") == 0

@@ -33,7 +33,7 @@ class Scheduling:
         return not any(group.is_state or group.window for group in self.groups)
 
     def tokens_to_hand_off(self, request: Request) -> int:
-        """Decode computes the last token for its logits, and those that a drafter has yet to see."""
+        """Decode computes the last token for its logits, and those that a drafter must yet see."""
         tokens = int(request.num_prompt_tokens - max(1, self.config.num_prefill_lookahead_tokens))
         places = (item.mm_position for item in request.mm_features or ())
         if not self.can_rewind and any(each.offset + each.length > tokens for each in places):
