@@ -5,7 +5,7 @@ import types
 from unittest import mock
 
 import torch
-from vllm.model_executor.layers.attention.chunked_local_attention import ChunkedLocalAttention
+from vllm.model_executor.layers.attention import chunked_local_attention
 from vllm.model_executor.layers.mamba import mamba_mixer2
 from vllm.model_executor.layers.mamba.gdn.kimi_gdn_linear_attn import KimiGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
@@ -15,6 +15,7 @@ from vllm.models.deepseek_v4.compressor import CompressorStateCache
 from vllm.models.deepseek_v4.nvidia.flashmla import DeepseekV4FlashMLAAttention
 from vllm.models.deepseek_v41.compressor import CompressorStateCache as CompressorRing
 from vllm.v1.attention.backends.mla.sparse_swa import DeepseekV4SWACache
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from layers import HEAD_SIZE, dense_cells, first_head
 
@@ -85,9 +86,11 @@ DEEPSEEK_V4 = [
 
 def chunked(config, name):
     here = 4 // config.parallel_config.tensor_parallel_size
-    layer = ChunkedLocalAttention(
-        here, HEAD_SIZE, 1.0, 64, cache_config=config.cache_config, prefix=name
-    )
+    backend = AttentionBackendEnum.TRITON_ATTN.get_class()  # As on a GPU.
+    with mock.patch.object(chunked_local_attention, "get_attn_backend", return_value=backend):
+        layer = chunked_local_attention.ChunkedLocalAttention(
+            here, HEAD_SIZE, 1.0, 64, cache_config=config.cache_config, prefix=name
+        )
     layer.first_head, layer.cells, layer.chunk = first_head(config, 4), dense_cells, 64
     return layer
 

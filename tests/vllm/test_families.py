@@ -55,7 +55,8 @@ def test_a_ring_and_a_replayed_window_come_whole_after_a_prefix_hit(start):
 )
 def test_a_recurrent_state_goes_between_any_tp_sizes(start, state, there, here, prefix_caching):
     layers, options = [state] * 3 + [attention(heads=2)], {"enable_prefix_caching": prefix_caching}
-    prefill, decode = (start(layers, tp=tp, blocks=128, **options) for tp in (there, here))
+    model = {"num_key_value_heads": 2}
+    prefill, decode = (start(layers, model, tp=tp, blocks=128, **options) for tp in (there, here))
     for tokens in (2, 17, 100):
         assert hand_off(prefill, decode, prompt_of(tokens, seed=tokens), f"r{tokens}") == 1
 
@@ -144,7 +145,7 @@ def classes_from(*roots):
     bases = {}
     for path in Path(vllm.__file__).parent.rglob("*.py"):
         for name, listed in re.findall(r"^ *class (\w+)\(([^)]*)\)", path.read_text(), re.M):
-            bases.setdefault(name, set()).update(re.findall(r"\w+", listed))
+            bases.setdefault(name, set()).update(re.findall(r"[\w.]+", listed))
     found = set(roots)
     while more := {name for name, own in bases.items() if own & found} - found:
         found |= more
@@ -154,7 +155,7 @@ def classes_from(*roots):
 # Each was read. It says how a page is laid out, which the connector reads or copies whole.
 PAGE_SPECS = """
     AttentionSpec ComponentSpec ConvComponentSpec MultiComponentSpec NVFP4AttentionSpec
-    SelfAddressedMLASpec
+    SdsaCoreSpec SdsaIndexerSpec SelfAddressedMLASpec
 """
 
 

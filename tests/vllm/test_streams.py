@@ -223,7 +223,7 @@ def test_kept_turns_give_way_to_requests_that_need_their_blocks(start):
     prefill, decode = start(), start(extra=TURNS, blocks=16)
     for name in "ab":
         first_turn(prefill, decode, prompt_of(70, seed=ord(name)), name)
-    waits = decode.add("waits", prompt_of(100, seed=1), max_tokens=100)
+    waits = decode.add("waits", prompt_of(100, seed=2), max_tokens=100)
     run(decode)
     assert (reason(decode, "waits"), waits.num_preemptions) == ("length", 0)
     assert decode.outcomes("offer") == {"cancelled": 2}

@@ -28,7 +28,8 @@ _NAMES_BY_REASON = {
     ),
     "HiSparse moves its blocks between the host and the GPU": (
         "HiSparseHostManager HiSparseHotManager HiSparseDeviceManager HiSparseHotSpec "
-        "HiSparseResidentSpec HiSparsePageSpec HiSparseHotPageSpec"
+        "HiSparseResidentManager HiSparseSourceManager HiSparseResidentSpec HiSparsePageSpec "
+        "HiSparseHotPageSpec"
     ),
 }
 KINDS = {name: kind for kind, names in _NAMES_BY_KIND.items() for name in names.split()}
