@@ -130,6 +130,7 @@ void fields(auto& f, Pull& m) {
 }
 void fields(auto& f, Readable& m) {
   f("claim", m.claim); f("blocks", m.blocks); f("ranges", m.ranges);
+  f("placed_tokens", m.placed_tokens, kRare);
 }
 void fields(auto& f, Confirm& m) { f("claim", m.claim); f("bytes", m.bytes); }
 void fields(auto& f, Confirmed& m) { f("claim", m.claim); f("bytes", m.bytes); }

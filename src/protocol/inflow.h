@@ -35,6 +35,7 @@ class Inflow {
   std::vector<PayloadRange> confirm(std::int64_t bytes);
 
   bool has_turn = false;
+  std::int64_t placed_tokens = 0;  // As the grant with its tables has stated.
 
  private:
   SharedSelection source_;

@@ -178,6 +178,7 @@ struct Readable {
   ClaimId claim = 0;
   Tables blocks{};  // The offer's. Only in the first, and after it has grown.
   std::vector<PayloadRange> ranges{};
+  std::int64_t placed_tokens = 0;  // Of a growing offer: those that its latest tables hold.
 };
 
 struct Confirmed {

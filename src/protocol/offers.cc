@@ -193,7 +193,7 @@ void Offers::give_turn(PeerId peer, ClaimId id) {
 void Offers::grant(PeerId peer, ClaimId id, ClaimState& claim) {
   const Offer& offer = offers_.at(claim.offer);
   if (offer.spec.gated) return;
-  Readable readable{id};
+  Readable readable{.claim = id, .placed_tokens = offer.spec.placed_tokens};
   while (const auto range = claim.outflow->take(offer.ready, claim.outflow->selection()->bytes()))
     readable.ranges.push_back(*range);
   if (readable.ranges.empty()) return;

@@ -52,8 +52,10 @@ void Pulls::on(PrefillPeer& peer, Readable message) {
   const auto [request, leg] = find_leg(peer.id, message.claim);
   if (request == nullptr || !leg->asked || !leg->direct) return;
   const auto grant = [&]() -> Result<> {
-    if (!leg->inflow || !message.blocks.empty())
+    if (!leg->inflow || message.placed_tokens > leg->inflow->placed_tokens) {
       KVLANE_TRY(take_tables(*request, *leg, peer, std::move(message.blocks)));
+      leg->inflow->placed_tokens = message.placed_tokens;
+    }
     for (const PayloadRange& range : message.ranges) {
       KVLANE_ASSIGN(const bool fresh, leg->begin(range));
       if (fresh) leg->inflow->grant(range);

@@ -44,6 +44,8 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"("strides":[4,5,6,7]}]}],"type":"link_address"})"},
       {Readable{1, {{2, 3}}, {{4, 5}}},
        R"({"blocks":[[2,3]],"claim":1,"ranges":[{"bytes":5,"offset":4}],"type":"readable"})"},
+      {Readable{1, {}, {}, 6},
+       R"({"blocks":[],"claim":1,"placed_tokens":6,"ranges":[],"type":"readable"})"},
       {Confirm{1, 2}, R"({"bytes":2,"claim":1,"type":"confirm"})"},
       {Confirmed{1, 2}, R"({"bytes":2,"claim":1,"type":"confirmed"})"},
       {UsePlan{{{Portion{.layer = 1, .heads = 2, .unit_bytes = 8, .tile_units = 4, .window = 9}}}},

@@ -182,6 +182,7 @@ void Network::pull_cable(Host& host, std::int64_t card, Ms time) {
 }
 
 void Network::drop_mangled_sessions() {
+  for (auto& [key, wire] : wires_) wire.report_lasting_silence();
   std::set<std::pair<const Host*, const Host*>> mangled;
   for (const Connection& connection : connections_) {
     if (connection.mangled) mangled.emplace(connection.ends[0].host, connection.ends[1].host);

@@ -126,6 +126,7 @@ void Wire::happen(Ms time, End& end, std::function<void()> event) {
 
 void Wire::carry_out(Role role, const protocol::OpenLink& command) {
   End& end = ends_.at(role);
+  heals_ = command.terms.heals;
   mappable_ = command.terms.map;
   forbidden_ = (command.link.epoch == 0 && schedule_.percent(5)) || strikes(&Rates::damage);
   if (!command.terms.same_host) card_ = command.link.index % command.terms.cards;
@@ -170,6 +171,10 @@ void Wire::sever() {
   for (End& end : ends_) {
     if (has_repeated_ || schedule_.percent(50)) fail(end);
   }
+}
+
+void Wire::report_lasting_silence() {
+  if (!heals_ && (severed_ || !attached_)) fail(ends_[decode]);
 }
 
 void Wire::wake(Role role) {

@@ -41,6 +41,9 @@ class Wire {
   [[nodiscard]] bool is_in_use() const { return !ends_[decode].gone && !ends_[prefill].gone; }
   // Nothing passes any more. Each end notices, or doesn't.
   void sever();
+  // If it is dead and an agent of the first release is at one end, since none of those probes an
+  // idle link or replaces one.
+  void report_lasting_silence();
 
  private:
   class Sender;
@@ -93,6 +96,7 @@ class Wire {
   Weather weather_;
   std::int64_t chunk_bytes_;
   int credits_ = 4;
+  bool heals_ = false;
   bool mappable_ = false;
   bool forbidden_ = false;
   bool severed_ = false;
