@@ -15,6 +15,7 @@ constexpr Ms kStorm = 200;
 constexpr Ms kShortLease = 60;
 constexpr Ms kLongLease = 600;  // It outlasts the storm, and the noticing of its last fault.
 constexpr Ms kPatience = 2000;  // More than any hand-off takes that nothing disturbs.
+constexpr std::int64_t kMostTokens = 12;
 
 struct Deployment {
   std::vector<RankShape> shapes;
@@ -45,7 +46,7 @@ struct HandOff {
   std::int64_t tokens = 0;
   std::int64_t readers = 1;
   bool by_id = false;
-  bool whole = false;  // Its pulls skip no token.
+  bool whole = false;  // Its pulls take every token.
   std::vector<std::string> tickets{};
   std::int64_t pulls = 0;  // That have been started.
 };
@@ -123,7 +124,11 @@ class World {
   // Only peers that have met get a second chance.
   void introduce_all() {
     for (Deployment& prefill : prefills_) {
-      for (Deployment& decode : decodes_) route(0, prefill, decode, true, Twist::none).whole = true;
+      for (Deployment& decode : decodes_) {
+        HandOff& hand_off = route(0, prefill, decode, true, Twist::none);
+        hand_off.tokens = kMostTokens;  // So that all ranks meet that ever will.
+        hand_off.whole = true;
+      }
     }
     settle();
     schedule_.run_for(20);
@@ -176,7 +181,7 @@ class World {
         .decode = decode,
         .calm = calm,
         .twist = twist,
-        .tokens = schedule_.between(1, 12),
+        .tokens = schedule_.between(1, kMostTokens),
         .readers = schedule_.percent(20) ? 2 : 1,
         .by_id = twist != Twist::altered_ticket && (mild_ ? mild_by_id_ : schedule_.percent(25))});
     for (Host*& rank : prefill.ranks) {
@@ -267,8 +272,8 @@ class World {
   void pull(HandOff& hand_off, Host& host) {
     if (schedule_.percent(15)) host.change_scales();
     const Twist twist = hand_off.twist;
-    const std::int64_t tokens =
-        schedule_.between(schedule_.percent(70) ? hand_off.tokens : 1, hand_off.tokens);
+    const std::int64_t tokens = schedule_.between(
+        hand_off.whole || schedule_.percent(70) ? hand_off.tokens : 1, hand_off.tokens);
     const std::int64_t skip =
         hand_off.whole || schedule_.percent(70) ? 0 : schedule_.between(0, tokens);
     const Ms timeout = twist == Twist::short_timeout                      ? schedule_.between(1, 20)
