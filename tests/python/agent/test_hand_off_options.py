@@ -552,7 +552,7 @@ def test_peers_may_be_a_network(start, network, inside):
 
 @pytest.mark.parametrize("network", ["10.0.0.0/33", "10.0.0/8", "localhost/8", "::/", "/"])
 def test_a_wrong_network_is_named(start, network):
-    with refused("invalid_argument", "peers: .* is not a network"):
+    with refused("invalid_argument", f'peers: "{network}" is not a network'):
         start(plane(), agent={"peers": [network]})
 
 
