@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.util
 import json
 import os
 import random
@@ -20,7 +19,7 @@ from typing import Any, NamedTuple
 from demo import fetch_model
 from links import hosts
 from links.hosts import Figures
-from vllm_servers import TEXT, Program, eventually, vllm
+from vllm_servers import TEXT, Program, eventually, load_nixl_first, vllm
 
 MODEL = "KVLANE_BENCH_MODEL"
 FLAGS = "--dtype=bfloat16", "--max-model-len=2304", "--disable-uvicorn-access-log"
@@ -81,16 +80,6 @@ def spread(name: str, values: list[float]) -> dict[str, Any]:
         name: statistics.median(values),
         f"{name}_range": [round(f(values), 2) for f in (min, max)],
     }
-
-
-def load_nixl_first(folder: Path) -> dict[str, str]:
-    """It crashes if it is loaded after conda-forge's PyTorch."""
-    spec = importlib.util.find_spec("nixl_cu13")
-    if not spec or not spec.origin:
-        sys.exit("nixl is not installed")
-    [library] = Path(spec.origin).parent.glob("_bindings.*so")
-    (folder / "sitecustomize.py").write_text(f"import ctypes\nctypes.CDLL({str(library)!r})\n")
-    return {"PYTHONPATH": str(folder)}
 
 
 def beside_nixl(model: Path, rounds: int) -> Figures:

@@ -1,6 +1,7 @@
 """Starts vLLM servers on the CPU, and vllm-router, for benchmarks and tests."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ from fixtures import free_port
 from servers import PATIENCE_SECONDS, Server, die_with_parent
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+_ADDRESS = "--host=127.0.0.1", "--port={port}"
 _ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
@@ -30,14 +32,24 @@ def eventually(condition: Callable[[], object]) -> None:
         time.sleep(0.1)
 
 
+def load_nixl_first(folder: Path) -> dict[str, str]:
+    """The environment for it, since it crashes if it is loaded after conda-forge's PyTorch."""
+    spec = importlib.util.find_spec("nixl_cu13")
+    if not spec or not spec.origin:
+        raise ModuleNotFoundError("nixl is not installed")
+    [library] = Path(spec.origin).parent.glob("_bindings.*so")
+    (folder / "sitecustomize.py").write_text(f"import ctypes\nctypes.CDLL({str(library)!r})\n")
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])}
+
+
 class Program(Server):
-    """A command that serves HTTP, with the processes that it starts."""
+    """A command that serves HTTP, with the processes that it starts. {port} stands for its port."""
 
     def __init__(self, *command: str | Path, env: dict[str, str] | None = None) -> None:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.process = subprocess.Popen(
-            [*command, "--host=127.0.0.1", f"--port={port}"],
+            [str(word).replace("{port}", str(port)) for word in command],
             stdout=sys.__stderr__,
             text=True,
             env={**os.environ, **_ENVIRONMENT, **(env or {})},
@@ -80,7 +92,7 @@ def vllm(
         flags += ["--enforce-eager"]
     flags += ["--kv-transfer-config", json.dumps(flag)]
     # The command `vllm serve` looks for a distribution of that name, which vllm-cpu isn't.
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *_ADDRESS]
     return Program(*command, "--model", model, *flags, *arguments, env=env)
 
 
@@ -90,7 +102,7 @@ def fleet(prefill: Program, decode: Program) -> Iterator[tuple[Program, Program,
         eventually(lambda: prefill.is_up() and decode.is_up())
         flags = ["--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url]
         flags += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
-        router = Program("vllm-router", *flags, "--log-level=error")
+        router = Program("vllm-router", *_ADDRESS, *flags, "--log-level=error")
         with router:
             eventually(router.is_up)
             yield router, prefill, decode

@@ -39,11 +39,14 @@ def test_a_hybrid_model(family, tmp_path):
 
 def test_qwen_3_5_from_two_ranks_to_one_and_back(tmp_path):
     model = write_seeded(tmp_path, "qwen3_5_text", **QWEN_3_5)
-    with vllm(model, *SEEDED, "--tensor-parallel-size=2") as two, vllm(model, *SEEDED) as one:
+    flags = *SEEDED, "--dtype=bfloat16"  # The CPU's kernels take no other.
+    with vllm(model, *flags, "--tensor-parallel-size=2") as two, vllm(model, *flags) as one:
         eventually(lambda: two.is_up() and one.is_up())
         for prefill, decode in ((two, one), (one, two)):
-            for body in map(completion, LENGTHS):
-                assert_same(decode.ask(TEXT, prefill.prefill(TEXT, body)), alone(one, body))
+            # Rounding may turn a greedy choice. So the tokens are forced, and their odds compared.
+            for body in (completion(tokens, allowed_token_ids=[7]) for tokens in LENGTHS):
+                got = decode.ask(TEXT, prefill.prefill(TEXT, body))
+                assert_same(got, alone(one, body), tolerance=0.25)  # Prompts differ by 2 or so.
         eventually(
             lambda: two.ended("pull", "ok") == 2 * one.ended("pull", "ok") == 2 * len(LENGTHS)
         )

@@ -8,8 +8,8 @@ except ImportError as error:
     if not (error.name or "").startswith("vllm."):
         raise
     raise ImportError(
-        f"KvlaneConnector doesn't support vLLM {vllm.__version__}; it is tested with 0.32, "
-        f"0.35 and 0.36 ({error})"
+        f"KvlaneConnector doesn't support vLLM {vllm.__version__}; it is tested with 0.31, "
+        f"0.32, 0.35 and 0.36 ({error})"
     ) from error
 
 __all__ = ["KvlaneConnector"]

@@ -16,7 +16,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
-from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
@@ -50,7 +49,8 @@ class Reports(Report, KVConnectorWorkerMetadata):
 class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
     """vLLM makes one in the scheduler, and one in each worker."""
 
-    _cache_hit_source = CacheHitSource.P2P
+    if hasattr(KVConnectorBase_V1, "_cache_hit_source"):  # Not in vLLM 0.31.
+        _cache_hit_source = type(KVConnectorBase_V1._cache_hit_source).P2P
     supports_transfer_polling = True
     requires_kv_delivery = True
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from vllm import __version__ as vllm_version
 from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
@@ -94,6 +95,13 @@ def _handle_failed_recving(call: Callable[..., Any], scheduler: Any, failed: set
     return call(scheduler, failed - spared)
 
 
+def _get_new_block_ids_to_zero(call: Callable[..., Any], scheduler: Any) -> Any:
+    """For vLLM 0.31, which doesn't ask `get_loaded_kv_cache_group_ids`."""
+    for listener in _listeners(scheduler):
+        scheduler._skip_zero_block_ids -= listener.loads.blocks_of_new_pulls()
+    return call(scheduler)
+
+
 def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> bool:
     if (method := getattr(owner, name, None)) is None:
         return False
@@ -111,6 +119,8 @@ def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> bool:
 def listen(config: VllmConfig) -> None:
     _wrap(Scheduler, "set_pause_state", _set_pause_state)
     _wrap(Scheduler, "_handle_failed_recving", _handle_failed_recving)
+    if not hasattr(KVConnectorBase_V1, "get_loaded_kv_cache_group_ids"):
+        _wrap(Scheduler, "_get_new_block_ids_to_zero", _get_new_block_ids_to_zero)
     _wrap(EngineCore, "set_weight_version", _set_weight_version)
     _wrap(EngineCore, "add_lora", _add_lora)
     if not _wrap(EngineCore, "collective_rpc", _collective_rpc) and config.weight_transfer_config:

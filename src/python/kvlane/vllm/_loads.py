@@ -133,6 +133,10 @@ class Loads:
     def is_loading_turn(self, request_id: str) -> bool:
         return request_id in self._loading and self._loading[request_id].is_turn
 
+    def blocks_of_new_pulls(self) -> set[int]:
+        pulls = (each for each in self._shared.commands if isinstance(each, Pull))
+        return {block for pull in pulls for table in pull.tables.values() for block in table}
+
     def count_tokens(self, request: Request, cached_tokens: int) -> int | None:
         """Those to pull, or None to be asked again."""
         job = self._waiting.get(request.request_id)
