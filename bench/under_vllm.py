@@ -75,11 +75,16 @@ def time_added(pair: Pair, body: dict[str, Any]) -> float:
     return time.perf_counter() - middle - (middle - start)
 
 
+def time_one_token(server: Program) -> float:
+    """What no connector can save, since decode computes the prompt's last token."""
+    start = time.perf_counter()
+    server.ask(TEXT, request(1, 0))
+    return time.perf_counter() - start
+
+
 def spread(name: str, values: list[float]) -> dict[str, Any]:
-    return {
-        name: statistics.median(values),
-        f"{name}_range": [round(f(values), 2) for f in (min, max)],
-    }
+    low, median, high = statistics.quantiles(values, method="inclusive")
+    return {name: median, f"{name}_quartiles": [round(low, 2), round(high, 2)]}
 
 
 def beside_nixl(model: Path, rounds: int) -> Figures:
@@ -90,7 +95,7 @@ def beside_nixl(model: Path, rounds: int) -> Figures:
             pairs[name] = stack.enter_context(start(model, [flag, flag], **env))
             pairs[name].signal(signal.SIGSTOP)  # NIXL's workers spin while they are idle.
         for tokens in (512, 2048):
-            body, pulls = request(tokens, tokens), []
+            body, pulls, floors = request(tokens, tokens), [], []
             added: dict[str, list[float]] = {name: [] for name in pairs}
             for _ in range(2 + rounds):
                 for name, pair in pairs.items():
@@ -101,11 +106,13 @@ def beside_nixl(model: Path, rounds: int) -> Figures:
                         added[name].append(1e3 * time_added(pair, body))
                     if name == "kvlane":
                         pulls.append(1e3 * (pair.decode.metric(*DURATION) - before))
+                        floors.append(1e3 * time_one_token(pair.decode))
                     time.sleep(0.3)  # For prefill to hear of the end.
                     pair.signal(signal.SIGSTOP)
             ours, theirs = (each[2:] for each in added.values())
             yield {
                 "tokens": tokens,
+                "one_token_ms": statistics.median(floors[2:]),
                 "kvlane_added_ms": statistics.median(ours),
                 "kvlane_pull_ms": statistics.median(pulls[2:]),
                 "nixl_added_ms": statistics.median(theirs),
@@ -163,6 +170,8 @@ def main() -> None:
     parser.add_argument("name", nargs="?", choices=BENCHMARKS, default="nixl", help="default: nixl")
     parser.add_argument("--rounds", type=int, default=9, help="default: 9")
     options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2")
     if MODEL not in os.environ:
         os.environ[MODEL] = str(fetch_model() or sys.exit("the model can't be had from the hub"))
         sys.exit(subprocess.call([*hosts.apart(), sys.executable, *sys.argv]))

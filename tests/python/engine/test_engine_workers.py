@@ -157,3 +157,15 @@ def test_workers_observations_add_up_in_prometheus(pair):
     assert value("requests_total", kind="pull", outcome="ok") == 2
     assert value("requests_total", kind="pull", outcome="peer_lost") == 0
     assert value("received_bytes_total", transport=stats.data["received"][0][0]) == 2 * 3 * 65536
+
+
+@pytest.mark.parametrize("version", ["v1", "other"])
+def test_a_rest_ends_with_the_pull_and_leaves_its_report(pair, version):
+    prefill, decode = pair
+    source = prefill.offer()
+    prefill.worker.rest(0.01)
+    assert not prefill.worker.take_ended().offers
+    decode.worker.run([pull(source, version)])
+    decode.worker.rest(PATIENCE)
+    ended = decode.worker.take_ended()
+    assert (ended.pulls, bool(ended.failed_pulls)) == ({"here"}, version == "other")

@@ -1,5 +1,6 @@
 """A worker's side: runs the scheduler's commands on an agent, and reports what has ended."""
 
+import contextlib
 import logging
 import time
 from typing import Any, NamedTuple, Protocol
@@ -187,6 +188,13 @@ class Worker:
                 self._log.warning("Hand-off %r: %s", offer.request_id, error)
                 offer.cancel(wait=False)
         self._unready.clear()
+
+    def rest(self, seconds: float) -> None:
+        """Sleeps until the oldest offer or pull ends, but no longer than that."""
+        moving = (each for each in self._running if not isinstance(each, handles.Hold))
+        if (oldest := next(moving, None)) is not None:
+            with contextlib.suppress(Error, TimeoutError):
+                oldest.wait(seconds)
 
     def take_report(self) -> Report | None:
         report, self._report = self._report, Report()

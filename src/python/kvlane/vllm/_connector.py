@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
     SupportsHMA,
 )
+from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -34,11 +35,15 @@ from ._settings import Settings
 from ._turns import Turns
 
 Verdict = tuple[bool, dict[str, Any] | None]
+# While it waits for a transfer, vLLM takes an empty step each millisecond. On the CPU those steps
+# would take the cores from the copies. A request that arrives meanwhile waits for this long.
+_REST_SECONDS = 0.005
 
 
 @dataclass
 class Commands(KVConnectorMetadata):
     in_order: list[Command]
+    may_rest: bool
 
 
 class Reports(Report, KVConnectorWorkerMetadata):
@@ -74,6 +79,8 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
         self._kvlane = Events(version, self._loads, (self._prefill, self._turns))
         self._unplaced: set[str] = set()  # Requests that found no blocks in this step.
         self._reported_pinned = 0
+        # Data-parallel ranks may step together, so that one would hold up the others.
+        self._rests = current_platform.is_cpu() and parallel.data_parallel_size == 1
         if role == KVConnectorRole.SCHEDULER:
             listen(vllm_config)
 
@@ -129,7 +136,8 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
             self._turns.make_room()
             self._unplaced.clear()
         self._prefill.plan(scheduler_output, self._kv_cache_manager)
-        commands = Commands(self._shared.commands.copy())
+        is_empty = scheduler_output.total_num_scheduled_tokens == 0
+        commands = Commands(self._shared.commands.copy(), is_empty and self._rests)
         self._shared.commands.clear()
         return commands
 
@@ -178,7 +186,10 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         if self._worker is not None:
-            self._worker.run(self._get_connector_metadata().in_order)
+            commands = self._get_connector_metadata()
+            self._worker.run(commands.in_order)
+            if commands.may_rest:
+                self._worker.rest(_REST_SECONDS)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its pull has ended."""
