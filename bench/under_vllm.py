@@ -145,21 +145,16 @@ def streamed(model: Path, rounds: int) -> Figures:
         seconds = min(time_wait(pair, request(tokens, -seed), None)[0] for seed in (1, 2))
         rate = int(8 * pair.decode.metric("vllm:kvlane_received_bytes_total") / 2 / seconds)
         hosts.shell(f"tc qdisc add dev lo root tbf rate {rate} burst 128kb latency 2s")
-        waits = [
-            [
-                time_wait(pair, request(tokens, 100 + 2 * n + i), name)[1]
-                for i, name in enumerate((None, f"t{n}"))
-            ]
-            for n in range(rounds)
-        ]
+        whole, streams = [], []
+        for n in range(rounds):
+            whole.append(time_wait(pair, request(tokens, 100 + 2 * n), None))
+            streams.append(time_wait(pair, request(tokens, 101 + 2 * n), f"t{n}"))
         hosts.shell("tc qdisc delete dev lo root")
-    yield {
-        "prefill_s": seconds,
-        "link_mbit_per_s": rate / 1e6,
-        "unstreamed_wait_s": statistics.median(whole for whole, _ in waits),
-        "streamed_wait_s": statistics.median(last for _, last in waits),
-        **spread("ratio", [last / whole for whole, last in waits]),
-    }
+    figures = {"link_mbit_per_s": rate / 1e6}
+    for name, times in (("unstreamed", whole), ("streamed", streams)):
+        figures[f"{name}_prefill_s"] = statistics.median(prefill for prefill, _ in times)
+        figures[f"{name}_wait_s"] = statistics.median(wait for _, wait in times)
+    yield figures | spread("ratio", [a[1] / b[1] for a, b in zip(streams, whole, strict=True)])
 
 
 BENCHMARKS = {"nixl": beside_nixl, "streamed": streamed}
