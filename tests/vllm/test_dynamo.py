@@ -22,7 +22,9 @@ def test_the_output_is_one_servers(real_model):
     command = [*apart(), sys.executable, Path(__file__).with_name("dynamo_fleet.py"), real_model]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with vllm(real_model) as one:
-        got = json.loads(subprocess.check_output(command, input=json.dumps(bodies).encode(), env=env))
+        got = json.loads(
+            subprocess.check_output(command, input=json.dumps(bodies).encode(), env=env)
+        )
         eventually(one.is_up)
         right = [one.ask(CHAT, body) for body in bodies]
     for answers in zip(got["answers"], right, strict=True):
