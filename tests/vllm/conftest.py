@@ -67,7 +67,7 @@ def logged(capfd):
     lines = []
 
     def search(pattern):
-        lines.append(capfd.readouterr().err)
+        lines.extend(capfd.readouterr())  # A process's first engine removes the handler below.
         return re.search(pattern, "\n".join(lines))
 
     handler = logging.Handler()

@@ -165,9 +165,13 @@ def test_no_hook_is_new_or_gone():
     assert ours - theirs == {"request_finished_all_groups"}  # From SupportsHMA.
 
 
-def test_an_older_vllm_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "vllm.v1.metrics.cache_hit_source", None)
+@pytest.mark.parametrize("lacks_a_module", [False, True])
+def test_another_vllm_is_named(monkeypatch, lacks_a_module):
+    if lacks_a_module:
+        monkeypatch.setitem(sys.modules, "vllm.v1.outputs", None)
+    else:
+        monkeypatch.setattr("vllm.__version_tuple__", (0, 30, 0))
     for name in ("kvlane.vllm", "kvlane.vllm._connector"):
         monkeypatch.delitem(sys.modules, name)
-    with pytest.raises(ImportError, match=r"doesn't support vLLM 0\.\d+.*cache_hit_source"):
+    with pytest.raises(ImportError, match=r"doesn't support vLLM 0\.\d+.*tested with 0\.31"):
         importlib.import_module("kvlane.vllm")

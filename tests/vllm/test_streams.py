@@ -140,6 +140,15 @@ def test_a_preempted_streams_blocks_are_not_read_once_they_are_reused(start):
     assert (running, decode.computed["abc"]) == ([0], 1)
 
 
+def test_a_routers_id_may_come_again(start):
+    prefill, decode = start(extra=PUSH), start()
+    identity = learn(prefill)
+    for prompt in (PROMPT, PROMPT[::-1]):
+        post(prefill, decode, identity, prompt)
+        run(prefill, decode)
+    assert decode.outcomes("pull") == {"ok": 2}
+
+
 def test_a_prefill_that_never_gets_its_leg_costs_a_timeout(start):
     prefill, decode = start(extra=PUSH), start(extra={"push_timeout_seconds": 0.3})
     decode.add("abc", PROMPT, learn(prefill) | {"remote_request_id": "abc"})
@@ -191,7 +200,7 @@ def test_a_turn_comes_in_while_its_prompt_streams_out(start):
     ("layers", "kept", "pulled"), [(None, 87, 85), (None, 70, 70), (None, 3, 0), (HYBRID, 87, 0)]
 )
 def test_only_what_a_rewritten_history_shares_is_pulled(start, layers, kept, pulled):
-    prefill, decode = (start(layers, extra=TURNS, blocks=128) for _ in range(2))
+    prefill, decode = (start(layers, extra=TURNS, blocks=148) for _ in range(2))
     history, turn = first_turn(prefill, decode, prompt_of(70))
     computed = second_turn(prefill, decode, history[:kept] + [3] * (120 - kept), turn)
     assert computed == 120 - pulled - (layers is not None)
@@ -227,6 +236,18 @@ def test_kept_turns_give_way_to_requests_that_need_their_blocks(start):
     run(decode)
     assert (reason(decode, "waits"), waits.num_preemptions) == ("length", 0)
     assert decode.outcomes("offer") == {"cancelled": 2}
+
+
+def test_a_kept_turn_gives_way_to_a_request_that_has_pulled_and_needs_one_more_block(start):
+    prefill, decode = start(), start(extra=TURNS, blocks=14)
+    first_turn(prefill, decode, prompt_of(70), "a")
+    pool = decode.scheduler.kv_cache_manager.block_pool
+    params = prefill.prefill("b", prompt_of(65, seed=2))
+    decode.add("b", prompt_of(65, seed=2), params)
+    decode.step()
+    pool.get_new_blocks(pool.get_num_free_blocks())  # As a running request would.
+    run(prefill, decode, until=lambda: "b" in decode.answers)
+    assert (reason(decode, "b"), decode.outcomes("offer")) == ("length", {"cancelled": 1})
 
 
 def test_a_turn_is_kept_only_for_its_time(start):

@@ -1,6 +1,7 @@
 """Updates of the weights, and pauses. Decode's engine would notice KV of other weights."""
 
 import time
+from unittest import mock
 
 import pytest
 from vllm.lora.request import LoRARequest
@@ -59,6 +60,26 @@ def test_unfinished_updates_are_never_equal(pair):
     assert not agree()
 
 
+def test_an_update_that_vllm_refuses_to_begin_or_end_changes_nothing(pair):
+    prefill, _, agree = pair
+    prefill.core.model_executor.collective_rpc = mock.Mock(side_effect=RuntimeError)
+    for method in ("start_weight_update", "finish_weight_update"):
+        with pytest.raises(RuntimeError):
+            prefill.core.collective_rpc(method)
+    assert agree()
+
+
+def test_no_prefix_from_before_an_update_is_used(start):
+    prefill, decode = start(), start()
+    assert hand_off(prefill, decode, prompt_of(70), "old") == 1
+    prefill.prefill("pinned", prompt_of(70))
+    for engine in (prefill, decode):
+        engine.update(1)
+    decode.add("new", prompt_of(70), prefill.prefill("new", prompt_of(70)))
+    run(prefill, decode, until=lambda: "new" in decode.answers)
+    assert (prefill.computed["new"], decode.computed["new"]) == (70, 1)
+
+
 def test_a_new_server_joins_under_the_updates_name(start):
     prefill, decode = start(extra={"weights_version": "step-5"}), start()
     decode.update(0, "step-5")
@@ -77,9 +98,10 @@ def test_a_prompt_that_spans_an_update_is_not_offered(start, logged):
 
 def test_an_adapter_that_is_loaded_again_is_another(start):
     prefill, decode, adapter = start(), start(), LoRARequest("french", 1, "/unused")
-    for seed, engines in enumerate([(prefill, decode), (prefill,), (decode,)]):
+    # At first, as from two API servers and from one.
+    for seed, engines in enumerate([(prefill, prefill, decode), (prefill,), (decode,)]):
         for engine in engines:
-            engine.core.add_lora(adapter)
+            engine.core.add_lora(LoRARequest("french", 1, "/unused", load_inplace=seed > 0))
         name, prompt = f"r{seed}", prompt_of(40, seed)
         params = prefill.prefill(name, prompt, lora_request=adapter)
         decode.add(name, prompt, params, lora_request=adapter)

@@ -65,8 +65,7 @@ def test_versions_agree_only_after_the_same_updates():
     assert one.label() == other.label() != "base"
     one.rename("step-1")
     assert one.label() == Version("step-1").label()
-    one.load_adapter("french")
-    one.load_adapter("french")
+    assert [one.load_adapter("french", path, False) for path in "aab"] == [False, False, True]
     assert one.label("french") != one.label("german") == one.label()
 
 

@@ -39,6 +39,10 @@ class Claims:
         if (hold := self._held.pop(request_id, None)) is not None:
             self._commands.append(Release(request_id, hold.hand_off, hold.source))
 
+    def forget(self, source: Source) -> None:
+        """For an id that a router may give to a later offer, as when it retries."""
+        self._taken.pop(hash(source), None)
+
     def _take(self, source: Source) -> bool:
         key = hash(source)
         if not source.ranks or key in self._taken:

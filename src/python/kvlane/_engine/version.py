@@ -15,6 +15,7 @@ class Version:
         self._updates = 0
         self._unfinished = ""  # Text that no other server has.
         self._adapter_loads: Counter[str] = Counter()
+        self._adapter_origins: dict[str, object] = {}
 
     @property
     def is_updating(self) -> bool:
@@ -35,8 +36,13 @@ class Version:
         if encoded.decode() != self._name:
             self._name, self._updates = encoded.decode(), 0
 
-    def load_adapter(self, adapter: str) -> None:
+    def load_adapter(self, adapter: str, origin: object, is_forced: bool) -> bool:
+        """Whether that has replaced other weights of the adapter."""
+        if not is_forced and self._adapter_origins.get(adapter) == origin:
+            return False
+        self._adapter_origins[adapter] = origin
         self._adapter_loads[adapter] += 1
+        return self._adapter_loads[adapter] > 1
 
     def label(self, adapter: str | None = None) -> str:
         text = self._name + self._unfinished

@@ -14,7 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 from vllm.platforms import current_platform
-from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks, KVCacheManager
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
@@ -24,7 +24,7 @@ from .._engine.commands import Command, Report
 from .._engine.params import Identity
 from .._engine.version import Version
 from .._engine.worker import Worker
-from ._events import Events, listen
+from ._events import Events, listen, on_shortage
 from ._groups import read_groups
 from ._loads import Loads
 from ._metrics import PrometheusMetrics, Stats
@@ -77,7 +77,6 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
         self._loads = Loads(self._shared)
         self._turns = Turns(self._shared)
         self._kvlane = Events(version, self._loads, (self._prefill, self._turns))
-        self._unplaced: set[str] = set()  # Requests that found no blocks in this step.
         self._reported_pinned = 0
         # Data-parallel ranks may step together, so that one would hold up the others.
         self._rests = current_platform.is_cpu() and parallel.data_parallel_size == 1
@@ -97,6 +96,10 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
 
     # In the scheduler.
 
+    def bind_kv_cache_manager(self, kv_cache_manager: KVCacheManager) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        on_shortage(kv_cache_manager, self._turns.make_room)
+
     def on_new_request(self, request: Request) -> None:
         if self._kv_transfer_config.kv_role != "kv_consumer":
             self._prefill.add(request)  # First, since it may shorten the prompt.
@@ -110,8 +113,6 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
         tokens = self._loads.count_tokens(request, num_computed_tokens)
-        if tokens is not None:
-            self._unplaced.add(request.request_id)
         return tokens, bool(tokens)
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
@@ -123,7 +124,6 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
     def update_state_after_alloc(
         self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int
     ) -> None:
-        self._unplaced.discard(request.request_id)
         if self._loads.has(request):
             self._loads.allocated(request, blocks.get_block_ids(), num_external_tokens)
 
@@ -132,9 +132,6 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
         return self._turns.make_room()
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Commands:
-        if self._unplaced:
-            self._turns.make_room()
-            self._unplaced.clear()
         self._prefill.plan(scheduler_output, self._kv_cache_manager)
         is_empty = scheduler_output.total_num_scheduled_tokens == 0
         commands = Commands(self._shared.commands.copy(), is_empty and self._rests)

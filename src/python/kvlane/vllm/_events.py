@@ -1,4 +1,5 @@
-"""What vLLM tells no connector: updates of the weights, pauses, and the fate of a failed pull.
+"""What vLLM tells no connector: updates of the weights, pauses, a lack of blocks, and the fate of a
+failed pull.
 
 All pass through a method of the engine's core or of its scheduler, whichever route or weight
 transfer engine began them. Those methods are wrapped, in a process that has the connector.
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from vllm import __version__ as vllm_version
 from vllm.config import VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
@@ -42,21 +44,31 @@ def _listeners(scheduler: Scheduler) -> Iterator[Events]:
             yield connector._kvlane
 
 
+def _forget_prefixes(scheduler: Scheduler) -> None:
+    """Their KV would pass for the new weights'. vLLM's own reset fails while a block is in use."""
+    pool = scheduler.kv_cache_manager.block_pool
+    pool.evict_blocks(set(range(pool.num_gpu_blocks)))
+
+
 def _collective_rpc(
     call: Callable[..., Any], core: Any, method: Any, *rest: Any, **named: Any
 ) -> Any:
     name = method if isinstance(method, str) else getattr(method, "__name__", "")
-    opens = _OPENS_UPDATE.fullmatch(name)
-    if not (opens or name == "finish_weight_update" or _CHANGES_WEIGHTS.search(name)):
-        return call(core, method, *rest, **named)
+    opens, writes = _OPENS_UPDATE.fullmatch(name), _CHANGES_WEIGHTS.search(name)
     versions = [each.weights for each in _listeners(core.scheduler)]
-    # An update may come in any number of parts. One that raises stays unfinished.
+    if not (versions and (opens or writes or name == "finish_weight_update")):
+        return call(core, method, *rest, **named)
+    # An update may come in any number of parts. One that raises as it writes stays unfinished.
     is_part = name == "update_weights" and any(version.is_updating for version in versions)
-    for version in versions:
+    for version in versions if writes else ():
         version.begin_update()
     result = call(core, method, *rest, **named)
-    for version in () if opens or is_part else versions:
-        version.finish_update()
+    for version in versions:
+        if opens:
+            version.begin_update()
+        elif not is_part:
+            version.finish_update()
+            _forget_prefixes(core.scheduler)
     return result
 
 
@@ -70,7 +82,10 @@ def _set_weight_version(call: Callable[..., Any], core: Any, weight_version: str
 def _add_lora(call: Callable[..., Any], core: Any, lora_request: Any) -> Any:
     result = call(core, lora_request)
     for listener in _listeners(core.scheduler):
-        listener.weights.load_adapter(lora_request.lora_name)
+        # Each API server loads the adapters of --lora-modules, and they all say the same.
+        origin = lora_request.lora_int_id, lora_request.lora_path
+        if listener.weights.load_adapter(lora_request.lora_name, origin, lora_request.load_inplace):
+            _forget_prefixes(core.scheduler)
     return result
 
 
@@ -114,6 +129,17 @@ def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> bool:
         vars(wrapped)["tells_kvlane"] = True
         setattr(owner, name, wrapped)
     return True
+
+
+def on_shortage(blocks: KVCacheManager, react: Callable[[], object]) -> None:
+    allocate = blocks.allocate_slots
+
+    def allocate_slots(*arguments: Any, **named: Any) -> Any:
+        if (allocated := allocate(*arguments, **named)) is None:
+            react()
+        return allocated
+
+    blocks.allocate_slots = allocate_slots
 
 
 def listen(config: VllmConfig) -> None:

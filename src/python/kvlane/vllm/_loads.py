@@ -51,6 +51,7 @@ class Loads:
         self._waiting: dict[str, _Job] = {}
         self._loading: dict[str, _Job] = {}  # Until they run.
         self._loading_families: set[str] = set()
+        self._routed: dict[str, Source] = {}  # Those whose id a router has chosen.
 
     def add(self, request: Request) -> None:
         if asks_for(request, "do_remote_decode"):
@@ -85,6 +86,7 @@ class Loads:
             text_in(params, "transfer_id") or text_in(params, "remote_request_id")
         ):
             sources = [Source(Identity.parse(params), hand_off)]  # Prefill may not have begun.
+            self._routed[name] = sources[0]
         if sources:
             # vLLM would shift this request's M-RoPE positions by that of prefill's prompt. Decode
             # takes no prompt without its media, and works the shift out from those.
@@ -181,6 +183,8 @@ class Loads:
 
     def finish(self, request: Request) -> None:
         self._release(request.request_id)
+        if (source := self._routed.pop(request.request_id, None)) is not None:
+            self._claims.forget(source)
         if self._stop_loading(request.request_id):
             self._shared.commands.append(Cancel(request.request_id))
 
