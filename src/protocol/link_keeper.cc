@@ -1,6 +1,7 @@
 #include "protocol/link_keeper.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -99,7 +100,7 @@ Result<> LinkKeeper::on(Time now, PrefillPeer& peer, const Heartbeat& heartbeat)
   const std::vector sent = peer.terms.heals ? heartbeat.by_link : std::vector{heartbeat.chunks};
   std::uint64_t all_sent = 0;  // Unsigned, since a peer's numbers may overflow it.
   for (const std::int64_t chunks : sent) all_sent += static_cast<std::uint64_t>(chunks);
-  const bool backlog = static_cast<std::uint64_t>(heartbeat.chunks) > all_sent;
+  const bool backlog = std::cmp_greater(heartbeat.chunks, all_sent);
   const auto& source = peer.binding.source;
   const bool mapped = source && *source && (*source)->mapped;
   for (LinkState& link : peer.links.all) {
