@@ -32,7 +32,8 @@ def test_a_hybrid_model(family, tmp_path):
     with vllm(model, *SEEDED) as prefill, vllm(model, *SEEDED) as decode:
         eventually(lambda: prefill.is_up() and decode.is_up())
         for body in map(completion, LENGTHS):
-            assert_same(decode.ask(TEXT, prefill.prefill(TEXT, body)), alone(prefill, body))
+            right = alone(prefill, body)  # First, since a first step may compile for a lease.
+            assert_same(decode.ask(TEXT, prefill.prefill(TEXT, body)), right)
         eventually(lambda: decode.ended("pull", "ok") == len(LENGTHS))
         assert decode.prompt_tokens("local_compute") == len(LENGTHS)
 
