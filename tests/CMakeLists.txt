@@ -46,8 +46,9 @@ kvlane_test(agent agent_test.cc control_channel_test.cc fork_test.cc lanes_test.
                   link_format_test.cc scenarios_test.cc)
 add_subdirectory(device)
 kvlane_test(faults link_test.cc peer.cc process_test.cc)
-add_executable(fault_peer faults/peer_main.cc)
-target_link_libraries(fault_peer PRIVATE kvlane_agent kvlane_harness kvlane_flags)
+# Without the rest of the harness, whose OpenBLAS would double the GPU check's bundle.
+add_executable(fault_peer faults/peer_main.cc ../bench/harness/soak_network.cc)
+target_link_libraries(fault_peer PRIVATE kvlane_agent kvlane_flags)
 add_dependencies(faults_test fault_peer)
 if(KVLANE_HAS_CUDA)
   set_property(SOURCE faults/peer.cc PROPERTY COMPILE_DEFINITIONS KVLANE_HAS_CUDA)
