@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 from demo import fetch_model
 from links import hosts
 from links.hosts import Figures
-from vllm_servers import TEXT, Program, eventually, load_nixl_first, vllm
+from programs import eventually
+from vllm_servers import TEXT, Program, load_nixl_first, vllm
 
 MODEL = "KVLANE_BENCH_MODEL"
 FLAGS = "--dtype=bfloat16", "--max-model-len=2304", "--disable-uvicorn-access-log"

@@ -4,32 +4,16 @@ import contextlib
 import importlib.util
 import json
 import os
-import signal
-import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import programs
 from fixtures import free_port
-from servers import PATIENCE_SECONDS, Server, die_with_parent
+from programs import ADDRESS, eventually
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-_ADDRESS = "--host=127.0.0.1", "--port={port}"
-_ENVIRONMENT = {
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "OMP_NUM_THREADS": "1",
-    "HF_HUB_OFFLINE": "1",
-}
-
-
-def eventually(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError("the servers are stuck")
-        time.sleep(0.1)
 
 
 def load_nixl_first(folder: Path) -> dict[str, str]:
@@ -42,36 +26,7 @@ def load_nixl_first(folder: Path) -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.getenv("PYTHONPATH")])])}
 
 
-class Program(Server):
-    """A command that serves HTTP, with the processes that it starts. {port} stands for its port."""
-
-    def __init__(self, *command: str | Path, env: dict[str, str] | None = None) -> None:
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        self.process = subprocess.Popen(
-            [str(word).replace("{port}", str(port)) for word in command],
-            stdout=sys.__stderr__,
-            text=True,
-            env={**os.environ, **_ENVIRONMENT, **(env or {})},
-            start_new_session=True,
-            preexec_fn=die_with_parent,
-        )
-
-    def is_up(self) -> bool:
-        if self.process.poll() is not None:
-            raise RuntimeError(f"the server exited with status {self.process.returncode}")
-        with contextlib.suppress(OSError), self.open("/health"):
-            return True
-        return False
-
-    def signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
-
-    def __exit__(self, *_: object) -> None:
-        self.signal(signal.SIGKILL)
-        self.process.wait()
-
+class Program(programs.Program):
     def ended(self, kind: str, outcome: str) -> float:
         labels = f'kind="{kind}",model_name="smol",outcome="{outcome}"'
         return self.metric("vllm:kvlane_requests_total", labels)
@@ -92,7 +47,7 @@ def vllm(
         flags += ["--enforce-eager"]
     flags += ["--kv-transfer-config", json.dumps(flag)]
     # The command `vllm serve` looks for a distribution of that name, which vllm-cpu isn't.
-    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *_ADDRESS]
+    command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", *ADDRESS]
     return Program(*command, "--model", model, *flags, *arguments, env=env)
 
 
@@ -102,7 +57,7 @@ def fleet(prefill: Program, decode: Program) -> Iterator[tuple[Program, Program,
         eventually(lambda: prefill.is_up() and decode.is_up())
         flags = ["--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url]
         flags += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
-        router = Program("vllm-router", *_ADDRESS, *flags, "--log-level=error")
+        router = Program("vllm-router", *ADDRESS, *flags, "--log-level=error")
         with router:
             eventually(router.is_up)
             yield router, prefill, decode

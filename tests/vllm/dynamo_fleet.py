@@ -10,7 +10,8 @@ from pathlib import Path
 
 from links import hosts
 from page import FLAG
-from vllm_servers import CHAT, Program, eventually, load_nixl_first
+from programs import eventually
+from vllm_servers import CHAT, Program, load_nixl_first
 
 FOUND_BY_FILES = "--discovery-backend=file"
 HELLO = {"model": "smol", "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 1}

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from links.hosts import apart
-from vllm_servers import CHAT, eventually
+from programs import eventually
+from vllm_servers import CHAT
 from whole import vllm
 
 PAD = "Here are some facts about geography, for a quiz that is held each year in spring. " * 4

@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from vllm_servers import TEXT, eventually, fleet
+from programs import eventually
+from vllm_servers import TEXT, fleet
 from whole import SEEDED, alone, assert_same, completion, vllm, write_seeded
 
 LENGTHS = (5, 33, 64, 65, 200)

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from vllm_servers import CHAT, TEXT, eventually, fleet
+from programs import eventually
+from vllm_servers import CHAT, TEXT, fleet
 from whole import vllm
 
 PAD = "Here are some facts about geography, for a quiz that is held each year in spring. " * 4

@@ -5,8 +5,10 @@ the package `kvlane`, whose import loads UCX.
 """
 
 import contextlib
+import sys
 
 _CONNECTOR = "KvlaneConnector"
+_BACK_END = "kvlane"
 
 
 def register_with_vllm() -> None:
@@ -20,3 +22,26 @@ def register_with_vllm() -> None:
         from dynamo.vllm.kv_connector_protocols import KV_CONNECTOR_PROTOCOLS
 
         KV_CONNECTOR_PROTOCOLS.setdefault(_CONNECTOR, KV_CONNECTOR_PROTOCOLS["NixlConnector"])
+
+
+def register_with_sglang() -> None:
+    """The back end attaches itself only in a process that looks its name up."""
+
+    def look_up(_: type, name: object) -> object:
+        if name != _BACK_END:
+            return earlier(name)
+        from kvlane._sglang.hooks import attach
+
+        return attach()
+
+    try:
+        from sglang.srt.disaggregation.utils import TransferBackend
+        from sglang.srt.server_args import add_disagg_transfer_backend_choices
+
+        earlier, TransferBackend._missing_ = TransferBackend._missing_, classmethod(look_up)
+        add_disagg_transfer_backend_choices([_BACK_END])
+    except Exception as error:
+        # SGLang only logs a plug-in's exception, which is right if kvlane wasn't asked for.
+        if any(word.rpartition("=")[2] == _BACK_END for word in sys.argv):
+            sys.exit(f"kvlane can't attach to this version of SGLang: {error!r}")
+        raise

@@ -45,8 +45,7 @@ def test_each_worker_has_its_own_port_and_cards():
     ("given", "words"),
     [
         ({"lisen": "h:1"}, "the flag has 'lisen'; kvlane takes"),
-        ({"timeout_seconds": 0}, "must be above 0"),
-        ({"weights_version": "é" * 257}, "up to 512 bytes"),
+        ({"model": 7}, "model must be"),
         ({"listen": "h:65535"}, "worker 1 would need port 65536"),
     ],
 )

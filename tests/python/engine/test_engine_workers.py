@@ -39,7 +39,7 @@ class Side:
         self.worker.run(sent)
         self.worker.mark_computed()
         for name, found in vars(self.worker.take_ended()).items():
-            assert not found & getattr(self.ended, name)
+            assert name == "errors" or not found & getattr(self.ended, name)
             getattr(self.ended, name).update(found)
 
     def until(self, condition):

@@ -7,6 +7,8 @@ their logs.
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from .._errors import Error
+
 Tables: TypeAlias = dict[int, list[int]]  # By the index of the engine's group.
 
 
@@ -19,11 +21,17 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Offer:
+class _Call:
+    request_id: str
+    hand_off: str  # Also the id of an offer.
+    # It moves no KV, and only tells the other side something. So it is neither logged nor counted.
+    is_signal: bool = field(default=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Offer(_Call):
     """Offers what this step completes. It replaces an earlier offer of the request."""
 
-    request_id: str
-    hand_off: str  # Also the offer's id.
     serial: int
     tables: Tables | None  # None if they come with each `Grow`.
     num_tokens: int
@@ -51,16 +59,12 @@ class Keep:
 
 
 @dataclass(frozen=True)
-class Hold:
-    request_id: str
-    hand_off: str
+class Hold(_Call):
     source: Source
 
 
 @dataclass(frozen=True)
-class Pull:
-    request_id: str
-    hand_off: str
+class Pull(_Call):
     source: Source
     tables: Tables
     num_tokens: int
@@ -72,10 +76,9 @@ class Pull:
 
 
 @dataclass(frozen=True)
-class Release:
-    request_id: str
-    hand_off: str
+class Release(_Call):
     source: Source
+    timeout_seconds: float = 30  # How long one by id waits for its offer, beyond a lease.
 
 
 @dataclass(frozen=True)
@@ -106,3 +109,4 @@ class Ended:
     offers: set[str] = field(default_factory=set)
     pulls: set[str] = field(default_factory=set)
     failed_pulls: set[str] = field(default_factory=set)
+    errors: dict[str, Error] = field(default_factory=dict)  # The first, of a call of any kind.

@@ -7,36 +7,16 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
 from .._agent import Agent
-from .._arguments import to_flag, to_float, to_int, to_text
+from .._arguments import to_float, to_text
 from .._errors import invalid
-from .version import MAX_NAME_BYTES
 
 _AGENT_PARAMETERS = inspect.signature(Agent).parameters
 _AGENT_OPTIONS = tuple(_AGENT_PARAMETERS)[1:]
-_MAX_SECONDS = 7 * 24 * 3600
 
 _Self = TypeVar("_Self", bound="Settings")
 
 
-def _to_seconds(name: str, value: float) -> float:
-    if not 0 < (seconds := to_float(name, value)) <= _MAX_SECONDS:
-        raise invalid(f"{name} is {seconds}; it must be above 0 and at most {_MAX_SECONDS}")
-    return seconds
-
-
-def _to_version(name: str, value: str) -> str:
-    if len(to_text(name, value).encode()) > MAX_NAME_BYTES:
-        raise invalid(f"{name} may have up to {MAX_NAME_BYTES} bytes")
-    return value
-
-
-def _to_mode(name: str, value: str) -> str:
-    if to_text(name, value) not in ("pull", "push"):
-        raise invalid(f"{name} is {value!r}; it must be 'pull' or 'push'")
-    return value
-
-
-def _option(default: object, check: Callable[[str, Any], object]) -> Any:
+def option(default: object, check: Callable[[str, Any], object]) -> Any:
     return field(default=default, metadata={"check": check})
 
 
@@ -51,18 +31,20 @@ def _add_to_port(name: str, address: str, offset: int) -> str:
     return f"{match[1]}:{port}"
 
 
+def label_model(architecture: str, sizes: dict[str, int], rope: Mapping[str, Any] | None) -> str:
+    """What two servers of one model have in common, wherever it is mounted."""
+    # K is stored after RoPE, which operators often override.
+    turns = {name: f"{rope[name]:g}" for name in ("rope_theta", "factor") if rope and rope.get(name)}
+    return " ".join([architecture, *(f"{name}={value}" for name, value in (sizes | turns).items())])
+
+
 @dataclass(frozen=True)
 class Settings:
+    """An engine's own settings are further fields, each made by `option`."""
+
     agent: dict[str, Any]
     find_host: Callable[[], str]  # This host's address, as the engine tells it to others.
-    model: str = _option("", to_text)
-    weights_version: str = _option("", _to_version)
-    timeout_seconds: float = _option(30, _to_seconds)
-    transfer_mode: str = _option("pull", _to_mode)
-    push_timeout_seconds: float = _option(300, _to_seconds)
-    bidirectional_kv_xfer: bool = _option(False, to_flag)
-    decoder_kv_blocks_ttl: float = _option(480, _to_seconds)
-    kv_recompute_threshold: int = _option(64, to_int)
+    model: str = option("", to_text)
 
     @classmethod
     def read(

@@ -85,6 +85,11 @@ class Worker:
             if isinstance(command, Cancel | Offer) and isinstance(handle, handles.Offer):
                 handle.cancel()
 
+    def stop(self, request_id: str) -> None:
+        """`Cancel`, for an engine that reuses the blocks without waiting to hear of the end."""
+        if (handle := self._transfers.get(request_id)) is not None:
+            handle.cancel()
+
     def run(self, commands: list[Command]) -> None:
         for command in commands:
             handle = self._transfers.get(command.request_id)
@@ -132,7 +137,7 @@ class Worker:
         if isinstance(command, Release):
             if offer_id is None:
                 return agent.release(ranks)
-            return agent.pull_by_id(offer_id, ranks, [], 0)
+            return agent.pull_by_id(offer_id, ranks, [], 0, timeout_seconds=command.timeout_seconds)
         self._pool.follow_scales()
         options: dict[str, Any] = {
             "blocks": self._pool.blocks(command.tables),
@@ -175,15 +180,18 @@ class Worker:
         self._report.tickets.append((command.request_id, command.serial, offer.ticket))
         return offer
 
-    def mark_computed(self) -> None:
-        """The step's forward passes, a drafter's too, are done or in the GPU's stream."""
+    def mark_computed(self, after: object = None) -> None:
+        """The step's forward passes, a drafter's too, are done or come before `after`.
+
+        That is an event, and by default the GPU's current stream.
+        """
         for offer, grown in self._unready:
             try:
                 if grown is None:
-                    offer.mark_ready()
+                    offer.mark_ready(after=after)
                 else:
                     blocks = self._pool.blocks(grown.tables)
-                    offer.mark_ready(num_tokens=grown.num_tokens, blocks=blocks)
+                    offer.mark_ready(num_tokens=grown.num_tokens, blocks=blocks, after=after)
             except Error as error:
                 self._log.warning("Hand-off %r: %s", offer.request_id, error)
                 offer.cancel(wait=False)
@@ -219,7 +227,17 @@ class Worker:
                     self._ended.offers.add(name)
 
     def _end(self, started: _Started, error: Error | None) -> None:
-        command, seconds = started.command, time.monotonic() - started.at
+        command = started.command
+        if not command.is_signal:
+            self._record(command, error, time.monotonic() - started.at)
+        if isinstance(command, Pull):
+            self._ended.pulls.add(command.request_id)
+            if error is not None:
+                self._ended.failed_pulls.add(command.request_id)
+        if error is not None:
+            self._ended.errors.setdefault(command.request_id, error)
+
+    def _record(self, command: Call, error: Error | None, seconds: float) -> None:
         kind = type(command).__name__.lower()
         self._stats.ended(kind, error, seconds)
         names = command.hand_off, command.request_id, kind
@@ -228,7 +246,3 @@ class Worker:
             self._log.log(level, "Hand-off %r, request %r: the %s failed: %s", *names, error)
         elif self._rank == 0 and not isinstance(command, Hold):
             self._log.info("Hand-off %r, request %r: the %s took %.1f ms", *names, seconds * 1e3)
-        if isinstance(command, Pull):
-            self._ended.pulls.add(command.request_id)
-            if error is not None:
-                self._ended.failed_pulls.add(command.request_id)

@@ -1,12 +1,19 @@
 """vLLM's configuration in kvlane's terms, and what of it can't be served."""
 
+from dataclasses import dataclass
+
 from vllm import __version__ as vllm_version
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.utils.network_utils import get_ip
 
+from .._arguments import to_flag, to_float, to_int, to_text
 from .._engine import settings
-from .._errors import Error
+from .._engine.settings import label_model, option
+from .._engine.version import MAX_NAME_BYTES
+from .._errors import Error, invalid
+
+_MAX_SECONDS = 7 * 24 * 3600
 
 
 def unsupported(what: str, way_out: str = "") -> Error:
@@ -25,22 +32,46 @@ def _check_supported(config: VllmConfig) -> None:
 
 
 def _default_label(config: VllmConfig) -> str:
-    """What two servers of one model have in common, wherever it is mounted."""
     model = config.model_config
-    fields = {
+    sizes = {
         "layers": model.get_total_num_hidden_layers(),
         "hidden": model.get_hidden_size(),
         "kv_heads": model.get_total_num_kv_heads(),
         "head_size": model.get_head_size(),
         "vocabulary": model.get_vocab_size(),
     }
-    # K is stored after RoPE, which --hf-overrides often changes.
-    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
-    fields |= {name: f"{rope[name]:g}" for name in ("rope_theta", "factor") if rope.get(name)}
-    return " ".join([model.architecture, *(f"{name}={value}" for name, value in fields.items())])
+    rope = getattr(model.hf_text_config, "rope_parameters", None)
+    return label_model(model.architecture, sizes, rope)
 
 
+def _to_seconds(name: str, value: float) -> float:
+    if not 0 < (seconds := to_float(name, value)) <= _MAX_SECONDS:
+        raise invalid(f"{name} is {seconds}; it must be above 0 and at most {_MAX_SECONDS}")
+    return seconds
+
+
+def _to_version(name: str, value: str) -> str:
+    if len(to_text(name, value).encode()) > MAX_NAME_BYTES:
+        raise invalid(f"{name} may have up to {MAX_NAME_BYTES} bytes")
+    return value
+
+
+def _to_mode(name: str, value: str) -> str:
+    if to_text(name, value) not in ("pull", "push"):
+        raise invalid(f"{name} is {value!r}; it must be 'pull' or 'push'")
+    return value
+
+
+@dataclass(frozen=True)
 class Settings(settings.Settings):
+    weights_version: str = option("", _to_version)
+    timeout_seconds: float = option(30, _to_seconds)
+    transfer_mode: str = option("pull", _to_mode)
+    push_timeout_seconds: float = option(300, _to_seconds)
+    bidirectional_kv_xfer: bool = option(False, to_flag)
+    decoder_kv_blocks_ttl: float = option(480, _to_seconds)
+    kv_recompute_threshold: int = option(64, to_int)
+
     @classmethod
     def of(cls, config: VllmConfig) -> "Settings":
         _check_supported(config)

@@ -1,0 +1,59 @@
+"""Starts others' servers on loopback, for benchmarks and tests."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from fixtures import free_port
+from servers import PATIENCE_SECONDS, Server, die_with_parent
+
+ADDRESS = "--host=127.0.0.1", "--port={port}"
+_ENVIRONMENT = {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+def eventually(condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("the servers are stuck")
+        time.sleep(0.1)
+
+
+class Program(Server):
+    """A command that serves HTTP, with the processes that it starts. {port} stands for its port."""
+
+    def __init__(self, *command: str | Path, env: dict[str, str] | None = None) -> None:
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        self.process = subprocess.Popen(
+            [str(word).replace("{port}", str(port)) for word in command],
+            stdout=sys.__stderr__,
+            text=True,
+            env={**os.environ, **_ENVIRONMENT, **(env or {})},
+            start_new_session=True,
+            preexec_fn=die_with_parent,
+        )
+
+    def is_up(self) -> bool:
+        if self.process.poll() is not None:
+            raise RuntimeError(f"the server exited with status {self.process.returncode}")
+        with contextlib.suppress(OSError), self.open("/health"):
+            return True
+        return False
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def __exit__(self, *_: object) -> None:
+        self.signal(signal.SIGKILL)
+        self.process.wait()
