@@ -31,8 +31,10 @@ def eventually(condition: Callable[[], object]) -> None:
 class Program(Server):
     """A command that serves HTTP, with the processes that it starts. {port} stands for its port."""
 
-    def __init__(self, *command: str | Path, env: dict[str, str] | None = None) -> None:
-        port = free_port()
+    def __init__(
+        self, *command: str | Path, env: dict[str, str] | None = None, port: int = 0
+    ) -> None:
+        self.port = port = port or free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.process = subprocess.Popen(
             [str(word).replace("{port}", str(port)) for word in command],

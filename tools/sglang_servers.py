@@ -24,6 +24,7 @@ DECODE_ON_THE_CPU = ["--disaggregation-decode-retraction-backup=cpu_tensor"]
 ENVIRONMENT = {
     # It holds a stand-in for the one thing that SGLang takes from vLLM on this kind of CPU.
     "PYTHONPATH": str(Path(__file__).with_name("sglang_on_cpu")),
+    "SGLANG_CPU_OMP_THREADS_BIND": "0|0|0|0",  # Or it wants a NUMA node for each rank.
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
     "TORCHDYNAMO_DISABLE": "1",
@@ -39,6 +40,7 @@ class Sglang(Program):
         mode: str,
         *flags: str,
         back_end: str = "kvlane",
+        port: int = 0,
         bootstrap_port: int = 0,
         launcher: str = "sglang.launch_server",
         env: dict[str, str] | None = None,
@@ -51,7 +53,7 @@ class Sglang(Program):
         if mode == "decode":
             own += DECODE_ON_THE_CPU
         command = sys.executable, "-m", launcher, *own, *flags
-        super().__init__(*command, env=ENVIRONMENT | (env or {}))
+        super().__init__(*command, env=ENVIRONMENT | (env or {}), port=port)
 
     def ended(self, kind: str, outcome: str) -> float:
         """kvlane's requests, on all of its ranks."""

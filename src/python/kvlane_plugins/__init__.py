@@ -6,6 +6,7 @@ the package `kvlane`, whose import loads UCX.
 
 import contextlib
 import sys
+from typing import Any
 
 _CONNECTOR = "KvlaneConnector"
 _BACK_END = "kvlane"
@@ -34,11 +35,21 @@ def register_with_sglang() -> None:
 
         return attach()
 
+    def get_class(call: Any, transfer_backend: Any, class_type: Any) -> Any:
+        if transfer_backend.value != _BACK_END:
+            return call(transfer_backend, class_type)
+        from kvlane._sglang.hooks import find_class
+
+        return find_class(class_type.value)
+
     try:
         from sglang.srt.disaggregation.utils import TransferBackend
+        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
         from sglang.srt.server_args import add_disagg_transfer_backend_choices
 
         earlier, TransferBackend._missing_ = TransferBackend._missing_, classmethod(look_up)
+        target = "sglang.srt.disaggregation.utils.get_kv_class"
+        HookRegistry.register(target, get_class, HookType.AROUND)
         add_disagg_transfer_backend_choices([_BACK_END])
     except Exception as error:
         # SGLang only logs a plug-in's exception, which is right if kvlane wasn't asked for.

@@ -44,12 +44,12 @@ class Metrics:
             multiprocess_mode="mostrecent",
         )
 
-    def start(self, scheduler: Sequence[object]) -> None:
+    def start(self, scheduler: Sequence[object], can_decline: bool = True) -> None:
         """A series that is there from the start shows its first failure as a rise."""
         self._pinned.labels(*scheduler)
         for kind, outcome in itertools.product(_KINDS, ("ok", *get_args(Kind))):
             self._requests.labels(*scheduler, kind, outcome)
-        for reason in get_args(Reason):
+        for reason in get_args(Reason) if can_decline else ():
             self._declined.labels(*scheduler, reason)
 
     def observe(self, scheduler: Sequence[object], data: Mapping[str, Any]) -> None:

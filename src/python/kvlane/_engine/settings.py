@@ -34,7 +34,9 @@ def _add_to_port(name: str, address: str, offset: int) -> str:
 def label_model(architecture: str, sizes: dict[str, int], rope: Mapping[str, Any] | None) -> str:
     """What two servers of one model have in common, wherever it is mounted."""
     # K is stored after RoPE, which operators often override.
-    turns = {name: f"{rope[name]:g}" for name in ("rope_theta", "factor") if rope and rope.get(name)}
+    turns = {
+        name: f"{rope[name]:g}" for name in ("rope_theta", "factor") if rope and rope.get(name)
+    }
     return " ".join([architecture, *(f"{name}={value}" for name, value in (sizes | turns).items())])
 
 

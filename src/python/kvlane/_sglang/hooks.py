@@ -24,24 +24,10 @@ def _add_member(enum: Any, name: str, value: object) -> Enum:
 
 def _hooks() -> Iterator[tuple[str, Callable[..., Any]]]:
     """Each is called with SGLang's own function, and then with that function's arguments."""
-    from sglang.srt.disaggregation.common.conn import CommonKVBootstrapServer
-
     from .manager import Manager, managers
     from .receiver import Receiver
     from .sender import Sender
     from .weights import Weights
-
-    classes = {
-        "manager": Manager,
-        "sender": Sender,
-        "receiver": Receiver,
-        "bootstrap_server": CommonKVBootstrapServer,
-    }
-
-    def get_class(call: Any, transfer_backend: Enum, class_type: Enum) -> Any:
-        if transfer_backend.value == "kvlane" and class_type.value in classes:
-            return classes[class_type.value]
-        return call(transfer_backend, class_type)
 
     # SGLang gives a back end only addresses and page numbers. These three add pools and requests.
     def make_manager(call: Any, queue: Any) -> Any:
@@ -72,7 +58,6 @@ def _hooks() -> Iterator[tuple[str, Callable[..., Any]]]:
             method(manager.weights, request, result)
         return result
 
-    yield "sglang.srt.disaggregation.utils.get_kv_class", get_class
     yield f"{_PREFILL}._init_kv_manager", make_manager
     yield f"{_DECODE}._init_kv_manager", make_manager
     yield f"{_PREFILL}.create_sender", make_sender
@@ -89,9 +74,22 @@ def _hooks() -> Iterator[tuple[str, Callable[..., Any]]]:
         yield target, functools.partial(tell, method)
 
 
+def find_class(role: str) -> type:
+    from sglang.srt.disaggregation.base.conn import KVArgs
+    from sglang.srt.disaggregation.common.conn import CommonKVBootstrapServer
+
+    from .manager import Manager
+    from .receiver import Receiver
+    from .sender import Sender
+
+    own = {"manager": Manager, "sender": Sender, "receiver": Receiver}
+    found: type = (own | {"kvargs": KVArgs, "bootstrap_server": CommonKVBootstrapServer})[role]
+    return found
+
+
 def _attach() -> Enum:
     from sglang.srt.disaggregation.common.header import TransportId
-    from sglang.srt.disaggregation.utils import TransferBackend
+    from sglang.srt.disaggregation.utils import KVClassType, TransferBackend, get_kv_class
     from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
     hooks = dict(_hooks())
@@ -106,7 +104,9 @@ def _attach() -> Enum:
             raise LookupError(f"the hook on {target} had no effect")
     # The common manager wants a number for its own messages, of which kvlane sends none.
     _add_member(TransportId, "KVLANE", 255)
-    return _add_member(TransferBackend, "KVLANE", "kvlane")
+    member = _add_member(TransferBackend, "KVLANE", "kvlane")
+    get_kv_class(member, KVClassType.MANAGER)  # It raises if the entry point's own hook has failed.
+    return member
 
 
 def attach() -> Enum:

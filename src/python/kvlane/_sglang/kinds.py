@@ -55,7 +55,6 @@ _NO_RING = "SGLang sends that ring only through its own back ends"
 KINDS: dict[StateType, Callable[[Any, Any], Rows] | str] = {
     StateType.MAMBA: lambda *_: Rows(None),
     StateType.SWA: _window,
-    StateType.SWA_RING: lambda _, pool: Rows(1, pool.unified_swa_window, skips=False),
     StateType.BLOCK_SCALE: pages,
     StateType.BLOCK_SCALE_SWA: _window,
     StateType.DSA: lambda _, pool: Rows(pool.page_size, is_replicated=True),
@@ -68,7 +67,8 @@ KINDS: dict[StateType, Callable[[Any, Any], Rows] | str] = {
     StateType.REQUEST_ROW: lambda *_: Rows(None, is_replicated=True),
     StateType.DRAFT_RING: f"{_NO_RING}; set SGLANG_ENABLE_DFLASH_DRAFT_KV_RING=0",
     StateType.CORRECTOR_RING: _NO_RING,
-    StateType.DSV4_C128: "only an NPU has it, and kvlane can't reach an NPU's memory",
+    StateType.SWA_RING: "only AMD's GPUs have it, and kvlane can't reach their memory",
+    StateType.DSV4_C128: "only NPUs have it, and kvlane can't reach their memory",
 }
 
 

@@ -6,9 +6,10 @@ from sglang.srt.disaggregation.base.conn import StateType
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
 
-UNKNOWN = 1 << 20  # After the model's layers, and after the draft's, which follow those.
+# The draft's layers follow the model's. SGLang numbers a buffer that all layers share beyond this.
+UNKNOWN = 1 << 20
 
-_WINDOWED = (StateType.SWA, StateType.BLOCK_SCALE_SWA, StateType.SWA_RING)
+_WINDOWED = (StateType.SWA, StateType.BLOCK_SCALE_SWA)
 
 
 def _repeat(layers: list[int], count: int) -> list[int]:
@@ -16,7 +17,7 @@ def _repeat(layers: list[int], count: int) -> list[int]:
     return layers * (count // len(layers)) if layers else []
 
 
-def _compressed_layers(pool: Any, kind: StateType | None, count: int) -> list[int]:
+def _compressed_layers(pool: Any, kind: StateType | None) -> list[int]:
     stage = {
         i: item.compress_ratio for i, item in enumerate(pool.layer_mapping) if item is not None
     }
@@ -26,14 +27,13 @@ def _compressed_layers(pool: Any, kind: StateType | None, count: int) -> list[in
     return {
         None: by_4 * 2 + by_128,  # The KV, the indexer, and the KV again.
         StateType.SWA: [*stage, *by_4 * 2],  # The window, and the two compressors' states.
-        StateType.SWA_RING: _repeat(list(stage), count),
         StateType.DSV4_REQUEST_STATE: by_128,
     }.get(kind, [])
 
 
 def _target_layers(pool: Any, kind: StateType | None, count: int) -> list[int]:
     if isinstance(pool, DeepSeekV4TokenToKVPool):
-        return _compressed_layers(pool, kind, count)
+        return _compressed_layers(pool, kind)
     if hasattr(pool, "layers_mapping"):
         layers = [i for i, (_, swa) in pool.layers_mapping.items() if swa == (kind in _WINDOWED)]
     elif hasattr(pool, "full_attention_layer_id_mapping"):

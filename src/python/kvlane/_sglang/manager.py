@@ -15,7 +15,6 @@ from .._engine.worker import Worker
 from .._errors import Error
 from .pool import Pool
 from .prefills import Prefills
-from .sender import Sender
 from .settings import Settings, check_supported
 from .transfer import Transfer
 from .weights import Weights
@@ -38,6 +37,8 @@ class Manager(CommonKVManager):
         check_supported()
         self._introduction: str | None = None
         self._awaited: dict[str, _Awaited] = {}
+        self.pinned: set[str] = set()  # Offers that have their last chunk.
+        self._shown_pinned = 0
         super().__init__(*arguments)
         self.server_socket.close(linger=0)  # Anyone could write to it.
 
@@ -53,7 +54,9 @@ class Manager(CommonKVManager):
         rank = self.pp_rank * self.attn_tp_size + self.attn_tp_rank
         self.worker = Worker(self.pool, self._options, rank, self._stats, _log)
         self._start_metrics(scheduler)
-        [(_, address, self._introduction)] = self.worker.take_report().agents  # type: ignore[union-attr]
+        report = self.worker.take_report()
+        assert report is not None
+        [(_, address, self._introduction)] = report.agents
         # An agent that wakes from sleep keeps its port, so that its peers find it again.
         host, _, port = self._options.get("listen", "127.0.0.1:0").rpartition(":")
         if port == "0":
@@ -73,7 +76,7 @@ class Manager(CommonKVManager):
         if scheduler.metrics_reporter.enable_metrics:
             labels = scheduler.metrics_collector.labels
             self._metrics, self._labels = Metrics("sglang", list(labels), {}), [*labels.values()]
-            self._metrics.start(self._labels)
+            self._metrics.start(self._labels, can_decline=False)
 
     def register_to_bootstrap(self) -> None:
         """With the agent's introduction where SGLang's own back ends have their address."""
@@ -111,6 +114,7 @@ class Manager(CommonKVManager):
         """Ends them, and tells nobody."""
         for name in names:
             self._awaited.pop(name, None)
+            self.pinned.discard(name)
             self.worker.stop(name)
         self.advance()  # Or their ends could be taken for those of a later request.
 
@@ -119,11 +123,13 @@ class Manager(CommonKVManager):
         self.worker.take_report()
         ended = self.worker.take_ended()
         for name in ended.offers | ended.pulls | ended.errors.keys():
+            self.pinned.discard(name)
             if (awaited := self._awaited.pop(name, None)) is not None:
                 awaited.on_end(ended.errors.get(name))
+        if len(self.pinned) != self._shown_pinned:
+            self._shown_pinned = len(self.pinned)
+            self._stats.pinned(self._shown_pinned)
         if (stats := self._stats.take()) is not None and self._metrics is not None:
-            transfers = (each.transfer for each in self._awaited.values())
-            stats.pinned(sum(isinstance(each, Sender) and each.is_pinned for each in transfers))
             self._metrics.observe(self._labels, stats.data)
 
     def _outdate(self) -> None:

@@ -18,6 +18,7 @@ from .layers import UNKNOWN
 from .metadata import Metadata
 from .settings import Settings, unsupported
 
+_ANY_PROMPT = 1 << 29  # A block of so many tokens holds one.
 _MOST_PLANES = 8  # In one of kvlane's layers.
 # SGLang gives row 0 of a pool to no request, and has a batch's padding written there.
 _PADDING = 0
@@ -30,6 +31,16 @@ def _place_stage(layers: int) -> tuple[int, int]:
     return sum(counts[: parallel.pp_rank]), sum(counts)
 
 
+def _is_own(layer: int, args: Any, settings: Settings) -> bool:
+    """Whether this stage hands off the buffers of that layer."""
+    parallel = get_parallel()
+    if layer < UNKNOWN:
+        return settings.drafts or layer < args.hidden_kv_layers
+    if parallel.pp_size > 1 and (layer == UNKNOWN or get_disagg().disaggregation_mode == "decode"):
+        raise unsupported("--pp-size above 1 here, since a part of this cache belongs to no layer")
+    return bool(parallel.pp_rank == parallel.pp_size - 1)  # Each stage has the same copy.
+
+
 def _metadata_parts(metadata: Metadata, layers: list[int]) -> list[Part]:
     """Each of decode's stages needs the row, and may begin at any layer.
 
@@ -38,7 +49,9 @@ def _metadata_parts(metadata: Metadata, layers: list[int]) -> list[Part]:
     """
     used = len(layers) if get_disagg().disaggregation_mode == "prefill" else 1
     buffers = [Buffer(layer, metadata.plane(i < used)) for i, layer in enumerate(layers)]
-    return [Part(None, Rows(None), buffers[:used]), Part(None, Rows(None, 1, True), buffers[used:])]
+    last_token = Rows(_ANY_PROMPT, window=1)
+    no_token = last_token._replace(chunked=True)
+    return [Part(None, last_token, buffers[:used]), Part(None, no_token, buffers[used:])]
 
 
 def _to_table(part: Part, listed: Any, num_tokens: int) -> list[int]:
@@ -56,13 +69,9 @@ class Pool:
         self.page_size: int = args.page_size
         self.metadata = Metadata(queue.metadata_buffers, device, settings.drafts)
         self._parts = read_parts(queue, args, device)
-        if not settings.drafts:
-            drafts = range(args.hidden_kv_layers, UNKNOWN)
-            for part in self._parts:
-                part.buffers[:] = [each for each in part.buffers if each.layer not in drafts]
+        for part in self._parts:
+            part.buffers[:] = [each for each in part.buffers if _is_own(each.layer, args, settings)]
         layers = sorted({buffer.layer for part in self._parts for buffer in part.buffers})
-        if UNKNOWN in layers and get_parallel().pp_size > 1:
-            raise unsupported("--pp-size above 1 for this model, whose cache doesn't name its layers")
         self._groups = [*self._parts, *_metadata_parts(self.metadata, layers)]
         self._layers, members = self._arrange()
         self._scales = self._read_scales()

@@ -71,10 +71,8 @@ class Receiver(Transfer, CommonKVReceiver):
             self.kv_mgr.update_status(self.bootstrap_room, KVPoll.Success)
 
     def _explain(self, error: Error) -> str:
-        hint = ""
-        if error.kind in ("peer_lost", "denied"):
-            hint = self.kv_mgr.prefills.doubt(self.bootstrap_addr, self._ranks)
-        return super()._explain(error) + hint
+        advice = self.kv_mgr.prefills.doubt(self.bootstrap_addr, self._ranks)
+        return super()._explain(error) + advice * (error.kind in ("peer_lost", "denied"))
 
     def _stop(self) -> None:
         if self._owes_gate:

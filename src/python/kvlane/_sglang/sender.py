@@ -54,13 +54,11 @@ class Sender(Transfer, CommonKVSender):
     def _succeed_if_done(self) -> None:
         if self._is_sent and self._is_taken:
             self.kv_mgr.update_status(self.bootstrap_room, KVPoll.Success)
+        elif self._is_sent and self._status != KVPoll.Failed:
+            self.kv_mgr.pinned.add(self._name)
 
     def _explain(self, error: Error) -> str:
         return str(ABORT_REASON_DECODE) if error.kind == "cancelled" else super()._explain(error)
-
-    @property
-    def is_pinned(self) -> bool:
-        return self._is_sent and not self._is_taken
 
     def send(
         self, kv_indices: Any, state_indices: Any = None, num_kv_tokens: int | None = None
