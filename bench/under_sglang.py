@@ -1,4 +1,4 @@
-"""Times a prompt's transfer and its first token beside Mooncake, on whole SGLang servers over TCP."""
+"""Times a prompt's transfer and first token beside Mooncake, on whole SGLang servers over TCP."""
 
 import argparse
 import contextlib
@@ -41,7 +41,7 @@ def flush(server: Sglang) -> None:
 
 
 def hand_off(pair: Pair, prompt: list[int]) -> tuple[float, float]:
-    """Posts both legs as a router does. Returns the transfer's and the first token's time, in ms."""
+    """Posts both legs as a router does. Returns the ms of the transfer, and to the first token."""
     flush(pair.decode)
     before = pair.prefill.metrics()
     fields = {"bootstrap_host": "127.0.0.1", "bootstrap_port": pair.prefill.bootstrap_port}

@@ -1,6 +1,7 @@
 """Starts SGLang servers on the CPU, and SGLang's router, for benchmarks and tests."""
 
 import contextlib
+import secrets
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,6 +48,8 @@ class Sglang(Program):
     ) -> None:
         self.bootstrap_port = bootstrap_port or free_port()
         own = [f"--model-path={model}", f"--disaggregation-mode={mode}", *ADDRESS, *ON_THE_CPU]
+        self._key = secrets.token_hex(16)  # SGLang pauses and updates only for an administrator.
+        own += [f"--admin-api-key={self._key}"]
         if mode != "null":
             own += [f"--disaggregation-transfer-backend={back_end}"]
             own += [f"--disaggregation-bootstrap-port={self.bootstrap_port}"]
@@ -54,6 +57,9 @@ class Sglang(Program):
             own += DECODE_ON_THE_CPU
         command = sys.executable, "-m", launcher, *own, *flags
         super().__init__(*command, env=ENVIRONMENT | (env or {}), port=port)
+
+    def open(self, path: str, body: object = None, headers: dict[str, str] | None = None) -> Any:
+        return super().open(path, body, {"Authorization": f"Bearer {self._key}", **(headers or {})})
 
     def ended(self, kind: str, outcome: str) -> float:
         """kvlane's requests, on all of its ranks."""
@@ -74,7 +80,8 @@ def router(prefill: Sglang, decode: Sglang, *flags: str) -> Iterator[Program]:
     own = ["--prefill", prefill.url, str(prefill.bootstrap_port), "--decode", decode.url]
     own += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}", "--log-level=error"]
     command = sys.executable, "-m", "sglang_router.launch_router", "--pd-disaggregation"
-    with Program(*command, *ADDRESS, *own, *flags) as program:
+    program = Program(*command, *ADDRESS, *own, *flags)
+    with program:
         eventually(lambda: program.is_up() and has_both(program))
         yield program
 

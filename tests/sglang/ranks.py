@@ -55,7 +55,7 @@ CONFIG = {
     "full_attention_layer_ids": [1, 3],  # SGLang reads it only for a recurrent family.
     "max_position_embeddings": TOKENS,
 }
-ENDED = (KVPoll.Success, KVPoll.Failed)
+ENDED = {KVPoll.Success, KVPoll.Failed}
 _rooms = itertools.count(1 << 62)
 
 
@@ -90,12 +90,14 @@ def bare(kind, **fields):
     return made
 
 
-def make_runner(config, layers, scale):
+def make_runner(config, layers, scale, has_latents=False):
     model = torch.nn.ModuleList([MambaMixer2()])
     for layer in layers:
         model.append(module := RadixAttention(8, HEAD_DIM, 1.0, KV_HEADS, layer))
         if scale:
             module.k_scale_float, module.v_scale_float = scale * 2**layer, scale * 2
+        if has_latents:  # Its second module, for prompts, has no scale.
+            model.append(RadixAttention(8, HEAD_DIM, 1.0, KV_HEADS, layer))
     back_ends = {f"{leg}_attention_backend_str": "flashinfer" for leg in ("prefill", "decode")}
     return SimpleNamespace(
         model=model,
@@ -151,7 +153,7 @@ class Rank:
         config = ModelConfig.from_server_args(server.args)
         if hasattr(self.pool, "layers_mapping"):
             config.swa_attention_layer_ids, config.full_attention_layer_ids = [0, 2], [1, 3]
-        self.runner = make_runner(config, self.layers, server.scale)
+        self.runner = make_runner(config, self.layers, server.scale, is_mla_backend(self.pool))
         drafters = [("draft", make_runner(config, [0], server.scale))]
         pools = {"req_to_token_pool": self.requests, "token_to_kv_pool_allocator": self.allocator}
         back_end = TransferBackend("kvlane")
@@ -398,7 +400,7 @@ def until(condition):
 
 
 def settle(*legs):
-    until(lambda: all([leg.poll() in ENDED for leg in legs]))
+    until(lambda: {leg.poll() for leg in legs} <= ENDED)
     return [leg.poll() for leg in legs]
 
 

@@ -126,6 +126,15 @@ def test_a_draft_on_decode_alone_needs_its_option(start):
     marks.check(receiving, has_drafts=False)
 
 
+def test_a_model_with_more_caches_than_layers_loses_none_as_a_drafts(start):
+    sizes = {"json_model_override_args": '{"num_hidden_layers": 2, "num_attention_layers": 4}'}
+    options = {"options": {"drafts": False}, **sizes}
+    prefill, decode = (start(mode, pools.mha, **options) for mode in ("prefill", "decode"))
+    sending, receiving = legs(prefill, decode, 20)
+    hand_off(sending, receiving)
+    marks.check(receiving)
+
+
 @pytest.mark.parametrize(("there", "here"), [(0, 1), (1, 0)])
 def test_each_rank_of_data_parallel_attention_has_its_own_requests(start, there, here):
     prefill, decode = start("prefill", pools.mha, dp=2, tp=2), start("decode", pools.mha, dp=2)

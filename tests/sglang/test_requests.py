@@ -15,6 +15,7 @@ import pools
 from ranks import DecodeLeg, PrefillLeg, Request, begin, hand_off, settle, until
 
 OK = SimpleNamespace(success=True)
+FLUSHING = SimpleNamespace(flush_cache=True)
 
 
 @pytest.fixture(params=[(1, 1), (2, 1), (1, 2)], ids=str)
@@ -38,10 +39,11 @@ def stays(leg, status):
         time.sleep(0.005)
 
 
-def tell(server, event, request=None):
+def tell(server, event, request=FLUSHING, answer=None):
+    answer = answer or ((True, "") if event == "loaded" else OK)
     for rank in server.ranks():
         with rank.active():
-            getattr(rank.manager.weights, event)(request, OK)
+            getattr(rank.manager.weights, event)(request, answer)
 
 
 def name(server, version):
@@ -146,6 +148,7 @@ def test_a_lost_prefill_fails_its_requests_and_its_successor_is_found(start):
     advance(sending, receiving, "computing")
     prefill.close()
     assert settle(receiving, queued) == [KVPoll.Failed] * 2
+    assert settle(DecodeLeg(decode, Request(prefill, 9))) == [KVPoll.Failed]
     hand_off(*legs(start("prefill", pools.mha, port=prefill.port), decode))
 
 
@@ -167,6 +170,22 @@ def test_sides_agree_only_after_the_same_updates(servers, first):
     tell(servers[1 - first], "loaded")
     tell(servers[1 - first], "session_ended")
     hand_off(*legs(*servers))
+
+
+def test_prefill_is_refused_until_it_has_flushed_its_old_prefixes(start):
+    servers = start("prefill", pools.mha), start("decode", pools.mha)
+    for server in servers:
+        tell(server, "loaded", answer=(False, "the cache was not flushed"))
+    assert is_refused(*legs(*servers), "needs /flush_cache")
+    tell(servers[0], "flushed", answer=True)
+    hand_off(*legs(*servers))
+
+
+def test_a_failed_update_by_ipc_agrees_with_nothing(start):
+    servers = start("prefill", pools.mha), start("decode", pools.mha)
+    for server in servers:
+        tell(server, "ipc_ended", answer=(False, "half done"))
+    assert is_refused(*legs(*servers), "an unfinished update")
 
 
 def test_a_name_that_comes_with_an_update_is_that_of_its_result(start):

@@ -97,7 +97,7 @@ def test_a_cache_that_kvlane_cant_follow_is_refused(start, flag):
     [rank] = start("decode", pools.mha).ranks()
     with rank.active(), refused("unsupported", "--" + flag.replace("_", "-")):
         get_context().override("test", **{flag: True})
-        check_supported()
+        check_supported(rank.manager.kv_args)
 
 
 def run(change, then):

@@ -152,6 +152,11 @@ def test_an_indexers_tail_goes_to_a_ring_of_another_size(start):
     run(start("prefill", pools.pooled_dsa, page=256), start("decode", wider, page=256), 903)
 
 
+def test_qsa_is_stored_without_the_layers_scales(start):
+    fp8 = {"family": pools.qsa, "dtype": torch.float8_e4m3fn}
+    run(start("prefill", **fp8, scale=0.25), start("decode", **fp8, scale=2), 903)
+
+
 def test_a_prefix_cache_on_decode_gets_a_windows_whole_first_page(start):
     decode = start("decode", pools.swa, disaggregation_decode_enable_radix_cache=True)
     run(start("prefill", pools.swa), decode, 768)

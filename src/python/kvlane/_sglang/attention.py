@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.qsa_kv_pool import QSATokenToKVPool
 from sglang.srt.runtime_context import get_parallel
 
 from .._arguments import dtype_name
@@ -36,12 +37,11 @@ class Attention(NamedTuple):
         )
 
 
-def find_modules(runner: Any) -> dict[int, Any]:
-    """By their layers, and only if the cache is stored with their scales."""
+def find_modules(runner: Any) -> list[Any]:
+    """Only if the cache is stored with their scales. A layer with MLA has two."""
     if {runner.prefill_attention_backend_str, runner.decode_attention_backend_str} <= _UNSCALED:
-        return {}
-    found = (each for each in runner.model.modules() if isinstance(each, RadixAttention))
-    return {module.layer_id: module for module in found}
+        return []
+    return [each for each in runner.model.modules() if isinstance(each, RadixAttention)]
 
 
 def _count_heads(heads: int, in_model: int) -> int:
@@ -72,11 +72,13 @@ def _describe_latents(pool: Any, is_scaled: bool) -> Iterator[tuple[int, Attenti
 def describe_attention(whole: Any, runner: Any) -> dict[int, Attention]:
     """By their addresses. A subclass of a pool may pack its bytes in any way."""
     found: dict[int, Attention] = {}
-    modules, model = find_modules(runner).values(), runner.model_config
-    for name, pool in [("", whole), *((name, getattr(whole, name, None)) for name in _PARTS)]:
+    modules, model = find_modules(runner), runner.model_config
+    uses_scales = not isinstance(whole, QSATokenToKVPool)  # Its kernels ignore them too.
+    pools: dict[str, Any] = {"": whole} | {name: getattr(whole, name, None) for name in _PARTS}
+    for name, pool in pools.items():
         if type(pool) is MHATokenToKVPool:
             count = model.get_swa_num_kv_heads if name == "swa_kv_pool" else model.get_num_kv_heads
-            found.update(_describe_heads(pool, count(1), pool.dtype.itemsize == 1))
+            found.update(_describe_heads(pool, count(1), uses_scales and pool.dtype.itemsize == 1))
         elif type(pool) in (MLATokenToKVPool, DSATokenToKVPool):
             has_scales = any(each.k_scale_float not in (None, 1) for each in modules)
             found.update(_describe_latents(pool, has_scales and pool.dtype.itemsize == 1))

@@ -12,7 +12,7 @@ from .._arguments import dtype_name
 from .._cache import Plane
 from .attention import describe_attention, find_modules
 from .kinds import Rows, pages, rows_of
-from .layers import find_layers
+from .layers import find_layers, first_draft_layer
 from .memory import view_rows
 from .states import state_planes
 
@@ -44,13 +44,13 @@ class _Reader:
         self._pool, self._draft = queue.token_to_kv_pool, queue.draft_token_to_kv_pool
         self._runner = scheduler.tp_worker.model_runner
         self._known = describe_attention(self._pool, self._runner)
-        self._modules = find_modules(self._runner)
+        self._modules = {module.layer_id: module for module in find_modules(self._runner)}
+        self._first_draft = first_draft_layer(scheduler.model_config)
         if self._draft is not None:
             runners = [runner for _, runner in scheduler.draft_worker.weight_update_runners()]
             runner = runners[0] if runners else self._runner
             self._known |= describe_attention(self._draft, runner)
-            modules = [module for _, module in sorted(find_modules(runner).items())]
-            self._modules |= dict(enumerate(modules, args.hidden_kv_layers))
+            self._modules |= dict(enumerate(find_modules(runner), self._first_draft))
 
     def read(self, index: int | None) -> Part:
         kind = None if index is None else self._args.state_types[index]
@@ -66,7 +66,7 @@ class _Reader:
         if index is not None:
             states = args.state_data_ptrs, args.state_data_lens, args.state_item_lens
             lists = [each[index] for each in states]
-        layers = find_layers(args, self._pool, self._draft, index)
+        layers = find_layers(args, self._pool, self._draft, self._first_draft, index)
         # A layer that uses another's indexer has an empty buffer.
         arrays = [
             (layer, view_rows(address, size, item_bytes // rows.in_item, self._device))

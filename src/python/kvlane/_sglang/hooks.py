@@ -13,6 +13,7 @@ _PREFILL = "sglang.srt.disaggregation.prefill.PrefillBootstrapQueue"
 _DECODE = "sglang.srt.disaggregation.decode.DecodePreallocQueue"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_LOADER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 
 
 def _add_member(enum: Any, name: str, value: object) -> Enum:
@@ -52,10 +53,10 @@ def _hooks() -> Iterator[tuple[str, Callable[..., Any]]]:
             manager.advance()
         call(scheduler)
 
-    def tell(method: Any, call: Any, owner: Any, request: Any, *rest: Any, **named: Any) -> Any:
-        result = call(owner, request, *rest, **named)
+    def tell(method: Any, call: Any, owner: Any, *arguments: Any, **named: Any) -> Any:
+        result = call(owner, *arguments, **named)
         for manager in managers:
-            method(manager.weights, request, result)
+            method(manager.weights, next(iter(arguments), None), result)
         return result
 
     yield f"{_PREFILL}._init_kv_manager", make_manager
@@ -67,7 +68,8 @@ def _hooks() -> Iterator[tuple[str, Callable[..., Any]]]:
         f"{_UPDATER}.begin_weight_update": Weights.session_began,
         f"{_UPDATER}.end_weight_update": Weights.session_ended,
         f"{_UPDATER}.flush_cache_after_weight_update": Weights.loaded,
-        f"{_UPDATER}.update_weights_from_ipc": Weights.ipc_ended,
+        f"{_LOADER}.update_weights_from_ipc": Weights.ipc_ended,
+        f"{_SCHEDULER}.flush_cache": Weights.flushed,
         f"{_SCHEDULER}.load_lora_adapter": Weights.adapter_loaded,
         f"{_SCHEDULER}.load_lora_adapter_from_tensors": Weights.adapter_loaded,
     }.items():

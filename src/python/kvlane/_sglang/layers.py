@@ -12,6 +12,11 @@ UNKNOWN = 1 << 20
 _WINDOWED = (StateType.SWA, StateType.BLOCK_SCALE_SWA)
 
 
+def first_draft_layer(model: Any) -> int:
+    """Some models attend several times in each of their layers."""
+    return int(max(model.num_hidden_layers, model.num_attention_layers))
+
+
 def _repeat(layers: list[int], count: int) -> list[int]:
     """A pool lists each layer's first buffer, then each layer's second, and so on."""
     return layers * (count // len(layers)) if layers else []
@@ -55,7 +60,7 @@ def _count_drafts(args: Any, draft: Any, index: int | None) -> int:
     return count if kind == StateType.REQUEST_ROW or kind in args.state_types[:index] else 0
 
 
-def find_layers(args: Any, pool: Any, draft: Any, index: int | None) -> list[int]:
+def find_layers(args: Any, pool: Any, draft: Any, first_draft: int, index: int | None) -> list[int]:
     """For each buffer of the state with that index, or without one of the KV."""
     if index is None:
         kind, count, stated = None, len(args.kv_data_ptrs), args.kv_layer_ids
@@ -69,4 +74,4 @@ def find_layers(args: Any, pool: Any, draft: Any, index: int | None) -> list[int
     if len(layers) != count - drafts:
         layers = [UNKNOWN] * (count - drafts)
     draft_layers = getattr(draft, "layer_num", 0) or 1
-    return [*layers, *(args.hidden_kv_layers + i % draft_layers for i in range(drafts))]
+    return [*layers, *(first_draft + i % draft_layers for i in range(drafts))]

@@ -33,13 +33,13 @@ class _Awaited(NamedTuple):
 class Manager(CommonKVManager):
     """Only the scheduler's thread uses the worker."""
 
-    def __init__(self, *arguments: Any) -> None:
-        check_supported()
+    def __init__(self, kv_args: Any, *arguments: Any) -> None:
+        check_supported(kv_args)
         self._introduction: str | None = None
         self._awaited: dict[str, _Awaited] = {}
         self.pinned: set[str] = set()  # Offers that have their last chunk.
         self._shown_pinned = 0
-        super().__init__(*arguments)
+        super().__init__(kv_args, *arguments)
         self.server_socket.close(linger=0)  # Anyone could write to it.
 
     def start(self, queue: Any) -> None:

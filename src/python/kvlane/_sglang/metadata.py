@@ -21,7 +21,7 @@ class Metadata:
             array = view_rows(address, size, row_bytes, buffers.output_ids.device)
             if address == buffers.output_hidden_states.data_ptr() and not has_drafts:
                 array = array[:, :_NO_HIDDEN_STATE_BYTES]
-            # SGLang's checksum of the KV holds only if both caches are alike, and kvlane has its own.
+            # SGLang's checksum holds only if both caches are alike, and kvlane has its own.
             if buffers.kv_checksum is None or address != buffers.kv_checksum.data_ptr():
                 self._arrays.append(array)
         self._sizes = [array.shape[1] for array in self._arrays]

@@ -14,7 +14,7 @@ from .._cache import Cache, Group
 from .._engine.commands import Tables
 from .buffers import Buffer, Part, read_parts
 from .kinds import Rows
-from .layers import UNKNOWN
+from .layers import UNKNOWN, first_draft_layer
 from .metadata import Metadata
 from .settings import Settings, unsupported
 
@@ -31,11 +31,11 @@ def _place_stage(layers: int) -> tuple[int, int]:
     return sum(counts[: parallel.pp_rank]), sum(counts)
 
 
-def _is_own(layer: int, args: Any, settings: Settings) -> bool:
-    """Whether this stage hands off the buffers of that layer."""
+def _is_own(layer: int, end: int) -> bool:
+    """Whether this stage hands off the buffers of that layer, if it takes those before `end`."""
     parallel = get_parallel()
     if layer < UNKNOWN:
-        return settings.drafts or layer < args.hidden_kv_layers
+        return layer < end
     if parallel.pp_size > 1 and (layer == UNKNOWN or get_disagg().disaggregation_mode == "decode"):
         raise unsupported("--pp-size above 1 here, since a part of this cache belongs to no layer")
     return bool(parallel.pp_rank == parallel.pp_size - 1)  # Each stage has the same copy.
@@ -69,8 +69,9 @@ class Pool:
         self.page_size: int = args.page_size
         self.metadata = Metadata(queue.metadata_buffers, device, settings.drafts)
         self._parts = read_parts(queue, args, device)
+        end = UNKNOWN if settings.drafts else first_draft_layer(queue.scheduler.model_config)
         for part in self._parts:
-            part.buffers[:] = [each for each in part.buffers if _is_own(each.layer, args, settings)]
+            part.buffers[:] = [each for each in part.buffers if _is_own(each.layer, end)]
         layers = sorted({buffer.layer for part in self._parts for buffer in part.buffers})
         self._groups = [*self._parts, *_metadata_parts(self.metadata, layers)]
         self._layers, members = self._arrange()

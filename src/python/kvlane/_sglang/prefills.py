@@ -57,7 +57,7 @@ class Prefills:
         return self._ranks[address][dp_rank]
 
     def doubt(self, address: str, ranks: tuple[str, ...]) -> str:
-        """Forgets agents that may have restarted. Returns advice, for if they were unreachable."""
+        """Forgets agents that may have restarted. Returns any advice on why they failed."""
         self._ranks.get(address, {}).clear()
         if address.startswith(_LOOPBACK) or not any(_LOOPBACK in rank for rank in ranks):
             return ""

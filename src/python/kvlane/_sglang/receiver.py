@@ -26,6 +26,7 @@ class Receiver(Transfer, CommonKVReceiver):
         except Error as error:
             self._fail(self._explain(error))
             return
+        self.prefill_info = self.kv_mgr.prefill_info_table.get(self.bootstrap_addr)
         self._owes_gate = True
         name = self._gate_name
         hold = Hold(name, self._gate_id, Source(self._ranks, self._gate_id), is_signal=True)
@@ -71,8 +72,10 @@ class Receiver(Transfer, CommonKVReceiver):
             self.kv_mgr.update_status(self.bootstrap_room, KVPoll.Success)
 
     def _explain(self, error: Error) -> str:
-        advice = self.kv_mgr.prefills.doubt(self.bootstrap_addr, self._ranks)
-        return super()._explain(error) + advice * (error.kind in ("peer_lost", "denied"))
+        advice = ""
+        if error.kind in ("peer_lost", "denied"):
+            advice = self.kv_mgr.prefills.doubt(self.bootstrap_addr, self._ranks)
+        return super()._explain(error) + advice
 
     def _stop(self) -> None:
         if self._owes_gate:

@@ -9,7 +9,7 @@ from sglang.srt.distributed.device_communicators.mooncake_transfer_engine import
     get_ib_devices_for_gpu,
 )
 from sglang.srt.layers.cp.base import is_cp_sharded_padded
-from sglang.srt.runtime_context import get_memory, get_parallel
+from sglang.srt.runtime_context import draft_attn_tp_size, get_memory, get_parallel
 from sglang.srt.utils.network import get_local_ip_auto
 
 from .._arguments import to_flag
@@ -24,7 +24,7 @@ def unsupported(what: str, way_out: str = "") -> Error:
     return Error("unsupported", f"the kvlane back end doesn't support {what}{way_out}")
 
 
-def check_supported() -> None:
+def check_supported(kv_args: Any) -> None:
     parallel, memory = get_parallel(), get_memory()
     refused = {
         "--enable-hisparse, whose cache is partly on the host": memory.enable_hisparse,
@@ -35,6 +35,7 @@ def check_supported() -> None:
             or parallel.enable_dsa_cache_layer_split
             or parallel.enable_cp_tp_group_sharing
             or is_cp_sharded_padded()
+            or (kv_args.draft_kv_head_num and draft_attn_tp_size() != parallel.attn_tp_size)
         ),
     }
     for what, is_set in refused.items():

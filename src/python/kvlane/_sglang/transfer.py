@@ -2,8 +2,8 @@
 
 Prefill must not compute a prompt before decode has pages for it, or each side could fill its pool
 with requests that the other has no room for. So each request first has a *gate*: an offer of one
-token that never becomes ready. Decode releases the gate once it has the pages, and cancels a pull of
-the gate if it gives the request up before then.
+token that never becomes ready. Decode releases the gate once it has the pages, and cancels a pull
+of the gate if it gives the request up before then.
 """
 
 from typing import TYPE_CHECKING, Any

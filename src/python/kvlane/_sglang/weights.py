@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from sglang.srt.runtime_context import get_lora, get_serving
+from sglang.srt.runtime_context import get_disagg, get_lora, get_serving
 
 from .._engine.version import Version
 
@@ -20,6 +20,7 @@ class Weights:
         self._on_change = on_change
         self._name: object = None
         self._is_in_session = False
+        self._has_old_prefixes = False
         self._adapters: dict[str, str] = {}  # A name by its id, which differs between servers.
         for adapter in get_lora().lora_paths or ():
             self._adapters[adapter.lora_id] = adapter.lora_name
@@ -34,10 +35,11 @@ class Weights:
 
     def label(self, req: Any) -> str:
         self.follow_name()
-        if req.lora_id is None:
-            return self._version.label()
         adapter = self._adapters.get(req.lora_id, req.lora_id)
-        return f"{self._version.label(adapter)} + adapter {adapter:.200}"
+        label = self._version.label(adapter)
+        if self._has_old_prefixes:
+            label += " + a prefix cache that needs /flush_cache"
+        return label if adapter is None else f"{label} + adapter {adapter:.100}"
 
     def session_began(self, _: Any, answer: Any) -> None:
         if answer.success:
@@ -51,14 +53,20 @@ class Weights:
         self._is_in_session = False
         self._on_change()
 
-    def loaded(self, *_: Any) -> None:
+    def loaded(self, request: Any, outcome: tuple[bool, str]) -> None:
+        """While it has requests, SGLang keeps its prefix cache beside the new weights."""
+        if request.flush_cache and not outcome[0] and get_disagg().disaggregation_mode == "prefill":
+            self._has_old_prefixes = True
         if not self._is_in_session:
             self._version.finish_update()
             self._on_change()
 
-    def ipc_ended(self, _: Any, answer: Any) -> None:
+    def flushed(self, _: Any, has_succeeded: bool) -> None:
+        self._has_old_prefixes &= not has_succeeded
+
+    def ipc_ended(self, _: Any, outcome: tuple[bool, str]) -> None:
         """Unlike a load from disk, one that has failed is not rolled back."""
-        if not answer.success:
+        if not outcome[0]:
             self._version.begin_update()
             self._on_change()
 
