@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import json
 import random
+import shutil
 import signal
 import time
 import urllib.error
@@ -11,6 +13,7 @@ from functools import cache
 from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from programs import eventually
 from sglang_servers import Sglang, generate, router
@@ -177,22 +180,36 @@ class TestFromPagesOf1ToPagesOf16:
         assert_same(fleet, alone, prompts[-1])
 
 
+@pytest.fixture(scope="module")
+def untied_model(real_model, tmp_path_factory):
+    """The same numbers. SGLang's Llama can't share its embedding between pipeline stages."""
+    folder = shutil.copytree(real_model, tmp_path_factory.mktemp("untied"), dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = load_file(real_model / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
 @pytest.mark.parametrize(
     ("there", "here"),
     [("--tp-size=3", "--pp-size=2"), ("--pp-size=2", "--tp-size=3")],
 )
-def test_other_tp_sizes_and_stages(real_model, alone, there, here):
-    with start(real_model, [*PREFILL, there], [EXACT, "--page-size=16", here]) as fleet:
+def test_other_tp_sizes_and_stages(untied_model, alone, there, here):
+    with start(untied_model, [*PREFILL, there], [EXACT, "--page-size=16", here]) as fleet:
         for tokens in (7, 150):
             assert_same(fleet, alone, new_prompt(tokens))
         assert received(fleet) // TOKEN_BYTES == 157
 
 
-def test_data_parallel_ranks_and_an_fp8_decode(real_model, alone):
+def test_data_parallel_ranks_and_an_fp8_decode(real_model):
     fp8 = "--kv-cache-dtype=fp8_e4m3"
     with start(real_model, [*PREFILL, "--dp-size=2"], [EXACT, fp8]) as fleet:
-        for _ in range(4):
-            prompt = new_prompt(100)
-            found = generate(fleet.router, prompt, 3)
-            assert found["output_ids"] == alone(prompt, 3)["output_ids"]
-        assert received(fleet) // (TOKEN_BYTES // 4) == 400
+        tokens = 0
+        for city in ("Lisbon", "Oslo", "Nairobi", "Quito"):  # FP8 can't change so sure an answer.
+            prompt = f"My friend Alice lives in {city}. " * 8 + "My friend Alice"
+            found = generate(fleet.router, prompt, 6)
+            assert found["text"].startswith(f" lives in {city}")
+            tokens += found["meta_info"]["prompt_tokens"]
+        assert received(fleet) // (TOKEN_BYTES // 4) == tokens
