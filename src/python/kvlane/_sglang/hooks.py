@@ -50,7 +50,7 @@ def _hooks() -> Iterator[tuple[str, Callable[..., Any]]]:
     # Only the first pipeline stage polls, and it needs to hear from the others.
     def step(call: Any, scheduler: Any) -> None:
         for manager in managers:
-            manager.advance()
+            manager.step(is_idle=scheduler._sched_idled)
         call(scheduler)
 
     def tell(method: Any, call: Any, owner: Any, *arguments: Any, **named: Any) -> Any:

@@ -20,6 +20,7 @@ from .transfer import Transfer
 from .weights import Weights
 
 _MAX_SECONDS = 7 * 24 * 3600
+_REST_SECONDS = 0.005
 _log = logging.getLogger("sglang.kvlane")
 
 managers: list["Manager"] = []  # A scheduler's process has one.
@@ -117,6 +118,12 @@ class Manager(CommonKVManager):
             self.pinned.discard(name)
             self.worker.stop(name)
         self.advance()  # Or their ends could be taken for those of a later request.
+
+    def step(self, is_idle: bool) -> None:
+        """An idle scheduler spins, on a core that a copy from host memory needs."""
+        if is_idle and not self.pool.is_on_gpu:
+            self.worker.rest(_REST_SECONDS)
+        self.advance()
 
     def advance(self) -> None:
         self.weights.follow_name()
