@@ -15,6 +15,7 @@ BENCHMARKS = {
     "distance": distance.distance,
     "peers": peers.many,
     "churn": peers.churn,
+    "leave": peers.leave,
 }
 
 

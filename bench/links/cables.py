@@ -59,7 +59,7 @@ def pulled(options: argparse.Namespace) -> Figures:
     values = hosts.make_values(blocks)
     pool = np.zeros_like(values)
     for library, path in itertools.product(LIBRARIES, ("packed", "direct")):
-        settings: dict[str, Any] = {"transport": library, "devices": CABLES, "path": path}
+        settings: dict[str, Any] = {"transport": library, "devices": CABLES[:2], "path": path}
         with (
             hosts.prefill_host(options.gigabits) as other,
             hosts.make_agent(pool, "10.0.0.2", **settings) as decode,

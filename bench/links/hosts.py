@@ -13,7 +13,7 @@ import numpy as np
 
 import kvlane
 
-CONTROL, CABLES = "control", ("e0", "e1")
+CONTROL, CABLES = "control", ("e0", "e1", "e2", "e3")
 LIBRARIES = ("ucx", "libfabric")
 BLOCK = (16, 8, 512)  # 64 KiB.
 ROLE = "KVLANE_LINKS_ROLE"
@@ -104,7 +104,7 @@ def make_agent(pool: Pool, host: str, **options: Any) -> kvlane.Agent:
     return kvlane.Agent(kvlane.Cache([(pool,)]), f"{host}:0", shared_memory=False, **options)
 
 
-agents: list[kvlane.Agent] = []  # On prefill's host.
+agents: list[kvlane.Agent] = []  # In a helper.
 
 
 def start_prefill(blocks: int, host: str = "10.0.0.1", **options: Any) -> int:

@@ -7,6 +7,7 @@ import resource
 import select
 import statistics
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import kvlane
 from links import hosts
 from links.hosts import CABLES, LIBRARIES, Figures
 
-MANY, VISITORS = 200, 50
+MANY, VISITORS, LEAVERS = 200, 50, 12
 READERS = 65536  # So that one ticket serves all of a round's pulls.
 
 
@@ -55,53 +56,98 @@ def many(_options: argparse.Namespace) -> Figures:
         yield figures
 
 
-def come_and_go(ticket: str, settings: dict[str, Any]) -> None:
+def arrive(count: int, ticket: str, settings: dict[str, Any]) -> None:
     pool = hosts.make_values(1)
-    visitors: list[kvlane.Agent] = []
-    for _ in range(VISITORS):
-        visitors.append(hosts.make_agent(pool, "10.0.0.2", **settings))
-        hosts.pull(visitors[-1], ticket, 1)
-        time.sleep(0.02)
-    for visitor in visitors:
-        visitor.close()
+    for _ in range(count):
+        hosts.agents.append(hosts.make_agent(pool, "10.0.0.2", **settings))
+        hosts.pull(hosts.agents[-1], ticket, 1)
         time.sleep(0.02)
 
 
-def p99_until_done(helper: hosts.Helper, decode: kvlane.Agent, ticket: str) -> float:
-    assert helper.process.stdout
-    seconds = []
-    while not select.select([helper.process.stdout], [], [], 0.002)[0]:
-        seconds.append(hosts.pull(decode, ticket, 1)[0])
-    helper.result()
-    return float(np.percentile(seconds, 99))
+def depart(seconds_apart: float, seconds_after: float = 0) -> None:
+    while hosts.agents:
+        hosts.agents.pop(0).close()
+        time.sleep(seconds_apart)
+    time.sleep(seconds_after)
+
+
+def come_and_go(ticket: str, settings: dict[str, Any]) -> None:
+    arrive(VISITORS, ticket, settings)
+    depart(0.02)
+
+
+class Steady:
+    """A decode that pulls 64 KiB every 2 ms, while visitors in a third process do something."""
+
+    def __init__(self, other: hosts.Helper, visitors: hosts.Helper, decode: kvlane.Agent) -> None:
+        self.other, self.visitors, self.decode = other, visitors, decode
+        self.ticket = ""
+
+    def offer(self) -> None:
+        self.ticket = self.other(hosts.offer, 0, 1, READERS)
+        hosts.pull(self.decode, self.ticket, 1)
+
+    def pull_during(self, function: Callable[..., None], *args: Any) -> list[float]:
+        """Returns each pull's milliseconds."""
+        self.visitors.begin(function, *args)
+        assert self.visitors.process.stdout
+        times = []
+        while not select.select([self.visitors.process.stdout], [], [], 0.002)[0]:
+            times.append(1e3 * hosts.pull(self.decode, self.ticket, 1)[0])
+        self.visitors.result()
+        return times
+
+
+@contextlib.contextmanager
+def steady_peer(settings: dict[str, Any]) -> Iterator[Steady]:
+    with (
+        hosts.prefill_host() as other,
+        # The visitors stand for other hosts, and so get only the time that nobody else wants.
+        contextlib.closing(hosts.Helper(["chrt", "--idle", "0"])) as visitors,
+        hosts.make_agent(hosts.make_values(1), "10.0.0.2", **settings) as decode,
+    ):
+        visitors(allow_all_descriptors)
+        other(allow_all_descriptors)
+        other(hosts.start_prefill, 1, **settings)
+        yield Steady(other, visitors, decode)
 
 
 def churn(options: argparse.Namespace) -> Figures:
-    for library, cables in itertools.product(LIBRARIES, (1, 2)):
+    for library, cables in itertools.product(LIBRARIES, (1, 2, 4)):
         settings: dict[str, Any] = {"transport": library, "devices": CABLES[:cables]}
-        with (
-            hosts.prefill_host() as other,
-            # The visitors stand for other hosts, and so get only the time that nobody else wants.
-            contextlib.closing(hosts.Helper(["chrt", "--idle", "0"])) as visitors,
-            hosts.make_agent(hosts.make_values(1), "10.0.0.2", **settings) as decode,
-        ):
-            visitors(allow_all_descriptors)
-            other(allow_all_descriptors)
-            prefill = other(hosts.start_prefill, 1, **settings)
-            quiet, busy = [], []
+        quiet, busy = [], []
+        with steady_peer(settings) as steady:
             for _ in range(options.rounds):
-                ticket = other(hosts.offer, prefill, 1, READERS)
-                hosts.pull(decode, ticket, 1)
-                visitors.begin(time.sleep, 3)
-                quiet.append(p99_until_done(visitors, decode, ticket))
-                visitors.begin(come_and_go, ticket, settings)
-                busy.append(p99_until_done(visitors, decode, ticket))
+                steady.offer()
+                quiet.append(float(np.percentile(steady.pull_during(time.sleep, 3), 99)))
+                times = steady.pull_during(come_and_go, steady.ticket, settings)
+                busy.append(float(np.percentile(times, 99)))
         ratios = [b / a for a, b in zip(quiet, busy, strict=True)]
         yield {
             "library": library,
             "cables": cables,
-            "quiet_p99_ms": 1e3 * statistics.median(quiet),
-            "busy_p99_ms": 1e3 * statistics.median(busy),
+            "quiet_p99_ms": statistics.median(quiet),
+            "busy_p99_ms": statistics.median(busy),
             "ratio": statistics.median(ratios),
             "greatest_ratio": max(ratios),
+        }
+
+
+def leave(options: argparse.Namespace) -> Figures:
+    """The steady peer's longest pull, while peers with a link on each cable leave without pause."""
+    for library in LIBRARIES:
+        settings: dict[str, Any] = {"transport": library, "devices": CABLES}
+        quiet, busy = [], []
+        with steady_peer(settings) as steady:
+            for _ in range(options.rounds):
+                steady.offer()
+                steady.visitors(arrive, LEAVERS, steady.ticket, settings)
+                quiet.append(max(steady.pull_during(time.sleep, 1)))
+                busy.append(max(steady.pull_during(depart, 0, 1)))
+        yield {
+            "library": library,
+            "cables": len(CABLES),
+            "quiet_longest_ms": statistics.median(quiet),
+            "busy_longest_ms": statistics.median(busy),
+            "worst_round_ms": max(busy),
         }
