@@ -47,7 +47,8 @@ TEST_P(Faults, ARepeatedChunkIsHarmless) {
 
 TEST_P(Faults, ALinkThatIsDroppedOrLosesChunksIsReplacedInMidPull) {
   for (const std::int64_t lanes : {1, 3}) {
-    const AgentOptions options{.lease_seconds = 3600, .peer_timeout_seconds = 1, .lanes = lanes};
+    const AgentOptions options{
+        .lease_seconds = 3600, .peer_timeout_seconds = enough_to_meet(1, lanes), .lanes = lanes};
     Peer& prefill = add(options);
     Peer& decode = add(options);
     ASSERT_TRUE(hands_off(prefill, decode));

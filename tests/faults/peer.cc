@@ -150,6 +150,20 @@ testing::AssertionResult Faults::hands_off(Peer& prefill, Peer& decode, int slot
   return testing::AssertionResult(offered == "ok") << "the offer: " << offered;
 }
 
+// An emulated machine takes seconds for each link, and several times that on a busy host.
+double Faults::enough_to_meet(double seconds, std::int64_t lanes) {
+  if (slowdown() == 1) return seconds;
+  AgentOptions options = patient();
+  options.lanes = lanes;
+  Peer& prefill = add(options);
+  Peer& decode = add(options);
+  const auto start = std::chrono::steady_clock::now();
+  EXPECT_TRUE(hands_off(prefill, decode));
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  EXPECT_TRUE(decode.exit() && prefill.exit());
+  return std::max(seconds, 3 * taken.count() / slowdown());
+}
+
 void Faults::SetUp() { shared_files_ = list_shared_files(); }
 
 void Faults::TearDown() {
