@@ -17,12 +17,12 @@ namespace kvlane {
 
 std::string_view version() { return KVLANE_VERSION; }
 
-transport::Cards cards_of_gpu(int index) {
+transport::Cards cards_of_gpu(int index, const std::filesystem::path& sysfs) {
   const Result<std::string> address = Gpu::pci_address(index);
-  return address ? transport::sort_cards(*address) : transport::Cards();
+  return address ? transport::sort_cards(*address, sysfs) : transport::Cards();
 }
 
-SystemReport inspect_system() {
+SystemReport inspect_system(const std::filesystem::path& sysfs) {
   SystemReport report;
   report.libraries = {
       {"kvlane", fmt::format("{}, wire version {}", version(), protocol::kWireVersion)},
@@ -34,7 +34,7 @@ SystemReport inspect_system() {
   transport::describe(report);
   report.devices = {fmt::format("cpu: {} cores, {}", available_cores(), simd_target())};
   for (int index = 0; std::string & gpu : Gpu::describe_all()) {
-    if (const auto cards = cards_of_gpu(index++).nearest; !cards.empty())
+    if (const auto cards = cards_of_gpu(index++, sysfs).nearest; !cards.empty())
       gpu += fmt::format("; nearest cards: {}", fmt::join(cards, ", "));
     report.devices.push_back(std::move(gpu));
   }

@@ -4,10 +4,12 @@
 #include <future>
 
 #include "agent/agent_core.h"
+#include "agent/system.h"
 #include "kvlane/blocks.h"
 #include "protocol/requests.h"
 #include "tests/device/rig.h"
 #include "tests/faults/faulty_transport.h"
+#include "tests/support/sysfs.h"
 
 namespace kvlane::test {
 namespace {
@@ -211,6 +213,20 @@ TEST(Gpus, HaveAPciAddressAsSysfsWritesIt) {
   EXPECT_THAT(must(Gpu::pci_address(0)),
               testing::MatchesRegex("[0-9A-Fa-f]{4}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\\.[0-7]"));
   EXPECT_FALSE(Gpu::pci_address(1000));
+}
+
+TEST_F(Sysfs, DoctorsReportNamesTheCardsThatEachGpuWouldTake) {
+  NEED_STAND_IN();
+  std::ignore = DRIVER(cuInit);
+  EXPECT_THAT(inspect_system(root()).devices, testing::Each(Not(testing::HasSubstr("cards"))));
+  for (int gpu = 0; gpu < 2; ++gpu) add_gpu(behind_switch(gpu), gpu, 0);
+  add_card(behind_switch(1), "mlx5_0", 0);
+  add_card(behind_switch(0), "mlx5_1", 0);
+  add_card(behind_switch(0), "mlx5_2", 0);
+  const std::vector<std::string> lines = inspect_system(root()).devices;
+  ASSERT_GE(lines.size(), 3U);
+  EXPECT_THAT(lines[1], testing::MatchesRegex("cuda:0.*; nearest cards: mlx5_1, mlx5_2"));
+  EXPECT_THAT(lines[2], testing::MatchesRegex("cuda:1.*; nearest cards: mlx5_0"));
 }
 
 }  // namespace
