@@ -37,7 +37,7 @@ if(KVLANE_HAS_LIBFABRIC)
   target_include_directories(strict_provider SYSTEM PUBLIC ${libfabric_INCLUDE_DIRS})
   target_compile_definitions(strict_provider INTERFACE KVLANE_HAS_LIBFABRIC)
   target_link_libraries(strict_provider PUBLIC kvlane_transport kvlane_test_support)
-  target_sources(transport_test PRIVATE transport/fabric_test.cc)
+  target_sources(transport_test PRIVATE transport/fabric_test.cc transport/port_test.cc)
   target_link_libraries(transport_test PRIVATE kvlane_agent strict_provider)
 endif()
 kvlane_test(protocol channel_test.cc healing_test.cc node_test.cc room_test.cc streaming_test.cc

@@ -16,7 +16,8 @@ endif()
 if(KVLANE_HAS_LIBFABRIC)
   target_sources(kvlane_transport PRIVATE
     fabric/api.cc fabric/backend.cc fabric/connected_port.cc fabric/datagram_port.cc
-    fabric/domain.cc fabric/fabric_endpoint.cc fabric/port.cc fabric/provider.cc fabric/sockets.cc)
+    fabric/domain.cc fabric/fabric_endpoint.cc fabric/port.cc fabric/provider.cc fabric/sockets.cc
+    fabric/verbs_cache.cc)
   target_include_directories(kvlane_transport SYSTEM PRIVATE ${libfabric_INCLUDE_DIRS})
   set_property(SOURCE transport.cc APPEND PROPERTY COMPILE_DEFINITIONS KVLANE_HAS_LIBFABRIC)
 endif()

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -27,19 +28,22 @@ class Registration {
 // on the set-up loop.
 class LinkMemory {
  public:
-  explicit LinkMemory(std::span<std::byte> bytes, Device device = {}, bool writable = true)
-      : bytes_(bytes), device_(device), writable_(writable) {}
+  enum class Kind : std::uint8_t { staging, cache, read_only_cache };
+
+  explicit LinkMemory(std::span<std::byte> bytes, Device device = {}, Kind kind = Kind::staging)
+      : bytes_(bytes), device_(device), kind_(kind) {}
 
   [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
   [[nodiscard]] Device device() const { return device_; }
-  [[nodiscard]] bool writable() const { return writable_; }
+  [[nodiscard]] bool writable() const { return kind_ != Kind::read_only_cache; }
+  [[nodiscard]] bool is_cache() const { return kind_ != Kind::staging; }
 
   Result<Registration*> registration(Backend& backend);
 
  private:
   std::span<std::byte> bytes_;
   Device device_;
-  bool writable_;
+  Kind kind_;
   // Failures too: they may take seconds, and would only happen again.
   std::map<const Backend*, Result<std::unique_ptr<Registration>>> registrations_;
 };
@@ -55,6 +59,8 @@ class Backend {
   [[nodiscard]] virtual bool uses(const std::string& card) const = 0;
   // Whether it has an RDMA card, for which all memory must be pinned.
   [[nodiscard]] virtual bool pins() const = 0;
+  // How many further endpoints its card has room for, if it has room for only few.
+  [[nodiscard]] virtual std::optional<std::size_t> room() const { return std::nullopt; }
   // A GPU's memory is refused unless a card can reach it without the CPU.
   virtual Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) = 0;
   virtual Result<std::unique_ptr<Endpoint>> open_endpoint(const EndpointSetting& setting) = 0;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -41,6 +42,7 @@ struct Card {
   std::vector<int> cpus{};  // Those near it. Empty if unknown.
   std::string device{};     // Whose state is the card's. Empty if there is none to watch.
   std::string interface{};  // That lies on it, if one does.
+  std::optional<std::size_t> most_links{};  // If it has room for only few, as EFA has.
 };
 
 // By a library's name for it, such as "mlx5_0:1", "rdmap0-rdm" or "eth0".

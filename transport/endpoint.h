@@ -67,6 +67,7 @@ class Endpoint {
     bool pushes = false;          // Chunks of kSlotBytes arrive in the library's own memory.
     bool lends = false;           // A chunk keeps the sender's slot until its credit comes.
     bool emulates_reads = false;  // With messages, so that the peer's thread does the work.
+    bool push_hides_key = false;  // Only a chunk that isn't pushed comes with its pool's key.
   };
 
   // Where its slots come from.
@@ -197,6 +198,8 @@ class Endpoint {
   [[nodiscard]] virtual bool lingers() const { return false; }
 
   Operation& add(Operation operation);
+  // Posts it, now or after those that wait.
+  void submit(Operation& operation);
   void complete(Operation& operation, const Result<>& outcome);
   // `data` is the library's own memory.
   void receive(const Signal& signal, std::span<std::byte> data);
@@ -212,7 +215,6 @@ class Endpoint {
 
   void deliver(const Signal& signal, std::span<std::byte> data, std::optional<Buffer> buffer) const;
   void ask_for_own_slot();
-  void submit(Operation& operation);
   void post_waiting();
   void fetch_announced();
   void begin_reads();

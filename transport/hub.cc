@@ -22,8 +22,10 @@ class Hub final : public Transport {
         options_(std::move(options)),
         setup_loop_(std::move(setup_loop)) {
     const Device device = options_.gpu != nullptr ? options_.gpu->device() : Device();
+    const auto kind =
+        options_.writable ? LinkMemory::Kind::cache : LinkMemory::Kind::read_only_cache;
     for (const Region& region : options_.pool)
-      pool_.regions.emplace_back(region.bytes, device, options_.writable);
+      pool_.regions.emplace_back(region.bytes, device, kind);
   }
   Hub(const Hub&) = delete;
   Hub& operator=(const Hub&) = delete;
@@ -45,6 +47,7 @@ class Hub final : public Transport {
     }
     KVLANE_ASSIGN(Backend * first, std::move(started));
     if (first->pins()) KVLANE_TRY(check_can_pin(least_pinned_bytes()));
+    for (Card& card : cards_) card.most_links = first->room();
     // The running kernel's id. Containers share it without always sharing memory, so a link still
     // has to try.
     if (options_.shared_memory && first->allows_shared_memory())
@@ -175,14 +178,22 @@ class Hub final : public Transport {
     return up;
   }
 
+  [[nodiscard]] std::string roomiest(const std::string& library, const Names& cards) const {
+    return std::ranges::max(cards, {}, [&](const std::string& card) {
+      const auto found = backends_.find(key_of(library, {card}));
+      return found == backends_.end() ? SIZE_MAX : found->second->room().value_or(SIZE_MAX);
+    });
+  }
+
   // A link keeps to its card, as the peer's end does, unless there is no other link to take over.
   [[nodiscard]] Result<Names> cards_for(const LinkTerms& terms) const {
     const Card& own = cards_.at(terms.card);
     const bool picks =
         terms.only_card && options_.devices.size() > 1 && library_named(terms.library).picks_card;
-    if (!picks && !is_down(own)) return Names{own.name};
+    const bool spreads = terms.only_card && own.most_links;
+    if (!picks && !spreads && !is_down(own)) return Names{own.name};
     if (!terms.only_card && !terms.same_host) return card_is_down(own.device);
-    if (Names up = cards_up(); !up.empty()) return picks ? up : Names{up.front()};
+    if (Names up = cards_up(); !up.empty()) return picks ? up : Names{roomiest(terms.library, up)};
     if (terms.same_host) return Names{own.name};
     const Names& spares = options_.devices.empty() ? options_.cards.spares : Names();
     const auto spare = std::ranges::find(spares, CardState::up,

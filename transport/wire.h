@@ -28,6 +28,7 @@ struct Signal {
     labelled_chunk = 8,
     device_ring = 9,  // Likewise: `value` bytes lie at `offset_kib` in the ring on the GPU.
     ready = 10,       // To the receiver: the answer to attach.
+    fetch = 11,       // To the sender: send the chunk that was announced for `slot`.
   };
   static constexpr std::uint32_t kSlotsPerCredit = 32;
   static constexpr std::uint32_t kMappedRing = 1;

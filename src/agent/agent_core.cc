@@ -49,6 +49,14 @@ void find_place(transport::Options& options, const ControlChannel::Bound& bound,
   if (options.cards.nearest.empty()) options.cards = transport::sort_cards_for_host(options.home);
 }
 
+// On cards that have room for only so many links each, peers that take every card get a quarter of
+// that room. The rest then serves the most peers, with one link each.
+void spare_links(protocol::Config& config, std::size_t room) {
+  protocol::Capacity& capacity = config.capacity;
+  capacity.most_links = std::min(capacity.most_links, capacity.cards * capacity.lanes_per_card);
+  config.striped_peers = room / 4 / capacity.lanes_per_card;
+}
+
 std::string describe(const RequestState& request) {
   return fmt::format("{} of request {}", name(request.kind), quote(request.request_id));
 }
@@ -106,6 +114,7 @@ Result<std::shared_ptr<AgentCore>> AgentCore::create(const std::shared_ptr<const
   // A range of ports was sized for one on each card, unless its owner also thought of lanes.
   if (!options.data_ports.empty())
     config.capacity.most_links = std::max(lanes.cards, options.lanes.value_or(1));
+  if (const auto room = transport->cards().front().most_links) spare_links(config, *room);
 
   std::shared_ptr<AgentCore> core(new AgentCore(std::move(config), std::move(trust)));
   if (auto started =

@@ -62,8 +62,9 @@ struct OfferBinding {
 };
 
 struct Peer : Connection {
-  ChannelTerms terms{};  // From the hello on.
-  Duration lease{};      // Prefill's, which bounds how long either side waits for a loss to pass.
+  bool one_link = false;  // It came when Config::striped_peers was reached.
+  ChannelTerms terms{};   // From the hello on.
+  Duration lease{};       // Prefill's, which bounds how long either side waits for a loss to pass.
   Links links{};
 };
 

@@ -76,6 +76,7 @@ Result<End*> Peers::add(Time now, const std::string& address, bool beyond_limit)
   peer.id = peer.socket = sockets_[last_id_] = last_id_;
   peer.address = address;
   peer.heard_at = now;
+  peer.one_link = peers_.size() > config_.striped_peers;
   set_timer(peer);
   return &peer;
 }
@@ -88,17 +89,23 @@ Result<PeerId> Peers::dial(Time now, const std::string& address, Incarnation inc
   KVLANE_ASSIGN(PrefillPeer * peer, add<PrefillPeer>(now, address, beyond_limit));
   peer->wanted_incarnation = incarnation;
   dialed_[{address, incarnation}] = peer->id;
-  call(peer->socket, address, incarnation, {.session = peer->id}, peer->card = detour_to(*peer));
+  call(*peer, address, incarnation, {.session = peer->id}, peer->card = detour_to(*peer));
   return peer->id;
 }
 
-void Peers::call(SocketId socket, const std::string& address, Incarnation wanted,
-                 Resumption resumption, std::optional<std::int64_t> card) {
-  actions_.emplace_back(Dial{socket, address, wanted, card});
+Hello Peers::hello_for(const Peer& peer) const {
   Hello hello = own_hello_;
+  if (peer.one_link) hello.capacity.cards = hello.capacity.most_links = 1;
+  return hello;
+}
+
+void Peers::call(const Peer& peer, const std::string& address, Incarnation wanted,
+                 Resumption resumption, std::optional<std::int64_t> card) {
+  actions_.emplace_back(Dial{peer.socket, address, wanted, card});
+  Hello hello = hello_for(peer);
   hello.wanted_incarnation = wanted;
   hello.resumption = resumption;
-  actions_.emplace_back(Send{socket, std::move(hello)});
+  actions_.emplace_back(Send{peer.socket, std::move(hello)});
 }
 
 void Peers::hang_up(Peer& peer, std::optional<Error> reason) {
@@ -169,7 +176,7 @@ Result<> Peers::on_hello(Time now, PrefillPeer& peer, Hello hello) {
   const Incarnation wanted = peer.hello ? peer.hello->incarnation : peer.wanted_incarnation;
   KVLANE_TRY(check(peer, hello, wanted == 0 || wanted == hello.incarnation));
   if (peer.away) return resume(now, peer, hello.resumption.received);
-  peer.terms = choose_channel(hello, own_hello_);
+  peer.terms = choose_channel(hello, hello_for(peer));
   peer.lease = Duration(hello.lease_ms);
   greet(now, peer, std::move(hello));
   // A mismatch fails pulls, not the connection, which still has to carry their waivers.
@@ -182,7 +189,7 @@ Result<> Peers::on_hello(Time now, DecodePeer& peer, Hello hello) {
   KVLANE_TRY(check(peer, hello, wanted == 0 || wanted == config_.incarnation));
   if (hello.resumption.probe) return answer_probe(peer, hello);
   if (hello.resumption.attempt != 0) return take_back(now, peer, hello);
-  peer.terms = choose_channel(own_hello_, hello);
+  peer.terms = choose_channel(hello_for(peer), hello);
   if (peer.terms.heals &&
       !sessions_.try_emplace({hello.incarnation, hello.resumption.session}, peer.id).second)
     return out_of_turn("a session's first hello");
@@ -190,7 +197,7 @@ Result<> Peers::on_hello(Time now, DecodePeer& peer, Hello hello) {
   peer.probed_at = probe_address(peer.address, hello, config_.secret);
   peer.address = printable(hello.address);
   greet(now, peer, std::move(hello));
-  send(peer.id, own_hello_);
+  send(peer.id, hello_for(peer));
   return {};
 }
 

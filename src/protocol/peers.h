@@ -35,6 +35,8 @@ struct Config {
   DirectWish direct{};
   Capacity capacity{};
   std::optional<std::int64_t> home_card{};  // That has the agent's own address, if one has.
+  // With more peers than this, each further one is offered only one link.
+  std::size_t striped_peers = kMaxPeers;
 };
 
 class Peers {
@@ -97,7 +99,8 @@ class Peers {
   }
   template <class End>
   Result<End*> add(Time now, const std::string& address, bool beyond_limit);
-  void call(SocketId socket, const std::string& address, Incarnation wanted, Resumption resumption,
+  [[nodiscard]] Hello hello_for(const Peer& peer) const;
+  void call(const Peer& peer, const std::string& address, Incarnation wanted, Resumption resumption,
             std::optional<std::int64_t> card = {});
   void hang_up(Peer& peer, std::optional<Error> reason);
   Result<> check(const Peer& peer, const Hello& hello, bool right_agent) const;

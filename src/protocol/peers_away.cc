@@ -91,7 +91,7 @@ Result<> Peers::look_for(Time now, Peer& peer) {
   sockets_[peer.socket = ++last_id_] = peer.id;
   away.next_try = now + within_lease(kLongestTry, peer);
   if (const DecodePeer* puller = decode(peer.id)) {
-    call(peer.socket, puller->probed_at, peer.hello->incarnation,
+    call(peer, puller->probed_at, peer.hello->incarnation,
          {.session = peer.hello->resumption.session, .probe = true});
   } else {
     // A detour and the routes take turns, since either may lead nowhere.
@@ -99,7 +99,7 @@ Result<> Peers::look_for(Time now, Peer& peer) {
     std::optional<std::int64_t>& card = prefill(peer.id)->card;
     card = card == detour && away.tries != 0 ? std::nullopt : detour;
     ++away.tries;
-    call(peer.socket, peer.address, peer.hello->incarnation,
+    call(peer, peer.address, peer.hello->incarnation,
          {peer.id, ++peer.attempt, peer.session.received()}, card);
   }
   return {};

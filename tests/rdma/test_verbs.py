@@ -1,5 +1,6 @@
 """Hand-offs on Soft-RoCE, with no variable set. Card number i lies on eth<i>, at 10.77.<i>.1."""
 
+import mmap
 import re
 import subprocess
 import sys
@@ -82,13 +83,23 @@ def test_a_decode_that_closes_in_mid_pull_leaves_prefill_alive(start, cards):
     healing.hand_off(prefill, decode)
 
 
-def test_a_read_only_cache_is_packed_and_says_why(start, cards, capfd):
+def test_a_read_only_mapping_is_read_or_is_packed_and_says_why(
+    start, cards, transport, capfd, tmp_path
+):
     prefill, decode = start(devices=cards[:1], path="direct")
+    # Private, since the guest's kernel pins no page of a shared mapping that is read-only.
+    file, how = str(tmp_path / "cache"), f"{mmap.MAP_PRIVATE}, {mmap.PROT_READ}"
+    prefill(f"[agent.close(), arrays.tofile({file!r}), file := open({file!r})]")
+    prefill(f"(pages := __import__('mmap').mmap(file.fileno(), 0, {how}))")
+    prefill("(arrays := np.frombuffer(pages, np.uint8).reshape(arrays.shape)).shape")
+    prefill("(agent := kvlane.Agent(make_cache(arrays), **another_agent.keywords))")
     route = healing.hand_off(prefill, decode)
     decode("agent.close()")
     log = capfd.readouterr().err
     assert ("tcp" in route, "ulimit" in log) == (False, False)
-    assert route.endswith(" direct") or "the cache is read-only" in log
+    # UCX asks a card for the right to write, whatever it is told.
+    assert route.endswith(" direct") == (transport == "libfabric")
+    assert ("the cache is read-only" in log) == (transport == "ucx")
 
 
 def test_a_low_limit_on_locked_memory_is_named(start, cards, transport, capfd):

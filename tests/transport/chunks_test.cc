@@ -18,6 +18,29 @@ TEST_P(Conformance, ChunksOfAnyLengthArriveIntactAndOnce) {
   EXPECT_TRUE(pair.failures.empty());
 }
 
+// The slot is overwritten while only the receiver runs. One that had a key would read those bytes.
+TEST_P(Conformance, AKeylessReceiverGetsOnlyWhatItsSenderSends) {
+  if (!GetParam().can_be_keyless) GTEST_SKIP() << "its receiver reads the sender's slots";
+  transport::LinkTerms keyless = terms();
+  keyless.keyless = true;
+  Pair pair(*a_, *b_, keyless);
+  pair.connect();
+  ASSERT_TRUE(deliver(pair, 2 * kWindowSlots));
+  const auto run_alone = [](Transport& side) {
+    for (const auto end = Clock::now() + 50ms * slowdown(); Clock::now() < end;) progress(side);
+  };
+  std::optional<transport::Slot> slot;
+  ASSERT_TRUE(run_until([&] { return (slot = pair.sender->take()).has_value(); }));
+  const std::span<std::byte> chunk = slot->bytes.first(1000);
+  pair.submit(std::move(*slot), chunk.size());
+  run_alone(*a_);
+  std::ranges::fill(chunk, std::byte{0xEE});
+  run_alone(*b_);
+  write_chunk(2 * kWindowSlots, chunk);
+  EXPECT_TRUE(run_until([&] { return pair.received.size() == pair.lengths.size(); }));
+  EXPECT_TRUE(pair.failures.empty());
+}
+
 TEST_P(Conformance, ReportsTheRouteReallyTaken) {
   Pair pair(*a_, *b_, terms());
   pair.connect();

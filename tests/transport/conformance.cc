@@ -9,12 +9,20 @@ namespace {
 std::vector<Carrier> carriers() {
   std::vector<Carrier> all{
       {"ucx_ring", "ucx shared memory", "ucx", "", true, true},
-      {"ucx_tcp", "ucx tcp/lo", "ucx", "", false},
+      {.name = "ucx_tcp",
+       .reported = "ucx tcp/lo",
+       .library = "ucx",
+       .shared_memory = false,
+       .can_be_keyless = true},
       // Peers that could share a ring but don't. The receiver then fetches each chunk, as over
       // RDMA.
       {"ucx_shared_memory", "ucx (cma|sysv|posix)/memory.*", "ucx"},
       {"libfabric_ring", "libfabric shared memory", "libfabric", "", true, true},
-      {"libfabric_tcp", "libfabric tcp/lo", "libfabric", "tcp"},
+      {.name = "libfabric_tcp",
+       .reported = "libfabric tcp/lo",
+       .library = "libfabric",
+       .provider = "tcp",
+       .can_be_keyless = true},
       {.name = "libfabric_tcp_plain",
        .reported = "libfabric tcp/lo",
        .library = "libfabric",
@@ -28,13 +36,15 @@ std::vector<Carrier> carriers() {
             .reported = "ucx rc_verbs/" + cards[0],
             .library = "ucx",
             .shared_memory = false,
-            .device = cards[0]},
+            .device = cards[0],
+            .can_be_keyless = true},
            {.name = "libfabric_verbs",
             .reported = "libfabric verbs/" + without_port(cards[0]),
             .library = "libfabric",
             .provider = "verbs",
             .shared_memory = false,
-            .device = cards[0]}};
+            .device = cards[0],
+            .can_be_keyless = true}};
   }
   std::erase_if(all, [](const Carrier& carrier) { return !is_built_in(carrier.library); });
   return all;

@@ -1,4 +1,7 @@
 // What only a provider for RDMA cards would show.
+#include <deque>
+#include <thread>
+
 #include "agent/agent_core.h"
 #include "protocol/requests.h"
 #include "tests/transport/conformance.h"
@@ -37,6 +40,7 @@ Result<std::string> hand_off(Side& prefill, Side& decode) {
                     decode.core->cache(), std::array{offer.ticket()}, blocks, 2, {}))))
                .as<Pull>());
   const Result<> pulled = pull.wait();
+  if (!pulled) offer.cancel();
   EXPECT_EQ(offer.wait().has_value(), pulled.has_value());
   if (!pulled) return pulled.error();
   EXPECT_TRUE(prefill.bytes == decode.bytes);
@@ -81,6 +85,30 @@ TEST(Providers, EfaIsAskedForItsOwnReadsAndForNoSharedMemory) {
   EXPECT_EQ(chosen.route(), "efa/rdmap1-rdm");
   EXPECT_GE(asked, FI_VERSION(1, 18));
   EXPECT_EQ(chosen.info->caps & (FI_REMOTE_COMM | FI_LOCAL_COMM), FI_REMOTE_COMM);
+}
+
+// An agent takes 8 links of each card. Its first 2 peers get both cards, and 12 more get one.
+TEST(Providers, OnEfaLaterPeersGetOneCardEachUntilAllAreFull) {
+  const AgentOptions options{
+      .shared_memory = false, .devices = {"strict", "second"}, .provider = "efa", .lanes = 2};
+  for (const bool prefill_is_crowded : {true, false}) {
+    Side crowded(1024, options);
+    std::deque<Side> peers;
+    const auto with = [&](Side& peer) {
+      return prefill_is_crowded ? hand_off(crowded, peer) : hand_off(peer, crowded);
+    };
+    for (int i = 0; i < 14; ++i) must(with(peers.emplace_back(1024, options)));
+    const Result<std::string> refused = with(peers.emplace_back(1024, options));
+    EXPECT_TRUE(fails(refused, ErrorKind::exhausted,
+                      "has 8 links, the most that an agent takes of a card's 9 queue pairs"));
+    must(with(peers.front()));
+
+    peers.pop_front();
+    for (int tries = 0; !with(peers.back()); ++tries) {
+      ASSERT_LT(tries, 500) << "a peer that has left makes no room";
+      std::this_thread::sleep_for(10ms);
+    }
+  }
 }
 
 class Strict : public testing::TestWithParam<std::string> {

@@ -287,6 +287,13 @@ int open_endpoint(fid_domain* domain, fi_info* /*info*/, fid_ep** handle, void* 
   const std::scoped_lock lock(wire().mutex);
   auto& endpoint = open<Endpoint>(handle, FI_CLASS_EP);
   std::tie(endpoint.cm, endpoint.msg, endpoint.rma) = std::tuple(&names, &messages, &reads);
+  static fi_ops_ep no_options = [] {
+    fi_ops_ep table{};
+    table.getopt = [](auto...) { return -FI_ENOPROTOOPT; };
+    table.setopt = [](auto...) { return -FI_ENOPROTOOPT; };
+    return table;
+  }();
+  endpoint.ops = &no_options;
   endpoint.domain = &as<Domain>(domain);
   wire().endpoints[endpoint.id = ++wire().last_id] = &endpoint;
   return 0;
@@ -339,8 +346,13 @@ int list(std::uint32_t /*version*/, const char* /*node*/, const char* /*service*
          std::uint64_t /*flags*/, const fi_info* hints, fi_info** first) {
   *first = nullptr;
   if (hints->ep_attr->type != FI_EP_RDM) return -FI_ENODATA;
-  for (const auto& [raw, card] :
-       {std::pair{true, "second"}, {true, "strict"}, {false, "second"}, {false, "strict"}}) {
+  for (const auto& [name, card] : {std::pair{"efa", "second"},
+                                   {"efa", "strict"},
+                                   {"cxi", "second"},
+                                   {"cxi", "strict"},
+                                   {"verbs", "second"},
+                                   {"verbs", "strict"}}) {
+    const bool raw = name == std::string_view("cxi");
     fi_info& info = *Api::load().value()->dupinfo(hints);
     info.next = *first;
     *first = &info;
@@ -351,7 +363,8 @@ int list(std::uint32_t /*version*/, const char* /*node*/, const char* /*service*
     EXPECT_EQ(info.mode & ~hints->mode, 0U);
     EXPECT_EQ(needs & ~hints->domain_attr->mr_mode, 0);
     EXPECT_EQ(hints->tx_attr->msg_order | hints->rx_attr->msg_order, 0U);
-    info.fabric_attr->prov_name = strdup(raw ? "cxi" : "verbs");
+    info.fabric_attr->prov_name = strdup(name);
+    info.domain_attr->ep_cnt = kEfaQueuePairs;
     info.fabric_attr->name = strdup("strict");
     info.domain_attr->name = strdup(card);
     info.ep_attr->max_msg_size = transport::kMaxSlotBytes;

@@ -1,9 +1,10 @@
-// Two libfabric providers within the test's process, which stand in for RDMA cards. They ask all
+// Libfabric providers within the test's process, which stand in for RDMA cards. They ask all
 // that the manual pages let a provider ask, and fail the test if they don't get it. Their queues
 // are short, they often answer -FI_EAGAIN, and they keep no order.
 //
 //   "verbs"  FI_CONTEXT2; FI_MR_LOCAL, VIRT_ADDR, ALLOCATED, PROV_KEY and HMEM; two runs a read
 //   "cxi"    FI_CONTEXT; FI_MR_LOCAL, ENDPOINT, RAW and HMEM; offsets for addresses
+//   "efa"    As "verbs", with kEfaQueuePairs on each device
 #pragma once
 
 #include <atomic>
@@ -14,7 +15,9 @@
 
 namespace kvlane::test {
 
-// `options.provider` names one of the two. Each has the devices "strict" and "second".
+inline constexpr std::size_t kEfaQueuePairs = 9;
+
+// `options.provider` names one of them. Each has the devices "strict" and "second".
 Result<std::unique_ptr<transport::Transport>> make_strict_transport(transport::Options options);
 
 struct StrictProvider {

@@ -12,7 +12,7 @@ namespace kvlane::transport::fabric {
 namespace {
 
 // A later tcp takes 17 MiB for each domain, and wakes all of a domain's links for any one's event.
-constexpr std::int64_t kLinksPerTcpDomain = 16;
+constexpr std::size_t kLinksPerTcpDomain = 16;
 
 Result<std::unique_ptr<Backend>> start(const Api& api, const Options& options, bool plain);
 
@@ -28,6 +28,13 @@ class FabricBackend final : public Backend {
 
   [[nodiscard]] bool uses(const std::string& card) const override { return provider().is_on(card); }
   [[nodiscard]] bool pins() const override { return provider().is_hardware(); }
+
+  // An endpoint is one of an EFA card's few queue pairs. An eighth of them is left to NCCL.
+  [[nodiscard]] std::optional<std::size_t> room() const override {
+    const std::size_t all = provider().info->domain_attr->ep_cnt;
+    if (provider().core() != "efa" || all == 0) return std::nullopt;
+    return all - all / 8 - domain_->ports;
+  }
 
   // The providers themselves try dma-buf, in the versions that have it.
   Result<std::unique_ptr<Registration>> register_memory(const LinkMemory& memory) override {
@@ -49,6 +56,12 @@ class FabricBackend final : public Backend {
       }
       return plain_->open_endpoint(setting);
     }
+    if (room() == 0U) {
+      return fail(ErrorKind::exhausted,
+                  "{} has {} links, the most that an agent takes of a card's {} queue pairs; name "
+                  "more cards in `devices`, or give this agent fewer peers",
+                  provider().route(), domain_->ports.load(), provider().info->domain_attr->ep_cnt);
+    }
     KVLANE_ASSIGN(auto domain, domain_for(setting.terms.lane));
     return fabric::open_endpoint(*this, std::move(domain), options_.ports, setting);
   }
@@ -62,8 +75,8 @@ class FabricBackend final : public Backend {
     if (provider().core() != "tcp") return domain_;
     std::erase_if(by_lane_, [](const auto& entry) { return entry.second.expired(); });
     for (auto [next, end] = by_lane_.equal_range(lane); next != end; ++next) {
-      // A link's endpoint and its port each have one.
-      if (next->second.use_count() < 2 * kLinksPerTcpDomain) return next->second.lock();
+      if (auto domain = next->second.lock(); domain && domain->ports < kLinksPerTcpDomain)
+        return domain;
     }
     const Api& api = domain_->api();
     KVLANE_ASSIGN(auto domain,

@@ -1,9 +1,14 @@
-// A port that is one connection. The sender listens, and takes the first caller who has its token.
+// A port that is a connection. The sender listens, and takes the first caller who has its token.
+//
+// verbs puts each message into the oldest receive, and stalls if there is none. So chunks have a
+// second connection there, whose token is the first's less one.
 #include <netinet/in.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
+#include <vector>
 
 #include <rdma/fi_cm.h>
 #include <rdma/fi_eq.h>
@@ -24,7 +29,8 @@ class ConnectedPort final : public Port {
   ConnectedPort& operator=(const ConnectedPort&) = delete;
   // tcp leaks the socket of a caller that it has accepted, but not yet handed over.
   ~ConnectedPort() override {
-    if (!listener_ || endpoint_ || name_.empty()) return;
+    const auto is_open = [](const Owned<fid_ep>& endpoint) { return endpoint != nullptr; };
+    if (!listener_ || std::ranges::all_of(endpoints_, is_open) || name_.empty()) return;
     if (provider().has_ports())
       cut_sockets([&](const auto& here, const auto& /*there*/) { return here == name_; });
     token_ = 0;
@@ -66,10 +72,13 @@ class ConnectedPort final : public Port {
     std::memcpy(info->dest_addr, name.data(), name.size());
     if (provider().has_ports())
       sockets_ = {std::nullopt, SocketAddress::of(name.data(), name.size())};
-    int code = open_endpoint(*info);
-    if (code == 0) code = fi_connect(endpoint_.get(), info->dest_addr, &token, sizeof token);
     peer_name_ = name;
-    return check_connection(code);
+    for (std::uint64_t next = token; Owned<fid_ep> & endpoint : endpoints_) {
+      KVLANE_TRY(check_connection(open_endpoint(endpoint, *info)));
+      KVLANE_TRY(check_connection(fi_connect(endpoint.get(), info->dest_addr, &next, sizeof next)));
+      --next;
+    }
+    return {};
   }
 
   Result<bool> establish() override {
@@ -77,8 +86,8 @@ class ConnectedPort final : public Port {
       KVLANE_ASSIGN(const std::optional<std::uint32_t> event, next_event());
       if (!event) return false;
       if (*event == FI_SHUTDOWN) return check_connection(-FI_ECONNRESET).error();
-      if (*event != FI_CONNECTED) continue;
-      if (!listener_) name_ = name_of(endpoint_->fid).value_or(name_);
+      if (*event != FI_CONNECTED || ++connections_ < endpoints_.size()) continue;
+      if (!listener_) name_ = name_of(endpoint()->fid).value_or(name_);
       return true;
     }
   }
@@ -91,7 +100,8 @@ class ConnectedPort final : public Port {
     return true;
   }
 
-  [[nodiscard]] fid_ep* endpoint() const override { return endpoint_.get(); }
+  [[nodiscard]] fid_ep* endpoint() const override { return endpoints_.front().get(); }
+  [[nodiscard]] fid_ep* chunk_endpoint() const override { return endpoints_.back().get(); }
   [[nodiscard]] fid_cq* queue() const override { return queue_.get(); }
 
  private:
@@ -111,12 +121,12 @@ class ConnectedPort final : public Port {
     return code == 0 ? fi_listen(listener_.get()) : code;
   }
 
-  int open_endpoint(fi_info& info) {
-    int code = open_into(endpoint_,
+  int open_endpoint(Owned<fid_ep>& endpoint, fi_info& info) {
+    int code = open_into(endpoint,
                          [&](auto to) { return fi_endpoint(domain_->get(), &info, to, nullptr); });
-    if (code == 0) code = fi_ep_bind(endpoint_.get(), &events_->fid, 0);
-    if (code == 0) code = fi_ep_bind(endpoint_.get(), &queue_->fid, FI_TRANSMIT | FI_RECV);
-    return code == 0 ? fi_enable(endpoint_.get()) : code;
+    if (code == 0) code = fi_ep_bind(endpoint.get(), &events_->fid, 0);
+    if (code == 0) code = fi_ep_bind(endpoint.get(), &queue_->fid, FI_TRANSMIT | FI_RECV);
+    return code == 0 ? fi_enable(endpoint.get()) : code;
   }
 
   // Answers a caller. Nothing, if there is no event.
@@ -137,12 +147,13 @@ class ConnectedPort final : public Port {
     const Info caller(reinterpret_cast<fi_eq_cm_entry*>(entry.data())->info, api_.freeinfo);
     std::uint64_t token = 0;
     std::memcpy(&token, &entry.at(sizeof(fi_eq_cm_entry)), sizeof token);
-    if (endpoint_ || token_ == 0 || token != token_) {
+    const std::uint64_t index = token_ - token;
+    if (token_ == 0 || index >= endpoints_.size() || endpoints_[index]) {
       fi_reject(listener_.get(), caller->handle, nullptr, 0);
       return event;
     }
-    int code = open_endpoint(*copy_info(*caller));
-    if (code == 0) code = fi_accept(endpoint_.get(), nullptr, 0);
+    int code = open_endpoint(endpoints_[index], *copy_info(*caller));
+    if (code == 0) code = fi_accept(endpoints_[index].get(), nullptr, 0);
     KVLANE_TRY(check_connection(code));
     return event;
   }
@@ -153,7 +164,9 @@ class ConnectedPort final : public Port {
   Owned<fid_eq> events_;
   Owned<fid_cq> queue_;
   Owned<fid_pep> listener_;
-  Owned<fid_ep> endpoint_;
+  std::vector<Owned<fid_ep>> endpoints_ =
+      std::vector<Owned<fid_ep>>(provider().has_ports() ? 1 : 2);
+  std::size_t connections_ = 0;  // Those of them that are established.
   std::string name_;
   std::string peer_name_;  // Of the end that listens.
   std::uint64_t token_ = secure_random() | 1;

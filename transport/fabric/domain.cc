@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
+#include "transport/fabric/verbs_cache.h"
 #include "transport/wire.h"
 
 namespace kvlane::transport::fabric {
@@ -35,11 +36,14 @@ Result<Owned<fid_mr>> Domain::register_memory(const LinkMemory& memory, fid_ep* 
   fi_mr_attr attributes{};
   attributes.mr_iov = &bytes;
   attributes.iov_count = 1;
-  attributes.access = FI_SEND | FI_REMOTE_READ | (memory.writable() ? FI_RECV | FI_READ : 0);
+  attributes.access = FI_SEND | (memory.writable() ? FI_RECV | FI_READ : 0);
+  // On a connection chunks are sent, so even a key that is guessed opens no staging.
+  if (memory.is_cache() || !provider_.is_connected()) attributes.access |= FI_REMOTE_READ;
   if (memory.device().kind == DeviceKind::cuda) {
     attributes.iface = FI_HMEM_CUDA;
     attributes.device.cuda = memory.device().index;
   }
+  const WithoutVerbsCache exact_rights(api_, provider_, *domain_, attributes.iface);
   Owned<fid_mr> region;
   int code = -FI_ENOKEY;
   // Where the key is ours to choose it is random, since tcp serves whoever knows it.

@@ -1,6 +1,7 @@
 // An open device of libfabric's, and the memory that is registered with it.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -39,6 +40,8 @@ class Domain {
   Result<std::string> export_key(fid_mr& region, const LinkMemory& memory) const;
   Result<RemoteKey> import_key(std::string_view bytes) const;
   void release_key(const RemoteKey& key) const;
+
+  std::atomic<std::size_t> ports = 0;  // That are open on it. Each counts itself.
 
  private:
   Domain(const Api& api, Provider provider) : api_(api), provider_(std::move(provider)) {}

@@ -1,9 +1,6 @@
-// Signals are small messages, and all else is a read: a chunk's signal says where the receiver
-// finds it. So no large message is ever unexpected, only this side's own operations write its
-// memory, and nothing depends on the order in which anything arrives.
-//
-// A TCP connection is in order and waits for its receiver anyway. There a chunk simply follows its
-// signal, which saves a round trip, and the peer gets no key.
+// Signals are small messages. A chunk is announced by one, and moves only once the receiver has a
+// slot for it. So no large message is ever unexpected, and only this side's own operations write
+// its memory.
 #include "transport/fabric/fabric_endpoint.h"
 
 #include <algorithm>
@@ -27,6 +24,22 @@ std::size_t runs_per_read(const Provider& provider) {
   if (provider.core() == "shm" || provider.core() == "efa") return 1;
   const fi_tx_attr& limits = *provider.info->tx_attr;
   return std::clamp<std::size_t>(std::min(limits.iov_limit, limits.rma_iov_limit), 1, kMostRuns);
+}
+
+// How an announced chunk moves.
+enum class Delivery : std::uint8_t {
+  // It follows its signal, since TCP is in order and waits for its receiver anyway.
+  follows,
+  // The receiver asks for it, and it is sent on the port's second connection.
+  asked,
+  // The receiver reads it, with the key of the sender's whole pool. Datagrams keep no order, and
+  // EFA sends a long message by giving that same key.
+  read,
+};
+
+Delivery delivery_on(const Provider& provider) {
+  if (!provider.is_connected()) return Delivery::read;
+  return provider.core() == "tcp" ? Delivery::follows : Delivery::asked;
 }
 
 Error malformed() { return {ErrorKind::corrupt, "the peer sent a malformed libfabric message"}; }
@@ -58,7 +71,7 @@ class FabricEndpoint final : public Endpoint {
     const fi_info& info = *domain_->provider().info;
     // The receive for a chunk must be the next after that for its signal.
     const std::size_t receives =
-        streams_ && !wanted.sender
+        delivery_ == Delivery::follows && !wanted.sender
             ? 1
             : std::min({2 * terms().window, kMostReceives, info.rx_attr->size});
     for (std::size_t i = 0; i < receives + std::min(kMostSends, info.tx_attr->size); ++i) {
@@ -80,7 +93,7 @@ class FabricEndpoint final : public Endpoint {
     return {.route = domain_->provider().route(),
             .hardware = port_->reads_in_hardware(),
             .cma = domain_->provider().core() == "shm",
-            .lends = !streams_};
+            .lends = delivery_ == Delivery::read};
   }
 
   std::string expose(const Enrolled& memory) override { return FieldWriter()(memory.key).bytes(); }
@@ -99,7 +112,7 @@ class FabricEndpoint final : public Endpoint {
     fi_context2 scratch{};  // The provider's, with FI_CONTEXT or FI_CONTEXT2. It must be first.
     std::byte* message = nullptr;
     bool receives = false;
-    Operation* operation = nullptr;  // Of a read. A message is a copy, and needs none.
+    Operation* operation = nullptr;  // A signal is a copy, and needs none.
     std::optional<RemoteKey> key{};  // That is for this read only.
   };
 
@@ -146,9 +159,11 @@ class FabricEndpoint final : public Endpoint {
 
   Posted post_message(const Operation& operation, Request& request) {
     FieldWriter place;
-    if (operation.kind == Operation::Kind::chunk && !streams_)
+    if (operation.kind == Operation::Kind::chunk && delivery_ == Delivery::read)
       place(0)(reinterpret_cast<std::uintptr_t>(operation.bytes.data()))(operation.memory->key);
-    const std::span header = operation.signal.bytes();
+    const Signal ask{Signal::Type::fetch, operation.source.signal.slot};
+    const std::span header =
+        operation.kind == Operation::Kind::fetch ? ask.bytes() : operation.signal.bytes();
     const std::size_t bytes = header.size() + place.bytes().size();
     KVLANE_ASSERT(bytes <= kMessageBytes);
     std::memcpy(request.message, header.data(), header.size());
@@ -183,26 +198,34 @@ class FabricEndpoint final : public Endpoint {
     return post_read({&chunk, 1}, request);
   }
 
-  Posted post_streamed(const Operation& operation, Request& request) {
+  Posted post_chunk(const Operation& operation, Request& request) {
     const auto [data, bytes] = std::pair(operation.bytes.data(), operation.bytes.size());
     void* descriptor = descriptor_of(*operation.memory);
+    fid_ep* endpoint = port_->chunk_endpoint();
     if (operation.kind == Operation::Kind::chunk)
-      return fi_send(port_->endpoint(), data, bytes, descriptor, port_->peer(), &request);
-    const ssize_t code =
-        fi_recv(port_->endpoint(), data, bytes, descriptor, FI_ADDR_UNSPEC, &request);
-    chunk_follows_ = code != 0;
+      return fi_send(endpoint, data, bytes, descriptor, port_->peer(), &request);
+    const ssize_t code = fi_recv(endpoint, data, bytes, descriptor, FI_ADDR_UNSPEC, &request);
+    if (code == 0) chunk_follows_ = false;
     return code;
+  }
+
+  Posted post_data(const Operation& operation, Request& request) {
+    if (operation.kind == Operation::Kind::read) return post_read(operation.transfers, request);
+    return delivery_ == Delivery::read ? post_fetch(operation, request)
+                                       : post_chunk(operation, request);
+  }
+
+  // Whether its next step is a signal. Its `word` is set once that has gone.
+  [[nodiscard]] bool signals_next(const Operation& operation) const {
+    if (operation.kind == Operation::Kind::read || operation.word != 0) return false;
+    return operation.kind != Operation::Kind::fetch || delivery_ == Delivery::asked;
   }
 
   bool post(Operation& operation) override {
     if (free_.empty() || !established_) return false;
     Request& request = *free_.back();
-    const Operation::Kind kind = operation.kind;
-    const bool streamed = streams_ && (kind == Operation::Kind::fetch || operation.word != 0);
-    const Posted code = streamed                         ? post_streamed(operation, request)
-                        : kind == Operation::Kind::read  ? post_read(operation.transfers, request)
-                        : kind == Operation::Kind::fetch ? post_fetch(operation, request)
-                                                         : post_message(operation, request);
+    const bool signals = signals_next(operation);
+    const Posted code = signals ? post_message(operation, request) : post_data(operation, request);
     if (code != 0) {
       release_key(request);
       if (code == -FI_EAGAIN) return false;
@@ -210,15 +233,15 @@ class FabricEndpoint final : public Endpoint {
       return true;
     }
     free_.pop_back();
-    if (kind == Operation::Kind::signal) {
-      complete(operation, {});
-    } else if (kind == Operation::Kind::chunk && !streams_) {
-      lent_.at(operation.signal.slot) = &operation;
-    } else if (kind == Operation::Kind::chunk && !streamed) {
-      operation.word = 1;  // Its signal has gone.
-      return post(operation);
-    } else {
+    operation.word = 1;
+    if (!signals) {
       request.operation = &operation;
+    } else if (operation.kind == Operation::Kind::signal) {
+      complete(operation, {});
+    } else if (operation.kind == Operation::Kind::chunk && delivery_ != Delivery::follows) {
+      offered_.at(operation.signal.slot) = &operation;
+    } else {
+      return post(operation);
     }
     return true;
   }
@@ -296,19 +319,29 @@ class FabricEndpoint final : public Endpoint {
     if (!signal) return fail(malformed());
     if (signal->has_chunk()) {
       const auto place = message.subspan(signal->bytes().size());
-      chunk_follows_ = streams_;
+      chunk_follows_ = delivery_ == Delivery::follows;
       announce({.signal = *signal,
                 .place = {reinterpret_cast<const char*>(place.data()), place.size()}});
       return;
     }
-    if (signal->type == Signal::Type::credit)
-      signal->credited([this](std::size_t slot) { take_back(slot); });
+    if (signal->type == Signal::Type::fetch) return send_offered(signal->slot);
+    if (signal->type == Signal::Type::credit) {
+      signal->credited([this](std::size_t slot) {
+        if (Operation* chunk = take_offered(slot)) complete(*chunk, {});
+      });
+    }
     receive(*signal, {});
   }
 
-  void take_back(std::size_t slot) {
-    if (slot >= lent_.size()) return;
-    if (Operation* chunk = std::exchange(lent_[slot], nullptr)) complete(*chunk, {});
+  Operation* take_offered(std::size_t slot) {
+    return slot < offered_.size() ? std::exchange(offered_[slot], nullptr) : nullptr;
+  }
+
+  void send_offered(std::size_t slot) {
+    if (!usable()) return;
+    Operation* chunk = delivery_ == Delivery::asked ? take_offered(slot) : nullptr;
+    if (chunk == nullptr) return fail(malformed());
+    submit(*chunk);
   }
 
   // A connection that is half made may need a poll without waking the descriptor.
@@ -344,10 +377,10 @@ class FabricEndpoint final : public Endpoint {
   std::array<Request, kRequests> requests_{};
   std::vector<Request*> free_;
   std::vector<Request*> unposted_;  // Receives.
-  // Chunks that the peer may read until it returns their credits.
-  std::vector<Operation*> lent_ = std::vector<Operation*>(terms().window);
+  // Announced chunks, by slot, until the peer has asked for them or has returned their credits.
+  std::vector<Operation*> offered_ = std::vector<Operation*>(terms().window);
   std::unique_ptr<Port> port_;
-  bool streams_ = domain_->provider().is_connected() && domain_->provider().core() == "tcp";
+  Delivery delivery_ = delivery_on(domain_->provider());
   bool chunk_follows_ = false;  // And its receive is yet to be posted.
   bool established_ = false;
   bool establishing_ = false;  // The set-up loop has the port.

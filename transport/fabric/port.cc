@@ -37,15 +37,17 @@ Result<> Port::take_port(PortRange range, const std::function<int(std::uint16_t)
   }
   Result<> opened = domain_->api().check(code, "can't open an endpoint on " + provider().route());
   if (opened || provider().core() != "efa") return opened;
-  return fail(ErrorKind::exhausted,
-              "{}; each link takes one of the card's queue pairs, of which there are about 256 for "
-              "all processes together",
-              opened.error().message);
+  return fail(
+      ErrorKind::exhausted,
+      "{}; each link takes one of the card's {} queue pairs, and other processes or NCCL may "
+      "have taken the rest; give each rank cards of its own in `devices`",
+      opened.error().message, provider().info->domain_attr->ep_cnt);
 }
 
 int Port::open_queue(Owned<fid_cq>& queue, fi_wait_obj wait) const {
   fi_cq_attr completions{};
-  completions.size = kMostSends + kMostReceives;
+  // verbs sets room aside for the whole queue of receives of each of a port's two connections.
+  completions.size = 3 * kMostSends;
   completions.format = FI_CQ_FORMAT_MSG;
   completions.wait_obj = wait;
   return open_into(queue,

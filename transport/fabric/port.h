@@ -1,4 +1,4 @@
-// One libfabric endpoint, with its own completion queue and one peer.
+// A link's libfabric endpoint, with its own completion queue and one peer.
 //
 // On tcp and verbs it is a connection. Those providers have datagrams only by way of a layer that
 // takes tens of MiB for each endpoint, is set up by variables of the whole process, and on verbs
@@ -34,7 +34,7 @@ class Port {
   Port(const Port&) = delete;
   Port& operator=(const Port&) = delete;
   // Ends all operations, without their completions.
-  virtual ~Port() = default;
+  virtual ~Port() { --domain_->ports; }
 
   // For the set-up loop.
 
@@ -47,6 +47,8 @@ class Port {
 
   // Null until it is established, unless it needs no connection.
   [[nodiscard]] virtual fid_ep* endpoint() const = 0;
+  // On which chunks are sent. It has the same queue.
+  [[nodiscard]] virtual fid_ep* chunk_endpoint() const { return endpoint(); }
   [[nodiscard]] virtual fid_cq* queue() const = 0;
   [[nodiscard]] virtual fi_addr_t peer() const { return FI_ADDR_UNSPEC; }
   // To be called once any operation has succeeded.
@@ -64,7 +66,9 @@ class Port {
 
  protected:
   explicit Port(const PortSetting& setting)
-      : domain_(setting.domain), reaches_gpu_(setting.has_gpu) {}
+      : domain_(setting.domain), reaches_gpu_(setting.has_gpu) {
+    ++domain_->ports;
+  }
 
   [[nodiscard]] const Provider& provider() const { return domain_->provider(); }
   // With short queues, since some providers allocate buffers for whole ones.

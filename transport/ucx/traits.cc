@@ -63,12 +63,18 @@ Endpoint::Traits traits_of(std::span<const std::string> lanes) {
   const std::string* carrier =
       reads != nullptr ? reads : first_of(lanes, {"sysv/", "posix/", "self/", "ud_", "tcp/"});
   if (carrier == nullptr)
-    return {.route = "unknown", .cma = true, .pushes = true, .emulates_reads = true};
+    return {.route = "unknown",
+            .cma = true,
+            .pushes = true,
+            .emulates_reads = true,
+            .push_hides_key = true};
+  const bool hardware = carrier->starts_with("rc_") || carrier->starts_with("dc_");
   return {.route = *carrier,
-          .hardware = carrier->starts_with("rc_") || carrier->starts_with("dc_"),
+          .hardware = hardware,
           .cma = first_of(lanes, {"cma/"}) != nullptr,
           .pushes = carrier->starts_with("tcp/"),
-          .emulates_reads = reads == nullptr};
+          .emulates_reads = reads == nullptr,
+          .push_hides_key = hardware || carrier->starts_with("srd/")};
 }
 
 }  // namespace kvlane::transport::ucx
