@@ -119,6 +119,18 @@ Result<Shard> load_shard(const std::filesystem::path& path, const ShardOptions& 
 // options' `version` and `progress` play no part.
 Result<Shard> create_shard(const std::filesystem::path& folder, const ShardOptions& options = {});
 
+struct QuantizeOptions {
+  std::string quantization{};  // As in ShardOptions, but needed.
+  std::vector<std::string> ignore{};
+  Progress progress{};  // Told of each tensor, not of each module.
+  int threads = 0;
+};
+
+// Writes a wide checkpoint as an FP8 one that other engines load too, with the values that
+// load_shard would give it. `out` must be new or empty. It ends up whole, or as it was.
+Result<> quantize_model(const std::filesystem::path& folder, const std::filesystem::path& out,
+                        const QuantizeOptions& options);
+
 struct LinearOptions {
   std::optional<std::int64_t> expert{};  // Counted over the whole model.
   int threads = 0;

@@ -20,6 +20,7 @@ struct WeightsOptions {
 Result<> demo();
 Result<> doctor();
 Result<> inspect_weights(const WeightsOptions& options);
+Result<> quantize_weights(const WeightsOptions& options);
 Result<> shard_weights(const WeightsOptions& options);
 
 }  // namespace kvlane::cli

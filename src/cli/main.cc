@@ -115,40 +115,58 @@ Result<> run_bench(BenchOptions options) {
   return options.connect.empty() ? harness::bench(options) : harness::bench_connect(options);
 }
 
-// What `weights inspect` and `weights shard` have in common.
+// What all commands under `weights` have in common.
 void add_model_options(CLI::App& command, WeightsOptions& options) {
-  ShardOptions& shard = options.shard;
   command.add_option("DIR", options.folder, "A Hugging Face model's folder")->required();
+  command.add_option("--quantization", options.shard.quantization,
+                     "fp8_tensor, fp8_channel or fp8_block; or fp8, for the config's own scheme or "
+                     "else fp8_channel");
+  command
+      .add_option("--ignore", options.shard.ignore,
+                  "A module to leave unquantized; may be repeated")
+      ->allow_extra_args(false);
+}
+
+void add_shard_options(CLI::App& command, WeightsOptions& options) {
+  ShardOptions& shard = options.shard;
+  add_model_options(command, options);
+  command.get_option("--quantization")->default_str("as the checkpoint is");
   command.add_option("--tp", shard.tp_size, "Tensor-parallel ranks");
   command.add_option("--ep", shard.ep_size, "Expert-parallel ranks");
-  command.add_option("--quantization", shard.quantization,
-                     "fp8_tensor, fp8_channel or fp8_block; or fp8, for the config's own scheme or "
-                     "else fp8_channel [as the checkpoint is]");
-  command.add_option("--ignore", shard.ignore, "A module to leave unquantized; may be repeated")
-      ->allow_extra_args(false);
   command.add_option("--layout", shard.layout, "plain or marlin [plain, or by compute capability]");
   command.add_option("--compute-capability", shard.compute_capability, "The GPU's, as 86 for 8.6");
+}
+
+void add_output_options(CLI::App& command, WeightsOptions& options, const std::string& out) {
+  command.add_option("--threads", options.shard.threads, "At most this many [one a core, up to 8]");
+  command.add_option("--out", options.out, out)->required();
+  command.add_flag("--quiet", options.quiet, "Print nothing but warnings and errors");
 }
 
 void add_weights_commands(CLI::App& weights, WeightsOptions& options, Result<>& result) {
   weights.require_subcommand(1);
   CLI::App& inspect = *weights.add_subcommand("inspect", "Describe a model from its config alone");
   inspect.callback([&] { result = inspect_weights(options); });
-  add_model_options(inspect, options);
+  add_shard_options(inspect, options);
   inspect.add_flag("--json", options.json, "Print JSON in place of the table");
 
   CLI::App& shard = *weights.add_subcommand("shard", "Write one rank's shard to a file");
   shard.callback([&] { result = shard_weights(options); });
-  add_model_options(shard, options);
+  add_shard_options(shard, options);
   // Left out, a rank would silently be 0.
   shard.get_option("--tp")->needs(
       shard.add_option("--rank", options.shard.tp_rank, "Of --tp, from 0"));
   shard.get_option("--ep")->needs(
       shard.add_option("--ep-rank", options.shard.ep_rank, "Of --ep, from 0"));
   shard.add_option("--fp8-dtype", options.fp8_dtype, "float8_e4m3fnuz, for AMD [float8_e4m3fn]");
-  shard.add_option("--threads", options.shard.threads, "At most this many [one a core, up to 8]");
-  shard.add_option("--out", options.out, "The file to write")->required();
-  shard.add_flag("--quiet", options.quiet, "Print nothing but errors");
+  add_output_options(shard, options, "The file to write");
+
+  CLI::App& quantize =
+      *weights.add_subcommand("quantize", "Write an FP8 checkpoint that any engine loads");
+  quantize.callback([&] { result = quantize_weights(options); });
+  add_model_options(quantize, options);
+  quantize.get_option("--quantization")->required();
+  add_output_options(quantize, options, "The folder to write, which must be new or empty");
 }
 
 // The file first, so that flags override it.
@@ -197,7 +215,7 @@ int run(int argc, char** argv) {
   add_serve_options(
       *app.add_subcommand("serve", "Serve a model over HTTP, as prefill, decode or both"), result);
   WeightsOptions weights_options;
-  add_weights_commands(*app.add_subcommand("weights", "Inspect a model, or shard its weights"),
+  add_weights_commands(*app.add_subcommand("weights", "Inspect, shard or quantize a model"),
                        weights_options, result);
 
   try {

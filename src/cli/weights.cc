@@ -38,13 +38,14 @@ void print_table(const ModelInfo& info, std::int64_t tp_size) {
 }
 
 // On a terminal, one line that is rewritten; in a log, a line for each tenth.
-Progress show_progress() {
+Progress show_progress(std::string_view doing, std::string_view things) {
   const bool terminal = isatty(STDERR_FILENO) != 0;
-  return [terminal](std::string_view /*module*/, std::int64_t done, std::int64_t total) {
+  return [=](std::string_view /*module*/, std::int64_t done, std::int64_t total) {
     const std::int64_t steps = terminal ? 100 : 10;
     if (done * steps / total == (done - 1) * steps / total) return true;
-    const std::string line = fmt::format("loading {:3}% ({} of {} modules){}", done * 100 / total,
-                                         done, total, terminal && done < total ? '\r' : '\n');
+    const std::string line =
+        fmt::format("{} {:3}% ({} of {} {}){}", doing, done * 100 / total, done, total, things,
+                    terminal && done < total ? '\r' : '\n');
     std::fputs(line.c_str(), stderr);
     return true;
   };
@@ -83,6 +84,25 @@ Result<> inspect_weights(const WeightsOptions& options) {
   return {};
 }
 
+Result<> quantize_weights(const WeightsOptions& options) {
+  const auto start = std::chrono::steady_clock::now();
+  KVLANE_TRY(quantize_model(
+      options.folder, options.out,
+      {.quantization = options.shard.quantization,
+       .ignore = options.shard.ignore,
+       .progress = options.quiet ? Progress() : show_progress("quantizing", "tensors"),
+       .threads = options.shard.threads}));
+  if (options.quiet) return {};
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+  std::int64_t bytes = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(options.out)) {
+    if (entry.is_regular_file()) bytes += static_cast<std::int64_t>(entry.file_size());
+  }
+  fmt::print("wrote {}: {}, in {:.1f} s\n", printable(options.out), format_bytes(bytes),
+             took.count());
+  return {};
+}
+
 Result<> shard_weights(const WeightsOptions& options) {
   // Better now than after a long load.
   const auto folder = std::filesystem::path(options.out).parent_path();
@@ -91,7 +111,7 @@ Result<> shard_weights(const WeightsOptions& options) {
   }
   const auto start = std::chrono::steady_clock::now();
   KVLANE_ASSIGN(ShardOptions shard_options, to_shard_options(options));
-  if (!options.quiet) shard_options.progress = show_progress();
+  if (!options.quiet) shard_options.progress = show_progress("loading", "modules");
   KVLANE_ASSIGN(const Shard shard, load_shard(options.folder, shard_options));
   KVLANE_TRY(shard.save(options.out));
   if (options.quiet) return {};

@@ -77,6 +77,12 @@ std::string to_utf8(std::string bytes) {
 
 void append_utf8(std::string& text, char32_t code) { Utf8::encode(code, std::back_inserter(text)); }
 
+std::string replace_all(std::string text, std::string_view from, std::string_view to) {
+  for (auto at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size()))
+    text.replace(at, from.size(), to);
+  return text;
+}
+
 std::string format_bytes(std::int64_t bytes) {
   auto amount = static_cast<double>(bytes);
   for (const char* unit : {"B", "KiB", "MiB", "GiB"}) {

@@ -29,6 +29,8 @@ std::string quote(std::string_view text);
 std::string to_utf8(std::string bytes);
 void append_utf8(std::string& text, char32_t code);
 
+std::string replace_all(std::string text, std::string_view from, std::string_view to);
+
 // As "32 KiB".
 std::string format_bytes(std::int64_t bytes);
 

@@ -7,13 +7,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
-#include <cstdio>
 #include <ctime>
 #include <string_view>
 #include <thread>
 
 #include "core/error.h"
-#include "core/random.h"
 #include "core/text.h"
 
 namespace kvlane {
@@ -25,39 +23,12 @@ std::chrono::duration<long double> since_epoch(const timespec& time) {
   return std::chrono::duration<long double>(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
+}  // namespace
+
 Result<> check_path(const FilePath& path) {
   if (path.native().find('\0') == std::string::npos) return {};
   return invalid("the path {} holds a zero byte", quote(path.native()));
 }
-
-Result<> write_all(int descriptor, const FileContents& contents, const std::string& what) {
-  KVLANE_TRY(contents([&](std::span<const std::byte> piece) -> Result<> {
-    while (!piece.empty()) {
-      const ssize_t written = ::write(descriptor, piece.data(), piece.size());
-      if (written < 0 && errno != EINTR) return errno_error(what);
-      if (written > 0) piece = piece.subspan(written);
-    }
-    return {};
-  }));
-  return fsync(descriptor) == 0 ? Result<>() : errno_error(what);
-}
-
-// Where it can, the file gets its name only once it is whole, so that a killed process leaves
-// nothing behind.
-Result<> write_new_file(const FilePath& path, const FileContents& contents,
-                        const std::string& what) {
-  const Descriptor unnamed(
-      ::open(path.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
-  const std::string link = fmt::format("/proc/self/fd/{}", unnamed.get());
-  if (unnamed && access(link.c_str(), F_OK) == 0) {
-    KVLANE_TRY(write_all(unnamed.get(), contents, what));
-    if (linkat(AT_FDCWD, link.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0) return {};
-  }
-  const Descriptor named(::open(path.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
-  return named ? write_all(named.get(), contents, what) : errno_error(what);
-}
-
-}  // namespace
 
 bool is_present(const FilePath& path) {
   struct stat status{};
@@ -146,23 +117,6 @@ Result<> File::check_unchanged() const {
 Result<> File::check_in_place() const {
   if (is_in_place()) return check_unchanged();
   return fail(ErrorKind::corrupt, "{}: it was replaced while being read; load it again", label_);
-}
-
-Result<> replace_file(const FilePath& path, const FileContents& contents) {
-  KVLANE_TRY(check_path(path));
-  const FilePath folder = path.has_parent_path() ? path.parent_path() : ".";
-  const FilePath partial = folder / fmt::format(".kvlane-{:016x}.partial", secure_random());
-  const std::string what = fmt::format("can't write {}", printable(path.native()));
-  Result<> written = write_new_file(partial, contents, what);
-  if (written && std::rename(partial.c_str(), path.c_str()) != 0) written = errno_error(what);
-  if (!written) {
-    unlink(partial.c_str());
-    return written;
-  }
-  // Makes the new name last. Not every file system can.
-  const Descriptor parent(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  if (parent) fsync(parent.get());
-  return {};
 }
 
 }  // namespace kvlane

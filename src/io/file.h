@@ -1,4 +1,4 @@
-// Reading files at any offset, and replacing them atomically. Errors name the file.
+// Reading files at any offset. Errors name the file.
 #pragma once
 
 #include <sys/stat.h>
@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <span>
 #include <string>
 
@@ -49,11 +48,7 @@ class File {
   struct stat opened_{};
 };
 
-// Hands a file's bytes to `write`, piece by piece. It may be asked twice.
-using WritePiece = std::function<Result<>(std::span<const std::byte>)>;
-using FileContents = std::function<Result<>(const WritePiece& write)>;
-
-// Afterwards the file is all of `contents`, or on any failure as it was.
-Result<> replace_file(const FilePath& path, const FileContents& contents);
+// Fails for a path that the system would cut short.
+Result<> check_path(const FilePath& path);
 
 }  // namespace kvlane

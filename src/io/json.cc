@@ -117,6 +117,12 @@ Result<Json> read_object(const FilePath& path) {
   return within(file.label(), parse(text, Author::person));
 }
 
+std::string dump_for_python(const Json& value) {
+  // No string holds a line's end, so only a number can match.
+  const std::string text = replace_all(value.dump(2), "1e+308\n", "Infinity\n");
+  return replace_all(text, "1e+308,\n", "Infinity,\n") + '\n';
+}
+
 const Json& field(const Json& object, std::string_view key) {
   static const Json absent;
   const auto found = object.find(key);

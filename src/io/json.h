@@ -25,6 +25,9 @@ Result<Json> parse_object(std::string_view text);
 // trailing commas, Infinity or NaN. Of a repeated key, the last counts.
 Result<Json> read_object(const FilePath& path);
 
+// Indented, and with Infinity wherever read_object found it.
+std::string dump_for_python(const Json& value);
+
 // Null if `object` has no such key, or is no object.
 const Json& field(const Json& object, std::string_view key);
 

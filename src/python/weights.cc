@@ -118,6 +118,15 @@ nb::tuple inspect(const nb::bytes& folder, const nb::dict& given) {
                         info.kv_bytes_per_token, info.fp8_kv_bytes_per_token);
 }
 
+void quantize_to(const nb::bytes& folder, const nb::bytes& out, const nb::dict& given,
+                 nb::handle progress) {
+  const ShardOptions options = to_options(given);
+  unwrap(unlocked([&, from = to_path(folder), to = to_path(out)] {
+    return quantize_model(
+        from, to, {options.quantization, options.ignore, to_progress(progress), options.threads});
+  }));
+}
+
 }  // namespace
 
 void bind_weights(nb::module_& module) {
@@ -157,6 +166,7 @@ void bind_weights(nb::module_& module) {
   module.def("load_shard", make_shard<load_shard>, nb::arg(), nb::arg(), optional, optional);
   module.def("create_shard", make_shard<create_shard>, nb::arg(), nb::arg(), optional, optional);
   module.def("inspect_model", inspect);
+  module.def("quantize_model", quantize_to, nb::arg(), nb::arg(), nb::arg(), optional);
 }
 
 }  // namespace kvlane::python

@@ -209,6 +209,16 @@ def decode_file(path):
     return json.loads(data[8:end]), data[end:]
 
 
+def read_folder(folder):
+    dtypes, tensors = {word: name for name, word in FILE_DTYPES.items()}, {}
+    for header, data in map(decode_file, folder.glob("*.safetensors")):
+        for name in header.keys() - {"__metadata__"}:
+            entry = header[name]
+            array = np.frombuffer(data[slice(*entry["data_offsets"])], dtypes[entry["dtype"]])
+            tensors[name] = array.reshape(entry["shape"])
+    return tensors
+
+
 def write_safetensors(path, tensors):
     """Without padding, so that most tensors are unaligned."""
     header, offset = {"__metadata__": {"format": "pt"}}, 0

@@ -41,6 +41,24 @@ Result<std::vector<float>> row_sums(const Shard& shard) {
   return out;
 }
 
+TEST(Weights, AQuantizedCheckpointLoadsAsOnlineQuantizationDoes) {
+  std::mt19937 random(1);
+  const Checkpoint checkpoint(333, 320, random);
+  for (const char* quantization : {"fp8_tensor", "fp8_channel", "fp8_block"}) {
+    SCOPED_TRACE(quantization);
+    const FilePath out = checkpoint.folder / quantization;
+    QuantizeOptions options{.quantization = quantization, .threads = 3};
+    options.progress = [](std::string_view, std::int64_t done, std::int64_t) { return done < 9; };
+    EXPECT_EQ(quantize_model(checkpoint.folder, out, options).error().kind, ErrorKind::cancelled);
+    EXPECT_FALSE(is_present(out));
+    options.progress = {};
+    must(quantize_model(checkpoint.folder, out, options));
+    const ShardOptions rank{.tp_rank = 1, .tp_size = 2, .quantization = quantization};
+    EXPECT_TRUE(bytes_of(must(load_shard(out, rank))) ==
+                bytes_of(must(load_shard(checkpoint.folder, rank))));
+  }
+}
+
 TEST(Weights, FilesPushesAndShardFilesAgreeForAnyShapeAndLayout) {
   for (unsigned seed = 0; seed < 24; ++seed) {
     SCOPED_TRACE(seed);

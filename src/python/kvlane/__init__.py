@@ -9,7 +9,7 @@ from ._blocks import insert_blocks_to_device, swap_out_blocks_to_host
 from ._cache import Cache, Group, Plane
 from ._errors import Error
 from ._handles import Handle, Hold, Offer, Pull
-from ._loading import ModelInfo, create_shard, inspect_model, load_shard
+from ._loading import ModelInfo, create_shard, inspect_model, load_shard, quantize_model
 from ._shard import ModuleInfo, Shard, Update, fp8_linear
 from ._tensor import Tensor, allocate
 
@@ -37,5 +37,6 @@ __all__ = [
     "insert_blocks_to_device",
     "inspect_model",
     "load_shard",
+    "quantize_model",
     "swap_out_blocks_to_host",
 ]

@@ -138,3 +138,23 @@ def create_shard(
 def inspect_model(folder: Path, **options: "Unpack[Options]") -> ModelInfo:
     """Describes the shard that `create_shard` would make, without allocating it."""
     return ModelInfo(*_core.inspect_model(to_path("folder", folder), _checked(options)))
+
+
+def quantize_model(
+    folder: Path,
+    out: Path,
+    *,
+    quantization: str,
+    ignore: Iterable[str] | None = None,
+    progress: Progress | None = None,
+    threads: int | None = None,
+) -> None:
+    """Writes an unquantized checkpoint as an FP8 checkpoint that other engines load too.
+
+    Its values are those that `load_shard` gives with the same options. `out` must be a new or empty
+    folder, and ends up whole or as it was. `progress(tensor, done, total)` is called after each
+    tensor.
+    """
+    options = _checked({"quantization": quantization, "ignore": ignore, "threads": threads})
+    progress = to_callable("progress", progress)
+    _core.quantize_model(to_path("folder", folder), to_path("out", out), options, progress)

@@ -1,11 +1,9 @@
 #include "weights/load/band_writer.h"
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
 #include "core/error.h"
-#include "core/float_format.h"
 #include "core/numbers.h"
 
 namespace kvlane::weights {
@@ -18,23 +16,6 @@ Range whole_blocks(Range range, std::int64_t block, std::int64_t length) {
 }
 
 }  // namespace
-
-Result<> check_finite(const Source& source, float amax) {
-  if (std::isfinite(amax)) return {};
-  return fail(ErrorKind::corrupt, "{} holds a value that is not finite ({})", source.label(), amax);
-}
-
-Result<> check_fits(const Source& source, float amax, DType dtype) {
-  KVLANE_TRY(check_finite(source, amax));
-  const float most = float_format(dtype)->max();
-  if (amax <= most) return {};
-  return fail(ErrorKind::mismatch, "{} holds {}, and the shard's dtype ends at {}", source.label(),
-              amax, most);
-}
-
-float scale_under(const Scheme& scheme, float amax) {
-  return scale_for(scheme.granularity, amax, scheme.power_of_two);
-}
 
 Cover::Cover(const Source& whole, const StoredMember& to) {
   const Block block = to.module().format.scheme->block_of(whole.length(0), whole.length(1));

@@ -7,7 +7,7 @@
 #include <memory>
 #include <optional>
 
-#include "kernels/convert.h"
+#include "weights/load/bands.h"
 #include "weights/store/stored_member.h"
 
 namespace kvlane::weights {
@@ -46,10 +46,5 @@ class BandWriter {
 
 std::unique_ptr<BandWriter> make_host_band_writer(int threads);
 std::unique_ptr<BandWriter> make_gpu_band_writer(Gpu& gpu, int threads);
-
-// All are for values whose largest magnitude is `amax`.
-Result<> check_finite(const Source& source, float amax);
-Result<> check_fits(const Source& source, float amax, DType dtype);
-float scale_under(const Scheme& scheme, float amax);
 
 }  // namespace kvlane::weights

@@ -47,12 +47,7 @@ Result<> Loader::take_all(const Checkpoint& checkpoint, Origin origin) {
   for (const Source& source : checkpoint.tensors) {
     if (taken) taken = take(source, origin);
   }
-  // A writer that has replaced only some of the files may have begun before they were opened.
-  const bool some_stay = std::ranges::any_of(checkpoint.files, &File::is_in_place);
-  for (const auto& file : checkpoint.files) {
-    if (taken)
-      taken = some_stay && file->is_replaced() ? file->check_in_place() : file->check_unchanged();
-  }
+  if (taken) taken = checkpoint.check_unchanged();
   is_broken_ |= !taken;
   return taken;
 }
@@ -75,8 +70,7 @@ Result<> Loader::write(const Source& source, const Admitted& admitted) {
     has_written_ = true;
     for (std::int64_t member = route.members.first; member < route.members.end(); ++member) {
       const StoredMember to(storage_, module, expert, member);
-      const Range rows{module.rows_of({route.members.first, member - route.members.first}),
-                       to.member().rows};
+      const Range rows = module.rows_in(route.members, member);
       if (route.slot == Slot::scale) {
         Scales scales = admitted.scales[expert - experts.first];
         scales.first_row = -rows.first;

@@ -173,6 +173,7 @@ Result<> read_compressed_tensors(const Json& json, Declared& declared) {
     KVLANE_ASSIGN(const auto targets, get_texts(group, "targets"));
     KVLANE_TRY(added.targets.add(targets.empty() ? std::vector<std::string>{"Linear"} : targets));
   }
+  KVLANE_ASSIGN(declared.shared_scales, get_flag(json, kSharedScalesKey, false));
   KVLANE_TRY(
       expect(json, "format", {"float-quantized", "naive-quantized", "mixed-precision", "dense"}));
   KVLANE_TRY(

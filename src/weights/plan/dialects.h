@@ -14,6 +14,9 @@
 
 namespace kvlane::weights {
 
+// kvlane's own key in a compressed-tensors config, for Declared::shared_scales.
+inline constexpr std::string_view kSharedScalesKey = "kvlane_shared_scales";
+
 struct Declared {
   // From `config`, or else from the folder's hf_quant_config.json. Errors name the file.
   static Result<Declared> read(const nlohmann::json& config, const FilePath& folder);
@@ -34,6 +37,7 @@ struct Declared {
   std::string dialect = "none";
   std::vector<Group> groups;
   NameList ignore;
+  bool shared_scales = false;  // The members of a module repeat one per-tensor scale.
   bool kv_scales = false;
   bool kv_scales_per_head = false;
 };

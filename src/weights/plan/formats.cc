@@ -112,8 +112,8 @@ class Chooser {
                   "nothing is rounded twice; leave quantization out",
                   name_of(*request_.granularity), module.name, name_of(granularity));
     }
-    format.shared_scale =
-        granularity == Granularity::tensor && (!separate || module.members.size() == 1);
+    format.shared_scale = granularity == Granularity::tensor &&
+                          (!separate || declared_.shared_scales || module.members.size() == 1);
     return format;
   }
 

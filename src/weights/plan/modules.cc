@@ -85,6 +85,11 @@ std::int64_t Module::rows_of(Range some_members) const {
   return sum;
 }
 
+Range Module::rows_in(Range some_members, std::int64_t member) const {
+  const std::int64_t rows = members[member].rows;
+  return {rows_of({some_members.first, member + 1 - some_members.first}) - rows, rows};
+}
+
 std::string Module::member_name(std::int64_t expert, std::int64_t member) const {
   std::string text = members[member].name;
   if (experts != 0) text.replace(text.find('#'), 1, std::to_string(expert));

@@ -33,6 +33,8 @@ struct Module {
   [[nodiscard]] std::int64_t local_rows() const;
   // Of those members together, in the checkpoint.
   [[nodiscard]] std::int64_t rows_of(Range some_members) const;
+  // Where one of them lies in a tensor that holds them all.
+  [[nodiscard]] Range rows_in(Range some_members, std::int64_t member) const;
   [[nodiscard]] std::string member_name(std::int64_t expert, std::int64_t member) const;
   // Of its "weight" or "bias", say, in the shard.
   [[nodiscard]] std::string tensor_name(std::string_view suffix) const;

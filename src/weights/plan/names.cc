@@ -88,7 +88,8 @@ std::string canonical(std::string name) {
   return name;
 }
 
-// The number that follows `marker` in `name`, where it leaves a "#".
+}  // namespace
+
 std::optional<std::int64_t> take_number(std::string& name, std::string_view marker) {
   const std::size_t found = name.find(marker);
   if (found == std::string::npos) return std::nullopt;
@@ -98,8 +99,6 @@ std::optional<std::int64_t> take_number(std::string& name, std::string_view mark
   if (number) name.replace(at, length, 1, '#');
   return number;
 }
-
-}  // namespace
 
 std::string plain_name(std::string name) {
   name.insert(0, 1, '.');

@@ -39,6 +39,9 @@ struct Route {
 // tensors lack.
 std::string plain_name(std::string name);
 
+// The number that follows `marker` in `name`, where it leaves a "#".
+std::optional<std::int64_t> take_number(std::string& name, std::string_view marker);
+
 class Names {
  public:
   Names(const Model& model, const std::vector<Module>& modules);

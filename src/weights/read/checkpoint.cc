@@ -114,6 +114,14 @@ Result<std::vector<FilePath>> list_weight_files(const FilePath& path) {
   return files;
 }
 
+Result<> Checkpoint::check_unchanged() const {
+  // A writer that has replaced only some of the files may have begun before they were opened.
+  const bool some_stay = std::ranges::any_of(files, &File::is_in_place);
+  for (const auto& file : files)
+    KVLANE_TRY(some_stay && file->is_replaced() ? file->check_in_place() : file->check_unchanged());
+  return {};
+}
+
 Result<Checkpoint> Checkpoint::open(const FilePath& path) {
   Checkpoint checkpoint{.path = path, .config = {}};
   checkpoint.config = std::make_shared<const Json>(read_config(path, checkpoint.warnings));

@@ -20,6 +20,9 @@ struct Checkpoint {
   // A Hugging Face folder, or one safetensors file. It reads only the headers.
   static Result<Checkpoint> open(const FilePath& path);
 
+  // Fails if what was read of the files may be of two versions.
+  Result<> check_unchanged() const;
+
   FilePath path;
   std::shared_ptr<const nlohmann::json> config;  // The folder's config.json, or else null JSON.
   std::vector<std::shared_ptr<const File>> files{};

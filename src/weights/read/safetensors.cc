@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "device/work.h"
 #include "io/json.h"
+#include "io/new_file.h"
 
 namespace kvlane::weights {
 namespace {
@@ -52,6 +53,12 @@ constexpr auto kFileTypes = std::to_array<FileType>({
     {"F6_E2M3", 6},
     {"F6_E3M2", 6},
 });
+
+const FileType& type_of(const Form& form) {
+  return form.foreign.dtype.empty()
+             ? *std::ranges::find(kFileTypes, form.dtype, &FileType::dtype)
+             : *std::ranges::find(kFileTypes, form.foreign.dtype, &FileType::name);
+}
 
 struct Entry {
   std::string name;
@@ -129,16 +136,17 @@ Result<Safetensors> parse_header(const std::shared_ptr<const File>& file, std::s
   return result;
 }
 
-Result<> write_tensor(const TensorView& tensor, const WritePiece& write) {
+Result<> write_tensor(const TensorView& tensor, const NewFile& file, std::int64_t offset) {
   constexpr std::size_t kPieceBytes = 32 << 20;
-  std::span left(static_cast<const std::byte*>(tensor.data),
-                 count_elements(tensor.shape) * element_bytes(tensor.dtype));
+  const std::span all(static_cast<const std::byte*>(tensor.data),
+                      count_elements(tensor.shape) * element_bytes(tensor.dtype));
   KVLANE_ASSIGN(Gpu* const gpu, Gpu::open(tensor.device));
-  if (gpu == nullptr) return write(left);
-  for (std::vector<std::byte> piece; !left.empty(); left = left.subspan(piece.size())) {
-    piece.resize(std::min(left.size(), kPieceBytes));
-    KVLANE_TRY(download(*gpu, left.data(), piece));
-    KVLANE_TRY(write(piece));
+  if (gpu == nullptr) return file.write(offset, all);
+  std::vector<std::byte> piece;
+  for (std::size_t done = 0; done < all.size(); done += piece.size()) {
+    piece.resize(std::min(all.size() - done, kPieceBytes));
+    KVLANE_TRY(download(*gpu, all.data() + done, piece));
+    KVLANE_TRY(file.write(offset + static_cast<std::int64_t>(done), piece));
   }
   return {};
 }
@@ -169,30 +177,37 @@ Result<Safetensors> Safetensors::open(const FilePath& path) {
   return parsed;
 }
 
+Header::Header(std::vector<Form> tensors, const Metadata& metadata) {
+  // With the widest elements first, every tensor is aligned in the file.
+  std::ranges::stable_sort(tensors, std::greater<>(),
+                           [](const Form& form) { return type_of(form).bits; });
+  Json json = {{kMetadataKey, metadata}};
+  for (const Form& form : tensors) {
+    json[form.name] = {{"dtype", type_of(form).name},
+                       {"shape", form.shape},
+                       {"data_offsets", {file_bytes, file_bytes + form.bytes()}}};
+    offsets[form.name] = file_bytes;
+    file_bytes += form.bytes();
+  }
+  text = json.dump();
+  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
+  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(std::uint64_t{text.size()});
+  text.insert(text.begin(), length.begin(), length.end());
+  for (auto& [name, offset] : offsets) offset += std::ssize(text);
+  file_bytes += std::ssize(text);
+}
+
 Result<> write_safetensors(const FilePath& path, const std::map<std::string, TensorView>& tensors,
                            const Metadata& metadata) {
-  // With the widest elements first, every tensor is aligned in the file.
-  std::vector<std::pair<std::string, TensorView>> ordered(tensors.begin(), tensors.end());
-  std::ranges::stable_sort(ordered, std::greater<>(),
-                           [](const auto& named) { return element_bytes(named.second.dtype); });
-  Json header = {{kMetadataKey, metadata}};
-  std::int64_t offset = 0;
-  for (const auto& [name, tensor] : ordered) {
-    const std::int64_t bytes = count_elements(tensor.shape) * element_bytes(tensor.dtype);
-    header[name] = {{"dtype", std::ranges::find(kFileTypes, tensor.dtype, &FileType::dtype)->name},
-                    {"shape", tensor.shape},
-                    {"data_offsets", {offset, offset + bytes}}};
-    offset += bytes;
-  }
-  std::string text = header.dump();
-  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
-  const std::uint64_t length = text.size();
-  return replace_file(path, [&](const WritePiece& write) -> Result<> {
-    KVLANE_TRY(write(std::as_bytes(std::span(&length, 1))));
-    KVLANE_TRY(write(std::as_bytes(std::span(text))));
-    for (const auto& named : ordered) KVLANE_TRY(write_tensor(named.second, write));
-    return {};
-  });
+  std::vector<Form> forms;
+  forms.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) forms.push_back({name, tensor.dtype, tensor.shape});
+  const Header header(std::move(forms), metadata);
+  KVLANE_ASSIGN(const NewFile file, NewFile::create(path, header.file_bytes));
+  KVLANE_TRY(file.write(0, std::as_bytes(std::span(header.text))));
+  for (const auto& [name, tensor] : tensors)
+    KVLANE_TRY(write_tensor(tensor, file, header.offsets.at(name)));
+  return file.publish();
 }
 
 }  // namespace kvlane::weights

@@ -23,6 +23,15 @@ struct Safetensors {
   Metadata metadata;
 };
 
+// The start of a file with those tensors, and the places of their bytes.
+struct Header {
+  Header(std::vector<Form> tensors, const Metadata& metadata);
+
+  std::string text;  // With its length before it.
+  std::map<std::string, std::int64_t> offsets;
+  std::int64_t file_bytes = 0;
+};
+
 // Of dense tensors, atomically.
 Result<> write_safetensors(const FilePath& path, const std::map<std::string, TensorView>& tensors,
                            const Metadata& metadata);

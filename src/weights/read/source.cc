@@ -95,10 +95,17 @@ Source Source::select(std::int64_t index) const {
   return selected;
 }
 
-Source Source::flattened() const {
-  Source flat = *this;
-  flat.make_dense({count_elements(shape())});
-  return flat;
+Source Source::reshaped(const Shape& shape) const {
+  Source other = *this;
+  other.make_dense(shape);
+  return other;
+}
+
+Source Source::as_bytes() const {
+  Source raw = *this;
+  raw.dtype_ = DType::uint8;
+  raw.foreign_ = {};
+  return raw.reshaped({form().bytes()});
 }
 
 Walk Source::walk() const {
@@ -192,9 +199,8 @@ Result<std::vector<float>> Source::read_floats() const {
 }
 
 Result<bool> Source::is_zero() const {
-  const bool foreign = !foreign_.dtype.empty();
-  std::vector<std::byte> raw(foreign ? foreign_.bytes : bytes());
-  KVLANE_TRY(foreign ? file_->read(offset_, raw) : read(raw.data()));
+  std::vector<std::byte> raw(form().bytes());
+  KVLANE_TRY((file_ ? as_bytes() : *this).read(raw.data()));
   if (float_format(dtype_)) return amax(raw.data(), dtype_, count_elements(shape())) == 0;
   return std::ranges::count(raw, std::byte{0}) == std::ssize(raw);
 }

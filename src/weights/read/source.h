@@ -39,6 +39,18 @@ struct Foreign {
   std::int64_t bytes = 0;
 };
 
+// What a file's header says of a tensor.
+struct Form {
+  [[nodiscard]] std::int64_t bytes() const {
+    return foreign.dtype.empty() ? count_elements(shape) * element_bytes(dtype) : foreign.bytes;
+  }
+
+  std::string name;
+  DType dtype = DType::float32;
+  Shape shape{};
+  Foreign foreign{};
+};
+
 // Narrowing one reads nothing, so only the slice that is wanted is ever copied.
 class Source {
  public:
@@ -54,6 +66,8 @@ class Source {
   [[nodiscard]] Shape shape() const;
   [[nodiscard]] std::int64_t length(std::size_t axis) const { return axes_[axis].count; }
   [[nodiscard]] std::int64_t bytes() const;
+  [[nodiscard]] Form form() const { return {name_, dtype_, shape(), foreign_}; }
+  [[nodiscard]] const File* file() const { return file_.get(); }
   [[nodiscard]] Gpu* gpu() const { return gpu_; }  // That holds it, if any.
   [[nodiscard]] Walk walk() const;                 // Of one in memory.
   [[nodiscard]] bool overlaps(const Extent& memory) const;
@@ -61,7 +75,10 @@ class Source {
   [[nodiscard]] Source renamed(std::string name) const;
   [[nodiscard]] Source narrow(std::size_t axis, Range range) const;
   [[nodiscard]] Source select(std::int64_t index) const;  // Along the first axis, which it loses.
-  [[nodiscard]] Source flattened() const;                 // Of a dense one.
+  // These three are for a dense one.
+  [[nodiscard]] Source reshaped(const Shape& shape) const;
+  [[nodiscard]] Source flattened() const { return reshaped({count_elements(shape())}); }
+  [[nodiscard]] Source as_bytes() const;  // Flat, as uint8, whatever its dtype.
   // One that stays readable after the caller's memory has gone.
   Result<Source> keep() const;
 

@@ -1,0 +1,122 @@
+#include "weights/write/description.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "core/text.h"
+#include "io/json.h"
+#include "weights/plan/tied_head.h"
+
+namespace kvlane::weights {
+namespace {
+
+using Entries = std::set<std::string>;
+
+// Each engine puts its own prefix before a wrapped model's modules, so only a plain name can stand
+// as it is. A pattern also covers all experts at once.
+std::string entry_for(std::string module) {
+  const bool of_expert = take_number(module, ".experts.") || module.find('#') != std::string::npos;
+  if (!of_expert && plain_name(module + ".weight") == module + ".weight") return module;
+  std::string tail = replace_all(module.substr(find_layer(module).first), ".", "\\.");
+  return "re:.*" + replace_all(std::move(tail), "#", "\\d+") + "$";
+}
+
+std::string module_of(const Output& output) {
+  const std::string& name = output.source.name();
+  return name.substr(0, name.rfind('.'));
+}
+
+// Every matrix that an engine would take for FP8, and that is not.
+Entries list_ignored(const Blueprint& blueprint, std::span<const Output> outputs) {
+  Entries ignored = {"lm_head"};  // Engines have the module even where the files tie it.
+  for (const Output& output : outputs) {
+    const Route& route = output.route;
+    if (output.scheme) continue;
+    if (route.slot == Slot::weight && route.stacked) {
+      for (const Member& member : blueprint.modules[route.module].members)
+        ignored.insert(entry_for(member.name));
+    } else if (output.source.shape().size() == 2 && output.source.name().ends_with(".weight") &&
+               plain_name(output.source.name()) != kEmbeddingName) {
+      ignored.insert(entry_for(module_of(output)));
+    }
+  }
+  return ignored;
+}
+
+Json fp8_arguments(std::string_view strategy, bool dynamic) {
+  return {{"type", "float"},
+          {"num_bits", 8},
+          {"symmetric", true},
+          {"strategy", strategy},
+          {"dynamic", dynamic}};
+}
+
+Json describe_group(const Scheme& scheme, const Entries& targets, bool has_experts) {
+  Json weights = fp8_arguments(name_of(scheme.granularity), false);
+  if (scheme.granularity == Granularity::block)
+    weights["block_structure"] = {scheme.block.rows, scheme.block.columns};
+  // The engines' experts take a weight scale per tensor only with an input scale per tensor.
+  const bool per_tensor = has_experts && scheme.granularity == Granularity::tensor;
+  Json inputs = fp8_arguments(per_tensor ? "tensor" : "token", true);
+  if (scheme.activations == Activations::wide) inputs = nullptr;
+  return {{"targets", targets},
+          {"format", "float-quantized"},
+          {"weights", weights},
+          {"input_activations", inputs}};
+}
+
+// The scheme with the most modules targets the class, and any other names its modules.
+Json describe_groups(const Blueprint& blueprint, std::span<const Output> outputs) {
+  using Group = std::pair<Scheme, Entries>;
+  std::vector<Group> groups;
+  for (const Output& output : outputs) {
+    if (!output.scheme) continue;
+    auto group = std::ranges::find(groups, *output.scheme, &Group::first);
+    if (group == groups.end()) group = groups.emplace(group, *output.scheme, Entries());
+    group->second.insert(entry_for(module_of(output)));
+  }
+  std::ranges::max_element(groups, {}, [](const Group& group) {
+    return group.second.size();
+  })->second = {"Linear"};
+  Json json;
+  for (int i = 0; const auto& [scheme, targets] : groups) {
+    json[fmt::format("group_{}", i++)] =
+        describe_group(scheme, targets, blueprint.model.dims.experts != 0);
+  }
+  return json;
+}
+
+}  // namespace
+
+std::string describe_outputs(Json config, const Blueprint& blueprint,
+                             std::span<const Output> outputs) {
+  Json section = {{"quant_method", "compressed-tensors"},
+                  {"quantization_status", "compressed"},
+                  {"config_groups", describe_groups(blueprint, outputs)},
+                  {"ignore", list_ignored(blueprint, outputs)}};
+  for (const Json& group : field(section, "config_groups")) {
+    const Json& format = group["format"];
+    section["format"] = section.value("format", format) == format ? format : "mixed-precision";
+  }
+  if (std::ranges::any_of(blueprint.modules, [](const auto& m) { return m.format.shared_scale; }))
+    section[kSharedScalesKey] = true;
+  if (blueprint.kv_scales_announced) {
+    section["kv_cache_scheme"] =
+        fp8_arguments(blueprint.kv_scales_per_head ? "attn_head" : "tensor", false);
+  }
+  config["quantization_config"] = std::move(section);
+  config.erase("compression_config");
+  config.erase("transformers_weights");
+  if (field(config, "text_config").is_object()) config["text_config"].erase("quantization_config");
+  // Engines would guess it from the files, whose dtypes now mislead. The first module is the
+  // embedding.
+  if (field(config, "dtype").is_null() && field(config, "torch_dtype").is_null())
+    config["dtype"] = name(blueprint.modules.front().layout.dtype);
+  return dump_for_python(config);
+}
+
+}  // namespace kvlane::weights
