@@ -53,15 +53,24 @@ Result<> set(Geometry& geometry, std::string_view key, const toml::node& value) 
   return {};
 }
 
-// A sparse indexer's keys are left out.
+// A sparse indexer's keys are left out, and so are recurrent states.
 Result<Geometry> of_model(const FilePath& path) {
   KVLANE_ASSIGN(const auto files, model::ModelFiles::open(path, /*tp_size=*/1));
   KVLANE_ASSIGN(const auto model, within(files.config_label, weights::Model::parse(*files.config)));
-  const weights::Dims& dims = model.dims;
-  const std::string name = printable(path.native());
-  if (dims.latent_size != 0)
-    return Geometry{name, dims.layers, 1, 1, dims.latent_size, model.dtype};
-  return Geometry{name, dims.layers, 2, dims.kv_heads, dims.head_size, model.dtype};
+  Geometry found{.name = printable(path.native()), .dtype = model.dtype};
+  for (const weights::Dims& dims : model.layers) {
+    if (dims.attends == 0 || dims.shares_kv != 0) continue;
+    const bool latent = dims.kv_rank != 0;
+    const std::int64_t size = latent ? dims.kv_rank + dims.rope_size : dims.head_size;
+    if (dims.compression != 0 || (!latent && dims.value_size != size) ||
+        (found.layers != 0 && (found.kv_heads != dims.kv_heads || found.head_size != size))) {
+      return invalid("{}: its caches differ in shape; describe one kind in a TOML file",
+                     found.name);
+    }
+    found = {found.name, found.layers + 1, latent ? 1 : 2, dims.kv_heads, size, model.dtype};
+  }
+  if (found.layers == 0) return invalid("{}: the model has no KV cache", found.name);
+  return found;
 }
 
 }  // namespace

@@ -24,7 +24,7 @@ std::string describe(const Scheme& scheme, Activations activations) {
 }
 
 // One entry for each kind of module, with "*" for all layers, or else a list such as "{0,79}".
-std::vector<std::string> list_unquantized(const std::vector<ShardModule>& modules) {
+std::vector<std::string> list_unquantized(const Blueprint& blueprint) {
   constexpr std::string_view kPrefix = "model.layers.";
   struct Kind {
     std::vector<std::string> wide_layers;
@@ -32,9 +32,11 @@ std::vector<std::string> list_unquantized(const std::vector<ShardModule>& module
   };
   std::vector<std::string> names;
   std::map<std::string, Kind> kinds;
-  for (const ShardModule& module : modules) {
+  for (const ShardModule& module : blueprint.modules) {
     if (!module.name.starts_with(kPrefix)) {
-      if (!module.format.scheme) names.push_back(module.name);
+      const std::string_view tower = tower_of(blueprint.model, module.name);
+      const std::string_view name = tower.empty() ? module.name : tower;
+      if (!module.format.scheme && std::ranges::count(names, name) == 0) names.emplace_back(name);
       continue;
     }
     const std::size_t dot = module.name.find('.', kPrefix.size());
@@ -67,14 +69,18 @@ std::vector<std::int64_t> list_tp_sizes(const Blueprint& blueprint, Request requ
   return sizes;
 }
 
+// A compressed layer keeps a window of latents, and a latent and a key for each group of tokens.
 Result<std::int64_t> count_kv_elements(const Model& model, const Ranks& ranks) {
-  const Dims& dims = model.dims;
-  if (dims.latent_size != 0) {
-    return dims.layers * dims.latent_size +
-           std::ranges::count(model.indexed, true) * dims.index_size;
+  std::int64_t sum = 0;
+  for (const Dims& dims : model.layers) {
+    if (dims.attends == 0 || dims.shares_kv != 0) continue;
+    KVLANE_ASSIGN(const Range heads, held_units(dims, &Dims::kv_heads, ranks));
+    const std::int64_t own = dims.kv_rank != 0 ? dims.kv_rank + dims.rope_size
+                                               : heads.count * (dims.head_size + dims.value_size);
+    const std::int64_t index = dims.indexed * dims.index_size;
+    sum += own + (dims.compression == 0 ? index : (own + index) / dims.compression);
   }
-  KVLANE_ASSIGN(const Range heads, held_units(dims, &Dims::kv_heads, ranks));
-  return dims.layers * 2 * heads.count * dims.head_size;
+  return sum;
 }
 
 Result<ModelInfo> inspect(const FilePath& folder, const ShardOptions& options) {
@@ -87,7 +93,7 @@ Result<ModelInfo> inspect(const FilePath& folder, const ShardOptions& options) {
                  .dtype = blueprint.model.dtype,
                  .dialect = config.declared().dialect,
                  .kv_scales = config.declared().kv_scales,
-                 .unquantized = list_unquantized(blueprint.modules),
+                 .unquantized = list_unquantized(blueprint),
                  .tp_sizes = list_tp_sizes(blueprint, request),
                  .weight_bytes = blueprint.bytes,
                  .kv_bytes_per_token = kv_elements * element_bytes(blueprint.model.dtype),

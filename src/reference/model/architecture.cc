@@ -9,7 +9,6 @@
 #include "core/log.h"
 #include "core/text.h"
 #include "io/json.h"
-#include "weights/plan/defaults.h"
 #include "weights/plan/model.h"
 
 namespace kvlane::model {
@@ -57,7 +56,6 @@ Result<std::vector<std::int64_t>> read_windows(const Json& config, const Family&
 
 // transformers takes these from the config of any family.
 Result<> check_general_keys(const Json& config, const Family& family) {
-  KVLANE_TRY(weights::check_describable(config));
   for (const auto& [key, usual] : {std::pair("is_causal", true), {"is_encoder_decoder", false}}) {
     KVLANE_ASSIGN(const bool value, get_flag(config, key, usual));
     if (value != usual) return fail(ErrorKind::unsupported, "{} {} is not supported", key, value);

@@ -57,7 +57,7 @@ Marks Arrivals::lacking(std::int64_t module, std::int64_t piece) const {
 }
 
 std::string Arrivals::member_of(const Module& module, std::int64_t piece) const {
-  if (blueprint_->model.family->fused_on_disk) return module.fused_name;
+  if (module.fused_on_disk) return module.fused_name;
   const std::int64_t members = std::ssize(module.members);
   return module.member_name(module.held_experts.first + piece / members, piece % members);
 }

@@ -41,14 +41,30 @@ Result<> BandWriter::quantize(const Source& whole, const StoredMember& to) {
 }
 
 Result<> BandWriter::copy_vector(const Source& whole, const StoredMember& to) {
-  const std::int64_t count = to.member().held.count;
+  constexpr std::int64_t kBandElements = 1 << 18;
+  const Range held = to.member().held;
   const DType dtype = to.module().layout.vector_dtype;
-  std::vector<std::byte> read(count * element_bytes(whole.dtype()));
-  std::vector<std::byte> converted(count * element_bytes(dtype));
-  KVLANE_TRY(whole.narrow(0, to.member().held).read(read.data()));
-  KVLANE_TRY(check_fits(whole, kvlane::amax(read.data(), whole.dtype(), count), dtype));
-  if (dtype != whole.dtype()) convert(read.data(), whole.dtype(), converted.data(), dtype, count);
-  to.put_vector(dtype == whole.dtype() ? read.data() : converted.data());
+  const std::int64_t width = count_elements(to.module().tail);
+  if (width == 0) return {};
+  std::vector<std::byte> read;
+  std::vector<std::byte> converted;
+  for (std::int64_t row = 0, step = divide_up(kBandElements, width); row < held.count;
+       row += step) {
+    const Range rows{row, std::min(step, held.count - row)};
+    const Source band = whole.narrow(0, {held.first + row, rows.count});
+    const std::int64_t count = rows.count * width;
+    if (dtype == DType::int32) {
+      KVLANE_ASSIGN(const std::vector<std::int32_t> integers, band.read_integers());
+      to.put_vector(rows, reinterpret_cast<const std::byte*>(integers.data()));
+      continue;
+    }
+    read.resize(band.bytes());
+    converted.resize(count * element_bytes(dtype));
+    KVLANE_TRY(band.read(read.data()));
+    KVLANE_TRY(check_fits(whole, kvlane::amax(read.data(), whole.dtype(), count), dtype));
+    if (dtype != whole.dtype()) convert(read.data(), whole.dtype(), converted.data(), dtype, count);
+    to.put_vector(rows, dtype == whole.dtype() ? read.data() : converted.data());
+  }
   return {};
 }
 

@@ -13,6 +13,8 @@ namespace kvlane::weights {
 namespace {
 
 constexpr std::int64_t kBandBytes = 256 << 10;
+// Each column of such a band is a read of its own, which must be long enough to be worth it.
+constexpr std::int64_t kTransposedRows = 512;
 // Fewer threads work where all of their bands would take more.
 constexpr std::int64_t kScratchBytes = 64 << 20;
 constexpr std::int64_t kPageBytes = 4096;
@@ -37,8 +39,9 @@ Result<> Bands::for_each(const Source& matrix, std::int64_t multiple,
   const std::int64_t rows = matrix.length(0);
   if (rows == 0) return {};
   const std::int64_t row_bytes = matrix.length(1) * element_bytes(matrix.dtype());
+  const std::int64_t least_rows = matrix.is_transposed() ? kTransposedRows : 1;
   const std::int64_t band_rows =
-      std::min(rows, round_up(divide_up(kBandBytes, row_bytes), multiple));
+      std::min(rows, round_up(std::max(least_rows, divide_up(kBandBytes, row_bytes)), multiple));
   const std::int64_t bands = divide_up(rows, band_rows);
   const std::int64_t data_bytes = round_up(band_rows * row_bytes, kPageBytes);
   const std::int64_t worker_bytes =

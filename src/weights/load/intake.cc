@@ -19,6 +19,11 @@ Marks marks_of(const Route& route, const Source& source) {
 }
 
 Result<> check_dtype(const Source& source, const Route& route, const ShardModule& module) {
+  if (module.dtype == DType::int32) {
+    if (source.holds_integers()) return {};
+    return fail(ErrorKind::unsupported, "{} is {}, but must be int32 or int64", source.label(),
+                source.dtype_name());
+  }
   const bool takes_fp8 = route.slot == Slot::weight && module.format.scheme;
   if (is_wide(source.dtype()) || (takes_fp8 && source.dtype() == DType::float8_e4m3fn)) return {};
   const bool kept_wide = source.dtype() == DType::float8_e4m3fn;
@@ -37,7 +42,10 @@ Result<> check_form(const Source& source, const Route& route, const ShardModule&
     KVLANE_TRY(check_dtype(source, route, module));
     wanted = {module.rows_of(route.members)};
     if (route.slot == Slot::weight) wanted.push_back(module.columns);
+    if (route.transposed) std::ranges::reverse(wanted);
     if (route.stacked) wanted.insert(wanted.begin(), module.experts);
+    wanted.insert(wanted.end(), module.tail.begin(), module.tail.end());
+    if (shape.empty() && wanted == Shape{1}) return {};
   } else if (!module.format.scheme) {
     return fail(ErrorKind::mismatch, "{} is a scale, but {} has no FP8 weight", source.label(),
                 module.name);
@@ -73,7 +81,8 @@ Result<std::vector<float>> read_input_scales(const Source& source, const Route& 
 }  // namespace
 
 Source of_expert(const Source& source, const Route& route, std::int64_t expert) {
-  return route.stacked && !source.shape().empty() ? source.select(expert) : source;
+  if (!route.stacked || source.shape().empty()) return source;
+  return route.transposed ? source.select(expert).transposed() : source.select(expert);
 }
 
 Result<Admitted> Intake::admit(const Source& source, Origin origin) {

@@ -24,7 +24,7 @@ std::vector<float> spread(std::span<const float> values, std::size_t count) {
 
 Result<> KvScales::stage(const Route& route, const Source& source, bool from_checkpoint,
                          Warnings& warnings) {
-  const Dims& dims = blueprint_->model.dims;
+  const Dims& dims = blueprint_->model.layers[route.module];
   const Dim heads = route.members.first == 0 ? &Dims::heads : &Dims::kv_heads;
   const std::int64_t count = count_elements(source.shape());
   const bool per_head = blueprint_->kv_scales_per_head;
@@ -62,8 +62,9 @@ Result<> KvScales::stage(const Route& route, const Source& source, bool from_che
 
 Result<> KvScales::write(Storage& storage, Warnings& warnings) const {
   for (const auto& [index, layer] : layers_) {
-    for (const TensorId id : blueprint_->kv_scales[index]) KVLANE_TRY(storage.fetch(id));
-    const auto stored = [&, &ids = blueprint_->kv_scales[index]](std::size_t i) {
+    const auto& ids = blueprint_->kv_scales.at(index);
+    for (const TensorId id : ids) KVLANE_TRY(storage.fetch(id));
+    const auto stored = [&](std::size_t i) {
       return std::span(storage.floats(ids[i]), blueprint_->tensors[ids[i]].shape[0]);
     };
     const std::vector<float> old_keys(stored(kKey).begin(), stored(kKey).end());
@@ -75,7 +76,7 @@ Result<> KvScales::write(Storage& storage, Warnings& warnings) const {
           layer.values[i].empty() && !keys.empty() && (layer.from_checkpoint || followed);
       if (follows && !followed) {
         warnings.add("replaced by the k scale, as the checkpoint has no other",
-                     blueprint_->tensors[blueprint_->kv_scales[index][i]].name);
+                     blueprint_->tensors[ids[i]].name);
       }
       std::ranges::copy(follows ? spread(keys, to.size()) : layer.values[i], to.begin());
     }
@@ -85,8 +86,8 @@ Result<> KvScales::write(Storage& storage, Warnings& warnings) const {
 
 void KvScales::warn_of_absent(Warnings& warnings) const {
   if (!blueprint_->kv_scales_announced) return;
-  for (std::int64_t index = 0; const auto& ids : blueprint_->kv_scales) {
-    const auto found = layers_.find(index++);
+  for (const auto& [index, ids] : blueprint_->kv_scales) {
+    const auto found = layers_.find(index);
     const Layer layer = found == layers_.end() ? Layer{} : found->second;
     for (const std::size_t i : {kKey, kValue}) {
       if (!layer.values[i].empty()) continue;

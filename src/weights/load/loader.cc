@@ -66,6 +66,7 @@ Result<> Loader::write(const Source& source, const Admitted& admitted) {
   if (route.slot == Slot::input_scale) return {};
   const ShardModule& module = blueprint_.modules[route.module];
   const Range experts = held_of(route, module);
+  const Source with_axis = source.shape().empty() ? source.flattened() : source;
   for (std::int64_t expert = experts.first; expert < experts.end(); ++expert) {
     has_written_ = true;
     for (std::int64_t member = route.members.first; member < route.members.end(); ++member) {
@@ -77,7 +78,7 @@ Result<> Loader::write(const Source& source, const Admitted& admitted) {
         to.put_scales(scales);
         continue;
       }
-      const Source whole = of_expert(source, route, expert).narrow(0, rows);
+      const Source whole = of_expert(with_axis, route, expert).narrow(0, rows);
       KVLANE_TRY(route.slot == Slot::vector ? BandWriter::copy_vector(whole, to)
                                             : write_member(whole, to, {route.module, expert}));
     }

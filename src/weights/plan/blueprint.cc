@@ -30,7 +30,9 @@ void add_tensors(ShardModule& module, Blueprint& blueprint) {
     return add_tensor({module.tensor_name(suffix), dtype, shape, padded}, blueprint);
   };
   if (module.is_vector() || module.has_bias) {
-    module.vector = add("bias", layout.vector_dtype, {layout.rows});
+    Shape shape = module.tail;
+    shape.insert(shape.begin(), layout.rows);
+    module.vector = add("bias", layout.vector_dtype, shape);
   }
   if (module.is_vector()) return;
   if (layout.marlin) {
@@ -51,17 +53,19 @@ void add_tensors(ShardModule& module, Blueprint& blueprint) {
 }
 
 Result<> add_kv_scales(Blueprint& blueprint) {
-  const Dims& dims = blueprint.model.dims;
-  KVLANE_ASSIGN(const Range heads, held_units(dims, &Dims::heads, blueprint.ranks));
-  KVLANE_ASSIGN(const Range kv_heads, held_units(dims, &Dims::kv_heads, blueprint.ranks));
-  for (std::int64_t layer = 0; layer < dims.layers; ++layer) {
+  const Model& model = blueprint.model;
+  for (const Dims& dims : model.layers) {
+    if (dims.attends == 0) continue;
+    KVLANE_ASSIGN(const Range heads, held_units(dims, &Dims::heads, blueprint.ranks));
+    KVLANE_ASSIGN(const Range kv_heads, held_units(dims, &Dims::kv_heads, blueprint.ranks));
     const auto add = [&](char which, Range held) {
-      return add_tensor({fmt::format("{}self_attn.{}_scale", layer_prefix(layer), which),
-                         DType::float32,
-                         {blueprint.kv_scales_per_head ? held.count : 1}},
-                        blueprint);
+      return add_tensor(
+          {fmt::format("{}{}{}_scale", layer_prefix(dims.layer), model.family->attention, which),
+           DType::float32,
+           {blueprint.kv_scales_per_head ? held.count : 1}},
+          blueprint);
     };
-    blueprint.kv_scales.push_back({add('q', heads), add('k', kv_heads), add('v', kv_heads)});
+    blueprint.kv_scales[dims.layer] = {add('q', heads), add('k', kv_heads), add('v', kv_heads)};
   }
   return {};
 }

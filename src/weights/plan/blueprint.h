@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -48,7 +49,7 @@ struct Blueprint {
   bool kv_scales_per_head = false;
   bool kv_scales_announced = false;
   std::vector<ShardModule> modules{};
-  std::vector<std::array<TensorId, 3>> kv_scales{};  // Each layer's q, k and v.
+  std::map<std::int64_t, std::array<TensorId, 3>> kv_scales{};  // By layer: q, k and v.
   std::vector<TensorSpec> tensors{};
   std::int64_t bytes = 0;
 };

@@ -36,8 +36,18 @@ bool fits(const Model& model, std::span<const Source> tensors) {
   return given.size() == modules->size();
 }
 
-Result<Blueprint> make_blueprint(const Model& model, const Declared& declared,
-                                 const Request& request, const Evidence& files) {
+// Of a layer's two stacks at most one has square matrices, and the other tells how both lie.
+bool has_plain_stack(const Model& model, std::span<const Source> tensors) {
+  const Names names(model, split_model(model, {}).value_or(std::vector<Module>()));
+  return std::ranges::any_of(tensors, [&](const Source& tensor) {
+    const Route route = names.find(tensor).value_or(Route{});
+    return route.slot == Slot::weight && route.stacked && !route.transposed;
+  });
+}
+
+Result<Blueprint> make_blueprint(const Model& model, const Declared& declared, Request request,
+                                 const Evidence& files) {
+  request.ignore.allow(model.prefixes);
   KVLANE_ASSIGN(const auto modules, split_model(model, request.ranks));
   KVLANE_ASSIGN(const Formats formats, choose_formats(model, modules, declared, request, files));
   for (const std::string& entry : list_unused(request.ignore, modules))
@@ -82,13 +92,13 @@ Result<> check_blocks(const Blueprint& blueprint, const Checkpoint& checkpoint) 
   return {};
 }
 
-Result<> reconcile_head(const Blueprint& blueprint, Checkpoint& checkpoint) {
-  const bool tied = get_flag(*checkpoint.config, "tie_word_embeddings", false).value_or(false);
+Result<> reconcile_head(const Blueprint& blueprint, const Json& config, Checkpoint& checkpoint) {
+  const bool tied = get_flag(config, "tie_word_embeddings", false).value_or(false);
   if (tied == (blueprint.model.dims.tied != 0)) return {};
   std::vector<Source> ends;
   std::set<std::int64_t> modules;
   for (const Source& tensor : checkpoint.tensors) {
-    const std::string name = plain_name(tensor.name());
+    const std::string name = plain_name(blueprint.model, tensor.name());
     if (name == kEmbeddingName || name == kHeadName) ends.push_back(tensor);
     const Route route = blueprint.names.find(tensor).value_or(Route{});
     if (route.slot == Slot::weight || route.slot == Slot::vector) modules.insert(route.module);
@@ -103,7 +113,7 @@ Result<> reconcile_head(const Blueprint& blueprint, Checkpoint& checkpoint) {
   // Only of a whole checkpoint is it certain that the other was left out for being tied.
   if (modules.size() + 1 != blueprint.modules.size()) return {};
   const std::string_view other =
-      plain_name(ends[0].name()) == kHeadName ? kEmbeddingName : kHeadName;
+      plain_name(blueprint.model, ends[0].name()) == kHeadName ? kEmbeddingName : kHeadName;
   checkpoint.tensors.push_back(ends[0].renamed(std::string(other)));
   return {};
 }
@@ -121,19 +131,24 @@ Result<Config> Config::read(const FilePath& folder) {
   Config config;
   config.folder_ = folder;
   KVLANE_ASSIGN(config.declared_, Declared::read(json, folder));
-  KVLANE_TRY(within(label, check_describable(json)));
-  KVLANE_ASSIGN(const Json full, within(label, spell_out(json)));
-  const Result<Model> literal = Model::parse(json);
+  KVLANE_ASSIGN(const Json text, within(label, follow_text(json)));
+  KVLANE_ASSIGN(const Json full, within(label, spell_out(text)));
+  const Result<Model> literal = Model::parse(text);
   const Result<Model> usual = Model::parse(full);
   KVLANE_ASSIGN(config.model_, within(label, usual ? usual : literal));
-  if (usual && literal && full != json) config.literal_ = *literal;
+  if (usual && literal && full != text) config.literal_ = *literal;
+  config.declared_.ignore.allow(config.model_.prefixes);
+  for (Declared::Group& group : config.declared_.groups)
+    group.targets.allow(config.model_.prefixes);
   return config;
 }
 
 Result<Model> Config::model_of(std::span<const Source> tensors) const {
   Model model = literal_ && fits(*literal_, tensors) ? *literal_ : model_;
+  model.tower = list_tower(model, tensors);
+  if (model.dims.either_way != 0 && has_plain_stack(model, tensors)) model.untranspose();
   if (model.dims.tied == 0) return model;
-  KVLANE_ASSIGN(const bool own_head, has_own_head(tensors));
+  KVLANE_ASSIGN(const bool own_head, has_own_head(model, tensors));
   if (!own_head) return model;
   log(LogLevel::warning,
       "{}: tie_word_embeddings is true, but {} differs from the embedding, so both are kept",
@@ -165,14 +180,15 @@ Result<> reconcile(const Blueprint& blueprint, Checkpoint& checkpoint) {
   if (field(*checkpoint.config, "model_type").is_null() &&
       field(*checkpoint.config, "architectures").is_null())
     return {};
-  const Json& heads = field(*checkpoint.config, "num_attention_heads");
+  const Json config = spell_out(*checkpoint.config).value_or(*checkpoint.config);
+  const Json& heads = field(config, "num_attention_heads");
   if (heads.is_number() && heads != blueprint.model.dims.heads) {
     return fail(ErrorKind::mismatch, "{}: num_attention_heads is {} there and {} in the shard",
                 printable((checkpoint.path / "config.json").native()), excerpt(heads),
                 blueprint.model.dims.heads);
   }
   if (any_fp8(checkpoint.tensors)) KVLANE_TRY(check_blocks(blueprint, checkpoint));
-  return reconcile_head(blueprint, checkpoint);
+  return reconcile_head(blueprint, config, checkpoint);
 }
 
 }  // namespace kvlane::weights

@@ -26,6 +26,7 @@ Result<> note(const Source& tensor, const Route& route, const Module& module, Se
   if (route.slot == Slot::scale) {
     Shape shape = tensor.shape();
     if (route.stacked && !shape.empty()) shape.erase(shape.begin());
+    if (route.transposed) std::ranges::reverse(shape);
     seen.finest = std::max(seen.finest, granularity_of(shape, module.rows_of(route.members)));
     seen.separate_scales |= route.members.count < std::ssize(module.members);
   }
@@ -61,13 +62,12 @@ std::vector<std::string> member_names(const Module& module) {
   return names;
 }
 
-Listed find_in(std::initializer_list<const NameList*> lists, const Module& module,
-               bool fused_first) {
+Listed find_in(std::initializer_list<const NameList*> lists, const Module& module) {
   const auto matches = [&](const std::string& name) {
     return std::ranges::any_of(lists, [&](auto* list) { return list->matches(name); });
   };
   const bool whole = std::ranges::any_of(whole_names(module), matches);
-  if (whole && fused_first) return {module.name, ""};
+  if (whole && module.fused_on_disk) return {module.name, ""};
   Listed listed;
   for (std::string& name : member_names(module)) {
     std::string& example = matches(name) ? listed.named : listed.unnamed;
@@ -88,7 +88,7 @@ class Chooser {
 
   Result<Format> choose(const Module& module, const Seen& seen) {
     Format format;
-    const DType usual = module.float32 ? DType::float32 : model_.dtype;
+    const DType usual = module.dtype.value_or(model_.dtype);
     format.wide_dtype = wide_dtype(seen.weight, usual);
     format.vector_dtype = wide_dtype(seen.vector, usual);
     if (module.is_vector() || module.role == Role::embedding) return format;
@@ -99,7 +99,7 @@ class Chooser {
       separate = seen.separate_scales;
     } else if (module.role == Role::linear) {
       KVLANE_ASSIGN(format.scheme, from_config(module, seen.weight != nullptr));
-      separate = seen.weight == nullptr && !declared_.groups.empty() && !fused_on_disk();
+      separate = seen.weight == nullptr && !declared_.groups.empty() && !module.fused_on_disk;
     } else if (module.name == "lm_head" && seen.weight == nullptr && declared_.quantizes_head() &&
                !request_.ignore.matches(module.name)) {
       KVLANE_ASSIGN(format.scheme, declared_scheme(module));
@@ -119,15 +119,13 @@ class Chooser {
 
  private:
   DType wide_dtype(const Source* tensor, DType fallback) const {
-    return wide_dtypes_ && tensor != nullptr && is_wide(tensor->dtype()) ? tensor->dtype()
-                                                                         : fallback;
+    const bool kept = wide_dtypes_ && is_wide(fallback) && tensor != nullptr;
+    return kept && is_wide(tensor->dtype()) ? tensor->dtype() : fallback;
   }
-
-  bool fused_on_disk() const { return model_.family->fused_on_disk; }
 
   Listed find_ignored(const Module& module) const {
     if (declared_.ignore.empty() && request_.ignore.empty()) return {};
-    return find_in({&declared_.ignore, &request_.ignore}, module, fused_on_disk());
+    return find_in({&declared_.ignore, &request_.ignore}, module);
   }
 
   Result<std::optional<Scheme>> declared_scheme(const Module& module) const {
@@ -142,7 +140,7 @@ class Chooser {
       return declared_.singles_out(name);
     };
     std::vector<std::string> names;
-    if (fused_on_disk() || std::ranges::none_of(members, is_singled_out))
+    if (module.fused_on_disk || std::ranges::none_of(members, is_singled_out))
       names = whole_names(module);
     names.emplace_back();
     std::string example;

@@ -22,12 +22,37 @@ Result<> check_ranks(const Dims& dims, const Ranks& ranks) {
   return check_range("ep_rank", ranks.ep_rank, 0, ranks.ep_size - 1);
 }
 
-Result<Range> held_range(const Dims& dims, Size size, bool is_split, const Ranks& ranks) {
-  const std::int64_t each = dims.*size.each;
-  KVLANE_TRY(check_range("the length of a side", dims.*size.units * each, 1, kMaxSide));
+Result<std::int64_t> length_of(const Dims& dims, const Size& size) {
+  const std::int64_t each = size.each(dims);
+  const std::int64_t length = each > kMaxSide ? each : dims.*size.units * each;
+  KVLANE_TRY(check_range("the length of a side", length, 1, kMaxSide));
+  return length;
+}
+
+// Of a side whose length has been checked.
+Result<Range> held_range(const Dims& dims, const Size& size, bool is_split, const Ranks& ranks) {
+  const std::int64_t each = size.each(dims);
   if (!is_split) return Range{0, dims.*size.units * each};
   KVLANE_ASSIGN(const Range units, held_units(dims, size.units, ranks));
   return Range{units.first * each, units.count * each};
+}
+
+std::string_view name_units(Dim units) {
+  if (units == &Dims::heads) return "attention heads";
+  if (units == &Dims::state_heads || units == &Dims::key_heads) return "recurrent heads";
+  return units == &Dims::state_groups || units == &Dims::output_groups ? "groups"
+                                                                       : "inner features";
+}
+
+// Every rank holds it whole.
+Module tower_module(const Form& form) {
+  const std::int64_t rows = form.shape.empty() ? 1 : form.shape[0];
+  Module module;
+  module.name = form.name;
+  module.role = Role::vector;
+  module.members = {{form.name, rows, {0, rows}, rows}};
+  if (!form.shape.empty()) module.tail.assign(form.shape.begin() + 1, form.shape.end());
+  return module;
 }
 
 // The first ranks take one more, where the experts don't divide evenly.
@@ -42,21 +67,28 @@ Result<Module> make_module(const ModuleSpec& spec, const std::string& prefix, co
                            const Ranks& ranks) {
   const bool stacked = !spec.stacked_name.empty();
   Module module;
-  module.name = prefix + std::string(spec.name);
-  module.fused_name = prefix + std::string(stacked ? spec.stacked_name : spec.name);
+  module.name = prefix + spec.name;
+  module.fused_name = prefix + (stacked ? spec.stacked_name : spec.name);
   module.role = spec.role;
-  module.float32 = spec.float32;
+  module.dtype = spec.dtype;
+  module.fused_on_disk = spec.fused_on_disk;
   module.split = ranks.tp_size == 1 || (stacked && ranks.ep_size > 1) ? Split::none : spec.split;
   module.has_bias = spec.bias != nullptr && dims.*spec.bias != 0;
   if (stacked) {
+    KVLANE_TRY(check_range("the number of experts", dims.experts, 1, kMaxExperts));
     module.experts = dims.experts;
     module.held_experts = held_experts(dims.experts, ranks);
   }
-  module.columns = dims.*spec.columns.units * dims.*spec.columns.each;
+  for (const Count& axis : spec.tail) {
+    KVLANE_ASSIGN(module.tail.emplace_back(), length_of(dims, {&Dims::one, axis}));
+  }
+  KVLANE_ASSIGN(module.columns, length_of(dims, spec.columns));
   KVLANE_ASSIGN(module.held_columns,
                 held_range(dims, spec.columns, module.split == Split::columns, ranks));
-  for (const auto& [name, size] : spec.members) {
-    Member member{.name = prefix + std::string(name), .rows = dims.*size.units * dims.*size.each};
+  for (const auto& [name, size, repeats, stacked_name] : spec.members) {
+    Member member{.name = prefix + name, .repeats = repeats};
+    if (!stacked_name.empty()) member.stacked_name = prefix + stacked_name;
+    KVLANE_ASSIGN(member.rows, length_of(dims, size));
     KVLANE_ASSIGN(member.held, held_range(dims, size, module.split == Split::rows, ranks));
     member.local_rows = member.held.count;
     if (spec.split == Split::padded_rows) {
@@ -81,7 +113,8 @@ std::int64_t Module::local_rows() const {
 
 std::int64_t Module::rows_of(Range some_members) const {
   std::int64_t sum = 0;
-  for (std::int64_t i = some_members.first; i < some_members.end(); ++i) sum += members[i].rows;
+  for (std::int64_t i = some_members.first; i < some_members.end(); ++i)
+    sum += members[i].repeats ? 0 : members[i].rows;
   return sum;
 }
 
@@ -106,10 +139,9 @@ Result<Range> held_units(const Dims& dims, Dim units, const Ranks& ranks) {
   const std::int64_t count = dims.*units;
   const std::int64_t size = ranks.tp_size;
   if (count % size == 0) return Range{ranks.tp_rank * (count / size), count / size};
-  if (units != &Dims::kv_heads) {
-    return invalid("tp_size {} doesn't divide the {} {}", size, count,
-                   units == &Dims::heads ? "attention heads" : "inner features");
-  }
+  if (count == 1 && (units == &Dims::one || units == &Dims::state_groups)) return Range{0, 1};
+  if (units != &Dims::kv_heads)
+    return invalid("tp_size {} doesn't divide the {} {}", size, count, name_units(units));
   if (size % count == 0) return Range{ranks.tp_rank / (size / count), 1};
   return invalid("tp_size {} is neither a divisor nor a multiple of the {} KV heads", size, count);
 }
@@ -117,23 +149,21 @@ Result<Range> held_units(const Dims& dims, Dim units, const Ranks& ranks) {
 Result<std::vector<Module>> split_model(const Model& model, const Ranks& ranks) {
   KVLANE_TRY(check_ranks(model.dims, ranks));
   std::vector<Module> modules;
-  const auto add = [&](const Specs& specs, const std::string& prefix) -> Result<> {
-    for (const ModuleSpec& spec : specs) {
-      if (model.dims.*spec.when == 0) continue;
-      KVLANE_ASSIGN(modules.emplace_back(),
-                    within(spec.name, make_module(spec, prefix, model.dims, ranks)));
-    }
+  const auto add = [&](const ModuleSpec& spec, const std::string& prefix,
+                       const Dims& dims) -> Result<> {
+    if (spec.role == Role::unused || !spec.is_in(dims)) return {};
+    KVLANE_ASSIGN(modules.emplace_back(),
+                  within(spec.name, make_module(spec, prefix, dims, ranks)));
     return {};
   };
-  const Family& family = *model.family;
-  KVLANE_TRY(add(first_modules(), ""));
-  for (std::int64_t layer = 0; layer < model.dims.layers; ++layer) {
-    const std::string prefix = layer_prefix(layer);
-    KVLANE_TRY(add(family.attention, prefix));
-    if (model.indexed[layer]) KVLANE_TRY(add(family.indexer, prefix));
-    KVLANE_TRY(add(model.sparse[layer] ? family.sparse : family.dense, prefix));
+  KVLANE_TRY(add(embedding_spec(), "", model.dims));
+  for (const Dims& dims : model.layers) {
+    const std::string prefix = layer_prefix(dims.layer);
+    for (const ModuleSpec& spec : model.family->layer) KVLANE_TRY(add(spec, prefix, dims));
   }
-  KVLANE_TRY(add(last_modules(), ""));
+  for (const ModuleSpec& spec : model.family->last) KVLANE_TRY(add(spec, "", model.dims));
+  for (const Form& form : model.tower) modules.push_back(tower_module(form));
+  KVLANE_TRY(add(head_spec(), "", model.dims));
   return modules;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,9 +26,11 @@ struct Member {
   std::int64_t rows = 0;
   Range held{};
   std::int64_t local_rows = 0;  // Those held, and zeros after them where a vocabulary is padded.
+  bool repeats = false;         // It is the member before it once more.
+  std::string stacked_name{};
 };
 
-// A matrix with perhaps a bias, a stack of experts' matrices, or a lone vector such as a norm's.
+// A matrix with perhaps a bias, a stack of experts' matrices, or a lone tensor such as a norm's.
 struct Module {
   [[nodiscard]] bool is_vector() const { return role == Role::vector; }
   [[nodiscard]] std::int64_t local_rows() const;
@@ -49,7 +52,9 @@ struct Module {
   std::int64_t experts = 0;
   Range held_experts{0, 1};  // A module without experts is its own only one.
   bool has_bias = false;
-  bool float32 = false;
+  bool fused_on_disk = false;
+  std::optional<DType> dtype;
+  Shape tail;  // A vector's further axes.
 };
 
 std::string layer_prefix(std::int64_t layer);

@@ -64,6 +64,15 @@ Result<> NameList::add(const std::vector<std::string>& entries) {
 std::vector<std::string_view> NameList::matching(const std::string& module) const {
   std::vector<std::string_view> found;
   if (names_all()) found.emplace_back("Linear");
+  add_matching(module, found);
+  for (const auto& [theirs, ours] : prefixes_) {
+    if (module.starts_with(ours))
+      add_matching(std::string(theirs) + module.substr(ours.size()), found);
+  }
+  return found;
+}
+
+void NameList::add_matching(const std::string& module, std::vector<std::string_view>& found) const {
   // Some lists name the tensor instead of its module.
   const std::string tensor = module + ".weight";
   const std::string ended = tensor + '.';
@@ -79,7 +88,6 @@ std::vector<std::string_view> NameList::matching(const std::string& module) cons
     if (code ? matches_pattern(code.get(), module) : matches_glob(entry, tensor))
       found.emplace_back(entry);
   }
-  return found;
 }
 
 bool NameList::matches(const std::string& module) const {

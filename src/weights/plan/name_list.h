@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "kvlane/result.h"
+#include "weights/plan/families.h"
 #include "weights/plan/outlines.h"
 
 struct pcre2_real_code_8;
@@ -26,6 +27,8 @@ namespace kvlane::weights {
 class NameList {
  public:
   Result<> add(const std::vector<std::string>& entries);
+  // An entry may then name a module under a checkpoint's prefix, in place of the tables'.
+  void allow(const Renames& prefixes) { prefixes_ = prefixes; }
 
   [[nodiscard]] bool empty() const { return entries_.empty(); }
   [[nodiscard]] bool names_all() const { return entries_.contains("Linear"); }
@@ -47,7 +50,9 @@ class NameList {
   };
 
   [[nodiscard]] std::vector<std::string_view> matching(const std::string& module) const;
+  void add_matching(const std::string& module, std::vector<std::string_view>& found) const;
 
+  Renames prefixes_;
   Entries entries_;
   std::multimap<std::string, std::string, std::less<>> components_;  // To their entries.
   std::vector<Pattern> patterns_;

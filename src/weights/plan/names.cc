@@ -75,17 +75,24 @@ constexpr auto kAdapterMarks = std::to_array<std::string_view>(
 
 constexpr auto kSynonyms = std::to_array<std::pair<std::string_view, std::string_view>>({
     {".block_sparse_moe.", ".mlp."},
+    {".vision_tower.vision_model.", ".vision_tower."},
     {".#.w1.", ".#.gate_proj."},
     {".#.w3.", ".#.up_proj."},
     {".#.w2.", ".#.down_proj."},
 });
 
-std::string canonical(std::string name) {
-  for (const auto& [synonym, usual] : kSynonyms) {
-    const std::size_t at = name.find(synonym);
-    if (at != std::string::npos) name.replace(at, synonym.size(), usual);
-  }
-  return name;
+// Where the shape leaves a doubt, the model decides.
+bool is_transposed(const Shape& shape, std::int64_t rows, std::int64_t columns, const Dims& dims) {
+  if (shape.size() != 3 || (dims.transposed == 0 && dims.either_way == 0)) return false;
+  const auto [least, most] = std::minmax(shape[1], shape[2]);
+  if (least == 1 && most == rows) return shape[2] == rows;  // A scale for each channel.
+  if (dims.either_way == 0 || least == most || rows == columns) return dims.transposed != 0;
+  return (shape[1] > shape[2]) != (rows > columns);
+}
+
+std::string_view without_model(std::string_view name) {
+  constexpr std::string_view kModel = "model.";
+  return name.starts_with(kModel) ? name.substr(kModel.size()) : name;
 }
 
 }  // namespace
@@ -100,66 +107,129 @@ std::optional<std::int64_t> take_number(std::string& name, std::string_view mark
   return number;
 }
 
-std::string plain_name(std::string name) {
+std::string plain_name(const Model& model, std::string name) {
   name.insert(0, 1, '.');
   for (const std::string_view wrapper : kWrappers) {
     for (auto at = name.find(wrapper); at != std::string::npos; at = name.find(wrapper, at))
       name.erase(at, wrapper.size() - 1);
   }
+  name.erase(0, 1);
+  for (const auto& [theirs, ours] : model.prefixes) {
+    if (name.starts_with(theirs)) name.replace(0, theirs.size(), ours);
+  }
   const bool bare =
-      name.starts_with(".layers.") || name.starts_with(".embed_tokens.") || name == ".norm.weight";
-  return bare ? "model" + name : name.substr(1);
+      name.starts_with("layers.") || name.starts_with("embed_tokens.") || name == "norm.weight";
+  return bare ? "model." + name : name;
 }
 
-Names::Names(const Model& model, const std::vector<Module>& modules)
-    : experts_(model.dims.experts), skipped_layers_{model.dims.layers, model.dims.extra_layers} {
-  for (std::int64_t i = 0; const Module& module : modules) {
-    Route route{.module = i++};
-    if (module.is_vector()) {
-      route.slot = Slot::vector;
-      routes_[canonical(module.name)] = route;
-      continue;
-    }
-    for (const Member& member : module.members) {
-      add_module(member.name, route, module.has_bias);
-      ++route.members.first;
-    }
-    route.members = {0, std::ssize(module.members)};
-    route.stacked = module.experts != 0;
-    route.experts = {0, std::max<std::int64_t>(module.experts, 1)};
-    add_module(module.fused_name, route, module.has_bias);
-    if (module.role == Role::embedding && model.dims.tied != 0) {
-      route.stands_in = true;
-      add_module("lm_head", route, /*has_bias=*/false);
-    }
-  }
-  for (std::int64_t layer = 0; layer < model.dims.layers; ++layer) {
-    for (const auto& [spelling, which] : kKvSpellings) {
-      routes_[fmt::format("{}self_attn.{}", layer_prefix(layer), spelling)] = {Slot::kv_scale,
-                                                                               layer, which};
-    }
-  }
+std::string_view tower_of(const Model& model, std::string_view name) {
+  const std::string_view rest = without_model(name);
+  const std::string_view first = rest.substr(0, rest.find('.'));
+  if (!model.wrapped || std::ranges::count(towers(), first) == 0) return {};
+  return name.substr(0, name.size() - rest.size() + first.size());
 }
 
-void Names::add_module(const std::string& name, Route route, bool has_bias) {
+std::vector<Form> list_tower(const Model& model, std::span<const Source> tensors) {
+  std::vector<Form> tower;
+  if (!model.wrapped) return tower;
+  for (const Source& tensor : tensors) {
+    std::string name = plain_name(model, tensor.name());
+    if (!tower_of(model, name).empty())
+      tower.push_back({std::move(name), tensor.dtype(), tensor.shape()});
+  }
+  return tower;
+}
+
+Names::Names(const Model& model, const std::vector<Module>& modules) : model_(model) {
+  for (std::int64_t i = 0; const Module& module : modules) add_module(module, i++);
+  for (const Dims& layer : model.layers) add_layer(layer);
+}
+
+std::string Names::canonical(std::string name) const {
+  // A tower lies beside the text model's "model.", or within it.
+  name = fmt::format(".{}.", tower_of(model_, name).empty() ? name : without_model(name));
+  const auto rename = [&](const auto& renames) {
+    for (const auto& [other, usual] : renames) {
+      const std::size_t at = name.find(other);
+      if (at != std::string::npos) name.replace(at, other.size(), usual);
+    }
+  };
+  rename(kSynonyms);
+  rename(model_.family->renames);
+  return name;
+}
+
+void Names::add_module(const Module& module, std::int64_t index) {
+  const std::int64_t count = std::ssize(module.members);
+  const Range all_experts{0, std::max<std::int64_t>(module.experts, 1)};
+  if (module.is_vector()) {
+    entries_[canonical(module.name)] = {{Slot::vector, index, {0, count}}};
+    return;
+  }
+  for (Range run{0, 1}; run.first < count; run = {run.end(), 1}) {
+    const Member& member = module.members[run.first];
+    while (run.end() < count && module.members[run.end()].name == member.name) ++run.count;
+    add_matrix(member.name, module, {Slot::weight, index, run});
+    if (!member.stacked_name.empty())
+      add_matrix(member.stacked_name, module, {Slot::weight, index, run, all_experts, true});
+  }
+  Route whole{Slot::weight, index, {0, count}, all_experts, module.experts != 0};
+  add_matrix(module.fused_name, module, whole);
+  whole.stands_in = module.role == Role::embedding && model_.dims.tied != 0;
+  if (whole.stands_in) add_matrix("lm_head", module, whole);
+}
+
+void Names::add_matrix(const std::string& name, const Module& module, const Route& route) {
+  Entry entry{route, module.rows_of(route.members), module.columns};
   const auto add = [&](std::string_view suffix, Slot slot) {
-    route.slot = slot;
-    routes_[canonical(name + std::string(suffix))] = route;
+    entry.route.slot = slot;
+    entries_[canonical(name + std::string(suffix))] = entry;
   };
   for (const auto& [suffix, slot] : kSuffixes) add(suffix, slot);
-  if (has_bias) add(".bias", Slot::vector);
+  if (module.has_bias) add(".bias", Slot::vector);
   if (!route.stacked) return;
   for (const auto& [suffix, slot] : kStackedSuffixes) add(suffix, slot);
 }
 
-std::optional<Route> Names::look_up(std::string name) const {
+void Names::add_layer(const Dims& layer) {
+  const std::string prefix = layer_prefix(layer.layer);
+  for (const ModuleSpec& spec : model_.family->layer) {
+    if (spec.role != Role::unused || !spec.is_in(layer)) continue;
+    for (const auto& [suffix, slot] : kSuffixes) {
+      entries_[canonical(prefix + spec.name + std::string(suffix))] = {
+          {.reason = "skipped, as their layers use an earlier layer's KV"}};
+    }
+  }
+  if (layer.attends == 0) return;
+  for (const auto& [spelling, which] : kKvSpellings) {
+    entries_[canonical(fmt::format("{}{}{}", prefix, model_.family->attention, spelling))] = {
+        {Slot::kv_scale, layer.layer, which}};
+  }
+}
+
+std::optional<Names::Entry> Names::look_up(std::string name) const {
   if (name.find('#') != std::string::npos) return std::nullopt;
   const std::optional<std::int64_t> expert = take_number(name, ".experts.");
-  const auto found = routes_.find(canonical(name));
-  if (found == routes_.end() || expert.value_or(-1) >= experts_) return std::nullopt;
-  Route route = found->second;
-  route.experts.first = expert.value_or(0);
-  return route;
+  const auto found = entries_.find(canonical(std::move(name)));
+  if (found == entries_.end() || expert.value_or(-1) >= model_.dims.experts) return std::nullopt;
+  Entry entry = found->second;
+  entry.route.experts.first = expert.value_or(0);
+  return entry;
+}
+
+std::optional<std::string_view> Names::reason_to_skip(std::string name) const {
+  if (model_.tower.empty() && !tower_of(model_, name).empty())
+    return "skipped, as the shard was made from files without a tower";
+  const Dims& dims = model_.dims;
+  const std::int64_t layer = take_number(name, "model.layers.").value_or(-1);
+  if ((layer >= dims.layers && layer < dims.layers + dims.extra_layers) ||
+      without_model(name).starts_with("mtp.")) {
+    return "skipped, as a prediction layer after num_hidden_layers";
+  }
+  for (const auto& [ending, reason] : kSkippedEndings) {
+    if (name.ends_with(ending)) return reason;
+  }
+  return std::nullopt;
 }
 
 // The way out for an unknown name, if there is one.
@@ -170,22 +240,21 @@ std::string Names::advise(const std::string& name) const {
            "weights hold the adapter already, leave its tensors out and strip \".base_layer\"";
   }
   for (auto dot = name.find('.'); dot < kMaxLabelBytes; dot = name.find('.', dot + 1)) {
-    if (look_up(plain_name(name.substr(dot + 1))))
+    if (look_up(plain_name(model_, name.substr(dot + 1))))
       return fmt::format("; if it is this model's, strip {}", quote(name.substr(0, dot + 1)));
   }
   return "";
 }
 
 Result<Route> Names::find(const Source& source) const {
-  std::string name = plain_name(source.name());
-  if (const std::optional<Route> route = look_up(name)) return *route;
-  const std::int64_t layer = take_number(name, "model.layers.").value_or(-1);
-  if (layer >= skipped_layers_.first && layer < skipped_layers_.end())
-    return Route{.reason = "skipped, as a prediction layer after num_hidden_layers"};
-  if (name.ends_with("_zero_point")) return Route{.slot = Slot::zero_point};
-  for (const auto& [ending, reason] : kSkippedEndings) {
-    if (name.ends_with(ending)) return Route{.reason = reason};
+  const std::string name = plain_name(model_, source.name());
+  if (std::optional<Entry> entry = look_up(name)) {
+    auto& [route, rows, columns] = *entry;
+    route.transposed = route.stacked && is_transposed(source.shape(), rows, columns, model_.dims);
+    return route;
   }
+  if (const auto reason = reason_to_skip(name)) return Route{.reason = *reason};
+  if (name.ends_with("_zero_point")) return Route{.slot = Slot::zero_point};
   return fail(ErrorKind::mismatch, "{} is unknown: the model of config.json has no such tensor{}",
               source.label(), advise(source.name()));
 }

@@ -40,11 +40,12 @@ Result<bool> same_values(const Source& first, const Source& second, DType dtype)
   return true;
 }
 
-Result<bool> has_own_head(std::span<const Source> tensors) {
-  const auto embedding = std::ranges::find(
-      tensors, kEmbeddingName, [](const Source& tensor) { return plain_name(tensor.name()); });
+Result<bool> has_own_head(const Model& model, std::span<const Source> tensors) {
+  const auto embedding = std::ranges::find(tensors, kEmbeddingName, [&](const Source& tensor) {
+    return plain_name(model, tensor.name());
+  });
   for (const Source& head : tensors) {
-    if (plain_name(head.name()) != kHeadName) continue;
+    if (plain_name(model, head.name()) != kHeadName) continue;
     if (!is_wide(head.dtype())) return true;
     if (embedding == tensors.end()) continue;
     // The loader names what is wrong with these.

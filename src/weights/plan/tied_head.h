@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "weights/read/source.h"
+#include "weights/plan/model.h"
 
 namespace kvlane::weights {
 
@@ -16,6 +16,6 @@ Result<bool> same_values(const Source& first, const Source& second, DType dtype)
 
 // Whether the tensors have a head that their embedding can't stand for. It compares them whole, so
 // that every rank decides alike.
-Result<bool> has_own_head(std::span<const Source> tensors);
+Result<bool> has_own_head(const Model& model, std::span<const Source> tensors);
 
 }  // namespace kvlane::weights

@@ -129,9 +129,9 @@ Result<Safetensors> parse_header(const std::shared_ptr<const File>& file, std::s
   for (Entry& entry : entries) {
     // No reader takes int32, which so stands for the dtypes that have no DType.
     const auto& [name, bits, dtype] = *entry.type;
-    result.tensors.push_back(Source::in_file(
-        std::move(entry.name), file, data + entry.begin, dtype.value_or(DType::int32), entry.shape,
-        dtype ? Foreign{} : Foreign{name, entry.end - entry.begin}));
+    result.tensors.push_back(Source::in_file(std::move(entry.name), file, data + entry.begin,
+                                             dtype.value_or(DType::int32), entry.shape,
+                                             dtype ? Foreign{} : Foreign{name, bits}));
   }
   return result;
 }

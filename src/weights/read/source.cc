@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -17,6 +19,21 @@
 #include "kernels/copy.h"
 
 namespace kvlane::weights {
+namespace {
+
+// From dense `rows` by `columns`, to rows that are `stride` elements apart.
+template <std::int64_t kBytes>
+void transpose(const std::byte* from, std::int64_t rows, std::int64_t columns, std::byte* to,
+               std::int64_t stride) {
+  for (std::int64_t column = 0; column < columns; ++column) {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      std::memcpy(to + (column * stride + row) * kBytes, from + (row * columns + column) * kBytes,
+                  kBytes);
+    }
+  }
+}
+
+}  // namespace
 
 std::int64_t count_elements(const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
@@ -49,9 +66,13 @@ Source Source::in_file(std::string name, std::shared_ptr<const File> file, std::
   return source;
 }
 
+std::int64_t Source::element_size() const {
+  return foreign_.dtype.empty() ? element_bytes(dtype_) : foreign_.bits / 8;
+}
+
 void Source::make_dense(const Shape& shape) {
   axes_.resize(shape.size());
-  std::int64_t stride = element_bytes(dtype_);
+  std::int64_t stride = element_size();
   for (std::size_t i = shape.size(); i-- > 0; stride *= shape[i]) axes_[i] = {shape[i], stride};
 }
 
@@ -70,6 +91,13 @@ Shape Source::shape() const {
 }
 
 std::int64_t Source::bytes() const { return count_elements(shape()) * element_bytes(dtype_); }
+
+bool Source::holds_integers() const { return dtype_name() == "int32" || dtype_name() == "I64"; }
+
+bool Source::is_transposed() const {
+  return axes_.size() == 2 && axes_[0].stride_bytes == element_size() &&
+         axes_[1].stride_bytes > element_size();
+}
 
 bool Source::overlaps(const Extent& memory) const {
   return extent_.begin < memory.end && memory.begin < extent_.end;
@@ -93,6 +121,12 @@ Source Source::select(std::int64_t index) const {
   Source selected = narrow(0, {index, 1});
   selected.axes_.erase(selected.axes_.begin());
   return selected;
+}
+
+Source Source::transposed() const {
+  Source other = *this;
+  std::swap(other.axes_[0], other.axes_[1]);
+  return other;
 }
 
 Source Source::reshaped(const Shape& shape) const {
@@ -156,9 +190,26 @@ Result<> Source::read_in_parallel(std::byte* dense, int threads, const Check& ch
   return {};
 }
 
+// In strips of columns, each of which fills a cache line or more of every row.
+Result<> Source::read_transposed(std::byte* dense) const {
+  constexpr std::int64_t kStripColumns = 64;
+  const std::int64_t rows = length(0);
+  const std::int64_t columns = length(1);
+  const std::int64_t element = element_size();
+  std::vector<std::byte> strip(std::min(kStripColumns, columns) * rows * element);
+  const auto turn = element == 1 ? transpose<1> : element == 2 ? transpose<2> : transpose<4>;
+  for (std::int64_t first = 0; first < columns; first += kStripColumns) {
+    const std::int64_t count = std::min(kStripColumns, columns - first);
+    KVLANE_TRY(transposed().narrow(0, {first, count}).read(strip.data()));
+    turn(strip.data(), count, rows, dense + first * element, columns);
+  }
+  return {};
+}
+
 Result<> Source::read(std::byte* dense) const {
   if (bytes() == 0) return {};
   if (gpu_ != nullptr) return download(dense);
+  if (is_transposed()) return read_transposed(dense);
   const Tile tile = Tile::of(axes_, element_bytes(dtype_));
   if (!file_) {
     const Walk to = Walk::flat({dense, static_cast<std::size_t>(tile.bytes)});
@@ -195,6 +246,22 @@ Result<std::vector<float>> Source::read_floats() const {
     return fail(ErrorKind::corrupt, "{} holds a scale that is not finite", label());
   }
   convert(raw.data(), dtype_, values.data(), DType::float32, std::ssize(values));
+  return values;
+}
+
+Result<std::vector<std::int32_t>> Source::read_integers() const {
+  std::vector<std::int32_t> values(count_elements(shape()));
+  if (foreign_.dtype.empty()) {
+    KVLANE_TRY(read(reinterpret_cast<std::byte*>(values.data())));
+    return values;
+  }
+  std::vector<std::int64_t> longs(values.size());
+  KVLANE_TRY(as_bytes().read(reinterpret_cast<std::byte*>(longs.data())));
+  for (std::size_t i = 0; i < longs.size(); ++i) {
+    if (!std::in_range<std::int32_t>(longs[i]))
+      return fail(ErrorKind::mismatch, "{} holds {}, which is no int32", label(), longs[i]);
+    values[i] = static_cast<std::int32_t>(longs[i]);
+  }
   return values;
 }
 

@@ -36,13 +36,14 @@ struct Range {
 // Of a tensor in a file, whose dtype DType has no word for.
 struct Foreign {
   std::string_view dtype{};
-  std::int64_t bytes = 0;
+  std::int64_t bits = 0;
 };
 
 // What a file's header says of a tensor.
 struct Form {
   [[nodiscard]] std::int64_t bytes() const {
-    return foreign.dtype.empty() ? count_elements(shape) * element_bytes(dtype) : foreign.bytes;
+    return foreign.dtype.empty() ? count_elements(shape) * element_bytes(dtype)
+                                 : count_elements(shape) * foreign.bits / 8;
   }
 
   std::string name;
@@ -70,11 +71,15 @@ class Source {
   [[nodiscard]] const File* file() const { return file_.get(); }
   [[nodiscard]] Gpu* gpu() const { return gpu_; }  // That holds it, if any.
   [[nodiscard]] Walk walk() const;                 // Of one in memory.
+  [[nodiscard]] bool holds_integers() const;       // Of 32 bits, or in a file also of 64.
+  // A matrix whose columns are dense, so that reading few rows of it is slow.
+  [[nodiscard]] bool is_transposed() const;
   [[nodiscard]] bool overlaps(const Extent& memory) const;
 
   [[nodiscard]] Source renamed(std::string name) const;
   [[nodiscard]] Source narrow(std::size_t axis, Range range) const;
   [[nodiscard]] Source select(std::int64_t index) const;  // Along the first axis, which it loses.
+  [[nodiscard]] Source transposed() const;                // Of a matrix.
   // These three are for a dense one.
   [[nodiscard]] Source reshaped(const Shape& shape) const;
   [[nodiscard]] Source flattened() const { return reshaped({count_elements(shape())}); }
@@ -88,10 +93,13 @@ class Source {
   Result<> read_in_parallel(std::byte* dense, int threads, const Check& check = {}) const;
   // For scales. It takes uint8 as e8m0.
   Result<std::vector<float>> read_floats() const;
-  Result<bool> is_zero() const;  // Throughout, in any dtype.
+  Result<std::vector<std::int32_t>> read_integers() const;  // They must fit.
+  Result<bool> is_zero() const;                             // Throughout, in any dtype.
 
  private:
   void make_dense(const Shape& shape);
+  [[nodiscard]] std::int64_t element_size() const;
+  Result<> read_transposed(std::byte* dense) const;
   Result<> download(std::byte* dense) const;
 
   std::string name_;

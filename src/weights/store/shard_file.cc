@@ -88,7 +88,8 @@ Result<Formats> read_formats(const Json& metadata, const std::vector<Module>& mo
       if (found != tensors.end() && is_wide(found->second->dtype())) dtype = found->second->dtype();
     };
     adopt("weight", format.wide_dtype);
-    adopt("bias", format.vector_dtype);
+    format.vector_dtype = module.dtype.value_or(format.vector_dtype);
+    if (is_wide(format.vector_dtype)) adopt("bias", format.vector_dtype);
     const Json& scheme = field(schemes, module.name);
     if (!scheme.is_null() && !module.is_vector())
       KVLANE_TRY(within(module.name, read_scheme(scheme, format)));
@@ -136,8 +137,9 @@ Result<> check_quantization(const Request& request, const Formats& formats) {
   return differs("a scale per", name_of(stored), name_of(*request.granularity));
 }
 
-Result<Blueprint> read_blueprint(const Json& metadata, const Tensors& tensors,
+Result<Blueprint> read_blueprint(const Safetensors& file, const Tensors& tensors,
                                  const ShardOptions& options, Request request) {
+  const Json metadata = file.metadata;
   if (!metadata.contains(kShardVersionKey)) {
     return invalid("it is no shard file; for a checkpoint, give its folder");
   }
@@ -152,6 +154,7 @@ Result<Blueprint> read_blueprint(const Json& metadata, const Tensors& tensors,
   KVLANE_ASSIGN(const Json config, get_object(metadata, "config"));
   KVLANE_ASSIGN(Model model, Model::parse(config));
   model.was_tied = metadata.contains("was_tied");
+  model.tower = list_tower(model, file.tensors);
   KVLANE_ASSIGN(const auto modules, split_model(model, request.ranks));
   KVLANE_ASSIGN(const Formats formats, read_formats(metadata, modules, tensors));
   KVLANE_TRY(check_quantization(request, formats));
@@ -247,12 +250,11 @@ Result<std::shared_ptr<ShardState>> read_shard_file(const FilePath& path,
   const std::string label = printable(path.native());
   Tensors tensors;
   for (const Source& tensor : file.tensors) tensors[tensor.name()] = &tensor;
-  const Json metadata = file.metadata;
   KVLANE_ASSIGN(Blueprint blueprint,
-                within(label, read_blueprint(metadata, tensors, options, std::move(request))));
+                within(label, read_blueprint(file, tensors, options, std::move(request))));
   KVLANE_TRY(within(label, check_tensors(blueprint, tensors)));
   KVLANE_TRY(check_input_scales(blueprint, tensors));
-  KVLANE_ASSIGN(const std::string version, get_text(metadata, "weights_version", ""));
+  KVLANE_ASSIGN(const std::string version, get_text(file.metadata, "weights_version", ""));
 
   KVLANE_ASSIGN(auto shard, ShardState::create(std::move(blueprint), options));
   const auto& specs = shard->blueprint.tensors;
@@ -261,8 +263,8 @@ Result<std::shared_ptr<ShardState>> read_shard_file(const FilePath& path,
     return id ? band_writer->copy_stored(*tensors.at(specs[*id].name), shard->storage.data(*id))
               : Result<>();
   };
-  for (const auto& layer : shard->blueprint.kv_scales) {
-    for (const TensorId id : layer) KVLANE_TRY(read(id));
+  for (const auto& [layer, ids] : shard->blueprint.kv_scales) {
+    for (const TensorId id : ids) KVLANE_TRY(read(id));
   }
   const auto& modules = shard->blueprint.modules;
   for (std::int64_t done = 0; const ShardModule& module : modules) {

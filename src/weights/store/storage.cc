@@ -37,8 +37,8 @@ Result<Storage> Storage::allocate(const Blueprint& blueprint, const ShardOptions
   KVLANE_ASSIGN(storage.gpu_, Gpu::open(options.device.value_or(Device{})));
   KVLANE_TRY(options.allocate ? storage.borrow(blueprint.tensors, options)
                               : storage.allocate_own(blueprint.tensors));
-  for (const auto& layer : blueprint.kv_scales) {
-    for (const TensorId id : layer) {
+  for (const auto& [layer, ids] : blueprint.kv_scales) {
+    for (const TensorId id : ids) {
       KVLANE_TRY(storage.fetch(id));
       std::fill_n(storage.floats(id), blueprint.tensors[id].shape[0], 1.0F);
     }

@@ -94,12 +94,11 @@ void StoredMember::put_scales(const Scales& scales) const {
   }
 }
 
-void StoredMember::put_vector(const std::byte* from) const {
+void StoredMember::put_vector(Range rows, const std::byte* from) const {
   const Layout& layout = module_->layout;
-  const std::int64_t bytes = element_bytes(layout.vector_dtype);
-  for (std::int64_t i = 0; i < member().held.count; ++i) {
-    std::memcpy(vector_ + layout.vector_index(first_row_ + i) * bytes, from + i * bytes, bytes);
-  }
+  const std::int64_t bytes = count_elements(module_->tail) * element_bytes(layout.vector_dtype);
+  for (std::int64_t row = rows.first; row < rows.end(); ++row, from += bytes)
+    std::memcpy(vector_ + layout.vector_index(first_row_ + row) * bytes, from, bytes);
 }
 
 void StoredMember::multiply(Range rows, const float* x, std::int64_t tokens, float* out) const {

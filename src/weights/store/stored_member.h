@@ -36,7 +36,7 @@ class StoredMember {
   [[nodiscard]] cuda::Destination destination_of(std::int64_t row) const;
   // The grid lies over the member's whole matrix.
   void put_scales(const Scales& scales) const;
-  void put_vector(const std::byte* from) const;
+  void put_vector(Range rows, const std::byte* from) const;
 
   // As multiply_rows, for those of the member's rows.
   void multiply(Range rows, const float* x, std::int64_t tokens, float* out) const;

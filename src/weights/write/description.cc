@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "core/text.h"
 #include "io/json.h"
@@ -18,10 +19,15 @@ using Entries = std::set<std::string>;
 
 // Each engine puts its own prefix before a wrapped model's modules, so only a plain name can stand
 // as it is. A pattern also covers all experts at once.
-std::string entry_for(std::string module) {
+std::string entry_for(const Model& model, std::string module) {
   const bool of_expert = take_number(module, ".experts.") || module.find('#') != std::string::npos;
-  if (!of_expert && plain_name(module + ".weight") == module + ".weight") return module;
-  std::string tail = replace_all(module.substr(find_layer(module).first), ".", "\\.");
+  if (!of_expert && model.prefixes.empty() &&
+      plain_name(model, module + ".weight") == module + ".weight") {
+    return module;
+  }
+  // A prediction layer is numbered from 0 again, as the model's first layer is.
+  const std::size_t first = std::min<std::size_t>(module.find("mtp."), find_layer(module).first);
+  std::string tail = replace_all(module.substr(first), ".", "\\.");
   return "re:.*" + replace_all(std::move(tail), "#", "\\d+") + "$";
 }
 
@@ -33,15 +39,25 @@ std::string module_of(const Output& output) {
 // Every matrix that an engine would take for FP8, and that is not.
 Entries list_ignored(const Blueprint& blueprint, std::span<const Output> outputs) {
   Entries ignored = {"lm_head"};  // Engines have the module even where the files tie it.
+  const Model& model = blueprint.model;
+  if (model.wrapped) {
+    ignored.insert("re:.*lm_head$");
+    ignored.insert(fmt::format("re:.*({})", fmt::join(towers(), "|")));
+  }
+  if (!model.family->always_wide.empty())
+    ignored.insert(fmt::format("re:.*{}", model.family->always_wide));
   for (const Output& output : outputs) {
     const Route& route = output.route;
-    if (output.scheme) continue;
+    const std::string name = plain_name(model, output.source.name());
+    if (output.scheme || name == kEmbeddingName || name == kHeadName ||
+        !tower_of(model, name).empty()) {
+      continue;
+    }
     if (route.slot == Slot::weight && route.stacked) {
       for (const Member& member : blueprint.modules[route.module].members)
-        ignored.insert(entry_for(member.name));
-    } else if (output.source.shape().size() == 2 && output.source.name().ends_with(".weight") &&
-               plain_name(output.source.name()) != kEmbeddingName) {
-      ignored.insert(entry_for(module_of(output)));
+        ignored.insert(entry_for(model, member.name));
+    } else if (output.source.shape().size() == 2 && name.ends_with(".weight")) {
+      ignored.insert(entry_for(model, module_of(output)));
     }
   }
   return ignored;
@@ -77,7 +93,7 @@ Json describe_groups(const Blueprint& blueprint, std::span<const Output> outputs
     if (!output.scheme) continue;
     auto group = std::ranges::find(groups, *output.scheme, &Group::first);
     if (group == groups.end()) group = groups.emplace(group, *output.scheme, Entries());
-    group->second.insert(entry_for(module_of(output)));
+    group->second.insert(entry_for(blueprint.model, module_of(output)));
   }
   std::ranges::max_element(groups, {}, [](const Group& group) {
     return group.second.size();

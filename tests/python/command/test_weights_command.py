@@ -88,7 +88,7 @@ def test_a_place_that_cannot_be_written_is_named_before_the_load(tmp_path, folde
     assert ("can't write" in output, "loading" in output) == (True, False)
 
 
-# Sizes in GB are the published parameter counts, less any prediction layer.
+# Sizes in GB are the published parameter counts, less any prediction layer or tower.
 PUBLISHED = {
     "MiniMaxAI--MiniMax-M2.5": ("fp8", 230, 62 * 2 * 8 * 128),
     "Qwen--Qwen3-235B-A22B-FP8": ("fp8", 235, 94 * 2 * 4 * 128),
@@ -100,6 +100,21 @@ PUBLISHED = {
     "moonshotai--Kimi-K2-Instruct": ("fp8", 1026, 61 * 576),
     "nvidia--Llama-3.1-70B-Instruct-FP8": ("modelopt", 70.6, 80 * 2 * 8 * 128),
     "zai-org--GLM-5-FP8": ("fp8", 744, 78 * (576 + 128)),
+    "zai-org--GLM-5.2-FP8": ("fp8", 744, 78 * 576 + 21 * 128),
+    "MiniMaxAI--MiniMax-M3": ("none", 2 * 426, 60 * 2 * 4 * 128 + 57 * 128),
+    "Qwen--Qwen3-Next-80B-A3B": ("none", 2 * 80, 12 * 2 * 2 * 256),
+    "Qwen--Qwen3-VL-8B-Instruct": ("none", 2 * 8.2, 36 * 2 * 8 * 128),
+    "Qwen--Qwen3-VL-30B-A3B-Instruct": ("none", 2 * 30.5, 48 * 2 * 4 * 128),
+    "Qwen--Qwen3.5-27B": ("none", 2 * 27, 16 * 2 * 4 * 256),
+    "Qwen--Qwen3.5-122B-A10B-FP8": ("fp8", 122, 12 * 2 * 2 * 256),
+    "Qwen--Qwen3.5-397B-A17B": ("none", 2 * 397, 15 * 2 * 2 * 256),
+    "XiaomiMiMo--MiMo-V2-Flash": ("fp8", 309, (9 * 4 + 39 * 8) * (192 + 128)),
+    "google--gemma-4-26B-A4B": ("none", 2 * 25.2, 2 * (25 * 8 * 256 + 5 * 2 * 512)),
+    "meta-llama--Llama-4-Scout-17B-16E-Instruct": ("none", 2 * 108, 48 * 2 * 8 * 128),
+    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": ("none", 2 * 31.6, 6 * 2 * 2 * 128),
+    "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8": ("modelopt", 120, 8 * 2 * 2 * 128),
+    "sgl-project--DeepSeek-V4-Flash-FP8": ("fp8", 284, 43 * 512 + 21 * 160 + 20 * 4),
+    "stepfun-ai--Step-3.7-Flash-FP8": ("fp8", 196, 45 * 2 * 8 * 128),
     "deepseek-ai--DeepSeek-V4-Flash": '"fp4" is not supported',
     "moonshotai--Kimi-K2.5": "int4 is not supported",
     "nvidia--Qwen3-235B-A22B-NVFP4": '"NVFP4" is not supported',
