@@ -33,8 +33,8 @@ struct ShardOptions {
   std::optional<std::int64_t> tp_size{};
   std::optional<std::int64_t> ep_rank{};  // With ep_size above 1, a rank holds whole experts.
   std::optional<std::int64_t> ep_size{};
-  // "fp8_tensor", "fp8_channel" or "fp8_block"; or "fp8" for the config's own scheme, or else per
-  // channel. Empty: as the checkpoint is.
+  // "fp8_tensor", "fp8_channel", "fp8_block" or "mxfp8"; or "fp8" for the config's own scheme, or
+  // else per channel. Empty: as the checkpoint is.
   std::string quantization{};
   std::vector<std::string> ignore{};        // Modules that `quantization` leaves alone.
   std::string execution = "auto";           // Or "w8a8" or "weight_only".
@@ -57,7 +57,9 @@ struct ModuleInfo {
   std::string activations{};  // "dynamic" or "static" if they are quantized, or else "wide".
   std::optional<float> activation_scale_ub{};
   std::int64_t first_expert = 0;
-  std::int64_t experts = 0;  // On this rank. 0 for a module that isn't a stack of experts.
+  std::int64_t experts = 0;           // On this rank. 0 for a module that isn't a stack of experts.
+  std::int64_t activation_group = 0;  // The columns under one dynamic scale. 0: all of a token's.
+  bool power_of_two_scales = false;  // New scales, of weights and of groups, are rounded up to one.
 };
 
 namespace weights {

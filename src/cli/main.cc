@@ -118,9 +118,10 @@ Result<> run_bench(BenchOptions options) {
 // What all commands under `weights` have in common.
 void add_model_options(CLI::App& command, WeightsOptions& options) {
   command.add_option("DIR", options.folder, "A Hugging Face model's folder")->required();
-  command.add_option("--quantization", options.shard.quantization,
-                     "fp8_tensor, fp8_channel or fp8_block; or fp8, for the config's own scheme or "
-                     "else fp8_channel");
+  command.add_option(
+      "--quantization", options.shard.quantization,
+      "fp8_tensor, fp8_channel, fp8_block or mxfp8; or fp8, for the config's own scheme or "
+      "else fp8_channel");
   command
       .add_option("--ignore", options.shard.ignore,
                   "A module to leave unquantized; may be repeated")

@@ -95,9 +95,9 @@ nb::dict list_tensors(nb::pointer_and_handle<OwningShard> self) {
 nb::dict list_modules(const OwningShard& self) {
   nb::dict modules;
   for (const auto& [module, m] : self.shard.modules()) {
-    modules[module.c_str()] =
-        nb::make_tuple(m.rows, m.columns, m.block_rows, m.block_columns, m.activations,
-                       m.activation_scale_ub, m.first_expert, m.experts);
+    modules[module.c_str()] = nb::make_tuple(m.rows, m.columns, m.block_rows, m.block_columns,
+                                             m.activations, m.activation_scale_ub, m.first_expert,
+                                             m.experts, m.activation_group, m.power_of_two_scales);
   }
   return modules;
 }

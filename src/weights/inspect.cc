@@ -14,11 +14,14 @@ namespace {
 
 std::string describe(const Scheme& scheme, Activations activations) {
   std::string text = fmt::format("FP8 weights per {}", name_of(scheme.granularity));
-  if (scheme.granularity == Granularity::block) {
+  if (scheme.has_blocks()) {
     text += fmt::format(" of {}x{}", scheme.block.rows, scheme.block.columns);
   }
   if (scheme.power_of_two) text += " with power-of-two scales";
+  if (scheme.granularity == Granularity::group) text += " (MXFP8)";
   text += fmt::format(", {} activations", name_of(activations));
+  if (activations == Activations::dynamic && scheme.activation_group != 0)
+    text += fmt::format(" in groups of {}", scheme.activation_group);
   if (scheme.activation_scale_ub) text += fmt::format(" up to {}", *scheme.activation_scale_ub);
   return text;
 }

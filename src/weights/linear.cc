@@ -66,8 +66,10 @@ Result<Inputs> prepare_inputs(const ShardState& shard, const ShardModule& module
     if (activations == Activations::fixed)
       fixed = shard.storage.floats(*module.input_scale)[expert - module.held_experts.first] /
               target.scale_factor();
-    inputs.scales[token] = quantize_token({values, values + columns}, fixed,
-                                          module.format.scheme->activation_scale_ub);
+    const Scheme& scheme = *module.format.scheme;
+    inputs.scales[token] = quantize_token(
+        {values, values + columns},
+        {fixed, scheme.activation_scale_ub, scheme.activation_group, scheme.power_of_two});
   }
   return inputs;
 }

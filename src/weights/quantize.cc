@@ -62,19 +62,20 @@ Result<> add_files(std::vector<OutputFile>& files, NewFolder& folder) {
   return {};
 }
 
-// vLLM scales a fused module as one grid, which every member but the last must fill.
+// Engines scale a fused module as one grid, which every member but the last must fill, and take
+// only whole groups.
 void warn_of_cut_blocks(const Blueprint& blueprint) {
-  for (const ShardModule& module : blueprint.modules) {
+  const auto cut = std::ranges::find_if(blueprint.modules, [](const ShardModule& module) {
     const std::optional<Scheme>& scheme = module.format.scheme;
-    if (!scheme || scheme->granularity != Granularity::block ||
-        module.layout.block.rows == scheme->block.rows) {
-      continue;
-    }
-    return log(LogLevel::warning,
-               "the members of {} end within blocks of {} rows, which vLLM and SGLang may refuse; "
-               "fp8_channel fits any shape",
-               module.name, scheme->block.rows);
-  }
+    if (!scheme || !scheme->has_blocks()) return false;
+    return module.layout.block.rows != scheme->block.rows ||
+           (scheme->granularity == Granularity::group && module.columns % kMxGroup != 0);
+  });
+  if (cut == blueprint.modules.end()) return;
+  log(LogLevel::warning,
+      "the matrices of {} end within blocks of {}x{}, which other engines may refuse; fp8_channel "
+      "fits any shape",
+      cut->name, cut->format.scheme->block.rows, cut->format.scheme->block.columns);
 }
 
 Result<Blueprint> plan_quantized(const Checkpoint& checkpoint, const Config& config,

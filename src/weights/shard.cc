@@ -98,6 +98,9 @@ std::map<std::string, ModuleInfo> Shard::modules() const {
     info.block_rows = module.layout.block.rows;
     info.block_columns = module.layout.block.columns;
     info.activation_scale_ub = module.format.scheme->activation_scale_ub;
+    info.power_of_two_scales = module.format.scheme->power_of_two;
+    if (info.activations == "dynamic")
+      info.activation_group = module.format.scheme->activation_group;
   }
   return infos;
 }

@@ -78,6 +78,7 @@ TEST(DeviceWeights, LoadsUpdatesAndShardFilesEqualTheHostsForAnyShapeAndLayout) 
                                 (large ? 640 : 32 * (1 + random() % 5) * tp_size), random);
     const char* quantization =
         std::array{"fp8_tensor", "fp8_channel", "fp8_block", ""}.at(seed % 4);
+    if (seed % 8 == 6) quantization = "mxfp8";
     const ShardOptions options{
         .tp_rank = random() % tp_size,
         .tp_size = tp_size,

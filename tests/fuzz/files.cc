@@ -115,6 +115,12 @@ std::vector<std::string> config_seeds() {
           R"("weights":{"num_bits":8,"type":"float","strategy":"channel","symmetric":true},)"
           R"("input_activations":{"num_bits":8,"type":"float","strategy":"token","dynamic":true}}},)"
           R"("kv_cache_scheme":{"num_bits":8,"type":"float","strategy":"tensor"})"),
+      config(R"("model_type":"gemma4","text_config":{"num_hidden_layers":2,"hidden_size":64,)"
+             R"("vocab_size":9,"num_attention_heads":4,"intermediate_size":64,)"
+             R"("layer_types":["sliding_attention","full_attention"],"num_kv_shared_layers":1,)"
+             R"("per_layer_config":{"1":{"head_dim":8}}})",
+             R"("quant_algo":"MIXED_PRECISION",)"
+             R"("quantized_layers":{"model.language_model.layers.0.mlp":{"quant_algo":"MXFP8"}})"),
       config(kLlama, R"("quant_method":"modelopt")") +
           "\f"
           R"({"quantization":{"quant_algo":"FP8","kv_cache_quant_algo":"FP8","exclude_modules":["lm_head"]}})"};

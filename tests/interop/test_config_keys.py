@@ -264,7 +264,9 @@ def test_transformers_own_fp8_keys_are_followed_or_refused(tmp_path):
             write_folder(tmp_path, make_config(quantization_config=section))
         )
 
-    assert inspect_with().schemes == ["FP8 weights per block of 128x128, dynamic activations"]
+    assert inspect_with().schemes == [
+        "FP8 weights per block of 128x128, dynamic activations in groups of 128"
+    ]
     assert inspect_with(dequantize=True).schemes[0].endswith("wide activations")
     with refused("unsupported", "modules_to_convert"):
         inspect_with(modules_to_convert=["embed_tokens"])

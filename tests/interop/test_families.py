@@ -100,7 +100,7 @@ def expected_of(model, rank, size):
     kind = model.config.model_type.removesuffix("hybrid")
     live = {}
     for name, tensor in model.state_dict().items():
-        tied = name.endswith("lm_head.weight") and model.config.tie_word_embeddings
+        tied = name.endswith("lm_head.weight") and getattr(model.config, "tie_word_embeddings", 0)
         if not TOWER.match(name) and not tied:
             piece = held(model, name, tensor, rank, size)
             name = name.replace("language_model.", "")
@@ -146,11 +146,10 @@ def saved(request, tmp_path_factory):
 def test_each_rank_holds_its_slices_of_the_live_model(saved, tmp_path):
     model, folder = saved
     for rank, size in [(0, 1), (1, 2), (2, 4)]:
-        if size < 4 or model.config.model_type != "gemma4_text":  # Its vocabulary would be padded.
-            expected = expected_of(model, rank, size)
-            ranks = {"tp_rank": rank, "tp_size": size}
-            shard = kvlane.load_shard(folder, **ranks)
-            assert_near(shard, expected)
+        expected = expected_of(model, rank, size)
+        ranks = {"tp_rank": rank, "tp_size": size}
+        shard = kvlane.load_shard(folder, **ranks)
+        assert_near(shard, expected)
     tower = {n: a.tobytes() for n, a in read_folder(folder).items() if TOWER.match(n)}
     assert {n: a.tobytes() for n, a in arrays(shard).items() if TOWER.match(n)} == tower
     assert bool(tower) == hasattr(model.config, "vision_config")

@@ -7,11 +7,12 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from checkpoints import BF16, FP8, head_size, is_linear
 
-F32 = np.float32
+F32, E8M0 = np.float32, ml_dtypes.float8_e8m0fnu
 FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj"}
 FUSED |= {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
 RENAMED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -48,9 +49,15 @@ def to_fp8(values):
     return np.clip(values, -448, 448).astype(FP8)
 
 
+def power_of_two(scales):
+    """The least E8M0 value that is as large."""
+    return np.exp2(np.ceil(np.log2(np.maximum(scales.astype(np.float64), 2.0**-127)))).astype(F32)
+
+
 def quantize(weight, granularity, amax=None, block=(128, 128)):
     values = weight.astype(F32)
-    block = {"tensor": values.shape, "channel": (1, values.shape[1]), "block": block}[granularity]
+    blocks = {"tensor": values.shape, "channel": (1, values.shape[1]), "group": (1, 32)}
+    block = blocks.get(granularity, block)
     grid = np.abs(values)
     for axis in (0, 1):
         grid = np.maximum.reduceat(grid, range(0, values.shape[axis], block[axis]), axis)
@@ -59,6 +66,8 @@ def quantize(weight, granularity, amax=None, block=(128, 128)):
         return Quantized(to_fp8(values / grid), grid, block)
     if granularity == "block":
         grid = np.maximum(grid, F32(1e-4)) / F32(448)
+    elif granularity == "group":
+        grid = power_of_two(grid / F32(448))
     else:
         grid = np.full((1, 1), F32(amax or grid.item() or 448) / F32(448))
     return Quantized(to_fp8(values * spread(F32(1) / grid, block, values.shape)), grid, block)
@@ -188,6 +197,7 @@ class Dialect(NamedTuple):
 
 
 STATIC, DYNAMIC = {"strategy": "tensor", "dynamic": False}, {"strategy": "token", "dynamic": True}
+MX = {"group_size": 32, "scale_dtype": "torch.uint8"}
 FP8_DYNAMIC = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 DIALECTS = {
     "fp8_tensor": Dialect(
@@ -219,6 +229,15 @@ DIALECTS = {
     "compressed_block_unstated": Dialect(
         compressed_tensors(fp8_group("block", DYNAMIC, block_structure=None)), "block"
     ),
+    "compressed_mx": Dialect(
+        compressed_tensors(
+            fp8_group("group", {"strategy": "group", "dynamic": True, **MX}, **MX),
+            format="mxfp8-quantized",
+        ),
+        "group",
+        dtype=E8M0,
+    ),
+    "modelopt_mx": Dialect({"quant_algo": "MXFP8", "group_size": 32}, "group", dtype=E8M0),
     "fbgemm": Dialect({"quant_method": "fbgemm_fp8", "activation_scale_ub": 2.0}, "channel"),
     "modelopt_tensor": Dialect({"quant_algo": "FP8"}, "tensor", lambda _: (), static=True),
     "modelopt_channel": Dialect(
@@ -246,6 +265,8 @@ def quantize_offline(config, tensors, dialect, ignore=()):
         module = name.removesuffix("weight")
         stored[name] = codes
         stored[module + dialect.suffix] = grid.reshape(dialect.shape(grid))
+        if dialect.dtype == E8M0:
+            stored[module + dialect.suffix] = grid.view(np.uint8)
         if dialect.static:
             stored[module + "input_scale"] = np.array(grid.item() * 8, dialect.dtype)
         elements[name] = Quantized(codes, grid.astype(F32), block).elements()

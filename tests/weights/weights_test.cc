@@ -44,7 +44,7 @@ Result<std::vector<float>> row_sums(const Shard& shard) {
 TEST(Weights, AQuantizedCheckpointLoadsAsOnlineQuantizationDoes) {
   std::mt19937 random(1);
   const Checkpoint checkpoint(333, 320, random);
-  for (const char* quantization : {"fp8_tensor", "fp8_channel", "fp8_block"}) {
+  for (const char* quantization : {"fp8_tensor", "fp8_channel", "fp8_block", "mxfp8"}) {
     SCOPED_TRACE(quantization);
     const FilePath out = checkpoint.folder / quantization;
     QuantizeOptions options{.quantization = quantization, .threads = 3};
@@ -71,7 +71,7 @@ TEST(Weights, FilesPushesAndShardFilesAgreeForAnyShapeAndLayout) {
     std::vector<std::vector<char>> memory;
     ShardOptions options{
         .tp_size = tp_size,
-        .quantization = std::array{"fp8_tensor", "fp8_channel", "fp8_block"}[seed % 3],
+        .quantization = std::array{"fp8_tensor", "fp8_channel", "fp8_block", "mxfp8"}[seed / 6],
         .layout = seed % 4 < 2 ? "plain" : "marlin",
         .fp8_dtype = seed % 4 == 0 ? DType::float8_e4m3fnuz : DType::float8_e4m3fn,
         .threads = 3};

@@ -117,8 +117,8 @@ def load_shard(
     """Loads one rank's shard from a Hugging Face folder, or from a file that `Shard.save` wrote.
 
     `tp_rank` of `tp_size` and `ep_rank` of `ep_size` default to 0 of 1, or to a shard file's own.
-    `quantization` is "fp8_tensor", "fp8_channel" or "fp8_block"; or "fp8", for the config's own
-    scheme or else "fp8_channel". By default the shard is as the checkpoint is.
+    `quantization` is "fp8_tensor", "fp8_channel", "fp8_block" or "mxfp8"; or "fp8", for the
+    config's own scheme or else "fp8_channel". By default the shard is as the checkpoint is.
     `allocate(name, dtype, shape)` returns an array for a tensor to live in.
     `progress(module, done, total)` is called as each module completes. docs/weights.md has every
     option.

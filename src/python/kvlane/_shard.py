@@ -25,6 +25,8 @@ class ModuleInfo:
     activation_scale_ub: float | None
     first_expert: int
     experts: int  # On this rank. 0 for a module that isn't a stack of experts.
+    activation_group: int = 0  # The columns under one dynamic scale. 0: all of a token's.
+    power_of_two_scales: bool = False  # New scales, of weights and groups, are rounded up to one.
 
 
 class Update:

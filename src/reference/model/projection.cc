@@ -55,10 +55,11 @@ void Projection::multiply_with_blas(std::vector<float> x, std::vector<float>& ou
   const std::int64_t tokens = std::ssize(x) / columns;
   std::vector<float> scales(tokens, 1);
   if (info_.activations != "wide") {
+    const InputScaling how{input_scale_ ? std::optional(*input_scale_) : std::nullopt,
+                           info_.activation_scale_ub, info_.activation_group,
+                           info_.power_of_two_scales};
     parallel_for(tokens, threads, [&](std::int64_t token) {
-      scales[token] = quantize_token(std::span(x).subspan(token * columns, columns),
-                                     input_scale_ ? std::optional(*input_scale_) : std::nullopt,
-                                     info_.activation_scale_ub);
+      scales[token] = quantize_token(std::span(x).subspan(token * columns, columns), how);
     });
   }
   const std::vector<float> bias = bias_ ? floats_of(*bias_) : std::vector<float>(matrix_.rows);

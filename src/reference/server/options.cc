@@ -107,7 +107,7 @@ std::vector<Option> options_of(Options& o) {
       {"quantization",
        &o.quantization,
        "Of the weights [as the checkpoint is]",
-       {"fp8", "fp8_tensor", "fp8_channel", "fp8_block"}},
+       {"fp8", "fp8_tensor", "fp8_channel", "fp8_block", "mxfp8"}},
       {"execution", &o.execution, "Of FP8 weights", {"auto", "w8a8", "weight_only"}},
       {"kv_cache_dtype", &o.kv_cache_dtype,
        "auto (the model's), float32, bfloat16, float16, fp8, fp8_e5m2, ..."},

@@ -73,15 +73,14 @@ Result<> check_blocks(const Blueprint& blueprint, const Checkpoint& checkpoint) 
   KVLANE_ASSIGN(const Declared declared, Declared::read(*checkpoint.config, checkpoint.path));
   std::vector<Block> blocks;
   for (const auto& [targets, scheme] : declared.groups) {
-    if (scheme.granularity == Granularity::block) blocks.push_back(scheme.block);
+    if (scheme && scheme->has_blocks()) blocks.push_back(scheme->block);
   }
   if (blocks.empty()) return {};
   for (const Source& tensor : checkpoint.tensors) {
     const Route route = blueprint.names.find(tensor).value_or(Route{});
     if (route.slot != Slot::scale || count_elements(tensor.shape()) == 1) continue;
     const std::optional<Scheme>& ours = blueprint.modules[route.module].format.scheme;
-    if (!ours || ours->granularity != Granularity::block ||
-        std::ranges::count(blocks, ours->block) != 0) {
+    if (!ours || !ours->has_blocks() || std::ranges::count(blocks, ours->block) != 0) {
       continue;
     }
     return fail(ErrorKind::mismatch,

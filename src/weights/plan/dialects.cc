@@ -5,11 +5,13 @@
 #include <cctype>
 #include <limits>
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "io/json.h"
-#include "weights/plan/choice.h"
 #include "weights/plan/model.h"
 
 namespace kvlane::weights {
@@ -98,6 +100,8 @@ Result<> read_fp8(const Json& json, Declared& declared) {
   Scheme scheme{.activations = inputs == "static" ? Activations::fixed : Activations::dynamic,
                 .power_of_two = scales == "ue8m0"};
   KVLANE_TRY(read_block(json, "weight_block_size", scheme));
+  // The dialect has no key for it. Its authors, and every engine, scale a block's inputs together.
+  if (scheme.has_blocks()) scheme.activation_group = scheme.block.columns;
   KVLANE_ASSIGN(const bool dequantize, get_flag(json, "dequantize", false));
   if (dequantize) scheme.activations = Activations::wide;
   if (!field(json, "modules_to_convert").empty())
@@ -116,30 +120,73 @@ Result<> read_fbgemm(const Json& json, Declared& declared) {
   return apply_to_all(scheme, declared);
 }
 
-Result<> read_modelopt(const Json& json, Declared& declared) {
-  KVLANE_ASSIGN(const auto algorithm,
-                expect(json, "quant_algo", {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo"}));
-  KVLANE_TRY(read_kv_scheme(json, "kv_cache_quant_algo", declared));
-  if (algorithm.empty()) return {};  // Only the cache is quantized.
-  Scheme scheme{.granularity = Granularity::channel};
-  if (algorithm == "fp8") scheme = {.activations = Activations::fixed};
-  if (algorithm == "fp8_pb_wo") {
-    scheme = {.granularity = Granularity::block, .activations = Activations::wide};
-  }
-  return apply_to_all(scheme, declared);
+// Nothing for wide weights.
+Result<std::optional<Scheme>> read_algorithm(const Json& json) {
+  KVLANE_ASSIGN(const auto algorithm, expect(json, "quant_algo",
+                                             {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo",
+                                              "fp8_block_scales", "mxfp8", "none"}));
+  std::optional<Scheme> scheme;
+  if (algorithm == "fp8") scheme = Scheme{.activations = Activations::fixed};
+  if (algorithm == "fp8_per_channel_per_token") scheme = Scheme::usual(Granularity::channel);
+  if (algorithm == "fp8_pb_wo")
+    scheme = Scheme{.granularity = Granularity::block, .activations = Activations::wide};
+  if (algorithm == "fp8_block_scales") scheme = Scheme::usual(Granularity::block);
+  if (algorithm == "mxfp8") scheme = Scheme::usual(Granularity::group);
+  return scheme;
 }
 
-Result<Scheme> read_group(const Json& group) {
-  const Json& weights = field(group, "weights");
+Result<> read_modelopt(const Json& json, Declared& declared) {
+  KVLANE_TRY(read_kv_scheme(json, "kv_cache_quant_algo", declared));
+  if (get_word(json, "quant_algo").value_or("") != "mixed_precision") {
+    KVLANE_ASSIGN(const auto scheme, read_algorithm(json));
+    return scheme ? apply_to_all(*scheme, declared) : Result<>();
+  }
+  const Json& layers = field(json, "quantized_layers");
+  if (!layers.is_object() || layers.empty())
+    return invalid("quant_algo is MIXED_PRECISION, but quantized_layers names no module");
+  for (const auto& [name, layer] : layers.items()) {
+    KVLANE_ASSIGN(const auto scheme, within(printable(name), read_algorithm(layer)));
+    auto group = std::ranges::find(declared.groups, scheme, &Declared::Group::scheme);
+    if (group == declared.groups.end()) group = declared.groups.insert(group, {{}, scheme});
+    KVLANE_TRY(group->targets.add({name}));
+  }
+  return {};
+}
+
+// `format` is the group's own, or else the config's.
+Result<Scheme> read_weights(const Json& weights, std::string_view format) {
   KVLANE_TRY(within("weights", check_fp8(weights)));
-  KVLANE_ASSIGN(const auto strategy, expect(weights, "strategy", {"tensor", "channel", "block"}));
-  Scheme scheme{.activations = Activations::wide};
-  if (!strategy.empty()) {
-    KVLANE_ASSIGN(scheme.granularity, choose<Granularity>("strategy", strategy, kGranularityNames));
+  KVLANE_ASSIGN(const auto strategy,
+                expect(weights, "strategy", {"tensor", "channel", "block", "group"}));
+  if (strategy == "group") {
+    KVLANE_ASSIGN(const std::string scales, get_word(weights, "scale_dtype"));
+    const bool exponents =
+        format == "mxfp8-quantized" || scales.ends_with("uint8") || scales.ends_with("e8m0fnu");
+    if (exponents && field(weights, "group_size") == kMxGroup)
+      return Scheme::usual(Granularity::group);
+    return refuse(weights, "strategy", "groups only as MXFP8, with E8M0 scales for 32 columns");
   }
-  if (strategy.empty() || strategy == "block") {
+  Scheme scheme;
+  if (strategy == "channel") scheme.granularity = Granularity::channel;
+  if (strategy == "block") scheme.granularity = Granularity::block;
+  if (strategy.empty() || strategy == "block")
     KVLANE_TRY(read_block(weights, "block_structure", scheme));
-  }
+  return scheme;
+}
+
+Result<std::string> read_format(const Json& json) {
+  return expect(
+      json, "format",
+      {"float-quantized", "naive-quantized", "mxfp8-quantized", "mixed-precision", "dense"});
+}
+
+Result<Scheme> read_group(const Json& group, const Json& config) {
+  KVLANE_ASSIGN(const auto format,
+                get_word(field(group, "format").is_null() ? config : group, "format"));
+  KVLANE_ASSIGN(Scheme scheme, read_weights(field(group, "weights"), format));
+  KVLANE_TRY(read_format(group));
+  scheme.activations = Activations::wide;
+  scheme.activation_group = 0;
   const Json& inputs = field(group, "input_activations");
   if (inputs.is_null()) return scheme;
   KVLANE_TRY(within("input_activations", check_fp8(inputs)));
@@ -152,6 +199,11 @@ Result<Scheme> read_group(const Json& group) {
     log(LogLevel::warning,
         "input_activations has a dynamic scale per tensor, and kvlane's arithmetic has one per "
         "token");
+  }
+  if (scaled_per == "group") {
+    KVLANE_ASSIGN(scheme.activation_group,
+                  within("input_activations",
+                         get_integer(inputs, "group_size", 1, kMaxSide, scheme.block.columns)));
   }
   scheme.activations = dynamic ? Activations::dynamic : Activations::fixed;
   return scheme;
@@ -168,14 +220,19 @@ Result<> read_compressed_tensors(const Json& json, Declared& declared) {
           quote(name), key);
     }
     if (!has_weights) continue;
-    Declared::Group& added = declared.groups.emplace_back();
-    KVLANE_ASSIGN(added.scheme, within(printable(name), read_group(group)));
     KVLANE_ASSIGN(const auto targets, get_texts(group, "targets"));
+    const Json& bits = field(group["weights"], "num_bits");
+    if (field(group["weights"], "type") == "float" && (bits == 16 || bits == 32)) {
+      declared.groups.push_back({});
+    } else {
+      KVLANE_ASSIGN(const Scheme scheme, within(printable(name), read_group(group, json)));
+      declared.groups.push_back({{}, scheme});
+    }
+    Declared::Group& added = declared.groups.back();
     KVLANE_TRY(added.targets.add(targets.empty() ? std::vector<std::string>{"Linear"} : targets));
   }
   KVLANE_ASSIGN(declared.shared_scales, get_flag(json, kSharedScalesKey, false));
-  KVLANE_TRY(
-      expect(json, "format", {"float-quantized", "naive-quantized", "mixed-precision", "dense"}));
+  KVLANE_TRY(read_format(json));
   KVLANE_TRY(
       within("sparsity_config", expect(field(json, "sparsity_config"), "format", {"dense"})));
   if (field(json, "transform_config").empty()) return {};
@@ -258,9 +315,11 @@ bool Declared::singles_out(const std::string& name) const {
 }
 
 bool Declared::quantizes_head() const {
-  const auto names_head = [](const Group& group) { return group.targets.matches("lm_head"); };
-  return dialect == "compressed-tensors" && !ignore.matches("lm_head") &&
-         std::ranges::any_of(groups, names_head);
+  const auto names_head = [](const Group& group) {
+    return group.scheme && group.targets.matches("lm_head");
+  };
+  return (dialect == "compressed-tensors" || singles_out("lm_head")) &&
+         !ignore.matches("lm_head") && std::ranges::any_of(groups, names_head);
 }
 
 Result<Declared> Declared::read(const Json& config, const FilePath& folder) {

@@ -1,6 +1,7 @@
 // What a checkpoint's config says of its quantization, in any of the ways to say it.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -21,12 +22,13 @@ struct Declared {
   // From `config`, or else from the folder's hf_quant_config.json. Errors name the file.
   static Result<Declared> read(const nlohmann::json& config, const FilePath& folder);
 
-  // Only compressed-tensors treats the output head as it does any other matrix.
+  // Only compressed-tensors treats the output head as it does any other matrix. Others must name
+  // it.
   [[nodiscard]] bool quantizes_head() const;
 
   struct Group {
     NameList targets;
-    Scheme scheme;
+    std::optional<Scheme> scheme;  // Unset: its targets are wide.
   };
 
   // The group with the closest target for any of those names of one matrix, or null.

@@ -108,9 +108,10 @@ class Chooser {
     const Granularity granularity = format.scheme->granularity;
     if (granularity != request_.granularity.value_or(granularity)) {
       return fail(ErrorKind::unsupported,
-                  "quantization is fp8_{}, but the checkpoint has {} with a scale per {}, and "
+                  "quantization is {}, but the checkpoint has {} with a scale per {}, and "
                   "nothing is rounded twice; leave quantization out",
-                  name_of(*request_.granularity), module.name, name_of(granularity));
+                  kQuantizationNames.at(static_cast<std::size_t>(*request_.granularity)),
+                  module.name, name_of(granularity));
     }
     format.shared_scale = granularity == Granularity::tensor &&
                           (!separate || declared_.shared_scales || module.members.size() == 1);
@@ -132,7 +133,7 @@ class Chooser {
     const auto& groups = declared_.groups;
     std::optional<Scheme> scheme;
     if (groups.empty()) return scheme;
-    if (groups.size() == 1 && groups[0].targets.names_all()) return std::optional(groups[0].scheme);
+    if (groups.size() == 1 && groups[0].targets.names_all()) return groups[0].scheme;
     // A pattern for v_proj also matches qkv_proj, so the module's own name counts only where its
     // members' don't, or aren't in the files.
     std::vector<std::string> members = member_names(module);
@@ -147,10 +148,10 @@ class Chooser {
     for (std::string& member : members) {
       names.back() = std::move(member);
       const Declared::Group* group = declared_.group_of(names);
-      if (group == nullptr || scheme == group->scheme) continue;
-      if (scheme) {
+      if (group == nullptr) continue;
+      if (!example.empty() && scheme != group->scheme) {
         return fail(ErrorKind::unsupported,
-                    "config_groups gives {} and {} different schemes; they are fused, so they need "
+                    "the config gives {} and {} different schemes; they are fused, so they need "
                     "the same",
                     example, names.back());
       }
@@ -183,7 +184,7 @@ class Chooser {
     const bool overruled = wide_in_files && request_.granularity &&
                            (!scheme || scheme->granularity != request_.granularity);
     if (overruled || (request_.quantize && declared_.groups.empty())) {
-      scheme = Scheme{.granularity = request_.granularity.value_or(Granularity::channel)};
+      scheme = Scheme::usual(request_.granularity.value_or(Granularity::channel));
     }
     if (!scheme) return scheme;
     if (wide_in_files && scheme->activations == Activations::fixed) {

@@ -33,7 +33,7 @@ Block stored_block(const Module& module, const Format& format) {
   const Scheme& scheme = *format.scheme;
   const std::int64_t columns = module.held_columns.count;
   if (format.shared_scale) return {module.local_rows(), columns};
-  if (scheme.granularity != Granularity::block) return {1, columns};
+  if (!scheme.has_blocks()) return {1, columns};
   Block block = scheme.block;
   const bool rows_split = module.split == Split::rows || module.split == Split::padded_rows;
   for (const Member& member : module.members) {
@@ -68,7 +68,7 @@ void pad_experts(const Module& module, std::int64_t group, Layout& layout) {
 }
 
 Result<> make_marlin(const Module& module, const Scheme& scheme, DType dtype, Layout& layout) {
-  const bool grouped = scheme.granularity == Granularity::block;
+  const bool grouped = scheme.has_blocks();
   const std::int64_t group = grouped ? std::gcd(layout.block.columns, marlin::kMostGroup) : 1;
   if (grouped && group < marlin::kLeastGroup) {
     return fail(ErrorKind::unsupported,

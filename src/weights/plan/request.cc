@@ -6,13 +6,6 @@
 #include "weights/plan/choice.h"
 
 namespace kvlane::weights {
-namespace {
-
-// The first three are in the order of Granularity.
-constexpr auto kQuantizationNames =
-    std::to_array<std::string_view>({"fp8_tensor", "fp8_channel", "fp8_block", "fp8"});
-
-}  // namespace
 
 Result<int> count_threads(int asked) {
   KVLANE_TRY(check_range("threads", asked, 0, kMaxThreads));

@@ -20,6 +20,9 @@ enum class LayoutKind : std::uint8_t { automatic, plain, marlin };
 inline constexpr auto kExecutionNames =
     std::to_array<std::string_view>({"auto", "w8a8", "weight_only"});
 inline constexpr auto kLayoutNames = std::to_array<std::string_view>({"auto", "plain", "marlin"});
+// All but the last are in the order of Granularity.
+inline constexpr auto kQuantizationNames =
+    std::to_array<std::string_view>({"fp8_tensor", "fp8_channel", "fp8_block", "mxfp8", "fp8"});
 
 struct Request {
   static Result<Request> parse(const ShardOptions& options);

@@ -15,9 +15,12 @@ struct Scales {
   static Result<Scales> read(const Source& source, const Scheme& scheme, std::int64_t rows,
                              std::int64_t columns, bool or_single);
 
-  [[nodiscard]] float at(std::int64_t row, std::int64_t column) const {
-    return values[(row - first_row) / block.rows * grid_columns +
-                  (column - first_column) / block.columns];
+  // Those of a row of the matrix, and the place among them of one of its columns.
+  [[nodiscard]] const float* row_of(std::int64_t row) const {
+    return &values[(row - first_row) / block.rows * grid_columns];
+  }
+  [[nodiscard]] std::int64_t cell_in_row(std::int64_t column) const {
+    return (column - first_column) / block.columns;
   }
 
   Block block{};

@@ -19,15 +19,26 @@ struct Block {
 };
 
 enum class Activations : std::uint8_t {
-  dynamic,  // Quantized with a scale for each token.
+  dynamic,  // Quantized with a scale for each token, or for each group of its values.
   fixed,    // Quantized with the module's input scale.
   wide,
 };
 
+inline constexpr std::int64_t kMxGroup = 32;
+
 struct Scheme {
+  // As vLLM has it where no config says more: activations get a scale for each block's columns.
+  static Scheme usual(Granularity granularity) {
+    Scheme scheme{.granularity = granularity, .power_of_two = granularity == Granularity::group};
+    if (granularity == Granularity::group) scheme.block = {1, kMxGroup};
+    if (scheme.has_blocks()) scheme.activation_group = scheme.block.columns;
+    return scheme;
+  }
+
+  [[nodiscard]] bool has_blocks() const { return granularity >= Granularity::block; }
   // Of a matrix of that size.
   [[nodiscard]] Block block_of(std::int64_t rows, std::int64_t columns) const {
-    if (granularity == Granularity::block) return block;
+    if (has_blocks()) return block;
     return {granularity == Granularity::channel ? 1 : rows, columns};
   }
 
@@ -37,12 +48,13 @@ struct Scheme {
   Block block{};
   Activations activations = Activations::dynamic;
   std::optional<float> activation_scale_ub{};
-  bool power_of_two = false;  // Whether scales are rounded up to one.
+  bool power_of_two = false;          // Whether scales are rounded up to one.
+  std::int64_t activation_group = 0;  // The columns under a dynamic scale. 0: all of them.
 };
 
 // By enumerator. Shard files hold these words.
 inline constexpr auto kGranularityNames =
-    std::to_array<std::string_view>({"tensor", "channel", "block"});
+    std::to_array<std::string_view>({"tensor", "channel", "block", "group"});
 inline constexpr auto kActivationsNames =
     std::to_array<std::string_view>({"dynamic", "static", "wide"});
 

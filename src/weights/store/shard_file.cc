@@ -38,10 +38,10 @@ Json to_json(const Format& format) {
   const Scheme& scheme = *format.scheme;
   Json json = {{"granularity", name_of(scheme.granularity)},
                {"activations", name_of(scheme.activations)}};
-  if (scheme.granularity == Granularity::block)
-    json["block"] = {scheme.block.rows, scheme.block.columns};
+  if (scheme.has_blocks()) json["block"] = {scheme.block.rows, scheme.block.columns};
   if (scheme.activation_scale_ub) json["activation_scale_ub"] = *scheme.activation_scale_ub;
   if (scheme.power_of_two) json["power_of_two"] = true;
+  if (scheme.activation_group != 0) json["activation_group"] = scheme.activation_group;
   if (format.shared_scale) json["shared_scale"] = true;
   return json;
 }
@@ -65,6 +65,7 @@ Result<> read_scheme(const Json& json, Format& format) {
     scheme.activation_scale_ub = bound.get<float>();
   }
   KVLANE_ASSIGN(scheme.power_of_two, get_flag(json, "power_of_two", false));
+  KVLANE_ASSIGN(scheme.activation_group, get_integer(json, "activation_group", 0, kMaxSide, 0));
   KVLANE_ASSIGN(format.shared_scale, get_flag(json, "shared_scale", false));
   format.shared_scale &= scheme.granularity == Granularity::tensor;
   return {};

@@ -71,12 +71,15 @@ void StoredMember::put_scales(const Scales& scales) const {
   const Range columns = module_->held_columns;
   const std::int64_t grid_rows = divide_up(member().held.count, layout.block.rows);
   const std::int64_t grid_columns = divide_up(columns.count, layout.block.columns);
+  // MXFP8 has too many scales to divide for each.
+  std::vector<std::int64_t> offsets(grid_columns);
+  for (std::int64_t j = 0; j < grid_columns; ++j)
+    offsets[j] = scales.cell_in_row(columns.first + j * layout.block.columns);
   std::vector<float> values;
+  values.reserve(grid_rows * grid_columns);
   for (std::int64_t i = 0; i < grid_rows; ++i) {
-    for (std::int64_t j = 0; j < grid_columns; ++j) {
-      values.push_back(scales.at(member().held.first + i * layout.block.rows,
-                                 columns.first + j * layout.block.columns));
-    }
+    const float* row = scales.row_of(member().held.first + i * layout.block.rows);
+    for (const std::int64_t offset : offsets) values.push_back(row[offset]);
   }
   // Rounded first and multiplied after, as vLLM does it.
   const DType dtype = layout.scale_dtype;
@@ -85,11 +88,15 @@ void StoredMember::put_scales(const Scales& scales) const {
   convert(values.data(), DType::float32, stored.data(), dtype, std::ssize(values));
   convert(stored.data(), dtype, stored.data(), dtype, std::ssize(values),
           {.multiplier = layout.scale_factor});
+  const std::int64_t first = first_row_ / layout.block.rows;
+  if (!layout.marlin) {
+    std::ranges::copy(stored, scale_ + layout.scale_index(first, 0) * bytes);
+    return;
+  }
   const std::byte* next = stored.data();
   for (std::int64_t i = 0; i < grid_rows; ++i) {
     for (std::int64_t j = 0; j < grid_columns; ++j, next += bytes) {
-      std::memcpy(scale_ + layout.scale_index(first_row_ / layout.block.rows + i, j) * bytes, next,
-                  bytes);
+      std::memcpy(scale_ + layout.scale_index(first + i, j) * bytes, next, bytes);
     }
   }
 }

@@ -78,9 +78,16 @@ Json describe_group(const Scheme& scheme, const Entries& targets, bool has_exper
   // The engines' experts take a weight scale per tensor only with an input scale per tensor.
   const bool per_tensor = has_experts && scheme.granularity == Granularity::tensor;
   Json inputs = fp8_arguments(per_tensor ? "tensor" : "token", true);
+  if (scheme.activation_group != 0)
+    inputs.update({{"strategy", "group"}, {"group_size", scheme.activation_group}});
+  const bool is_mx = scheme.granularity == Granularity::group;
+  if (is_mx) {
+    weights.update({{"group_size", kMxGroup}, {"scale_dtype", "torch.uint8"}});
+    if (scheme.activation_group != 0) inputs["scale_dtype"] = "torch.uint8";
+  }
   if (scheme.activations == Activations::wide) inputs = nullptr;
   return {{"targets", targets},
-          {"format", "float-quantized"},
+          {"format", is_mx ? "mxfp8-quantized" : "float-quantized"},
           {"weights", weights},
           {"input_activations", inputs}};
 }

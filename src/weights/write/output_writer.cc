@@ -93,8 +93,12 @@ Result<> OutputWriter::write_by_band(const Output& output, Range member, const N
       const auto values = scales.values().begin() + row / block.rows * across;
       grid.insert(grid.end(), values, values + across);
     }
-    return file.write(scales_offset + first / stored_rows * across * element_bytes(form.dtype),
-                      std::as_bytes(std::span(grid)));
+    const std::int64_t at =
+        scales_offset + first / stored_rows * across * element_bytes(form.dtype);
+    if (form.dtype == DType::float32) return file.write(at, std::as_bytes(std::span(grid)));
+    std::vector<std::uint8_t> codes(grid.size());
+    std::ranges::transform(grid, codes.begin(), e8m0_code);
+    return file.write(at, std::as_bytes(std::span(codes)));
   });
 }
 

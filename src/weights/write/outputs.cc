@@ -1,5 +1,6 @@
 #include "weights/write/outputs.h"
 
+#include <map>
 #include <numeric>
 
 #include "core/error.h"
@@ -8,18 +9,25 @@
 namespace kvlane::weights {
 namespace {
 
-// A load begins the grid anew with each member, and a file has one grid for a tensor. So the file's
-// blocks get the most rows that no member's end cuts.
 Output quantized(Source source, const Route& route, const ShardModule& module) {
   Output output{std::move(source), route, module.format.scheme};
-  Block& block = output.scheme->block;
-  for (std::int64_t member = route.members.first; member < route.members.end(); ++member) {
-    const Range rows = module.rows_in(route.members, member);
-    output.members.push_back(rows);
-    if (output.scheme->granularity == Granularity::block)
-      block.rows = std::gcd(block.rows, rows.first);
-  }
+  for (std::int64_t member = route.members.first; member < route.members.end(); ++member)
+    output.members.push_back(module.rows_in(route.members, member));
   return output;
+}
+
+// A load begins the grid anew with each member, and a file has one grid for a tensor. So a module's
+// blocks get the most rows that no member within a tensor cuts.
+void fit_blocks(std::vector<Output>& outputs) {
+  std::map<std::int64_t, std::int64_t> starts;  // By module, their greatest common divisor.
+  for (const Output& output : outputs) {
+    for (const Range rows : output.members)
+      starts[output.route.module] = std::gcd(starts[output.route.module], rows.first);
+  }
+  for (Output& output : outputs) {
+    if (!output.scheme || !output.scheme->has_blocks()) continue;
+    output.scheme->block.rows = std::gcd(output.scheme->block.rows, starts[output.route.module]);
+  }
 }
 
 void add_experts(const Source& stack, const Route& route, const ShardModule& module,
@@ -47,7 +55,9 @@ Form Output::scale_form() const {
   const Block block = scheme->block_of(source.length(0), source.length(1));
   Shape grid{divide_up(source.length(0), block.rows), divide_up(source.length(1), block.columns)};
   if (scheme->granularity == Granularity::tensor) grid = {1};
-  return {source.name() + "_scale", DType::float32, grid};
+  // Engines read MXFP8's scales only as E8M0 codes, in bytes.
+  const bool codes = scheme->granularity == Granularity::group;
+  return {source.name() + "_scale", codes ? DType::uint8 : DType::float32, grid};
 }
 
 Range find_layer(std::string_view name) {
@@ -74,6 +84,7 @@ Result<std::vector<Output>> list_outputs(const Blueprint& blueprint,
       outputs.push_back(quantized(source, route, blueprint.modules[route.module]));
     }
   }
+  fit_blocks(outputs);
   warnings.log();
   return outputs;
 }

@@ -11,9 +11,11 @@ from reference import (
     arrays,
     contents,
     expected_shard,
+    power_of_two,
     quantize,
     quantize_offline,
     real,
+    spread,
     to_fp8,
 )
 from support import refused
@@ -40,6 +42,12 @@ def as_seen(x, module, input_scale=None):
     x = x.astype(F32)
     if module.activations == "static":
         return to_fp8(x * (F32(1) / input_scale)).astype(np.float64) * input_scale
+    if group := module.activation_group:
+        amax = np.maximum.reduceat(np.abs(x), range(0, x.shape[1], group), 1)
+        scale = np.maximum(amax, F32(1e-10)) / F32(448)
+        scale = power_of_two(scale) if module.power_of_two_scales else scale
+        scale = spread(scale, (1, group), x.shape)
+        return to_fp8(x / scale).astype(np.float64) * scale
     amax = np.minimum(np.abs(x).max(1, keepdims=True), F32(module.activation_scale_ub or np.inf))
     scale = np.maximum(amax / F32(448), F32(1) / F32(448 * 512))
     return to_fp8(x / scale).astype(np.float64) * scale
@@ -62,7 +70,9 @@ def with_scales_in(dtype, elements):
 
 
 @pytest.mark.parametrize("path", PATHS)
-@pytest.mark.parametrize("dialect", ["fp8_tensor", "fp8_block", "fbgemm", "compressed_weight_only"])
+@pytest.mark.parametrize(
+    "dialect", ["fp8_tensor", "fp8_block", "fbgemm", "compressed_weight_only", "compressed_mx"]
+)
 def test_every_module_equals_float64(tmp_path, dialect, path):
     wide = make_config("llama", num_hidden_layers=1)
     config, stored, elements = quantize_offline(wide, make_weights(wide), dialect)
@@ -83,6 +93,9 @@ def test_every_module_equals_float64(tmp_path, dialect, path):
     kind = {"fp8_tensor": "static", "compressed_weight_only": "wide"}.get(dialect, "dynamic")
     assert shard.modules[QKV].activations == (kind if path in ("w8a8", "fnuz") else "wide")
     assert shard.modules[QKV].activation_scale_ub == (2 if dialect == "fbgemm" else None)
+    group = {"fp8_block": 128, "compressed_mx": 32}.get(dialect, 0)
+    assert shard.modules[QKV].activation_group == (group if path in ("w8a8", "fnuz") else 0)
+    assert shard.modules[QKV].power_of_two_scales == (dialect == "compressed_mx")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -24,7 +24,7 @@ from checkpoints import (
 from reference import quantize, quantize_offline, snapshot
 from support import command, refused
 
-QUANTIZATIONS = ["fp8_tensor", "fp8_channel", "fp8_block"]
+QUANTIZATIONS = ["fp8_tensor", "fp8_channel", "fp8_block", "mxfp8"]
 DOWN = LAYER + "mlp.down_proj.weight"
 
 
@@ -62,7 +62,9 @@ def test_every_rank_loads_the_bytes_of_online_quantization(tmp_path, family, qua
     written = read_folder(out)
     scales = {name + "_scale" for name, array in written.items() if array.itemsize == 1}
     assert written.keys() == tensors.keys() | scales
-    assert {written[name].dtype.name for name in scales} == {"float32"}
+    assert {written[name].dtype.name for name in scales} == {
+        "uint8" if quantization == "mxfp8" else "float32"
+    }
     for name, array in tensors.items():
         assert written[name].shape == array.shape
         assert name + "_scale" in scales or written[name].tobytes() == array.tobytes()
@@ -151,7 +153,7 @@ def test_blocks_that_engines_may_refuse_get_a_warning(tmp_path, capfd):
     config = make_config("llama", num_hidden_layers=1)
     wide = write_folder(tmp_path / "wide", config, make_weights(config))
     kvlane.quantize_model(wide, tmp_path / "out", quantization="fp8_block")
-    assert "qkv_proj end within blocks of 128 rows" in capfd.readouterr().err
+    assert "qkv_proj end within blocks of 128x128" in capfd.readouterr().err
 
 
 def test_nothing_is_overwritten(tmp_path, wide):
