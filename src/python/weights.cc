@@ -95,9 +95,9 @@ nb::dict list_tensors(nb::pointer_and_handle<OwningShard> self) {
 nb::dict list_modules(const OwningShard& self) {
   nb::dict modules;
   for (const auto& [module, m] : self.shard.modules()) {
-    modules[module.c_str()] =
-        nb::make_tuple(m.rows, m.columns, m.block_rows, m.block_columns, m.activations,
-                       m.activation_scale_ub, m.first_expert, m.experts);
+    modules[module.c_str()] = nb::make_tuple(m.rows, m.columns, m.block_rows, m.block_columns,
+                                             m.activations, m.activation_scale_ub, m.first_expert,
+                                             m.experts, m.activation_group, m.power_of_two_scales);
   }
   return modules;
 }
@@ -116,6 +116,15 @@ nb::tuple inspect(const nb::bytes& folder, const nb::dict& given) {
   return nb::make_tuple(info.model_type, info.layers, name(info.dtype), info.dialect, info.schemes,
                         info.kv_scales, info.unquantized, info.tp_sizes, info.weight_bytes,
                         info.kv_bytes_per_token, info.fp8_kv_bytes_per_token);
+}
+
+void quantize_to(const nb::bytes& folder, const nb::bytes& out, const nb::dict& given,
+                 nb::handle progress) {
+  const ShardOptions options = to_options(given);
+  unwrap(unlocked([&, from = to_path(folder), to = to_path(out)] {
+    return quantize_model(
+        from, to, {options.quantization, options.ignore, to_progress(progress), options.threads});
+  }));
 }
 
 }  // namespace
@@ -157,6 +166,7 @@ void bind_weights(nb::module_& module) {
   module.def("load_shard", make_shard<load_shard>, nb::arg(), nb::arg(), optional, optional);
   module.def("create_shard", make_shard<create_shard>, nb::arg(), nb::arg(), optional, optional);
   module.def("inspect_model", inspect);
+  module.def("quantize_model", quantize_to, nb::arg(), nb::arg(), nb::arg(), optional);
 }
 
 }  // namespace kvlane::python

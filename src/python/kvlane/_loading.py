@@ -117,8 +117,8 @@ def load_shard(
     """Loads one rank's shard from a Hugging Face folder, or from a file that `Shard.save` wrote.
 
     `tp_rank` of `tp_size` and `ep_rank` of `ep_size` default to 0 of 1, or to a shard file's own.
-    `quantization` is "fp8_tensor", "fp8_channel" or "fp8_block"; or "fp8", for the config's own
-    scheme or else "fp8_channel". By default the shard is as the checkpoint is.
+    `quantization` is "fp8_tensor", "fp8_channel", "fp8_block" or "mxfp8"; or "fp8", for the
+    config's own scheme or else "fp8_channel". By default the shard is as the checkpoint is.
     `allocate(name, dtype, shape)` returns an array for a tensor to live in.
     `progress(module, done, total)` is called as each module completes. docs/weights.md has every
     option.
@@ -138,3 +138,23 @@ def create_shard(
 def inspect_model(folder: Path, **options: "Unpack[Options]") -> ModelInfo:
     """Describes the shard that `create_shard` would make, without allocating it."""
     return ModelInfo(*_core.inspect_model(to_path("folder", folder), _checked(options)))
+
+
+def quantize_model(
+    folder: Path,
+    out: Path,
+    *,
+    quantization: str,
+    ignore: Iterable[str] | None = None,
+    progress: Progress | None = None,
+    threads: int | None = None,
+) -> None:
+    """Writes an unquantized checkpoint as an FP8 checkpoint that other engines load too.
+
+    Its values are those that `load_shard` gives with the same options. `out` must be a new or empty
+    folder, and ends up whole or as it was. `progress(tensor, done, total)` is called after each
+    tensor.
+    """
+    options = _checked({"quantization": quantization, "ignore": ignore, "threads": threads})
+    progress = to_callable("progress", progress)
+    _core.quantize_model(to_path("folder", folder), to_path("out", out), options, progress)

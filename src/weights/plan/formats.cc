@@ -26,6 +26,7 @@ Result<> note(const Source& tensor, const Route& route, const Module& module, Se
   if (route.slot == Slot::scale) {
     Shape shape = tensor.shape();
     if (route.stacked && !shape.empty()) shape.erase(shape.begin());
+    if (route.transposed) std::ranges::reverse(shape);
     seen.finest = std::max(seen.finest, granularity_of(shape, module.rows_of(route.members)));
     seen.separate_scales |= route.members.count < std::ssize(module.members);
   }
@@ -61,13 +62,12 @@ std::vector<std::string> member_names(const Module& module) {
   return names;
 }
 
-Listed find_in(std::initializer_list<const NameList*> lists, const Module& module,
-               bool fused_first) {
+Listed find_in(std::initializer_list<const NameList*> lists, const Module& module) {
   const auto matches = [&](const std::string& name) {
     return std::ranges::any_of(lists, [&](auto* list) { return list->matches(name); });
   };
   const bool whole = std::ranges::any_of(whole_names(module), matches);
-  if (whole && fused_first) return {module.name, ""};
+  if (whole && module.fused_on_disk) return {module.name, ""};
   Listed listed;
   for (std::string& name : member_names(module)) {
     std::string& example = matches(name) ? listed.named : listed.unnamed;
@@ -88,7 +88,7 @@ class Chooser {
 
   Result<Format> choose(const Module& module, const Seen& seen) {
     Format format;
-    const DType usual = module.float32 ? DType::float32 : model_.dtype;
+    const DType usual = module.dtype.value_or(model_.dtype);
     format.wide_dtype = wide_dtype(seen.weight, usual);
     format.vector_dtype = wide_dtype(seen.vector, usual);
     if (module.is_vector() || module.role == Role::embedding) return format;
@@ -99,7 +99,7 @@ class Chooser {
       separate = seen.separate_scales;
     } else if (module.role == Role::linear) {
       KVLANE_ASSIGN(format.scheme, from_config(module, seen.weight != nullptr));
-      separate = seen.weight == nullptr && !declared_.groups.empty() && !fused_on_disk();
+      separate = seen.weight == nullptr && !declared_.groups.empty() && !module.fused_on_disk;
     } else if (module.name == "lm_head" && seen.weight == nullptr && declared_.quantizes_head() &&
                !request_.ignore.matches(module.name)) {
       KVLANE_ASSIGN(format.scheme, declared_scheme(module));
@@ -108,33 +108,32 @@ class Chooser {
     const Granularity granularity = format.scheme->granularity;
     if (granularity != request_.granularity.value_or(granularity)) {
       return fail(ErrorKind::unsupported,
-                  "quantization is fp8_{}, but the checkpoint has {} with a scale per {}, and "
+                  "quantization is {}, but the checkpoint has {} with a scale per {}, and "
                   "nothing is rounded twice; leave quantization out",
-                  name_of(*request_.granularity), module.name, name_of(granularity));
+                  kQuantizationNames.at(static_cast<std::size_t>(*request_.granularity)),
+                  module.name, name_of(granularity));
     }
-    format.shared_scale =
-        granularity == Granularity::tensor && (!separate || module.members.size() == 1);
+    format.shared_scale = granularity == Granularity::tensor &&
+                          (!separate || declared_.shared_scales || module.members.size() == 1);
     return format;
   }
 
  private:
   DType wide_dtype(const Source* tensor, DType fallback) const {
-    return wide_dtypes_ && tensor != nullptr && is_wide(tensor->dtype()) ? tensor->dtype()
-                                                                         : fallback;
+    const bool kept = wide_dtypes_ && is_wide(fallback) && tensor != nullptr;
+    return kept && is_wide(tensor->dtype()) ? tensor->dtype() : fallback;
   }
-
-  bool fused_on_disk() const { return model_.family->fused_on_disk; }
 
   Listed find_ignored(const Module& module) const {
     if (declared_.ignore.empty() && request_.ignore.empty()) return {};
-    return find_in({&declared_.ignore, &request_.ignore}, module, fused_on_disk());
+    return find_in({&declared_.ignore, &request_.ignore}, module);
   }
 
   Result<std::optional<Scheme>> declared_scheme(const Module& module) const {
     const auto& groups = declared_.groups;
     std::optional<Scheme> scheme;
     if (groups.empty()) return scheme;
-    if (groups.size() == 1 && groups[0].targets.names_all()) return std::optional(groups[0].scheme);
+    if (groups.size() == 1 && groups[0].targets.names_all()) return groups[0].scheme;
     // A pattern for v_proj also matches qkv_proj, so the module's own name counts only where its
     // members' don't, or aren't in the files.
     std::vector<std::string> members = member_names(module);
@@ -142,17 +141,17 @@ class Chooser {
       return declared_.singles_out(name);
     };
     std::vector<std::string> names;
-    if (fused_on_disk() || std::ranges::none_of(members, is_singled_out))
+    if (module.fused_on_disk || std::ranges::none_of(members, is_singled_out))
       names = whole_names(module);
     names.emplace_back();
     std::string example;
     for (std::string& member : members) {
       names.back() = std::move(member);
       const Declared::Group* group = declared_.group_of(names);
-      if (group == nullptr || scheme == group->scheme) continue;
-      if (scheme) {
+      if (group == nullptr) continue;
+      if (!example.empty() && scheme != group->scheme) {
         return fail(ErrorKind::unsupported,
-                    "config_groups gives {} and {} different schemes; they are fused, so they need "
+                    "the config gives {} and {} different schemes; they are fused, so they need "
                     "the same",
                     example, names.back());
       }
@@ -185,7 +184,7 @@ class Chooser {
     const bool overruled = wide_in_files && request_.granularity &&
                            (!scheme || scheme->granularity != request_.granularity);
     if (overruled || (request_.quantize && declared_.groups.empty())) {
-      scheme = Scheme{.granularity = request_.granularity.value_or(Granularity::channel)};
+      scheme = Scheme::usual(request_.granularity.value_or(Granularity::channel));
     }
     if (!scheme) return scheme;
     if (wide_in_files && scheme->activations == Activations::fixed) {

@@ -38,10 +38,10 @@ Json to_json(const Format& format) {
   const Scheme& scheme = *format.scheme;
   Json json = {{"granularity", name_of(scheme.granularity)},
                {"activations", name_of(scheme.activations)}};
-  if (scheme.granularity == Granularity::block)
-    json["block"] = {scheme.block.rows, scheme.block.columns};
+  if (scheme.has_blocks()) json["block"] = {scheme.block.rows, scheme.block.columns};
   if (scheme.activation_scale_ub) json["activation_scale_ub"] = *scheme.activation_scale_ub;
   if (scheme.power_of_two) json["power_of_two"] = true;
+  if (scheme.activation_group != 0) json["activation_group"] = scheme.activation_group;
   if (format.shared_scale) json["shared_scale"] = true;
   return json;
 }
@@ -65,6 +65,7 @@ Result<> read_scheme(const Json& json, Format& format) {
     scheme.activation_scale_ub = bound.get<float>();
   }
   KVLANE_ASSIGN(scheme.power_of_two, get_flag(json, "power_of_two", false));
+  KVLANE_ASSIGN(scheme.activation_group, get_integer(json, "activation_group", 0, kMaxSide, 0));
   KVLANE_ASSIGN(format.shared_scale, get_flag(json, "shared_scale", false));
   format.shared_scale &= scheme.granularity == Granularity::tensor;
   return {};
@@ -88,7 +89,8 @@ Result<Formats> read_formats(const Json& metadata, const std::vector<Module>& mo
       if (found != tensors.end() && is_wide(found->second->dtype())) dtype = found->second->dtype();
     };
     adopt("weight", format.wide_dtype);
-    adopt("bias", format.vector_dtype);
+    format.vector_dtype = module.dtype.value_or(format.vector_dtype);
+    if (is_wide(format.vector_dtype)) adopt("bias", format.vector_dtype);
     const Json& scheme = field(schemes, module.name);
     if (!scheme.is_null() && !module.is_vector())
       KVLANE_TRY(within(module.name, read_scheme(scheme, format)));
@@ -136,8 +138,9 @@ Result<> check_quantization(const Request& request, const Formats& formats) {
   return differs("a scale per", name_of(stored), name_of(*request.granularity));
 }
 
-Result<Blueprint> read_blueprint(const Json& metadata, const Tensors& tensors,
+Result<Blueprint> read_blueprint(const Safetensors& file, const Tensors& tensors,
                                  const ShardOptions& options, Request request) {
+  const Json metadata = file.metadata;
   if (!metadata.contains(kShardVersionKey)) {
     return invalid("it is no shard file; for a checkpoint, give its folder");
   }
@@ -152,6 +155,7 @@ Result<Blueprint> read_blueprint(const Json& metadata, const Tensors& tensors,
   KVLANE_ASSIGN(const Json config, get_object(metadata, "config"));
   KVLANE_ASSIGN(Model model, Model::parse(config));
   model.was_tied = metadata.contains("was_tied");
+  model.tower = list_tower(model, file.tensors);
   KVLANE_ASSIGN(const auto modules, split_model(model, request.ranks));
   KVLANE_ASSIGN(const Formats formats, read_formats(metadata, modules, tensors));
   KVLANE_TRY(check_quantization(request, formats));
@@ -247,12 +251,11 @@ Result<std::shared_ptr<ShardState>> read_shard_file(const FilePath& path,
   const std::string label = printable(path.native());
   Tensors tensors;
   for (const Source& tensor : file.tensors) tensors[tensor.name()] = &tensor;
-  const Json metadata = file.metadata;
   KVLANE_ASSIGN(Blueprint blueprint,
-                within(label, read_blueprint(metadata, tensors, options, std::move(request))));
+                within(label, read_blueprint(file, tensors, options, std::move(request))));
   KVLANE_TRY(within(label, check_tensors(blueprint, tensors)));
   KVLANE_TRY(check_input_scales(blueprint, tensors));
-  KVLANE_ASSIGN(const std::string version, get_text(metadata, "weights_version", ""));
+  KVLANE_ASSIGN(const std::string version, get_text(file.metadata, "weights_version", ""));
 
   KVLANE_ASSIGN(auto shard, ShardState::create(std::move(blueprint), options));
   const auto& specs = shard->blueprint.tensors;
@@ -261,8 +264,8 @@ Result<std::shared_ptr<ShardState>> read_shard_file(const FilePath& path,
     return id ? band_writer->copy_stored(*tensors.at(specs[*id].name), shard->storage.data(*id))
               : Result<>();
   };
-  for (const auto& layer : shard->blueprint.kv_scales) {
-    for (const TensorId id : layer) KVLANE_TRY(read(id));
+  for (const auto& [layer, ids] : shard->blueprint.kv_scales) {
+    for (const TensorId id : ids) KVLANE_TRY(read(id));
   }
   const auto& modules = shard->blueprint.modules;
   for (std::int64_t done = 0; const ShardModule& module : modules) {
