@@ -7,7 +7,6 @@ import pytest
 from sglang.srt.runtime_context import get_context
 
 import pools
-from fixtures import free_port
 from kvlane._sglang.settings import OPTIONS, Settings, check_supported
 from ranks import DecodeLeg, PrefillLeg, Request, hand_off, settle
 from support import refused
@@ -61,7 +60,7 @@ def test_a_bad_option_is_named(read, text, words):
 
 
 def test_each_rank_has_its_own_port(start):
-    port = free_port()
+    port = 5600  # The system gives no socket so low a port by itself.
     prefill = start("prefill", pools.mha, tp=2, pp=2, options={"listen": f"127.0.0.1:{port}"})
     addresses = {rank.manager.worker._agent.address for rank in prefill.ranks()}
     assert addresses == {f"127.0.0.1:{port + rank}" for rank in range(4)}
