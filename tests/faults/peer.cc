@@ -161,7 +161,7 @@ double Faults::enough_to_meet(double seconds, std::int64_t lanes) {
   EXPECT_TRUE(hands_off(prefill, decode));
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
   EXPECT_TRUE(decode.exit() && prefill.exit());
-  return std::max(seconds, 3 * taken.count() / slowdown());
+  return std::max(seconds, 2 * taken.count() / slowdown());
 }
 
 void Faults::SetUp() { shared_files_ = list_shared_files(); }

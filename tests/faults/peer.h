@@ -78,7 +78,7 @@ class Faults : public testing::TestWithParam<Route> {
   Peer& add(const AgentOptions& options = patient());
   static testing::AssertionResult hands_off(Peer& prefill, Peer& decode, int slot = 0);
   // `seconds`, or more if a slow machine needs that for two agents' first hand-off.
-  double enough_to_meet(double seconds, std::int64_t lanes);
+  double enough_to_meet(double seconds, std::int64_t lanes = 1);
   // Prefill gets the signal at that chunk of the next transfer, or with 0 now.
   static void strike(Peer& prefill, Peer& decode, int signal, std::int64_t chunk);
 

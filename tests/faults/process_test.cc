@@ -12,14 +12,15 @@ using testing::HasSubstr;
 using testing::StartsWith;
 
 // A killed peer must be noticed within a second, and a frozen one soon after the lease.
-AgentOptions options_for(int signal) {
-  const double seconds = signal == SIGKILL ? 3600 : 1;
+AgentOptions options_for(int signal, double lease) {
+  const double seconds = signal == SIGKILL ? 3600 : lease;
   return {.lease_seconds = seconds, .peer_timeout_seconds = seconds};
 }
-double deadline_for(int signal) { return signal == SIGKILL ? 1 : 2; }
+double deadline_for(int signal, double lease) { return signal == SIGKILL ? 1 : 2 * lease; }
 
 TEST_P(Faults, AFreezeThatIsShorterThanTheLeaseCostsNoPull) {
-  const AgentOptions options{.lease_seconds = 3600, .peer_timeout_seconds = 0.4};
+  const double timeout = enough_to_meet(0.4);
+  const AgentOptions options{.lease_seconds = 3600, .peer_timeout_seconds = timeout};
   Peer& prefill = add(patient());
   Peer& hasty_prefill = add(options);
   Peer& decode = add(patient());
@@ -31,7 +32,7 @@ TEST_P(Faults, AFreezeThatIsShorterThanTheLeaseCostsNoPull) {
     if (&frozen == &decode) decode.fault(3, "signal", SIGSTOP);
     to->pull(from->offer());
     frozen.await_signal();
-    EXPECT_THAT((&frozen == from ? to : from)->wait(0, 1), StartsWith("still_running"));
+    EXPECT_THAT((&frozen == from ? to : from)->wait(0, 2.5 * timeout), StartsWith("still_running"));
     frozen.signal(SIGCONT);
     EXPECT_EQ(to->wait(), "ok");
     EXPECT_EQ(from->wait(), "ok");
@@ -39,8 +40,9 @@ TEST_P(Faults, AFreezeThatIsShorterThanTheLeaseCostsNoPull) {
 }
 
 TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
+  const double lease = enough_to_meet(1);
   for (const int signal : {SIGKILL, SIGSTOP}) {
-    Peer& decode = add(options_for(signal));
+    Peer& decode = add(options_for(signal, lease));
     Peer& bystander = add();
     for (const auto& [connected, chunk] : {std::pair{false, 0L},
                                            {true, 0L},
@@ -49,7 +51,7 @@ TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
                                            {true, 9L},
                                            {true, kLastChunk}}) {
       SCOPED_TRACE(testing::Message() << "signal " << signal << " at chunk " << chunk);
-      Peer& prefill = add(options_for(signal));
+      Peer& prefill = add(options_for(signal, lease));
       if (connected) {
         ASSERT_TRUE(hands_off(prefill, decode));
       }
@@ -60,7 +62,7 @@ TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
       if (chunk != 0) prefill.await_signal();
       // All of its bytes may be on their way by then, and a mapped cache needs no link.
       const bool may_succeed = chunk == kLastChunk || (chunk == kConnecting && GetParam().mapped);
-      EXPECT_THAT(decode.wait(0, deadline_for(signal)),
+      EXPECT_THAT(decode.wait(0, deadline_for(signal, lease)),
                   AnyOf(StartsWith("peer_lost"), may_succeed ? "ok" : ""));
       EXPECT_EQ(decode.wait(1), "ok");
       EXPECT_EQ(bystander.wait(), "ok");
@@ -72,8 +74,9 @@ TEST_P(Faults, PrefillIsKilledOrFrozenAtAnyMoment) {
 }
 
 TEST_P(Faults, DecodeIsKilledOrFrozenDuringATransferOrBeforeItsRelease) {
+  const double lease = enough_to_meet(1);
   for (const int signal : {SIGKILL, SIGSTOP}) {
-    Peer& prefill = add(options_for(signal));
+    Peer& prefill = add(options_for(signal, lease));
     Peer& bystander = add();
     for (const std::int64_t chunk : {kConnecting, 1L, kLastChunk}) {
       // A decode that reads claims nothing before it has connected, so that is the lease's case.
@@ -84,7 +87,7 @@ TEST_P(Faults, DecodeIsKilledOrFrozenDuringATransferOrBeforeItsRelease) {
       decode.pull(prefill.offer());
       decode.await_signal();
       EXPECT_THAT(
-          prefill.wait(0, deadline_for(signal)),
+          prefill.wait(0, deadline_for(signal, lease)),
           AnyOf(StartsWith("peer_lost"), StartsWith(signal == SIGSTOP ? "expired" : "peer_lost")));
       EXPECT_TRUE(hands_off(prefill, bystander));
       EXPECT_EQ(prefill.idle(), "ok");
