@@ -67,7 +67,6 @@ class Endpoint {
     bool pushes = false;          // Chunks of kSlotBytes arrive in the library's own memory.
     bool lends = false;           // A chunk keeps the sender's slot until its credit comes.
     bool emulates_reads = false;  // With messages, so that the peer's thread does the work.
-    bool push_hides_key = false;  // Only a chunk that isn't pushed comes with its pool's key.
   };
 
   // Where its slots come from.

@@ -75,10 +75,6 @@ class LinkEnd : public Interface, protected Slot::Lender {
     }
   }
 
-  [[nodiscard]] bool pushes_to_hide_key(const Endpoint::Traits& traits) const {
-    return terms_.keyless && traits.push_hides_key;
-  }
-
   // Unless it is labelled, a slot begins with its label.
   [[nodiscard]] std::size_t label_bytes() const { return terms_.labelled ? 0 : sizeof(Label); }
 

@@ -35,8 +35,7 @@ class LinkReceiver final : public LinkEnd<Receiver> {
     if (ring_ && !terms_.device_ring) return {};
 
     KVLANE_TRY(endpoint_.check_peer_can_send_chunks());
-    const bool pushed = pushes_to_hide_key(traits) ||
-                        (!traits.lends && (!can_fetch || (traits.pushes && !terms_.labelled)));
+    const bool pushed = !traits.lends && (!can_fetch || (traits.pushes && !terms_.labelled));
     if (pushed && resources_.options.gpu == nullptr) return {};
     traits.hardware &= !pushed;
     KVLANE_ASSIGN(const auto supply, endpoint_.find_supply(traits));

@@ -124,8 +124,8 @@ class LinkSender final : public LinkEnd<Sender> {
   void on_signal(const Signal& signal, std::span<std::byte> /*data*/,
                  std::optional<Buffer> /*buffer*/) override {
     if (signal.type == Signal::Type::attach && !std::exchange(attached_, true)) {
+      push_ = (signal.value & Signal::kCannotFetch) != 0;
       Endpoint::Traits traits = endpoint_.traits();
-      push_ = (signal.value & Signal::kCannotFetch) != 0 || pushes_to_hide_key(traits);
       traits.hardware &= !push_;
       endpoint_.off_loop([this, how = signal.value, traits] {
         return std::bind_front(&LinkSender::open_window, this, find_supply(how, traits));

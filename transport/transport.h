@@ -87,7 +87,6 @@ struct LinkTerms {
   std::size_t window = kWindowSlots;
   bool labelled = false;     // A label travels with its signal. Otherwise it leads its slot.
   bool device_ring = false;  // Both have a GPU on this host.
-  bool keyless = false;      // The sender gives no key to its slots, if its library can do without.
 };
 
 // Called from within the link's loop. They must not stop it.

@@ -107,8 +107,7 @@ Result<> DataPath::open(const protocol::OpenLink& command, std::size_t lane) {
       .slot_bytes = static_cast<std::size_t>(agreed.slot_bytes),
       .window = static_cast<std::size_t>(agreed.window),
       .labelled = agreed.labelled,
-      .device_ring = agreed.device_ring,
-      .keyless = agreed.keyless};
+      .device_ring = agreed.device_ring};
   LinkEnd end;
   if (command.sender) {
     KVLANE_ASSIGN(end, transport_->open_sender(terms));

@@ -48,9 +48,6 @@ ChannelTerms choose_channel(const Hello& prefill, const Hello& decode) {
     terms.map = terms.device_ring ? gives.exports || terms.read
                                   : terms.same_host && gives.mappable && takes.maps;
   }
-  // By prefill's word alone, so that no decode can ask for a key. A GPU's chunks must pass no CPU,
-  // and with direct reads a peer has the whole cache anyway.
-  terms.keyless = from.slot_bytes != 0 && !from.gpu && !gives.reads;
   if (!stated) return terms;
 
   terms.heals = true;

@@ -33,7 +33,6 @@ struct ChannelTerms {
   std::int64_t window = kPlainWindow;
   bool labelled = false;     // A chunk's header travels apart, so that its data may be in a GPU.
   bool device_ring = false;  // Decode tries to map a ring in prefill's GPU.
-  bool keyless = false;      // Prefill gives no key to its staging, though that may cost a copy.
 };
 
 ChannelTerms choose_channel(const Hello& prefill, const Hello& decode);

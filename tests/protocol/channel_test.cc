@@ -67,14 +67,6 @@ TEST(Channel, AGpusCacheIsMappedOnlyIfItWasAllocatedForThatOrBothAllowIt) {
   EXPECT_FALSE(maps({.exports = true}, {.maps = true}, "a", cpu()));
 }
 
-TEST(Channel, NothingThatDecodeSaysGetsItAKeyToTheStaging) {
-  for (const Capacity decode : {cpu(), gpu(), Capacity()})
-    EXPECT_TRUE(choose_channel(hello("a", cpu()), hello("b", decode, {.reads = true})).keyless);
-  for (const Hello& prefill :
-       {hello("a", gpu()), hello("a", {}), hello("a", cpu(), {.reads = true})})
-    EXPECT_FALSE(choose_channel(prefill, hello("b", cpu())).keyless);
-}
-
 TEST(Route, NamesEachDeviceOfTheFirstPeerOnce) {
   protocol::Route route;
   route.add({1, 2}, "ucx rc/b direct");

@@ -20,10 +20,8 @@ TEST_P(Conformance, ChunksOfAnyLengthArriveIntactAndOnce) {
 
 // The slot is overwritten while only the receiver runs. One that had a key would read those bytes.
 TEST_P(Conformance, AKeylessReceiverGetsOnlyWhatItsSenderSends) {
-  if (!GetParam().can_be_keyless) GTEST_SKIP() << "its receiver reads the sender's slots";
-  transport::LinkTerms keyless = terms();
-  keyless.keyless = true;
-  Pair pair(*a_, *b_, keyless);
+  if (!GetParam().keyless) GTEST_SKIP() << "its receiver reads the sender's slots";
+  Pair pair(*a_, *b_, terms());
   pair.connect();
   ASSERT_TRUE(deliver(pair, 2 * kWindowSlots));
   const auto run_alone = [](Transport& side) {

@@ -13,7 +13,7 @@ std::vector<Carrier> carriers() {
        .reported = "ucx tcp/lo",
        .library = "ucx",
        .shared_memory = false,
-       .can_be_keyless = true},
+       .keyless = true},
       // Peers that could share a ring but don't. The receiver then fetches each chunk, as over
       // RDMA.
       {"ucx_shared_memory", "ucx (cma|sysv|posix)/memory.*", "ucx"},
@@ -22,7 +22,7 @@ std::vector<Carrier> carriers() {
        .reported = "libfabric tcp/lo",
        .library = "libfabric",
        .provider = "tcp",
-       .can_be_keyless = true},
+       .keyless = true},
       {.name = "libfabric_tcp_plain",
        .reported = "libfabric tcp/lo",
        .library = "libfabric",
@@ -36,15 +36,14 @@ std::vector<Carrier> carriers() {
             .reported = "ucx rc_verbs/" + cards[0],
             .library = "ucx",
             .shared_memory = false,
-            .device = cards[0],
-            .can_be_keyless = true},
+            .device = cards[0]},
            {.name = "libfabric_verbs",
             .reported = "libfabric verbs/" + without_port(cards[0]),
             .library = "libfabric",
             .provider = "verbs",
             .shared_memory = false,
             .device = cards[0],
-            .can_be_keyless = true}};
+            .keyless = true}};
   }
   std::erase_if(all, [](const Carrier& carrier) { return !is_built_in(carrier.library); });
   return all;

@@ -35,7 +35,7 @@ struct Carrier {
   bool strict = false;  // One of strict_provider.h.
   bool plain = false;
   std::string device{};  // An RDMA card.
-  bool can_be_keyless = false;
+  bool keyless = false;  // Its receiver gets no key to the slots.
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Carrier& carrier) {

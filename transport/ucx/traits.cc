@@ -63,18 +63,12 @@ Endpoint::Traits traits_of(std::span<const std::string> lanes) {
   const std::string* carrier =
       reads != nullptr ? reads : first_of(lanes, {"sysv/", "posix/", "self/", "ud_", "tcp/"});
   if (carrier == nullptr)
-    return {.route = "unknown",
-            .cma = true,
-            .pushes = true,
-            .emulates_reads = true,
-            .push_hides_key = true};
-  const bool hardware = carrier->starts_with("rc_") || carrier->starts_with("dc_");
+    return {.route = "unknown", .cma = true, .pushes = true, .emulates_reads = true};
   return {.route = *carrier,
-          .hardware = hardware,
+          .hardware = carrier->starts_with("rc_") || carrier->starts_with("dc_"),
           .cma = first_of(lanes, {"cma/"}) != nullptr,
           .pushes = carrier->starts_with("tcp/"),
-          .emulates_reads = reads == nullptr,
-          .push_hides_key = hardware || carrier->starts_with("srd/")};
+          .emulates_reads = reads == nullptr};
 }
 
 }  // namespace kvlane::transport::ucx
