@@ -111,8 +111,7 @@ def test_both_paths_compute_with_the_shards_fp8_weights(serve, tmp_path, quantiz
     assert scores == pytest.approx(expected_scores(model, tokens), abs=1e-3)
 
     def quantize(_, inputs):
-        groups = inputs[0].split(128 if quantization == "fp8_block" else inputs[0].shape[-1], -1)
-        scale = torch.cat([g.abs().amax(-1, keepdim=True).expand_as(g) / 448 for g in groups], -1)
+        scale = inputs[0].abs().amax(-1, keepdim=True) / 448
         return (inputs[0] / scale).to(torch.float8_e4m3fn).float() * scale
 
     tokens, scores = scores_of(serve(tmp_path, execution="w8a8", **options), prompt_of(3))

@@ -33,8 +33,6 @@ RENAMES = {
     "granitemoe": {
         "block_sparse_moe.experts": "mlp.experts",
         ".router.": ".gate.",
-        "input_linear": "gate_up_proj",
-        "output_linear": "down_proj",
     },
     "nemotron_h": {"embeddings": "embed_tokens", "experts.up_proj$": "experts.gate_up_proj"},
     "mimo_v2_flash": {"sinks": "attention_sink_bias"},

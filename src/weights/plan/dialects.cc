@@ -130,7 +130,8 @@ Result<std::optional<Scheme>> read_algorithm(const Json& json) {
   if (algorithm == "fp8_per_channel_per_token") scheme = Scheme::usual(Granularity::channel);
   if (algorithm == "fp8_pb_wo")
     scheme = Scheme{.granularity = Granularity::block, .activations = Activations::wide};
-  if (algorithm == "fp8_block_scales") scheme = Scheme::usual(Granularity::block);
+  if (algorithm == "fp8_block_scales")
+    scheme = Scheme{.granularity = Granularity::block, .activation_group = Block().columns};
   if (algorithm == "mxfp8") scheme = Scheme::usual(Granularity::group);
   return scheme;
 }

@@ -393,18 +393,19 @@ Families mamba_families(const Usual& usual) {
                        Keys{{&Dims::experts, "num_local_experts", 8},
                             {&Dims::expert_width, "intermediate_size"},
                             {&Dims::shared_width, "shared_intermediate_size", 0}};
+  Specs shared = fused_on_disk(shared_mlp("shared_mlp."));
+  shared[0].name = "shared_mlp.input_linear";
+  shared[1].name = shared[1].members[0].name = "shared_mlp.output_linear";
   const Specs granite_layer =
       usual.two_norms + when(&Dims::attends, grouped_attention()) +
       when(&Dims::recurrent, mamba2("mamba.")) +
       when(&Dims::experts, router("block_sparse_moe.gate") +
                                experts({"mlp.experts.", "block_sparse_moe.experts."})) +
-      fused_on_disk(shared_mlp("shared_mlp."));
+      shared;
   const Renames granite_names = {{".router.layer.", ".gate."},
                                  {".router.", ".gate."},
-                                 {".shared_mlp.input_linear.", ".shared_mlp.gate_up_proj."},
-                                 {".shared_mlp.output_linear.", ".shared_mlp.down_proj."},
-                                 {".input_linear.", ".experts.gate_up_proj."},
-                                 {".output_linear.", ".experts.down_proj."}};
+                                 {".mlp.input_linear.", ".mlp.experts.gate_up_proj."},
+                                 {".mlp.output_linear.", ".mlp.experts.down_proj."}};
   return {
       {.model_types = {"nemotron_h"},
        .architecture = "NemotronHForCausalLM",

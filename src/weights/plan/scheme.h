@@ -27,12 +27,13 @@ enum class Activations : std::uint8_t {
 inline constexpr std::int64_t kMxGroup = 32;
 
 struct Scheme {
-  // As vLLM has it where no config says more: activations get a scale for each block's columns.
+  // Where no config says more. MXFP8 has its groups in activations too.
   static Scheme usual(Granularity granularity) {
-    Scheme scheme{.granularity = granularity, .power_of_two = granularity == Granularity::group};
-    if (granularity == Granularity::group) scheme.block = {1, kMxGroup};
-    if (scheme.has_blocks()) scheme.activation_group = scheme.block.columns;
-    return scheme;
+    if (granularity != Granularity::group) return {.granularity = granularity};
+    return {.granularity = granularity,
+            .block = {1, kMxGroup},
+            .power_of_two = true,
+            .activation_group = kMxGroup};
   }
 
   [[nodiscard]] bool has_blocks() const { return granularity >= Granularity::block; }

@@ -55,7 +55,7 @@ def blocks_with(inputs):
         (blocks_with({"strategy": "group", "group_size": 64, "dynamic": True}), "fp8", 64),
         (blocks_with(DYNAMIC), "fp8", 0),
         (DIALECTS["fp8_block"].config, "fp8", 128),
-        (None, "fp8_block", 128),
+        (None, "fp8_block", 0),
         (None, "mxfp8", 32),
         (None, "fp8_channel", 0),
     ],

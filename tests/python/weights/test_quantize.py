@@ -12,6 +12,7 @@ import pytest
 
 import kvlane
 from checkpoints import (
+    FP8,
     LAYER,
     decode_file,
     fuse_on_disk,
@@ -60,7 +61,7 @@ def test_every_rank_loads_the_bytes_of_online_quantization(tmp_path, family, qua
     assert_loads_as_online(wide, out, (1, 4), **options)
 
     written = read_folder(out)
-    scales = {name + "_scale" for name, array in written.items() if array.itemsize == 1}
+    scales = {name + "_scale" for name, array in written.items() if array.dtype == FP8}
     assert written.keys() == tensors.keys() | scales
     assert {written[name].dtype.name for name in scales} == {
         "uint8" if quantization == "mxfp8" else "float32"
