@@ -78,6 +78,8 @@ def write_checkpoint(folder: Path, layers: int) -> None:
     for file, shapes in files.items():
         tensors = {name: (torch.randn(shape) * 0.02).bfloat16() for name, shape in shapes.items()}
         safetensors.torch.save_file(tensors, folder / f"{file}.safetensors")
+    places = {name: f"{file}.safetensors" for file, shapes in files.items() for name in shapes}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     os.sync()
 
 
