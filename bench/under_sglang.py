@@ -24,6 +24,13 @@ TOKENS = 2048
 BACK_ENDS = "kvlane", "mooncake_tcp"
 LATENCY = "sglang:kv_transfer_latency_ms"
 CASES = {16: (False, True), 1: (True,)}  # Whether pages of that size are scattered.
+# With its defaults, Mooncake fails a transfer of scattered pages because its queue is full.
+MOONCAKE = {
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+    "MC_TCP_ADMISSION_TIMEOUT_MS": "120000",
+    "MC_TRANSFER_TIMEOUT": "120",
+}
 _rooms = itertools.count(1)
 
 
@@ -71,24 +78,24 @@ def compare(name: str, ours: list[float], theirs: list[float]) -> dict[str, obje
 
 
 def race(pairs: list[Pair], rounds: int) -> dict[str, object]:
-    """The first round leaves the prompt in prefill's cache, and the second warms up."""
+    """A first round warms up, and leaves the prompt in prefill's cache."""
     prompt = random.Random(0).choices(range(100, 40000), k=TOKENS)
     times: list[list[tuple[float, float]]] = [[] for _ in pairs]
-    for turn in range(2 + rounds):
+    for turn in range(1 + rounds):
         for pair, own in zip(pairs, times, strict=True):
             pair.signal(signal.SIGCONT)
             if turn == 0:
                 flush(pair.prefill)
             own.append(hand_off(pair, prompt))
             pair.signal(signal.SIGSTOP)
-    transfers, first_tokens = ([[each[i] for each in own[2:]] for own in times] for i in (0, 1))
+    transfers, first_tokens = ([[each[i] for each in own[1:]] for own in times] for i in (0, 1))
     return compare("transfer", *transfers) | compare("first_token", *first_tokens)
 
 
 def measure(model: Path, page_size: int, rounds: int) -> Figures:
     with contextlib.ExitStack() as stack:
         switch = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "scatter"
-        env = {
+        env = MOONCAKE | {
             "PYTHONPATH": os.pathsep.join([ENVIRONMENT["PYTHONPATH"], str(Path(__file__).parent)]),
             "KVLANE_BENCH_SCATTER": str(switch),
             "SGLANG_KVLANE_OPTIONS": '{"shared_memory": false}',
@@ -114,7 +121,7 @@ def measure(model: Path, page_size: int, rounds: int) -> Figures:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench sglang", description=__doc__)
     parser.add_argument("--page-size", type=int, choices=CASES, help="default: both")
-    parser.add_argument("--rounds", type=int, default=9, help="default: 9")
+    parser.add_argument("--rounds", type=int, default=7, help="default: 7")
     options = parser.parse_args()
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")

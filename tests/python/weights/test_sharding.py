@@ -251,7 +251,7 @@ def test_an_ignore_entry_that_names_nothing_is_reported(tmp_path, capfd):
         ({"tp_size": 2.0}, "invalid_argument", "tp_size must be an integer"),
         ({"ep_size": 5}, "invalid_argument", "ep_size"),
         ({"tp": 2}, "invalid_argument", "no option 'tp'"),
-        ({"quantization": "int4"}, "unsupported", "fp8_tensor, fp8_channel, fp8_block, fp8"),
+        ({"quantization": "int4"}, "unsupported", "fp8_tensor, fp8_channel, fp8_block, mxfp8"),
         ({"ignore": "lm_head"}, "invalid_argument", "ignore must be a list"),
         ({"ignore": ["re:("]}, "invalid_argument", "is no regular expression"),
         (
