@@ -10,6 +10,8 @@ from .._agent import Agent
 from .._arguments import to_float, to_text
 from .._errors import invalid
 
+MAX_SECONDS = 7 * 24 * 3600
+
 _AGENT_PARAMETERS = inspect.signature(Agent).parameters
 _AGENT_OPTIONS = tuple(_AGENT_PARAMETERS)[1:]
 

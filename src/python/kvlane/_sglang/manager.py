@@ -10,6 +10,7 @@ from sglang.srt.runtime_context import get_parallel
 
 from .._engine.commands import Command
 from .._engine.metrics import Metrics
+from .._engine.settings import MAX_SECONDS
 from .._engine.stats import Stats
 from .._engine.worker import Worker
 from .._errors import Error
@@ -19,7 +20,6 @@ from .settings import Settings, check_supported
 from .transfer import Transfer
 from .weights import Weights
 
-_MAX_SECONDS = 7 * 24 * 3600
 _REST_SECONDS = 0.005
 _log = logging.getLogger("sglang.kvlane")
 
@@ -63,11 +63,11 @@ class Manager(CommonKVManager):
         if port == "0":
             self._options["listen"] = f"{host}:{address.rpartition(':')[2]}"
         if self.disaggregation_mode == DisaggregationMode.PREFILL:
-            self.patience_seconds = min(self.bootstrap_timeout, _MAX_SECONDS)
+            self.patience_seconds = min(self.bootstrap_timeout, MAX_SECONDS)
             self.is_dummy_cp_rank = self.attn_cp_rank != 0
             self.register_to_bootstrap()
         else:
-            self.patience_seconds = min(self.waiting_timeout, _MAX_SECONDS)
+            self.patience_seconds = min(self.waiting_timeout, MAX_SECONDS)
             self.prefills = Prefills(self.prefill_info_table, _log)
             self._start_heartbeat_checker_thread()
         managers.append(self)

@@ -9,11 +9,9 @@ from vllm.utils.network_utils import get_ip
 
 from .._arguments import to_flag, to_float, to_int, to_text
 from .._engine import settings
-from .._engine.settings import label_model, option
+from .._engine.settings import MAX_SECONDS, label_model, option
 from .._engine.version import MAX_NAME_BYTES
 from .._errors import Error, invalid
-
-_MAX_SECONDS = 7 * 24 * 3600
 
 
 def unsupported(what: str, way_out: str = "") -> Error:
@@ -45,8 +43,8 @@ def _default_label(config: VllmConfig) -> str:
 
 
 def _to_seconds(name: str, value: float) -> float:
-    if not 0 < (seconds := to_float(name, value)) <= _MAX_SECONDS:
-        raise invalid(f"{name} is {seconds}; it must be above 0 and at most {_MAX_SECONDS}")
+    if not 0 < (seconds := to_float(name, value)) <= MAX_SECONDS:
+        raise invalid(f"{name} is {seconds}; it must be above 0 and at most {MAX_SECONDS}")
     return seconds
 
 
