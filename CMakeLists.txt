@@ -35,13 +35,13 @@ add_subdirectory(src/weights)
 add_subdirectory(transport)
 add_subdirectory(src/protocol)
 add_subdirectory(src/agent)
+add_subdirectory(src/feed)
 add_subdirectory(src/options)
 
 # What a program links: the public headers and the parts behind them, without their own headers.
 add_library(kvlane INTERFACE)
 add_library(kvlane::kvlane ALIAS kvlane)
-target_link_libraries(kvlane INTERFACE kvlane_api $<LINK_ONLY:kvlane_agent>
-                      $<LINK_ONLY:kvlane_weights>)
+target_link_libraries(kvlane INTERFACE kvlane_api $<LINK_ONLY:kvlane_feed>)
 
 if(KVLANE_CLI)
   add_subdirectory(src/reference/model)

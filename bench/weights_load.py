@@ -49,7 +49,7 @@ def modules(layer: int) -> Iterator[tuple[str, dict[str, tuple[int, int]]]]:
         yield f"model.layers.{layer}.{name}", {f"{parent}.{p}.weight": s for p, s in parts.items()}
 
 
-def write_checkpoint(folder: Path, layers: int) -> None:
+def write_config(folder: Path, layers: int) -> None:
     config = {
         "model_type": "llama",
         "num_hidden_layers": layers,
@@ -60,6 +60,10 @@ def write_checkpoint(folder: Path, layers: int) -> None:
         "vocab_size": VOCABULARY_PER_LAYER * layers,
     }
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def tensor_shapes(layers: int) -> dict[str, dict[str, tuple[int, ...]]]:
+    """By file, and then by name."""
     table = (VOCABULARY_PER_LAYER * layers, HIDDEN)
     files: dict[str, dict[str, tuple[int, ...]]] = {
         "rest": {
@@ -74,6 +78,12 @@ def write_checkpoint(folder: Path, layers: int) -> None:
             shapes.update(parts)
         for norm in ("input_layernorm", "post_attention_layernorm"):
             shapes[f"model.layers.{layer}.{norm}.weight"] = (HIDDEN,)
+    return files
+
+
+def write_checkpoint(folder: Path, layers: int) -> None:
+    write_config(folder, layers)
+    files = tensor_shapes(layers)
     torch.manual_seed(0)
     for file, shapes in files.items():
         tensors = {name: (torch.randn(shape) * 0.02).bfloat16() for name, shape in shapes.items()}

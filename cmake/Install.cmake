@@ -16,10 +16,7 @@ endif()
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-get_target_property(agent_parts kvlane_agent KVLANE_PARTS)
-get_target_property(weights_parts kvlane_weights KVLANE_PARTS)
-set(parts ${agent_parts} ${weights_parts})
-list(REMOVE_DUPLICATES parts)
+get_target_property(parts kvlane_feed KVLANE_PARTS)
 list(TRANSFORM parts PREPEND kvlane_)
 
 # A program that links the parts needs neither their compiler flags nor their header-only libraries.

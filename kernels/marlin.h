@@ -37,12 +37,13 @@ constexpr float scale_factor(DType activations) {
   return activations == DType::float16 ? 0x1p8F : 0x1p120F;
 }
 
-// Some consecutive rows of a matrix that is padded to `padded_rows`.
+// Some consecutive rows and columns of a matrix that is padded to `padded_rows`.
 struct Rows {
   std::int64_t first = 0;
   std::int64_t count = 0;
   std::int64_t columns = 0;
   std::int64_t padded_rows = 0;
+  std::int64_t first_column = 0;
 };
 
 // Writes only the bytes of `rows`, whose row-major source has them `stride` bytes apart.

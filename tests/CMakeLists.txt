@@ -45,10 +45,10 @@ kvlane_test(protocol channel_test.cc healing_test.cc node_test.cc room_test.cc s
 kvlane_test(agent agent_test.cc control_channel_test.cc fork_test.cc lanes_test.cc
                   link_format_test.cc scenarios_test.cc)
 add_subdirectory(device)
-kvlane_test(faults link_test.cc peer.cc process_test.cc)
+kvlane_test(faults link_test.cc peer.cc process_test.cc weights_test.cc)
 # Without the rest of the harness, whose OpenBLAS would double the GPU check's bundle.
 add_executable(fault_peer faults/peer_main.cc ../bench/harness/soak_network.cc)
-target_link_libraries(fault_peer PRIVATE kvlane_agent kvlane_flags)
+target_link_libraries(fault_peer PRIVATE kvlane_feed kvlane_flags)
 add_dependencies(faults_test fault_peer)
 if(KVLANE_HAS_CUDA)
   set_property(SOURCE faults/peer.cc PROPERTY COMPILE_DEFINITIONS KVLANE_HAS_CUDA)
@@ -59,16 +59,17 @@ kvlane_test(harness harness_test.cc)
 
 kvlane_test(fuzz seeds_test.cc)
 add_library(fuzz_targets STATIC fuzz/files.cc fuzz/main.cc fuzz/messages.cc fuzz/serving.cc
-                                fuzz/wire.cc)
-target_link_libraries(fuzz_targets PUBLIC kvlane_agent kvlane_server kvlane_flags)
+                                fuzz/weights.cc fuzz/wire.cc)
+target_link_libraries(fuzz_targets PUBLIC kvlane_feed kvlane_server kvlane_flags)
 target_link_libraries(fuzz_test PRIVATE fuzz_targets)
 if(KVLANE_SANITIZE MATCHES fuzzer)
   add_executable(fuzzer fuzz/main.cc)
   target_link_libraries(fuzzer PRIVATE fuzz_targets -fsanitize=fuzzer)
 endif()
 
-add_executable(simulate simulation/host.cc simulation/main.cc simulation/memory.cc
-                        simulation/network.cc simulation/wire.cc simulation/world.cc)
+add_executable(simulate simulation/host.cc simulation/host_weights.cc simulation/main.cc
+                        simulation/memory.cc simulation/network.cc
+                        simulation/wire.cc simulation/world.cc)
 target_link_libraries(simulate PRIVATE kvlane_agent kvlane_flags)
 set(seeds 10000)
 if(KVLANE_SANITIZE)

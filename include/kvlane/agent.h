@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -11,6 +12,7 @@
 #include "kvlane/cache.h"
 #include "kvlane/handles.h"
 #include "kvlane/result.h"
+#include "kvlane/tensor.h"
 
 namespace kvlane {
 
@@ -76,6 +78,20 @@ struct PullOptions {
   std::optional<double> offer_timeout_seconds{};
 };
 
+// What one rank holds of a tensor: `array` lies at `offset` in a whole of `shape`.
+struct Slice {
+  TensorView array{};
+  std::vector<std::int64_t> shape{};   // Empty: the array is the whole tensor.
+  std::vector<std::int64_t> offset{};  // Empty: zeros.
+};
+
+struct OfferWeightsOptions {
+  // How many pulls to expect from each server rank. Unset: any number, and there is no lease.
+  std::optional<std::int64_t> readers{};
+  std::optional<double> timeout_seconds{};  // It ends then, whoever is still pulling.
+  After after{};                            // On a GPU, the call first waits for that.
+};
+
 struct AgentStats {
   std::int64_t requests = 0;       // Offers, holds and pulls that have not ended.
   std::int64_t peers = 0;          // Control connections.
@@ -84,12 +100,15 @@ struct AgentStats {
 };
 
 class AgentCore;
+class Shard;
 
 // Hands one cache's blocks to other agents and takes blocks from them. Safe to use from several
 // threads. offer, hold and pull return at once; an error from them means that nothing was started.
 class Agent {
  public:
   static Result<Agent> create(const Cache& cache, const AgentOptions& options = {});
+  // Without a cache, for weights alone. It is quickest for those that are on `device`.
+  static Result<Agent> create(Device device, const AgentOptions& options = {});
 
   Agent(Agent&& other) noexcept;
   Agent& operator=(Agent&& other) noexcept;
@@ -126,6 +145,14 @@ class Agent {
                           const BlockTables& blocks, std::int64_t num_tokens,
                           const PullOptions& options = {});
 
+  // A trainer's rank: lends out what it holds of each tensor, by its name in the checkpoint, for
+  // Update::pull. The arrays must stay, unchanged, until the offer is done.
+  Result<Offer> offer_weights(std::string_view version, const std::map<std::string, Slice>& tensors,
+                              const OfferWeightsOptions& options = {});
+  // A server's rank: the same for a new replica. No update of the shard can begin meanwhile.
+  Result<Offer> offer_weights(std::string_view version, const Shard& shard,
+                              const OfferWeightsOptions& options = {});
+
   // Fails in a forked child, as offer, hold and pull do. There the next four return nothing.
   Result<> check_process() const;
 
@@ -143,6 +170,7 @@ class Agent {
   void close();
 
  private:
+  friend class AgentCore;
   explicit Agent(std::shared_ptr<AgentCore> core);
 
   std::shared_ptr<AgentCore> core_;

@@ -92,7 +92,7 @@ class Pull : public Handle {
   // Like wait, but succeeds as soon as that one of the cache's layers is written and verified.
   Result<> wait_layer(std::int64_t layer, std::optional<double> timeout_seconds = {}) const;
 
-  // Once done: the KV bytes received, and what carried them, such as "ucx tcp/lo".
+  // Once done: the bytes received, and what carried them, such as "ucx tcp/lo".
   [[nodiscard]] std::int64_t bytes() const;
   [[nodiscard]] std::string transport() const;
 

@@ -7,11 +7,13 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "kvlane/handles.h"
 #include "kvlane/result.h"
 #include "kvlane/tensor.h"
 
@@ -62,6 +64,15 @@ struct ModuleInfo {
   bool power_of_two_scales = false;  // New scales, of weights and of groups, are rounded up to one.
 };
 
+struct PullWeightsOptions {
+  double timeout_seconds = 600;
+  bool partial = false;  // Lets the offers lack weights, which then stay as they are.
+  // Asked on the calling thread, about every 50 ms while that waits. Returning true cancels.
+  std::function<bool()> interrupted{};
+};
+
+class Agent;
+
 namespace weights {
 struct ShardState;
 struct UpdateState;
@@ -77,6 +88,10 @@ class Update {
   Result<> push(std::string_view name, const TensorView& tensor, const After& after = {});
   // Every tensor of a checkpoint, which may hold only some of the model's.
   Result<> load(const std::filesystem::path& folder);
+  // This rank's slices, from the offers of all ranks of a trainer or of a running server. They
+  // must be of the update's version. Returns the pull once it has succeeded.
+  Result<Pull> pull(Agent& agent, std::span<const std::string> tickets,
+                    const PullWeightsOptions& options = {});
   // Gives the shard the update's version. Aborts if a module is left half written.
   Result<> commit();
   // If anything was written, the shard is unusable until an update has rewritten all of that.

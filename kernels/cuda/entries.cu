@@ -18,4 +18,5 @@ KVLANE_ENTRY(4, 2)
 KVLANE_ENTRY(5, 2)
 KVLANE_ENTRY(6, 2)
 KVLANE_ENTRY(7, 2)
-static_assert(std::variant_size_v<Kernel> == 8);
+KVLANE_ENTRY(8, 2)
+static_assert(std::variant_size_v<Kernel> == 9);

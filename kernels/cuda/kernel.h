@@ -10,6 +10,6 @@ namespace kvlane::cuda {
 
 // entries.cu has an entry point for each, named by its index here.
 using Kernel = std::variant<Move<false, false>, Move<true, false>, Move<false, true>,
-                            Move<true, true>, Sum, Amax, FindScalings, Store>;
+                            Move<true, true>, Sum, Amax, FindScalings, Store, Repack>;
 
 }  // namespace kvlane::cuda

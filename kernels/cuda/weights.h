@@ -143,4 +143,29 @@ struct Store {
   Divisor pieces_in_row{divide_up(columns, kLanes)};
 };
 
+// Moves any box of a matrix in Marlin's layout to or from dense rows, one byte for each thread.
+struct Repack {
+  [[nodiscard]] constexpr std::int64_t threads() const {
+    return std::int64_t{rows} * columns.value();
+  }
+
+  KVLANE_BODY void operator()(Thread thread) const {
+    const std::uint32_t at = thread.in_grid();
+    if (columns.divide(at) >= rows) return;
+    std::byte* place =
+        packed + marlin::weight_offset(first_row + columns.divide(at),
+                                       first_column + columns.remainder(at), marlin_rows);
+    store(load<std::uint8_t>(unpacks ? place : dense + at), unpacks ? dense + at : place);
+  }
+
+  std::byte* dense;
+  std::byte* packed;
+  std::int64_t first_row;
+  std::int64_t first_column;
+  std::int64_t marlin_rows;
+  std::uint32_t rows;
+  Divisor columns;
+  bool unpacks;
+};
+
 }  // namespace kvlane::cuda

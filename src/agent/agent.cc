@@ -6,6 +6,7 @@
 #include "agent/agent_core.h"
 #include "core/error.h"
 #include "core/random.h"
+#include "device/gpu.h"
 #include "protocol/requests.h"
 
 namespace kvlane {
@@ -24,12 +25,24 @@ Result<Request> start(AgentCore& core, RequestKind kind,
   return handle.error();
 }
 
+Result<std::shared_ptr<AgentCore>> create_core(const std::shared_ptr<const LocalCache>& cache,
+                                               const AgentOptions& options) {
+  return AgentCore::create(cache, options, [&](const auto& settings) {
+    return transport::create(options.transport, settings);
+  });
+}
+
 }  // namespace
 
 Result<Agent> Agent::create(const Cache& cache, const AgentOptions& options) {
-  KVLANE_ASSIGN(auto core, AgentCore::create(cache.local_, options, [&](const auto& settings) {
-                  return transport::create(options.transport, settings);
-                }));
+  KVLANE_ASSIGN(auto core, create_core(cache.local_, options));
+  return Agent(std::move(core));
+}
+
+Result<Agent> Agent::create(Device device, const AgentOptions& options) {
+  auto none = std::make_shared<LocalCache>();
+  KVLANE_ASSIGN(none->gpu, Gpu::open(device));
+  KVLANE_ASSIGN(auto core, create_core(none, options));
   return Agent(std::move(core));
 }
 

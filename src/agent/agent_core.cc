@@ -230,12 +230,9 @@ void AgentCore::arrive(const protocol::Arrived& arrived) {
   request.progressed.notify_all();
 }
 
-void AgentCore::end(protocol::End end) {
-  const auto request = std::move(running_.extract(end.request).mapped());
+void AgentCore::report(const std::shared_ptr<RequestState>& request, const protocol::End& end) {
   const std::chrono::duration<double> taken =
       std::chrono::steady_clock::now() - request->started_at;
-  pinned_blocks_ -= request->blocks;
-  fences_.drop(end.request);
   metrics_.ended(request->kind, end, taken.count());
   const bool routine = end.outcome || end.outcome.error().kind == ErrorKind::cancelled;
   const LogLevel failed =
@@ -245,6 +242,14 @@ void AgentCore::end(protocol::End end) {
   }
   if (ended_.size() == kMaxEnded) ended_.pop_front();
   ended_.push_back(Handle(request));
+}
+
+void AgentCore::end(protocol::End end) {
+  const auto request = std::move(running_.extract(end.request).mapped());
+  pinned_blocks_ -= request->blocks;
+  fences_.drop(end.request);
+  request->loan.reset();
+  if (!request->is_fetch) report(request, end);
   {
     const std::scoped_lock lock(request->mutex);
     request->end = std::move(end);
@@ -295,6 +300,7 @@ Result<Handle> AgentCore::submit(RequestKind kind, std::string_view request_id, 
       await(request->serial, gate,
             [serial = request->serial](Node& node, Time) { node.open_gate(serial); });
     pinned_blocks_ += request->blocks;
+    if (request->is_fetch) return;
     metrics_.started(kind);
     if (log_enabled(LogLevel::debug))
       queue_log_line(LogLevel::debug, describe(*request) + " began");
@@ -309,6 +315,16 @@ Result<Handle> AgentCore::offer(protocol::OfferSpec spec, const After& after) {
   return submit(RequestKind::offer, spec.request_id, {0, spec.terms.num_tokens}, gate,
                 [&](RequestState& request, Time now) -> Result<> {
                   KVLANE_ASSIGN(request.ticket, node_.offer(now, request.serial, std::move(spec)));
+                  return {};
+                });
+}
+
+Result<Handle> AgentCore::offer_weights(protocol::OfferSpec spec,
+                                        std::shared_ptr<const void> loan) {
+  return submit(RequestKind::offer, spec.request_id, {}, nullptr,
+                [&](RequestState& request, Time now) -> Result<> {
+                  KVLANE_ASSIGN(request.ticket, node_.offer(now, request.serial, std::move(spec)));
+                  request.loan = std::move(loan);
                   return {};
                 });
 }
@@ -335,10 +351,20 @@ Result<Handle> AgentCore::pull(protocol::PullSpec spec, const After& after) {
     KVLANE_TRY(trust_.check_ticket_address(ticket.address));
   KVLANE_ASSIGN(const SharedEvent gate, spec.tokens.size() == 0 ? SharedEvent() : mark(after));
   spec.gated = gate != nullptr;
-  return submit(spec.hold ? RequestKind::hold : RequestKind::pull, spec.tickets.front().request_id,
-                spec.tokens, gate, [&](const RequestState& request, Time now) {
+  return submit(spec.is_plain_hold() ? RequestKind::hold : RequestKind::pull,
+                spec.tickets.front().request_id, spec.tokens, gate,
+                [&](RequestState& request, Time now) {
+                  request.is_fetch = spec.fetch.has_value();
                   return node_.pull(now, request.serial, std::move(spec));
                 });
+}
+
+void AgentCore::conclude(protocol::Serial serial, const Result<>& outcome) {
+  if (!check_process()) return;
+  step([&](Node& node, Time) {
+    if (outcome) return node.conclude(serial);
+    node.abort(serial, outcome.error());
+  });
 }
 
 void AgentCore::cancel(protocol::Serial serial) {

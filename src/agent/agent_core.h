@@ -37,14 +37,21 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
                                                    const TransportFactory& make_transport,
                                                    DataPath::CopierFilter filter = {});
 
+  static const std::shared_ptr<AgentCore>& of(const Agent& agent) { return agent.core_; }
+  static Agent wrap(std::shared_ptr<AgentCore> core) { return Agent(std::move(core)); }
+
   [[nodiscard]] const std::string& address() const { return address_; }
   [[nodiscard]] const LocalCache& cache() const { return *cache_; }
   [[nodiscard]] const Trust& trust() const { return trust_; }
   [[nodiscard]] Metrics& metrics() { return metrics_; }
 
   Result<Handle> offer(protocol::OfferSpec spec, const After& after = {});
+  // `loan` is let go of under the agent's lock, before the offer is done.
+  Result<Handle> offer_weights(protocol::OfferSpec spec, std::shared_ptr<const void> loan);
   Result<> mark_ready(protocol::Serial serial, const Readiness& ready);
   Result<Handle> pull(protocol::PullSpec spec, const After& after = {});
+  // Ends a pull of weights.
+  void conclude(protocol::Serial serial, const Result<>& outcome);
   void cancel(protocol::Serial serial);
   std::vector<Handle> poll();
   AgentStats stats();
@@ -73,6 +80,7 @@ class AgentCore : public std::enable_shared_from_this<AgentCore> {
   void log_about_peer(LogLevel level, std::string text);
   void arrive(const protocol::Arrived& arrived);
   void end(protocol::End end);
+  void report(const std::shared_ptr<RequestState>& request, const protocol::End& end);
 
   std::shared_ptr<const LocalCache> cache_;
   std::string address_;

@@ -124,7 +124,7 @@ Result<> DataPath::connect(const protocol::ConnectLink& command) {
   auto found = unconnected_.extract(command.link);
   if (found.empty()) return {};  // It has failed to open.
   Lane& lane = *found.mapped().lane;
-  ChannelContext context{command.link, cache_, *this, lane.make_copier(),
+  ChannelContext context{command.link, cache_, *this, lane.make_copier(packers_),
                          std::bind_front(&Metrics::meter_link, &metrics_)};
   if (filter_) context.copier = filter_(std::move(context.copier));
   KVLANE_ASSIGN(auto channel,

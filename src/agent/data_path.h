@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "agent/channel/parcel_copier.h"
 #include "agent/lane.h"
 #include "agent/lane_plan.h"
 #include "agent/metrics.h"
@@ -72,6 +73,7 @@ class DataPath final : private NodeCalls {
   Step step_;
   CopierFilter filter_;
   std::vector<std::unique_ptr<Lane>> lanes_;
+  Packers packers_;  // They post to the lanes, so they end first.
   std::thread setup_thread_;
   std::unique_ptr<transport::CardWatch> card_watch_;
   std::map<protocol::LinkId, Lane*> lane_of_;  // Under the node's lock.

@@ -27,8 +27,9 @@ Result<std::unique_ptr<Lane>> Lane::start(const LocalCache& cache, transport::Lo
   return lane;
 }
 
-std::shared_ptr<Copier> Lane::make_copier() const {
-  return gpu_copier_ ? gpu_copier_ : make_host_copier(cache_);
+std::shared_ptr<Copier> Lane::make_copier(Packers& packers) const {
+  return add_parcels(gpu_copier_ ? gpu_copier_ : make_host_copier(cache_), cache_.gpu, packers,
+                     *loop_);
 }
 
 void Lane::adopt(protocol::LinkId link, std::unique_ptr<Channel> channel) {

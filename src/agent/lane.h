@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "agent/channel/channel.h"
+#include "agent/channel/parcel_copier.h"
 
 namespace kvlane {
 
@@ -22,7 +23,7 @@ class Lane {
   ~Lane() = default;
 
   // For a channel that this lane is to adopt.
-  [[nodiscard]] std::shared_ptr<Copier> make_copier() const;
+  [[nodiscard]] std::shared_ptr<Copier> make_copier(Packers& packers) const;
   void adopt(protocol::LinkId link, std::unique_ptr<Channel> channel);
   void wake(protocol::LinkId link);
   // Its channel goes to the set-up loop once its copies have ended, and ends there.

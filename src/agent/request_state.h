@@ -23,7 +23,9 @@ struct RequestState : std::enable_shared_from_this<RequestState> {
   std::string request_id;
   std::string ticket;
   std::int64_t layers = 0;
-  std::int64_t blocks = 0;  // That it pins.
+  std::int64_t blocks = 0;           // That it pins.
+  bool is_fetch = false;             // Only its pull is reported.
+  std::shared_ptr<const void> loan;  // Of an offer of weights, until it ends.
   protocol::Time started_at;
   std::weak_ptr<AgentCore> core;
 

@@ -9,6 +9,7 @@
 #include "cache/block_table.h"
 #include "cache/conversion.h"
 #include "cache/local_cache.h"
+#include "cache/payload.h"
 #include "cache/plan.h"
 #include "cache/redeal.h"
 #include "kernels/copy.h"
@@ -20,13 +21,8 @@ namespace cuda {
 class Moves;
 }  // namespace cuda
 
-struct PayloadRange {
-  std::int64_t offset = 0;
-  std::int64_t bytes = 0;
-};
-
 // It never changes, so any thread may use it.
-class Selection {
+class Selection final : public Payload {
  public:
   // Its methods must be given that cache, or the same one at another address.
   Selection(std::shared_ptr<const Plan> plan, const LocalCache& cache, SharedTables blocks,
@@ -41,15 +37,15 @@ class Selection {
   [[nodiscard]] TokenRange tokens() const;
 
   [[nodiscard]] const Plan& plan() const { return *plan_; }
-  [[nodiscard]] std::int64_t bytes() const { return starts_.back(); }
+  [[nodiscard]] std::int64_t bytes() const override { return starts_.back(); }
   [[nodiscard]] bool converts() const { return !conversion_.empty(); }
   // Where a portion begins in the payload. That after the last begins at bytes().
   [[nodiscard]] std::int64_t start(std::size_t portion) const { return starts_[portion]; }
   [[nodiscard]] std::size_t portion_at(std::int64_t offset) const;
   // Where a portion's tiles end that hold no token from `token` on.
   [[nodiscard]] std::int64_t end_before(std::size_t portion, std::int64_t token) const;
-  // The start of the element that `offset` is in. A chunk begins and ends only at those.
-  [[nodiscard]] std::int64_t align(std::int64_t offset) const;
+  // Its units are elements.
+  [[nodiscard]] std::int64_t align(std::int64_t offset) const override;
 
   // Both move the payload's bytes from `offset` on, and return the chunk's checksum.
   Checksum gather(const LocalCache& cache, std::int64_t offset, std::span<std::byte> chunk,

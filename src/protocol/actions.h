@@ -107,7 +107,7 @@ struct ChunkRange {
 // What a link asks a permit for: any work of at most so many bytes, or a chunk that has arrived.
 using Wanted = std::variant<std::int64_t, ChunkRange>;
 
-// Permission to read or write a range of the cache. Its request can't end until it is given back.
+// Permission to read or write a range of a payload. Its request can't end until it is given back.
 struct Permit {
   enum class Kind : std::uint8_t { gather, insert, read };
 
@@ -117,6 +117,7 @@ struct Permit {
   ChunkRange range;
   SharedSelection selection;
   SharedSelection source{};  // Of a read: the payload in prefill's cache.
+  SharedParcel parcel{};     // Of weights, in place of `selection`.
 };
 
 }  // namespace kvlane::protocol

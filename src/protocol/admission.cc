@@ -7,6 +7,7 @@ namespace kvlane::protocol {
 
 Result<SharedSelection> admit_pull(const LocalCache& local, const OfferSpec& offer,
                                    const DecodePeer& peer, const Pull& pull) {
+  if (offer.holder) return invalid("the offer is of weights, and not of KV");
   const CacheDescription& cache = local.description;
   const TokenRange tokens{pull.first_token, pull.end_token};
   if (peer.binding.plan == nullptr || tokens.begin < 0 || tokens.size() <= 0) {
@@ -33,6 +34,14 @@ Result<SharedSelection> admit_pull(const LocalCache& local, const OfferSpec& off
   return std::make_shared<const Selection>(
       peer.binding.plan, local, offer.blocks, tokens,
       convert_on_prefill(plan, {cache, *offer.scales}, peer.binding.wire_scales.scales));
+}
+
+Result<SharedParcel> admit_fetch(const OfferSpec& offer, const Fetch& fetch) {
+  if (!offer.holder) return invalid("the offer is of KV, and not of weights");
+  KVLANE_ASSIGN(SharedParcel parcel, offer.holder->answer(fetch.question));
+  if (parcel->bytes() == fetch.bytes && fetch.bytes != 0) return parcel;
+  return fail(ErrorKind::corrupt, "the fetch expects {} bytes, and its answer has {}", fetch.bytes,
+              parcel->bytes());
 }
 
 }  // namespace kvlane::protocol

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +12,9 @@
 #include "protocol/peers.h"
 
 namespace kvlane::protocol {
+
+// As `readers`: the offer has no lease, and stands until it is ended.
+inline constexpr std::int64_t kAnyReaders = std::numeric_limits<std::int64_t>::max();
 
 struct OfferSpec {
   Nonce nonce{};
@@ -23,11 +29,15 @@ struct OfferSpec {
   std::string request_id{};
   bool gated = false;  // Nothing is read until Node::open_gate.
   bool growing = false;
-  std::int64_t placed_tokens = 0;  // While it grows: those that `blocks` has entries for.
-  Duration lease{};                // 0: the agent's.
+  std::int64_t placed_tokens = 0;          // While it grows: those that `blocks` has entries for.
+  Duration lease{};                        // 0: the agent's.
+  std::shared_ptr<const Holder> holder{};  // Of weights, in place of blocks.
+  std::int64_t catalog_bytes = 0;
+  std::optional<Duration> timeout{};
 };
 
 Result<SharedSelection> admit_pull(const LocalCache& local, const OfferSpec& offer,
                                    const DecodePeer& peer, const Pull& pull);
+Result<SharedParcel> admit_fetch(const OfferSpec& offer, const Fetch& fetch);
 
 }  // namespace kvlane::protocol

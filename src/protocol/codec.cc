@@ -22,7 +22,7 @@ constexpr auto kTypeNames = std::to_array<std::string_view>(
     {"",           "hello",       "heartbeat", "goodbye",   "link_address", "use_plan",
      "claim",      "renew",       "pull",      "release",   "unclaim",      "refuse",
      "use_scales", "claim_by_id", "offered",   "challenge", "proof",        "readable",
-     "confirm",    "confirmed",   "link_lost", "relink",    "resend"});
+     "confirm",    "confirmed",   "link_lost", "relink",    "resend",       "fetch"});
 static_assert(kTypeNames.size() == std::variant_size_v<Message>);
 
 constexpr auto names_of(Pairing /*tag*/) {
@@ -134,7 +134,10 @@ void fields(auto& f, Readable& m) {
 }
 void fields(auto& f, Confirm& m) { f("claim", m.claim); f("bytes", m.bytes); }
 void fields(auto& f, Confirmed& m) { f("claim", m.claim); f("bytes", m.bytes); }
-void fields(auto& f, Release& m) { f("claim", m.claim); f("error", m.error); }
+void fields(auto& f, Fetch& m) { f("claim", m.claim); f("question", m.question); f("bytes", m.bytes); }
+void fields(auto& f, Release& m) {
+  f("claim", m.claim); f("error", m.error); f("rank", m.rank, kRare); f("ranks", m.ranks, kRare);
+}
 void fields(auto& f, Unclaim& m) { f("claim", m.claim); }
 void fields(auto& f, Refuse& m) { f("claim", m.claim); f("error", m.error); }
 // clang-format on

@@ -33,7 +33,7 @@ std::vector<PayloadRange> Coverage::ranges() const {
   return all;
 }
 
-PayloadRange cut_front(std::deque<PayloadRange>& queue, const Selection& payload,
+PayloadRange cut_front(std::deque<PayloadRange>& queue, const Payload& payload,
                        std::int64_t max_bytes) {
   PayloadRange& rest = queue.front();
   const PayloadRange range{

@@ -6,7 +6,7 @@
 #include <map>
 #include <vector>
 
-#include "cache/selection.h"
+#include "cache/payload.h"
 
 namespace kvlane::protocol {
 
@@ -28,8 +28,8 @@ class Coverage {
   std::map<std::int64_t, std::int64_t> ranges_;  // Begin to end; no two touch.
 };
 
-// Removes whole elements of at most `max_bytes` from the first of `queue`, which isn't empty.
-PayloadRange cut_front(std::deque<PayloadRange>& queue, const Selection& payload,
+// Removes whole units of at most `max_bytes` from the first of `queue`, which isn't empty.
+PayloadRange cut_front(std::deque<PayloadRange>& queue, const Payload& payload,
                        std::int64_t max_bytes);
 
 }  // namespace kvlane::protocol

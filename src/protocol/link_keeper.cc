@@ -145,7 +145,8 @@ Result<> LinkKeeper::source_opened(Time now, PrefillPeer& peer, LinkId id, Resul
   PullBinding& binding = peer.binding;
   if (peer.links.find(id) == nullptr) return {};
   if (!binding.source) {
-    binding.worth_reading = source && is_worth_reading(*source, **binding.plan, *config_.cache);
+    binding.worth_reading =
+        source && binding.plan && is_worth_reading(*source, **binding.plan, *config_.cache);
     binding.source = std::move(source);
     pulls_.on_news(peer);
     return {};

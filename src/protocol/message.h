@@ -52,7 +52,7 @@ struct Hello {
   std::int64_t peer_timeout_ms = 0;       // The other side must be heard at least this often.
   std::vector<std::string> transports{};  // Best first.
   std::string locality{};
-  CacheDescription cache{};
+  CacheDescription cache{};  // Without layers if the agent has none.
   bool allow_lossy = true;
   DirectWish direct{};
   Capacity capacity{};
@@ -105,7 +105,7 @@ struct Resend {
   std::vector<PayloadRange> except{};  // What decode has, in ascending order.
 };
 
-// Sent once, before the first Pull. It also asks for the links.
+// Sent once, before the first Pull. It also asks for the links, if there are none yet.
 struct UsePlan {
   Plan plan{};
 };
@@ -146,6 +146,13 @@ struct Pull {
   bool direct = false;               // Asks for Readables. Prefill may send chunks all the same.
 };
 
+// In place of a Pull, for an offer of weights. Like a UsePlan, it also asks for the links.
+struct Fetch {
+  ClaimId claim = 0;
+  Question question{};
+  std::int64_t bytes = 0;  // That the answer must have.
+};
+
 // Asks whether the claim still stands, now that so many bytes of a direct pull have been read.
 struct Confirm {
   ClaimId claim = 0;
@@ -156,9 +163,11 @@ struct Confirm {
 struct Release {
   ClaimId claim = 0;
   std::optional<Error> error{};
+  std::int64_t rank = 0;  // Of a pull of weights, whose place is not that of its agent's cache.
+  std::int64_t ranks = 0;
 };
 
-// Ends a hold's claim, which doesn't count.
+// Ends a hold's claim or a fetch's, which doesn't count.
 struct Unclaim {
   ClaimId claim = 0;
 };
@@ -198,7 +207,7 @@ struct Unknown {};
 using Message =
     std::variant<Unknown, Hello, Heartbeat, Goodbye, LinkAddress, UsePlan, Claim, Renew, Pull,
                  Release, Unclaim, Refuse, UseScales, ClaimById, Offered, Challenge, Proof,
-                 Readable, Confirm, Confirmed, LinkLost, Relink, Resend>;
+                 Readable, Confirm, Confirmed, LinkLost, Relink, Resend, Fetch>;
 
 std::string encode(const Message& message);
 // Checks the form only; whether the values make sense is for the state machines to say.

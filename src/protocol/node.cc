@@ -37,7 +37,8 @@ Result<std::string> Node::offer(Time now, Serial serial, OfferSpec spec) {
                       .nonce = spec.nonce,
                       .lease = spec.lease,
                       .request_id = spec.request_id,
-                      .terms = spec.terms};
+                      .terms = spec.terms,
+                      .catalog_bytes = spec.catalog_bytes};
   std::string text = ticket.format(config_.secret);
   offers_.tick(now);
   KVLANE_TRY(offers_.add(now, serial, std::move(spec), strong_digest(text)));
@@ -77,9 +78,10 @@ void Node::abort(Serial serial, const Error& error) {
 Result<> Node::pull(Time now, Serial serial, PullSpec spec) {
   // A release takes no place, and the pull of a held request takes its hold's.
   KVLANE_TRY(admit_request(!spec.is_release() && !pulls_.hold_for(spec)));
-  pulls_.add(now, serial, std::move(spec));
-  return {};
+  return pulls_.add(now, serial, std::move(spec));
 }
+
+void Node::conclude(Serial serial) { pulls_.conclude(serial); }
 
 void Node::cancel(Serial serial) {
   offers_.cancel(serial, {ErrorKind::cancelled, "the offer was cancelled"});
@@ -117,6 +119,10 @@ Result<> Node::dispatch_by_role(Time now, DecodePeer& peer, M& message) {
     return Peers::on_scales(peer, std::move(message));
   } else if constexpr (std::is_same_v<M, UsePlan>) {
     return peers_.on_plan(peer, std::move(message.plan));
+  } else if constexpr (std::is_same_v<M, Fetch>) {
+    KVLANE_TRY(peers_.open_links(peer));
+    offers_.on(now, peer, message);
+    return {};
   } else if constexpr (std::is_same_v<M, Relink>) {
     return links_.on(peer, message);
   } else if constexpr (kIsOneOf<M, Claim, ClaimById, Renew, Pull, Resend, Confirm, Release,

@@ -37,6 +37,8 @@ class Node {
   Result<> grow(Serial serial, const std::optional<BlockTables>& blocks,
                 std::optional<std::int64_t> tokens);
   Result<> pull(Time now, Serial serial, PullSpec spec);
+  // A pull of weights needs no more fetches, and succeeds.
+  void conclude(Serial serial);
   void open_gate(Serial serial);
   void cancel(Serial serial);
   // Ends it with that error, as for a failure of the GPU.

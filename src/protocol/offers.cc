@@ -33,7 +33,9 @@ Result<> Offers::add(Time now, Serial serial, OfferSpec spec, OfferKey key) {
   }
   const auto early = spec.by_id ? early_.take(spec.request_id) : std::vector<EarlyClaims::Entry>();
   std::vector<std::int64_t> ready(spec.ready ? 0 : config_.cache->description.layers.size());
-  offers_.emplace(serial, Offer{std::move(spec), key, std::move(ready)});
+  Offer& offer =
+      offers_.emplace(serial, Offer{std::move(spec), key, std::move(ready)}).first->second;
+  if (offer.spec.timeout) offer.ends_at = now + *offer.spec.timeout;
   renew(now, serial);
   for (const auto& entry : early) {
     if (!entry.released) open_claim(now, entry.peer, entry.claim, serial, /*describe=*/true);
@@ -56,7 +58,9 @@ void Offers::set_lease(Serial serial) {
   const Offer& offer = offers_.at(serial);
   if (offer.over) return;
   const Duration wait = offer.claims.empty() ? Duration() : renewal_interval(offer.spec.lease);
-  leases_.set(serial, offer.renewed_at + wait + offer.spec.lease);
+  const bool lapses = offer.spec.readers != kAnyReaders;
+  leases_.set(serial, std::min(offer.ends_at,
+                               lapses ? offer.renewed_at + wait + offer.spec.lease : Time::max()));
 }
 
 Result<> Offers::check_ready(Serial serial, std::optional<std::int64_t> tokens) const {
@@ -174,7 +178,7 @@ void Offers::open_claim(Time now, PeerId peer, ClaimId claim, Serial serial, boo
   Offer& offer = offers_.at(serial);
   offer.claims.emplace(peer, claim);
   renew(now, serial);
-  if (!describe) return;
+  if (!describe || offer.spec.holder) return;
   Offered offered{claim, offer.spec.lease.count(), offer.spec.terms};
   if (std::exchange(claims_[peer].sent_scales, offered.terms.scales) != offered.terms.scales)
     offered.scales = offer.spec.scales->values;
@@ -232,7 +236,7 @@ void Offers::on(Time now, const DecodePeer& peer, const Renew& message) {
 
 void Offers::on(Time now, const DecodePeer& peer, const Pull& message) {
   ClaimState* claim = find_claim(peer.id, message.claim);
-  if (claim == nullptr || claim->pulled) return;
+  if (claim == nullptr || claim->pulled || claim->outflow) return;
   Offer& offer = offers_.at(claim->offer);
   if (++offer.pulls[peer.id] > offer.spec.readers) {
     unclaim(peer.id, message.claim);
@@ -254,6 +258,18 @@ void Offers::on(Time now, const DecodePeer& peer, const Pull& message) {
         tables_for_peer(*config_.cache, *offer.spec.blocks, claim->outflow->selection()->tokens());
   }
   renew(now, claim->offer);
+  give_turn(peer.id, message.claim);
+}
+
+void Offers::on(Time /*now*/, const DecodePeer& peer, const Fetch& message) {
+  ClaimState* claim = find_claim(peer.id, message.claim);
+  if (claim == nullptr || claim->outflow) return;
+  auto parcel = admit_fetch(offers_.at(claim->offer).spec, message);
+  if (!parcel) {
+    unclaim(peer.id, message.claim);
+    return peers_.send(peer.id, Refuse{message.claim, parcel.error()});
+  }
+  claim->outflow.emplace(std::move(*parcel));
   give_turn(peer.id, message.claim);
 }
 
@@ -280,7 +296,11 @@ void Offers::on(Time /*now*/, const DecodePeer& peer, const Release& message) {
     outcome = fail(message.error->kind, "its pull failed: {}",
                    printable(message.error->message.substr(0, kMaxLabelBytes)));
   }
-  if (find_claim(peer.id, message.claim) != nullptr) return release(peer, message.claim, outcome);
+  std::optional<Reader> reader;
+  if (message.rank < message.ranks && message.ranks <= kMaxRanks)
+    reader = {message.rank, message.ranks};
+  if (find_claim(peer.id, message.claim) != nullptr)
+    return release(peer, message.claim, outcome, reader);
   early_.release(peer.id, message.claim, Reader::of(peer.hello->cache),
                  within("peer " + peer.address, outcome));
 }
@@ -311,8 +331,9 @@ Serial Offers::unclaim(PeerId peer, ClaimId claim) {
   return serial;
 }
 
-void Offers::release(const DecodePeer& peer, ClaimId claim, const Result<>& outcome) {
-  count_reader(unclaim(peer.id, claim), Reader::of(peer.hello->cache),
+void Offers::release(const DecodePeer& peer, ClaimId claim, const Result<>& outcome,
+                     const std::optional<Reader>& reader) {
+  count_reader(unclaim(peer.id, claim), reader.value_or(Reader::of(peer.hello->cache)),
                outcome ? outcome : peer.blame(outcome.error()));
 }
 
@@ -344,7 +365,9 @@ std::optional<Permit> Offers::begin_gather(LinkId link, std::int64_t max_bytes) 
                   claim->offer,
                   link,
                   {peers_.find(peer)->hello->incarnation, id, range->offset, range->bytes},
-                  claim->outflow->selection()};
+                  claim->outflow->selection(),
+                  nullptr,
+                  claim->outflow->parcel()};
   }
   return std::nullopt;
 }
@@ -361,11 +384,17 @@ void Offers::tick(Time now) {
                 Refuse{entry->claim, fail(ErrorKind::timed_out, "the offer didn't come")});
   }
   while (const auto serial = leases_.pop_due(now)) {
-    offers_.at(*serial).lapsed = true;
+    Offer& offer = offers_.at(*serial);
+    if (now >= offer.ends_at) {
+      finish(*serial, fail(ErrorKind::timed_out, "the offer reached its timeout of {} ms",
+                           offer.spec.timeout.value_or(Duration()).count()));
+      continue;
+    }
+    offer.lapsed = true;
     finish(*serial, fail(ErrorKind::expired,
                          "the offer's lease of {} ms lapsed; hold it while its request queues, or "
                          "raise lease_seconds",
-                         offers_.at(*serial).spec.lease.count()));
+                         offer.spec.lease.count()));
   }
 }
 

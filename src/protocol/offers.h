@@ -43,6 +43,7 @@ class Offers {
   void on(Time now, const DecodePeer& peer, const ClaimById& message);
   void on(Time now, const DecodePeer& peer, const Renew& message);
   void on(Time now, const DecodePeer& peer, const Pull& message);
+  void on(Time now, const DecodePeer& peer, const Fetch& message);
   void on(Time now, const DecodePeer& peer, const Resend& message);
   void on(Time now, const DecodePeer& peer, const Confirm& message);
   void on(Time now, const DecodePeer& peer, const Release& message);
@@ -66,6 +67,7 @@ class Offers {
     std::set<std::pair<PeerId, ClaimId>> claims{};
     std::map<PeerId, std::int64_t> pulls{};
     Time renewed_at{};
+    Time ends_at = Time::max();
     Readers readers{};
     Result<> verdict{};  // The first failure so far.
     bool over = false;   // It only waits for its gathers.
@@ -97,7 +99,8 @@ class Offers {
   void grant(PeerId peer, ClaimId id, ClaimState& claim);
   // Removes the claim, and returns its offer.
   Serial unclaim(PeerId peer, ClaimId claim);
-  void release(const DecodePeer& peer, ClaimId claim, const Result<>& outcome);
+  void release(const DecodePeer& peer, ClaimId claim, const Result<>& outcome,
+               const std::optional<Reader>& reader = {});
   void count_reader(Serial serial, const Reader& reader, const Result<>& outcome);
   void finish(Serial serial, const Result<>& outcome);
   void end_if_idle(Serial serial);

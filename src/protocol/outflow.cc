@@ -14,8 +14,12 @@ Outflow::Outflow(SharedSelection selection, std::int64_t first_layer)
     taken_[portion] = selection_->start(portion);
 }
 
+Outflow::Outflow(SharedParcel parcel)
+    : parcel_(std::move(parcel)), queued_{{0, parcel_->bytes()}} {}
+
 std::optional<PayloadRange> Outflow::take(std::span<const std::int64_t> ready,
                                           std::int64_t max_bytes) {
+  if (parcel_) return std::nullopt;
   const Selection& payload = *selection_;
   while (first_open_ < taken_.size() && taken_[first_open_] == payload.start(first_open_ + 1))
     ++first_open_;
@@ -41,8 +45,9 @@ std::optional<PayloadRange> Outflow::take_chunk(std::span<const std::int64_t> re
   // A power of two, so that a short chunk costs the later ones no alignment.
   const auto most = static_cast<std::int64_t>(
       std::bit_floor(static_cast<std::uint64_t>(std::max(kFirstChunkBytes, 4 * chunked_bytes_))));
-  const auto range = lost_.empty() ? take(ready, std::min(max_bytes, most))
-                                   : cut_front(lost_, *selection_, max_bytes);
+  const Payload& payload = parcel_ ? static_cast<const Payload&>(*parcel_) : *selection_;
+  const auto range = queued_.empty() ? take(ready, std::min(max_bytes, most))
+                                     : cut_front(queued_, payload, max_bytes);
   if (!range) return range;
   chunked_bytes_ += range->bytes;
   sent_.emplace_back(link, *range);
@@ -56,7 +61,7 @@ void Outflow::take_back(std::int64_t link, std::span<const PayloadRange> except)
     const auto after = std::ranges::upper_bound(except, range.offset, {}, &PayloadRange::offset);
     const bool arrived =
         after != except.begin() && range.offset - after[-1].offset + range.bytes <= after[-1].bytes;
-    if (!arrived) lost_.push_back(range);
+    if (!arrived) queued_.push_back(range);
     return true;
   });
 }

@@ -21,6 +21,7 @@ class Outflow {
  public:
   // `first_layer` is the cache's.
   Outflow(SharedSelection selection, std::int64_t first_layer);
+  explicit Outflow(SharedParcel parcel);
 
   // The first bytes that are ready and not yet taken. `ready` has each layer's ready tokens, and is
   // empty if all are.
@@ -36,16 +37,19 @@ class Outflow {
   void move_to(const LocalCache& cache, SharedTables blocks) {
     selection_ = selection_->in(cache, std::move(blocks));
   }
+  // One of the two is null.
   [[nodiscard]] const SharedSelection& selection() const { return selection_; }
+  [[nodiscard]] const SharedParcel& parcel() const { return parcel_; }
 
  private:
   SharedSelection selection_;
-  std::int64_t first_layer_;
+  SharedParcel parcel_;
+  std::int64_t first_layer_ = 0;
   std::vector<std::int64_t> taken_;  // For each portion, up to where in the payload.
   std::size_t first_open_ = 0;       // The portions before it are all taken.
   std::int64_t chunked_bytes_ = 0;
   std::vector<std::pair<std::int64_t, PayloadRange>> sent_;  // Each chunk's link and range.
-  std::deque<PayloadRange> lost_;
+  std::deque<PayloadRange> queued_;  // What was lost, and a parcel, all of which is ready.
 };
 
 }  // namespace kvlane::protocol

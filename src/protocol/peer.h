@@ -50,6 +50,7 @@ struct PullBinding {
   std::uint64_t sent_scales = 0;               // The id of those that it was last told.
   std::optional<Result<Source>> source{};      // Unset until a link has tried to open it.
   std::optional<Placement> placement{};        // As its first link has told it.
+  bool sent_plan = false;
   bool worth_reading = false;
   bool warned_of_loss = false;
   bool warned_of_packing = false;

@@ -31,7 +31,7 @@ Result<> check_hello(const Hello& hello) {
   KVLANE_TRY(check_range("cards", capacity.cards, 1, 1 << 20));
   KVLANE_TRY(check_range("lanes_per_card", capacity.lanes_per_card, 1, 1 << 20));
   KVLANE_TRY(check_range("most_links", capacity.most_links, 1, 1 << 20));
-  return hello.cache.check();
+  return hello.cache.layers.empty() ? hello.cache.check_ranks() : hello.cache.check();
 }
 
 // Without a secret a caller's word counts for little, so only its own host is ever dialed.
@@ -42,6 +42,8 @@ std::string probe_address(const std::string& caller, const Hello& hello, const S
 
 Result<std::shared_ptr<const Plan>> make_plan(const Peer& prefill, const LocalCache& cache) {
   if (!prefill.terms.transport) return prefill.terms.transport.error();
+  if (prefill.hello->cache.layers.empty() || cache.description.layers.empty())
+    return invalid("one of the two agents has no cache");
   KVLANE_ASSIGN(Plan plan, Plan::make(prefill.hello->cache, cache));
   if (!prefill.terms.heals && !plan.is_plain()) {
     return fail(ErrorKind::unsupported,
@@ -201,17 +203,21 @@ Result<> Peers::on_hello(Time now, DecodePeer& peer, Hello hello) {
   return {};
 }
 
-void Peers::open_links(Peer& peer, bool sender) {
+Result<> Peers::open_links(Peer& peer) {
+  if (!peer.terms.transport) return peer.terms.transport.error();
+  if (peer.links.opened()) return {};
+  const bool sender = decode(peer.id) != nullptr;
   for (std::int64_t index = 0; index < peer.terms.links; ++index) {
     peer.links.all.push_back({{peer.id, index}});
     actions_.emplace_back(OpenLink{{peer.id, index}, sender, peer.terms});
   }
+  return {};
 }
 
 bool Peers::prepare_links(PrefillPeer& peer) {
-  if (!peer.links.opened()) {
+  if (!std::exchange(peer.binding.sent_plan, true)) {
     send(peer.id, UsePlan{**peer.binding.plan});
-    open_links(peer, /*sender=*/false);
+    std::ignore = open_links(peer);  // There is no plan without a transport.
   }
   return !peer.terms.direct() || peer.binding.source;
 }
@@ -248,13 +254,12 @@ Result<> Peers::on_scales(DecodePeer& peer, UseScales scales) {
 }
 
 Result<> Peers::on_plan(DecodePeer& peer, Plan plan) {
-  if (peer.links.opened()) return out_of_turn("a second plan");
+  if (peer.binding.plan != nullptr) return out_of_turn("a second plan");
   if (const auto checked = plan.check(config_.cache->description); !checked) {
     return fail(ErrorKind::corrupt, "bad plan: {}", checked.error().message);
   }
-  if (!peer.terms.transport) return peer.terms.transport.error();
+  KVLANE_TRY(open_links(peer));
   peer.binding.plan = std::make_shared<const Plan>(std::move(plan));
-  open_links(peer, /*sender=*/true);
   return {};
 }
 

@@ -59,6 +59,8 @@ class Peers {
 
   // While the peer is away, the message waits for it.
   void send(PeerId id, Message message);
+  // Unless they are open. It fails if the two have no transport in common.
+  Result<> open_links(Peer& peer);
   // Sends the plan and opens the links, once. False while it isn't known which path pulls can take.
   bool prepare_links(PrefillPeer& peer);
   // Before a Pull: sends its scales if needed. Returns the id of those that prefill then has.
@@ -105,7 +107,6 @@ class Peers {
   void hang_up(Peer& peer, std::optional<Error> reason);
   Result<> check(const Peer& peer, const Hello& hello, bool right_agent) const;
   void greet(Time now, Peer& peer, Hello hello);
-  void open_links(Peer& peer, bool sender);
   void send_heartbeat(Time now, Peer& peer);
   Result<> tick(Time now, Peer& peer);
   void set_timer(const Peer& peer);

@@ -63,9 +63,10 @@ Result<SharedSelection> select(const PullSpec& spec, const Leg& leg, const Terms
 
 Result<bool> Leg::begin(PayloadRange range) {
   const auto [offset, length] = range;
-  const bool inside = selection && offset >= 0 && length > 0 &&
-                      length <= selection->bytes() - offset && selection->align(offset) == offset &&
-                      selection->align(offset + length) == offset + length;
+  const Payload* payload = parcel ? static_cast<const Payload*>(parcel.get()) : selection.get();
+  const bool inside = payload != nullptr && offset >= 0 && length > 0 &&
+                      length <= payload->bytes() - offset && payload->align(offset) == offset &&
+                      payload->align(offset + length) == offset + length;
   const auto added = inside ? begun.add(offset, offset + length) : Coverage::Added::partly;
   if (added != Coverage::Added::partly) return added == Coverage::Added::fresh;
   return misfit(range);
@@ -129,6 +130,7 @@ std::vector<std::int64_t> PullRequest::count(Leg& leg, std::int64_t offset, std:
   bytes += length;
   leg.missing_bytes -= length;
   std::vector<std::int64_t> completed;
+  if (leg.parcel) return completed;
   const Selection& payload = *leg.selection;
   for (std::size_t portion = payload.portion_at(offset); payload.start(portion) < offset + length;
        ++portion) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,13 +13,22 @@
 #include "protocol/coverage.h"
 #include "protocol/inflow.h"
 #include "protocol/peers.h"
+#include "protocol/readers.h"
 #include "protocol/ticket.h"
 
 namespace kvlane::protocol {
 
+// One question to one offer of weights, on behalf of a pull of weights.
+struct FetchSpec {
+  Serial pull = 0;
+  Question question{};
+  SharedParcel parcel{};
+};
+
 struct PullSpec {
   // A pull of no tokens, which ends at once.
-  [[nodiscard]] bool is_release() const { return !hold && tokens.size() == 0; }
+  [[nodiscard]] bool is_release() const { return !hold && !fetch && tokens.size() == 0; }
+  [[nodiscard]] bool is_plain_hold() const { return hold && !reader; }
   [[nodiscard]] Duration first_timeout() const { return std::min(timeout, offer_timeout); }
 
   // By id, a ticket has only its address and request id until prefill has told the rest.
@@ -33,6 +43,10 @@ struct PullSpec {
   Digest prompt = 0;
   SharedScales scales{};
   bool gated = false;  // Nothing is asked for until Node::open_gate.
+  // It makes a hold into a pull of weights, which keeps the offers while its fetches run, outlasts
+  // those, and then counts as this reader.
+  std::optional<Reader> reader{};
+  std::optional<FetchSpec> fetch{};
 };
 
 struct Leg {
@@ -47,6 +61,7 @@ struct Leg {
   std::optional<Error> error{};  // Why the leg can supply nothing.
   SharedScales scales{};         // The offer's. Null until they and its terms are known.
   SharedSelection selection{};   // Once the pull has started.
+  SharedParcel parcel{};         // Or else that of a fetch.
   bool asked = false;            // Its peer has been sent the Pull.
   Coverage begun{};
   std::int64_t missing_bytes = 0;  // Not yet both written and verified.
@@ -85,6 +100,7 @@ struct PullRequest {
   Time renew_at = Time::max();
   std::optional<Result<>> outcome{};  // Once it has one, it only waits for its permits.
   int permits = 0;
+  std::set<Serial> fetches{};  // That have not ended.
   std::int64_t bytes = 0;
   Route route{};
 };

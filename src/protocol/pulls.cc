@@ -12,7 +12,13 @@ Pulls::HoldKey Pulls::hold_key(const PullSpec& spec, Serial hold) {
   return {std::ranges::min_element(spec.tickets, {}, &Ticket::key)->key, hold};
 }
 
-void Pulls::add(Time now, Serial serial, PullSpec spec) {
+Result<> Pulls::add(Time now, Serial serial, PullSpec spec) {
+  if (spec.fetch) {
+    const auto pull = requests_.find(spec.fetch->pull);
+    if (pull == requests_.end() || pull->second.outcome)
+      return fail(ErrorKind::cancelled, "the pull has ended");
+    pull->second.fetches.insert(serial);
+  }
   Request& request = requests_.emplace(serial, Request{serial, std::move(spec)}).first->second;
   request.legs.resize(request.spec.tickets.size());
   for (Leg& leg : request.legs) {
@@ -22,12 +28,18 @@ void Pulls::add(Time now, Serial serial, PullSpec spec) {
   request.began_at = now;
   timeouts_.set(serial, now + request.spec.first_timeout());
   schedule_renewal(now, request);
-  if (request.spec.hold) {
+  if (request.spec.is_plain_hold()) {
     holds_.insert(hold_key(request.spec, serial));
   } else if (const auto hold = hold_for(request.spec)) {
     finish(requests_.at(*hold), {});
   }
   review(request);
+  return {};
+}
+
+void Pulls::conclude(Serial serial) {
+  const auto found = requests_.find(serial);
+  if (found != requests_.end() && !found->second.outcome) finish(found->second, {});
 }
 
 void Pulls::open_leg(Time now, Request& request, Leg& leg) {
@@ -55,17 +67,17 @@ void Pulls::open_leg(Time now, Request& request, Leg& leg) {
 void Pulls::close_leg(const Request& request, Leg& leg, const Result<>& outcome) {
   if (!std::exchange(leg.open, false)) return;
   open_claims_.erase({leg.peer, leg.claim});
-  if (request.spec.hold) {
-    peers_.send(leg.peer, Unclaim{leg.claim});
-  } else {
-    peers_.send(leg.peer,
-                Release{leg.claim, outcome ? std::nullopt : std::optional(outcome.error())});
-  }
+  if (request.spec.is_plain_hold() || request.spec.fetch)
+    return peers_.send(leg.peer, Unclaim{leg.claim});
+  const Reader place = request.spec.reader.value_or(Reader{.ranks = 0});
+  peers_.send(leg.peer, Release{leg.claim, outcome ? std::nullopt : std::optional(outcome.error()),
+                                place.rank, place.ranks});
 }
 
 std::optional<Serial> Pulls::hold_for(const PullSpec& pull) const {
   const auto oldest = holds_.lower_bound(hold_key(pull, 0));
-  if (pull.hold || oldest == holds_.end() || *oldest != hold_key(pull, oldest->second))
+  if (pull.is_plain_hold() || pull.fetch || oldest == holds_.end() ||
+      *oldest != hold_key(pull, oldest->second))
     return std::nullopt;
   return oldest->second;
 }
@@ -89,7 +101,12 @@ void Pulls::cancel(Serial serial, const Error& reason) {
 }
 
 void Pulls::cancel_all(const Error& reason) {
-  for (auto next = requests_.begin(); next != requests_.end();) cancel((next++)->first, reason);
+  // A pull of weights takes its fetches with it.
+  for (auto next = requests_.begin(); next != requests_.end();) {
+    const Serial serial = next->first;
+    cancel(serial, reason);
+    next = requests_.upper_bound(serial);
+  }
 }
 
 std::pair<Pulls::Request*, Leg*> Pulls::find_leg(PeerId peer, ClaimId claim) {
@@ -180,7 +197,10 @@ void Pulls::start_over(Time now, PeerId removed) {
     open_leg(now, *request, *leg);
     moved.insert(request->serial);
   }
-  for (const Serial serial : moved) review(requests_.at(serial));
+  for (const Serial serial : moved) {
+    const auto found = requests_.find(serial);
+    if (found != requests_.end() && !found->second.outcome) review(found->second);
+  }
 }
 
 void Pulls::fail_leg(PeerId peer, ClaimId claim, const Error& error) {
@@ -195,6 +215,7 @@ void Pulls::fail_leg(PeerId peer, ClaimId claim, const Error& error) {
 
 void Pulls::review(Request& request) {
   if (request.spec.is_release()) return finish(request, {});
+  if (request.spec.fetch) return fetch(request, *request.spec.fetch);
   // A peer that has not said hello may turn out to have nothing for this rank.
   for (const Leg& leg : request.legs) {
     if (leg.error && (request.spec.hold || leg.needed)) return finish(request, *leg.error);
@@ -233,6 +254,19 @@ void Pulls::ask(Request& request) {
   if (std::ranges::none_of(request.legs, &Leg::open)) finish(request, {});
 }
 
+void Pulls::fetch(Request& request, const FetchSpec& spec) {
+  Leg& leg = request.legs.front();
+  if (leg.error) return finish(request, *leg.error);
+  PrefillPeer& peer = *peers_.prefill(leg.peer);
+  if (!peer.hello || leg.asked) return;
+  if (const auto opened = peers_.open_links(peer); !opened)
+    return finish(request, peer.blame(opened.error()));
+  request.started = leg.asked = true;
+  leg.parcel = spec.parcel;
+  leg.missing_bytes = spec.parcel->bytes();
+  peers_.send(leg.peer, Fetch{leg.claim, spec.question, leg.missing_bytes});
+}
+
 std::optional<Permit> Pulls::begin_insert(const PrefillPeer& peer, LinkId link,
                                           const ChunkRange& range) {
   const auto [request, leg] = find_leg(peer.id, range.claim);
@@ -242,7 +276,8 @@ std::optional<Permit> Pulls::begin_insert(const PrefillPeer& peer, LinkId link,
   if (!fresh) finish(*request, peer.blame(fresh.error()));
   if (!fresh || !*fresh) return std::nullopt;
   ++request->permits;
-  return Permit{Permit::Kind::insert, request->serial, link, range, leg->selection};
+  return Permit{Permit::Kind::insert, request->serial, link,       range,
+                leg->selection,       nullptr,         leg->parcel};
 }
 
 void Pulls::give_back(Time now, const Permit& permit, const Result<>& outcome,
@@ -265,7 +300,8 @@ void Pulls::give_back(Time now, const Permit& permit, const Result<>& outcome,
                                ? outcome
                                : within("peer " + request.spec.tickets[index].address, outcome));
   }
-  request.route.add(permit.link, route);
+  Request& whole = request.spec.fetch ? requests_.at(request.spec.fetch->pull) : request;
+  whole.route.add(permit.link, route);
   if (!read) return count(request, leg, std::array{range});
   leg.inflow->read(range);
   ask_to_confirm(leg);
@@ -286,7 +322,8 @@ void Pulls::tick(Time now) {
     Request& request = requests_.at(*serial);
     const bool unoffered = request.spec.by_id && !request.started;
     finish(request, fail(ErrorKind::timed_out, "the {} reached its timeout of {} ms{}",
-                         request.spec.hold ? "hold" : "pull", request.spec.first_timeout().count(),
+                         request.spec.is_plain_hold() ? "hold" : "pull",
+                         request.spec.first_timeout().count(),
                          unoffered ? " before every rank had offered its id with by_id" : ""));
   }
   while (const auto serial = renewals_.pop_due(now)) {
@@ -307,14 +344,23 @@ void Pulls::finish(Request& request, const Result<>& outcome) {
   renewals_.clear(request.serial);
   holds_.erase(hold_key(request.spec, request.serial));
   watch_reads(request);
+  ++request.permits;  // Or the last fetch to end would end it too.
+  for (const Serial serial : std::set(request.fetches))
+    cancel(serial, outcome ? Error{ErrorKind::cancelled, "its pull has ended"} : outcome.error());
+  --request.permits;
   end_if_idle(request);
 }
 
 void Pulls::end_if_idle(Request& request) {
-  if (request.permits != 0) return;
+  if (request.permits != 0 || !request.fetches.empty()) return;
   const Serial serial = request.serial;
   actions_.emplace_back(End{serial, *request.outcome, request.bytes, request.route.text()});
+  Request* pull = request.spec.fetch ? &requests_.at(request.spec.fetch->pull) : nullptr;
+  if (pull != nullptr) pull->bytes += request.bytes;
   requests_.erase(serial);
+  if (pull == nullptr) return;
+  pull->fetches.erase(serial);
+  if (pull->outcome) end_if_idle(*pull);
 }
 
 }  // namespace kvlane::protocol

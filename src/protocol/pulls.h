@@ -24,7 +24,9 @@ class Pulls {
   Pulls(const Config& config, Peers& peers, Actions& actions)
       : config_(config), peers_(peers), actions_(actions) {}
 
-  void add(Time now, Serial serial, PullSpec spec);
+  // It fails only for a fetch whose pull is over.
+  Result<> add(Time now, Serial serial, PullSpec spec);
+  void conclude(Serial serial);
   void open_gate(Serial serial);
   void cancel(Serial serial, const Error& reason);
   void cancel_all(const Error& reason);
@@ -85,6 +87,7 @@ class Pulls {
   // These may end the request, and so destroy it.
   void review(Request& request);
   void ask(Request& request);
+  void fetch(Request& request, const FetchSpec& spec);
   void count(Request& request, Leg& leg, std::span<const PayloadRange> verified);
   void finish(Request& request, const Result<>& outcome);
   void end_if_idle(Request& request);

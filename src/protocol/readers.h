@@ -12,6 +12,7 @@ namespace kvlane::protocol {
 // A decode rank's place in its model.
 struct Reader {
   static Reader of(const CacheDescription& cache) {
+    if (cache.layers.empty()) return {};
     return {cache.rank(), cache.ranks(), cache.first_layer, cache.end_layer(), cache.total_layers};
   }
 

@@ -12,21 +12,30 @@ namespace {
 
 constexpr std::int64_t kMaxReaders = 65536;
 
+Result<> check_has_cache(const LocalCache& cache) {
+  if (!cache.views.empty()) return {};
+  return invalid("the agent has no cache, so it moves only weights");
+}
+
 Result<PullSpec> make_claims(std::span<const std::string> texts, double timeout_seconds,
                              const Secret& secret) {
   KVLANE_TRY(check_range("the number of tickets", std::ssize(texts), 1, kMaxRanks));
   PullSpec spec;
   KVLANE_ASSIGN(spec.timeout, to_duration("timeout_seconds", timeout_seconds));
-  std::set<Incarnation> agents;
+  std::set<std::pair<Incarnation, Serial>> agents;  // One may make several offers of weights.
   for (const std::string& text : texts) {
     KVLANE_ASSIGN(Ticket ticket, Ticket::parse(text, secret));
     if (!spec.tickets.empty() && ticket.request_id != spec.tickets[0].request_id) {
+      if (ticket.catalog_bytes != 0 && spec.tickets[0].catalog_bytes != 0) {
+        return fail(ErrorKind::mismatch, "the tickets are of different versions, {} and {}",
+                    quote(spec.tickets[0].request_id), quote(ticket.request_id));
+      }
       return invalid("the tickets are of different requests, {} and {}",
                      quote(spec.tickets[0].request_id), quote(ticket.request_id));
     }
-    if (!agents.insert(ticket.incarnation).second) {
-      return invalid("two tickets are from the agent at {}; pass one for each prefill rank",
-                     printable(ticket.address));
+    if (!agents.emplace(ticket.incarnation, ticket.catalog_bytes == 0 ? 0 : ticket.offer).second) {
+      return invalid("two tickets are from the agent at {}; pass one for each {}rank",
+                     printable(ticket.address), ticket.catalog_bytes == 0 ? "prefill " : "");
     }
     spec.tickets.push_back(std::move(ticket));
   }
@@ -62,6 +71,11 @@ Result<PullSpec> add_target(PullSpec spec, const LocalCache& cache, const BlockT
                             std::int64_t num_tokens, const PullOptions& options) {
   KVLANE_TRY(check_label("weights_version", options.weights_version));
   spec.tokens = {options.skip_tokens, num_tokens};
+  if (num_tokens != 0) {
+    KVLANE_TRY(check_has_cache(cache));
+    if (spec.tickets.front().catalog_bytes != 0)
+      return invalid("the tickets are of weights; give them to an update's pull");
+  }
   spec.weights_version = options.weights_version;
   KVLANE_ASSIGN(spec.blocks, make_tables(cache, blocks, spec.tokens, Access::write));
   KVLANE_ASSIGN(const auto prompt, prompt_of(options.token_ids, num_tokens));
@@ -83,6 +97,7 @@ Result<Duration> to_duration(std::string_view what, double seconds) {
 Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_id,
                              const BlockTables& blocks, std::int64_t num_tokens,
                              const OfferOptions& options, Nonce nonce) {
+  KVLANE_TRY(check_has_cache(cache));
   KVLANE_TRY(check_label("request_id", request_id));
   KVLANE_TRY(check_range("readers", options.readers, 1, kMaxReaders));
   KVLANE_TRY(check_label("weights_version", options.weights_version));
@@ -111,6 +126,42 @@ Result<OfferSpec> make_offer(const LocalCache& cache, std::string_view request_i
       .request_id = std::string(request_id),
       .growing = options.growing,
       .lease = lease};
+}
+
+Result<OfferSpec> make_weights_offer(std::string_view version, std::shared_ptr<const Holder> holder,
+                                     std::int64_t catalog_bytes, const OfferWeightsOptions& options,
+                                     Nonce nonce) {
+  KVLANE_TRY(check_label("version", version));
+  KVLANE_TRY(check_range("readers", options.readers.value_or(1), 1, kMaxReaders));
+  OfferSpec spec{.nonce = nonce,
+                 .readers = options.readers.value_or(kAnyReaders),
+                 .request_id = std::string(version),
+                 .holder = std::move(holder),
+                 .catalog_bytes = catalog_bytes};
+  if (options.timeout_seconds) {
+    KVLANE_ASSIGN(spec.timeout, to_duration("timeout_seconds", *options.timeout_seconds));
+  }
+  return spec;
+}
+
+Result<PullSpec> make_weights_pull(std::string_view version, std::span<const std::string> tickets,
+                                   Reader reader, double timeout_seconds, const Secret& secret) {
+  KVLANE_TRY(check_range("the number of ranks", reader.ranks, 1, kMaxRanks));
+  KVLANE_TRY(check_range("the rank", reader.rank, 0, reader.ranks - 1));
+  KVLANE_ASSIGN(PullSpec spec, make_claims(tickets, timeout_seconds, secret));
+  if (std::ranges::count(spec.tickets, 0, &Ticket::catalog_bytes) != 0)
+    return invalid("a ticket is of KV; pass those of offer_weights");
+  if (spec.tickets.front().request_id != version) {
+    return fail(ErrorKind::mismatch, "the tickets are of version {}, and the update is to {}",
+                quote(spec.tickets.front().request_id), quote(version));
+  }
+  spec.hold = true;
+  spec.reader = reader;
+  return spec;
+}
+
+PullSpec make_fetch(const Ticket& ticket, FetchSpec fetch) {
+  return {.tickets = {ticket}, .timeout = kMaxDuration, .fetch = std::move(fetch)};
 }
 
 Result<PullSpec> make_hold(std::span<const std::string> tickets, const HoldOptions& options,

@@ -23,6 +23,14 @@ Result<PullSpec> make_hold(std::span<const std::string> tickets, const HoldOptio
 Result<PullSpec> make_pull(const LocalCache& cache, std::span<const std::string> tickets,
                            const BlockTables& blocks, std::int64_t num_tokens,
                            const PullOptions& options, const Secret& secret = {});
+// Without `readers` it stands until it is ended.
+Result<OfferSpec> make_weights_offer(std::string_view version, std::shared_ptr<const Holder> holder,
+                                     std::int64_t catalog_bytes, const OfferWeightsOptions& options,
+                                     Nonce nonce);
+Result<PullSpec> make_weights_pull(std::string_view version, std::span<const std::string> tickets,
+                                   Reader reader, double timeout_seconds,
+                                   const Secret& secret = {});
+PullSpec make_fetch(const Ticket& ticket, FetchSpec fetch);
 // The caller has checked that the addresses may be dialed.
 Result<PullSpec> make_hold_by_id(std::string_view request_id,
                                  std::span<const std::string> addresses,

@@ -12,6 +12,8 @@ std::size_t bytes_of(const Message& message) {
   std::size_t bytes = sizeof message;
   if (const auto* readable = std::get_if<Readable>(&message)) {
     for (const auto& table : readable->blocks) bytes += std::span(table).size_bytes();
+  } else if (const auto* fetch = std::get_if<Fetch>(&message)) {
+    bytes += std::span(fetch->question).size_bytes();
   } else if (const auto* offered = std::get_if<Offered>(&message)) {
     if (!offered->scales.empty()) bytes += encode(message).size();
   } else if (std::holds_alternative<LinkAddress>(message)) {

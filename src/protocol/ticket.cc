@@ -16,6 +16,7 @@ namespace {
 
 constexpr std::string_view kTag = "kv1";
 constexpr std::string_view kUnsigned = "0";
+constexpr std::string_view kWeights = "weights:";
 
 bool is_plain(char c) {
   return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
@@ -89,6 +90,10 @@ Result<Ticket> Ticket::parse(std::string_view text, const Secret& secret) {
                 .request_id = fields.text(),
                 .terms = {fields.count(), fields.number(), fields.number(), fields.number(),
                           fields.count(), fields.count(), fields.number()}};
+  if (fields.rest.starts_with(kWeights)) {
+    fields.rest.remove_prefix(kWeights.size());
+    ticket.catalog_bytes = fields.count();
+  }
   std::string_view signature = fields.next();
   while (fields.ok && !fields.rest.empty()) signature = fields.next();
   const bool signed_or_not = signature == kUnsigned || signature.size() == Secret::kSignatureBytes;
@@ -109,11 +114,12 @@ Result<Ticket> Ticket::parse(std::string_view text, const Secret& secret) {
 }
 
 std::string Ticket::format(const Secret& secret) const {
-  const std::string body =
+  std::string body =
       fmt::format("{}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{}/{:x}/{:x}/{:x}/{:x}/{:x}/{:x}/{:x}/", kTag,
                   escape(address), incarnation, offer, nonce[0], nonce[1], lease.count(),
                   escape(request_id), terms.num_tokens, terms.weights_version, terms.prompt,
                   terms.model, terms.layers, terms.tp_size, terms.scales);
+  if (catalog_bytes != 0) body += fmt::format("{}{:x}/", kWeights, catalog_bytes);
   return fmt::format("{}{}/", body, secret ? secret.sign(body) : kUnsigned);
 }
 

@@ -26,7 +26,8 @@ struct Ticket {
   Duration lease{};
   std::string request_id{};
   Terms terms{};
-  OfferKey key{};  // Of the text that it was parsed from.
+  OfferKey key{};                  // Of the text that it was parsed from.
+  std::int64_t catalog_bytes = 0;  // Above 0 for an offer of weights, whose version is request_id.
 };
 
 }  // namespace kvlane::protocol

@@ -3,11 +3,11 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG REQUIRED)
 
-kvlane_check_includes(options)
+kvlane_check_includes(feed options)
 function(kvlane_module name)
   nanobind_add_module(${name} NB_DOMAIN kvlane NB_SUPPRESS_WARNINGS ${ARGN}
-    arrays.cc host_memory.cc module.cc tensor.cc weights.cc)
-  target_link_libraries(${name} PRIVATE kvlane::kvlane kvlane_options kvlane_flags)
+    arrays.cc feed.cc host_memory.cc module.cc tensor.cc weights.cc)
+  target_link_libraries(${name} PRIVATE kvlane::kvlane kvlane_feed kvlane_options kvlane_flags)
 endfunction()
 kvlane_module(_core)
 

@@ -32,6 +32,13 @@ T unwrap(Result<T> result) {
   if constexpr (!std::is_void_v<T>) return std::move(*result);
 }
 
+// For a call that waits without the lock. Ctrl-C unwinds through it, so this never returns true.
+inline bool check_signals() {
+  const nb::gil_scoped_acquire lock;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  return false;
+}
+
 // Lets other Python threads run during `call`.
 template <class Call>
 auto unlocked(const Call& call) {

@@ -19,6 +19,7 @@
 #include "options/options.h"
 #include "python/arrays.h"
 #include "python/errors.h"
+#include "python/feed.h"
 #include "python/tensor.h"
 #include "python/weights.h"
 
@@ -108,7 +109,9 @@ nb::dict agent_defaults() {
   return defaults;
 }
 
-Agent make_agent(const Cache& cache, const nb::dict& given) {
+// `home` is a cache, or the name of a device.
+template <class Home>
+Agent make_agent(const Home& home, const nb::dict& given) {
   AgentOptions options;
   for (const Option& option : options_of(options)) {
     const nb::object from = given[nb::cast(option.key)];
@@ -119,7 +122,12 @@ Agent make_agent(const Cache& cache, const nb::dict& given) {
       std::visit([&]<class T>(T* value) { *value = nb::cast<T>(from); }, option.value);
     }
   }
-  return unwrap(unlocked([&] { return Agent::create(cache, options); }));
+  if constexpr (std::is_same_v<Home, Cache>) {
+    return unwrap(unlocked([&] { return Agent::create(home, options); }));
+  } else {
+    const Device device = unwrap(parse_device(home));
+    return unwrap(unlocked([&] { return Agent::create(device, options); }));
+  }
 }
 
 // True on success, and false while it is still running.
@@ -194,7 +202,8 @@ Agent& usable(Agent& agent) {
 void bind_agent(nb::module_& module) {
   nb::class_<Agent>(module, "Agent")
       .def_static("defaults", agent_defaults)
-      .def_static("create", make_agent, nb::keep_alive<0, 1>())
+      .def_static("create", make_agent<Cache>, nb::keep_alive<0, 1>())
+      .def_static("create_without_cache", make_agent<std::string>)
       .def("address", &Agent::address)
       .def("introduction", &Agent::introduction)
       .def("offer", offer, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
@@ -243,6 +252,7 @@ void bind(nb::module_& module) {
   bind_agent(module);
   bind_tensor(module);
   bind_weights(module);
+  bind_feed(module);
 }
 
 }  // namespace

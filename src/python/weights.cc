@@ -14,6 +14,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "kvlane/agent.h"
 #include "kvlane/weights.h"
 #include "python/arrays.h"
 #include "python/errors.h"
@@ -21,12 +22,6 @@
 
 namespace kvlane::python {
 namespace {
-
-// With the caller's arrays that it lives in.
-struct OwningShard {
-  std::vector<Array> arrays;
-  Shard shard;
-};
 
 std::filesystem::path to_path(const nb::bytes& path) {
   return std::string(path.c_str(), path.size());
@@ -140,6 +135,13 @@ void bind_weights(nb::module_& module) {
       .def("load",
            [](Update& self, const nb::bytes& path) {
              unwrap(unlocked([&, place = to_path(path)] { return self.load(place); }));
+           })
+      .def("pull",
+           [](Update& self, Agent& agent, const std::vector<std::string>& tickets,
+              double timeout_seconds, bool partial) {
+             return Handle(unwrap(unlocked([&] {
+               return self.pull(agent, tickets, {timeout_seconds, partial, check_signals});
+             })));
            })
       .def("commit", [](Update& self) { unwrap(unlocked([&] { return self.commit(); })); })
       .def("abort", [](Update& self) { unlocked([&] { self.abort(); }); });

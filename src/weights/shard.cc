@@ -19,6 +19,14 @@ Result<std::shared_ptr<ShardState>> ShardState::create(Blueprint blueprint,
       new ShardState{std::move(blueprint), std::move(storage), threads});
 }
 
+Result<std::shared_ptr<const void>> ShardState::lend(const Shard& shard) {
+  const std::shared_ptr<ShardState>& state = shard.state_;
+  const std::shared_lock lock(state->mutex);
+  KVLANE_TRY(state->check_usable());
+  ++state->offers;
+  return std::shared_ptr<const void>(state.get(), [state](const void*) { --state->offers; });
+}
+
 std::map<std::string, TensorView> ShardState::views() const {
   std::map<std::string, TensorView> views;
   for (TensorId id = 0; const TensorSpec& spec : blueprint.tensors) {

@@ -2,6 +2,7 @@
 #include <future>
 
 #include "kernels/convert.h"
+#include "kvlane/agent.h"
 #include "tests/device/rig.h"
 #include "tests/support/checkpoint.h"
 
@@ -113,6 +114,79 @@ TEST(DeviceWeights, LoadsUpdatesAndShardFilesEqualTheHostsForAnyShapeAndLayout) 
     ASSERT_TRUE(same(shard, crossed));
     must(shard.save(checkpoint.folder / "shard"));
     ASSERT_TRUE(same(must(load_shard(checkpoint.folder / "shard", on_gpu({}))), host));
+  }
+}
+
+// Each tensor is cut in two, anywhere on any axis. With `memory`, most slices are on the GPU.
+std::array<std::map<std::string, Slice>, 2> deal(const Checkpoint& checkpoint, std::mt19937& random,
+                                                 std::vector<DeviceBytes>* memory) {
+  std::array<std::map<std::string, Slice>, 2> ranks;
+  for (auto [tensor, view] : checkpoint.tensors) {
+    if (memory != nullptr && random() % 8 != 0) {
+      const auto bytes = std::as_bytes(std::span(checkpoint.values.at(tensor)));
+      view.data = memory->emplace_back(bytes).span().data();
+      view.device = gpu().device();
+    }
+    if (view.shape.size() == 2) view.strides = {view.shape[1], 1};
+    const std::size_t axis = random() % view.shape.size();
+    const auto at = static_cast<std::int64_t>(random() % view.shape[axis]);
+    Slice& first = ranks[0][tensor] = {view, view.shape, weights::Shape(view.shape.size())};
+    Slice& second = ranks[1][tensor] = first;
+    first.array.shape[axis] = second.offset[axis] = at;
+    second.array.shape[axis] -= at;
+    second.array.data =
+        static_cast<float*>(view.data) + at * (view.strides.empty() ? 1 : view.strides[axis]);
+  }
+  return ranks;
+}
+
+void pull_into(Shard& shard, Agent& agent, std::span<const std::string> tickets) {
+  Update update = must(shard.update("1"));
+  must(update.pull(agent, tickets));
+  must(update.commit());
+}
+
+TEST(DeviceWeights, PullsEqualALoadWhereverTheWeightsAndTheSlotsAre) {
+  const AgentOptions small{.staging_bytes = 16 << 20, .device_staging_bytes = 16 << 20};
+  AgentOptions over_tcp = small;
+  over_tcp.shared_memory = false;
+  std::array agents{must(Agent::create(gpu().device(), small)),
+                    must(Agent::create(gpu().device(), small)),
+                    must(Agent::create(gpu().device(), over_tcp)), must(Agent::create({}, small))};
+  for (unsigned seed = 0; seed < 15; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const Checkpoint checkpoint(seed < 2 ? 1100 : 1 + random() % 300, seed < 2 ? 640 : 192, random);
+    ShardOptions options{
+        .quantization =
+            std::array{"fp8_block", "fp8_tensor", "fp8_channel", "mxfp8", ""}.at(seed % 5),
+        .layout = seed % 3 == 1 && seed % 5 != 4 ? "marlin" : "plain",
+        .fp8_dtype = seed % 3 == 2 ? DType::float8_e4m3fnuz : DType::float8_e4m3fn};
+    Agent& trainer = agents.at(seed % 4);
+    Agent& server = agents.at((seed % 4 + 1 + seed / 4 % 3) % 4);
+    std::vector<DeviceBytes> memory;
+    std::vector<Offer> offers;
+    std::vector<std::string> tickets;
+    for (const auto& slices : deal(checkpoint, random, seed % 7 == 4 ? nullptr : &memory))
+      tickets.push_back(offers.emplace_back(must(trainer.offer_weights("1", slices))).ticket());
+
+    // Two ranks on the GPU, which then seed a replica on the GPU and one on the host.
+    std::vector<std::string> of_replica;
+    for (const std::int64_t rank : {0, 1}) {
+      ShardOptions own = options;
+      std::tie(own.tp_rank, own.tp_size) = std::pair(rank, 2);
+      Shard shard = must(create_shard(checkpoint.folder, on_gpu(own)));
+      pull_into(shard, server, tickets);
+      ASSERT_TRUE(same(shard, must(load_shard(checkpoint.folder, own))));
+      of_replica.push_back(offers.emplace_back(must(server.offer_weights("1", shard))).ticket());
+    }
+    Shard there = must(create_shard(checkpoint.folder, on_gpu(options)));
+    Shard here = must(create_shard(checkpoint.folder, options));
+    pull_into(there, trainer, of_replica);
+    pull_into(here, trainer, of_replica);
+    ASSERT_TRUE(same(there, here));
+    ASSERT_TRUE(same(there, must(load_shard(checkpoint.folder, options))));
+    for (const Offer& offer : offers) offer.cancel();
   }
 }
 

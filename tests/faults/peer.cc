@@ -32,6 +32,11 @@ std::set<std::string> list_shared_files() {
   return names;
 }
 
+std::uint64_t next_prompt() {
+  static std::uint64_t last = 0;
+  return ++last;
+}
+
 }  // namespace
 
 Peer::Peer() {
@@ -65,6 +70,10 @@ void Peer::tell(const std::string& line) {
 
 std::string Peer::ask(const std::string& line) {
   tell(line);
+  return listen(line);
+}
+
+std::string Peer::listen(const std::string& line) {
   std::string answer;
   for (char next = 0; read(socket_.get(), &next, 1) == 1; answer += next) {
     if (next == '\n') return answer;
@@ -81,13 +90,21 @@ std::string Peer::start(const Route& route, const AgentOptions& options) {
 }
 
 Offered Peer::offer(int slot) {
-  static std::uint64_t last_prompt = 0;
-  const std::uint64_t prompt = ++last_prompt;
+  const std::uint64_t prompt = next_prompt();
   return {prompt, ask(fmt::format("offer {} {}", slot, prompt))};
 }
 
 void Peer::pull(const Offered& offered, int slot, double timeout_seconds) {
   tell(fmt::format("pull {} {} {} {}", slot, offered.prompt, timeout_seconds, offered.ticket));
+}
+
+Offered Peer::offer_weights(int readers) {
+  const std::uint64_t prompt = next_prompt();
+  return {prompt, ask(fmt::format("offer_weights {} {}", prompt, readers))};
+}
+
+void Peer::pull_weights(const Offered& offered) {
+  tell(fmt::format("pull_weights {} {}", offered.prompt, offered.ticket));
 }
 
 std::string Peer::wait(int slot, double seconds) {

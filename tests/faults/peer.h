@@ -40,6 +40,10 @@ class Peer {
   void pull(const Offered& offered, int slot = 0, double timeout_seconds = 3600);
   // If the request has ended, it checks the bytes and frees the blocks.
   std::string wait(int slot = 0, double seconds = kPatience);
+  // Slot 0 as a tensor. The puller answers nothing else until its pull has ended.
+  Offered offer_weights(int readers = 1);
+  void pull_weights(const Offered& offered);
+  std::string wait_for_weights() { return listen("pull_weights"); }
   // That nothing is pinned, and that nothing has written to a free block.
   std::string idle() { return ask("idle"); }
   // See faulty_transport.h.
@@ -61,6 +65,7 @@ class Peer {
 
  private:
   void tell(const std::string& line);
+  std::string listen(const std::string& line);  // For the answer to that.
 
   Descriptor socket_;
   pid_t pid_ = 0;

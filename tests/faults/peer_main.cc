@@ -17,6 +17,7 @@
 #include "bench/harness/soak_network.h"
 #include "core/descriptor.h"
 #include "core/error.h"
+#include "feed/box_reads.h"
 #include "kvlane/allocation.h"
 #include "protocol/requests.h"
 #include "tests/device/stand_in/load.h"
@@ -42,16 +43,11 @@ std::uint64_t word_of(std::uint64_t prompt, std::int64_t index) {
 
 class Server {
  public:
-  Server() = default;
-  Server(const Server&) = delete;
-  Server& operator=(const Server&) = delete;
-  ~Server() {
-    if (core_) core_->close();
-  }
-
   Result<std::string> obey(const std::string& verb, std::istream& in) {
     if (verb == "start") return start(in);
     if (verb == "offer" || verb == "pull") return request(verb == "offer", in);
+    if (verb == "offer_weights") return offer_weights(in);
+    if (verb == "pull_weights") return pull_weights(in);
     if (verb == "wait") return wait(in);
     if (verb == "chunks") return std::to_string(fault_.chunks());
     if (verb == "route") return route_;
@@ -68,6 +64,7 @@ class Server {
     } else if (verb == "close") {
       core_->close();
     } else if (verb == "free") {
+      agent_.reset();
       core_.reset();
       allocation_ = {};
     } else if (verb == "isolate") {
@@ -126,6 +123,8 @@ class Server {
               kSlots * kSlotWords};
     KVLANE_ASSIGN(LocalCache cache, LocalCache::create({{{array}}}, {}));
     KVLANE_ASSIGN(core_, make_faulty_agent(std::move(cache), options, fault_));
+    agent_ = AgentCore::wrap(core_);
+    weights_ = {array.data, DType::uint8, array.device, {kSlotWords / 512, 4096}};
     return core_->address();
   }
 
@@ -177,6 +176,27 @@ class Server {
     return "";  // A fault may stop the process before it could answer.
   }
 
+  Result<std::string> offer_weights(std::istream& in) {
+    Request& request = requests_[0];
+    fill(0, request.prompt = read<std::uint64_t>(in));
+    KVLANE_ASSIGN(const Offer offer,
+                  agent_.value().offer_weights("v", {{"w", {weights_}}}, {read<std::int64_t>(in)}));
+    request.handle = offer;
+    return offer.ticket();
+  }
+
+  Result<std::string> pull_weights(std::istream& in) {
+    const auto prompt = read<std::uint64_t>(in);
+    KVLANE_ASSIGN(const auto reader,
+                  feed::Reader::open(agent_.value(), "v", std::array{read<std::string>(in)}, {}));
+    const std::array box{feed::BoxRead{"w", {0, 0}, weights_, "", {}}};
+    const Result<Pull> pull = reader->close(read_boxes(*reader, box, {}));
+    const bool right = holds(0, prompt);
+    fill(0, 0);
+    if (!pull) return pull.error();
+    return right ? "ok" : "wrong bytes";
+  }
+
   Result<std::string> wait(std::istream& in) {
     const auto slot = read<std::int64_t>(in);
     const auto& [prompt, handle] = requests_.at(slot);
@@ -217,6 +237,8 @@ class Server {
   std::vector<Descriptor> hoard_;
   Fault fault_;
   std::shared_ptr<AgentCore> core_;
+  std::optional<Agent> agent_;  // Of that core, which it closes.
+  TensorView weights_;
 };
 
 }  // namespace

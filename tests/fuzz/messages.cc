@@ -245,9 +245,9 @@ std::vector<std::string> seeds() {
       script('p',
              {hello(decode_side(), 2), Claim{1, 1, parsed.key, true}, UsePlan{plan},
               UseScales{scales, 5}, LinkAddress{"a"}, pull, Renew{1}, Heartbeat{}, Release{1}}),
-      script('p',
-             {hello(decode_side(), 2), ClaimById{1, "r", 9}, ClaimById{2, "later", 9},
-              Release{2, Error{ErrorKind::cancelled, "x"}}, Unclaim{3}, Release{1}, Goodbye{}}),
+      script('p', {hello(decode_side(), 2), ClaimById{1, "r", 9}, ClaimById{2, "later", 9},
+                   Release{2, Error{ErrorKind::cancelled, "x"}}, Unclaim{3}, ClaimById{4, "r", 9},
+                   Fetch{4, {0, 1}, 8}, Release{1, {}, 0, 1}, Goodbye{}}),
       script('d', {hello(prefill(), 1), offered, LinkAddress{"a"}, Heartbeat{2}, Refuse{2}}) +
           "#100 60\n#0 100\n",
       script('p', {hello(decode_side(), 2, true), Claim{1, 1, parsed.key}, UsePlan{plan},

@@ -21,9 +21,11 @@ Target chunks();
 Target safetensors();
 Target configs();
 Target serving();
+Target weights();
 
 inline auto targets() {
-  return std::array{messages(), tickets(), chunks(), safetensors(), configs(), serving()};
+  return std::array{messages(), tickets(), chunks(), safetensors(),
+                    configs(),  serving(), weights()};
 }
 
 }  // namespace kvlane::fuzz

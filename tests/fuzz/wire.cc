@@ -25,7 +25,9 @@ std::vector<std::string> ticket_seeds() {
                 {6, 7, 8, 9, 1, 1, 0}};
   const std::string signed_ticket = ticket.format(secret());
   ticket.address = "127.0.0.1:80";
-  return {signed_ticket, ticket.format(), ticket.format() + "later/0/"};
+  const std::string plain = ticket.format();
+  ticket.catalog_bytes = 64;
+  return {signed_ticket, plain, plain + "later/0/", ticket.format()};
 }
 
 bool run_ticket(std::string_view input) {

@@ -142,6 +142,13 @@ def snapshot(shard):
     return {name: (a.dtype.name, a.shape, a.tobytes()) for name, a in arrays(shard).items()}
 
 
+def soiled(name, dtype, shape):
+    """For `allocate`."""
+    array = np.empty(shape, dtype)
+    array.view(np.uint8)[...] = 0xFF
+    return array
+
+
 def contents(shard):
     """Of a plain shard: weights and biases, without input and KV scales."""
     tensors = arrays(shard)

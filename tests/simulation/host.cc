@@ -216,8 +216,8 @@ Serial Host::pull(std::uint64_t prompt, std::span<const std::string> sources, bo
 }
 
 void Host::cancel(Serial serial) {
-  if (const auto found = requests_.find(serial); found != requests_.end())
-    found->second.cancelled = true;
+  for (auto& [own, request] : requests_)
+    request.cancelled |= own == serial || request.part_of == serial;
   step([&](Node& node, Time) { node.cancel(serial); });
 }
 
@@ -232,7 +232,7 @@ void Host::renew(const std::function<bool(const Request&)>& is_meant) {
   for (auto& [serial, request] : requests_) {
     if (request.kind == RequestKind::offer && schedule_.now() < request.deadline &&
         is_meant(request))
-      request.deadline = latest_end();
+      request.deadline = std::clamp(latest_end(), request.deadline, request.ends_at);
   }
 }
 
@@ -292,6 +292,7 @@ void Host::begin_copy(Serial request) {
   require(found != requests_.end(), "promise 2: a copy began for a request that had ended");
   require(!found->second.gated, "promise 1: a copy began before its request's gate had opened");
   ++found->second.copies;
+  if (found->second.part_of != 0) begin_copy(found->second.part_of);
 }
 
 void Host::end_copy(Serial request) {
@@ -299,6 +300,7 @@ void Host::end_copy(Serial request) {
   require(copied.kind == RequestKind::offer || memory_.changed_only(copied.region),
           "promise 1: a copy wrote outside its tokens");
   --copied.copies;
+  if (copied.part_of != 0) end_copy(copied.part_of);
 }
 
 }  // namespace kvlane::simulation

@@ -5,6 +5,7 @@
 #include <array>
 #include <deque>
 #include <functional>
+#include <limits>
 #include <map>
 #include <optional>
 #include <span>
@@ -61,6 +62,12 @@ class Host final : public NodeCalls {
   // `sources` are tickets, or by id addresses.
   protocol::Serial pull(std::uint64_t prompt, std::span<const std::string> sources, bool by_id,
                         std::int64_t tokens, const PullOptions& options, OnEnd on_end);
+  // In host_weights.cc. The pull takes a few rounds, each with a fetch from every offer.
+  std::pair<protocol::Serial, std::string> offer_weights(std::uint64_t version,
+                                                         std::optional<std::int64_t> readers,
+                                                         Ms timeout, OnEnd on_end);
+  protocol::Serial pull_weights(std::uint64_t version, std::span<const std::string> tickets,
+                                protocol::Reader reader, Ms timeout, OnEnd on_end);
   void cancel(protocol::Serial serial);
   void close();
 
@@ -94,7 +101,18 @@ class Host final : public NodeCalls {
     protocol::OfferKey key{};
     bool cancelled = false;
     bool gated = false;
-    int copies = 0;  // In progress.
+    int copies = 0;                               // In progress. A fetch's count for its pull too.
+    Ms ends_at = std::numeric_limits<Ms>::max();  // Of an offer, whatever renews it.
+    protocol::Serial part_of = 0;                 // Of a fetch.
+  };
+  // A pull of weights.
+  struct Reading {
+    protocol::Serial pull;
+    std::uint64_t version;
+    std::vector<protocol::Ticket> tickets;
+    std::int64_t rounds;  // That are yet to begin.
+    int fetches = 0;
+    Result<> outcome{};
   };
 
   [[nodiscard]] protocol::Time now() const;
@@ -104,6 +122,8 @@ class Host final : public NodeCalls {
   [[nodiscard]] Ms latest_end() const { return schedule_.now() + lease_ / 3 + lease_; }
   void renew(const std::function<bool(const Request&)>& is_meant);
   void open_gate_soon(protocol::Serial serial, std::function<void(const Region&)> last_work);
+  void go_on_soon(const std::shared_ptr<Reading>& reading);
+  void go_on(const std::shared_ptr<Reading>& reading);
   void end(const protocol::End& end);
   void check_requests() const;
   void set_timer();

@@ -32,11 +32,30 @@ void report_crash(int signal) {
 // So that the runs can't become too tame, or too wild, unnoticed.
 bool saw_every_outcome(const Tally& tally) {
   bool all = true;
-  for (const char* outcome :
-       {"pull ok", "pull ok by mapped", "pull ok by link first+other",
-        "pull ok by link first direct", "pull io", "pull cancelled", "pull corrupt", "pull denied",
-        "pull expired", "pull mismatch", "pull peer_lost", "pull timed_out", "offer ok",
-        "offer expired", "hold ok", "resumed connection", "resumed link", "resumed pull"}) {
+  for (const char* outcome : {"pull ok",
+                              "pull ok by mapped",
+                              "pull ok by link first+other",
+                              "pull ok by link first direct",
+                              "pull io",
+                              "pull cancelled",
+                              "pull corrupt",
+                              "pull denied",
+                              "pull expired",
+                              "pull mismatch",
+                              "pull peer_lost",
+                              "pull timed_out",
+                              "offer ok",
+                              "offer expired",
+                              "hold ok",
+                              "resumed connection",
+                              "resumed link",
+                              "resumed pull",
+                              "weights pull ok",
+                              "weights pull peer_lost",
+                              "weights pull cancelled",
+                              "weights pull corrupt",
+                              "weights offer ok",
+                              "weights offer timed_out"}) {
     if (tally.contains(outcome)) continue;
     fmt::print(stderr, "no request ended as \"{}\"\n", outcome);
     all = false;

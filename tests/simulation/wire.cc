@@ -75,11 +75,14 @@ class Wire::SlowCopier final : public Copier {
     Host& host = end_.host;
     host.begin_copy(copy.permit->request);
     auto finish = [&wire, &end = end_, real = real_, copy, done = std::move(done)] {
-      real->start(copy, [&](const Result<Checksum>& sum) {
+      const auto landed = [&](const Result<Checksum>& sum) {
         end.host.end_copy(copy.permit->request);
         const bool fails = end.host.has_gpu() && wire.strikes(&Rates::damage);
         done(fails ? Error{ErrorKind::io, "the GPU failed"} : sum);
-      });
+      };
+      const protocol::Permit& permit = *copy.permit;
+      if (!permit.parcel) return real->start(copy, landed);
+      landed(permit.parcel->move(permit.range.offset, copy.chunk, copy.seed));
     };
     if (!host.has_gpu() && wire.schedule_.percent(50)) return finish();
     const Ms time = wire.schedule_.between(0, wire.strikes(&Rates::delay) ? kLongestDelay : 2);

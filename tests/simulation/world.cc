@@ -51,6 +51,19 @@ struct HandOff {
   std::int64_t pulls = 0;  // That have been started.
 };
 
+// Prefill's ranks play the trainer's.
+struct Step {
+  std::uint64_t version = 0;
+  Deployment& trainer;
+  Deployment& servers;
+  bool calm = false;
+  Twist twist = Twist::none;  // Up to short_timeout.
+  bool counted = false;       // Its offers know their readers, and otherwise are cancelled.
+  std::vector<std::pair<Host*, protocol::Serial>> offers{};
+  std::vector<std::string> tickets{};
+  std::size_t pulls = 0;  // That have ended.
+};
+
 class World {
  public:
   World(std::uint64_t seed, bool traced, Tally& tally) : schedule_(seed, traced), tally_(tally) {
@@ -65,8 +78,13 @@ class World {
       const auto twist = static_cast<Twist>(schedule_.percent(50) ? 0 : schedule_.between(1, 8));
       Deployment& prefill = schedule_.pick(prefills_);
       Deployment& decode = schedule_.pick(decodes_);
-      route(schedule_.between(0, kStorm), prefill, decode,
-            mild_ || (!prefill.victim && !decode.victim), twist);
+      const Ms delay = schedule_.between(0, kStorm);
+      const bool calm = mild_ || (!prefill.victim && !decode.victim);
+      if (trains_ && twist <= Twist::short_timeout && schedule_.percent(50)) {
+        train(delay, prefill, decode, calm, twist);
+      } else {
+        route(delay, prefill, decode, calm, twist);
+      }
     }
     for (std::int64_t left = schedule_.between(0, 8); left > 0; --left)
       schedule_.after(schedule_.between(0, kStorm), [this] { strike(); });
@@ -78,8 +96,10 @@ class World {
     schedule_.run_for(kLongestDelay + 3 * kPeerTimeout);
     network_.drop_mangled_sessions();
     schedule_.run_for(kPeerTimeout);
-    for (Deployment& decode : decodes_)
+    for (Deployment& decode : decodes_) {
       route(0, schedule_.pick(prefills_), decode, true, Twist::none);
+      if (trains_) train(0, schedule_.pick(prefills_), decode, true, Twist::none);
+    }
     settle();
     for (Host& host : network_.hosts()) {
       host.run([&host] { host.close(); });
@@ -101,7 +121,7 @@ class World {
                     .stages = schedule_.percent(15) ? 2 : 1};
     shape.direct = {schedule_.percent(70) ? protocol::Path::direct : protocol::Path::automatic,
                     schedule_.percent(60), schedule_.percent(25), true, schedule_.percent(25)};
-    if (mild_ || deals_ || schedule_.percent(85)) {
+    if (mild_ || deals_ || trains_ || schedule_.percent(85)) {
       shape.capacity = {protocol::kPlainSlotBytes, protocol::kPlainWindow,
                         schedule_.percent(60) ? 2 : 1, schedule_.percent(20) ? 2 : 1,
                         schedule_.percent(50)};
@@ -128,6 +148,7 @@ class World {
         HandOff& hand_off = route(0, prefill, decode, true, Twist::none);
         hand_off.tokens = kMostTokens;  // So that all ranks meet that ever will.
         hand_off.whole = true;
+        if (trains_) train(0, prefill, decode, true, Twist::none);
       }
     }
     settle();
@@ -302,17 +323,64 @@ class World {
     if (twist == Twist::pull_cancelled) cancel_soon(host, serial, 20);
   }
 
+  void train(Ms delay, Deployment& trainer, Deployment& servers, bool calm, Twist twist) {
+    constexpr std::uint64_t kFirstVersion = 1000;  // Above any prompt.
+    Step& step = steps_.emplace_back(
+        Step{kFirstVersion + steps_.size(), trainer, servers, calm, twist, schedule_.percent(50)});
+    for (Host*& rank : trainer.ranks) {
+      later(delay + schedule_.between(0, 10), rank,
+            [this, &step](Host& host) { offer_weights(step, host); });
+    }
+  }
+
+  void offer_weights(Step& step, Host& host) {
+    const auto on_end = [this, &step](const Result<>& outcome) {
+      ++tally_[fmt::format("weights offer {}", outcome ? "ok" : name(outcome.error().kind))];
+      require(!outcome || (step.counted && step.pulls == step.servers.ranks.size()),
+              "promise 1: an offer of weights succeeded before all its readers had come");
+      require(outcome || !step.calm || !step.counted || step.twist != Twist::none,
+              "promise 4: an undisturbed offer of weights failed");
+    };
+    const auto [serial, ticket] =
+        host.offer_weights(step.version, step.counted ? std::optional(1) : std::nullopt,
+                           step.calm ? kPatience : 3 * kPeerTimeout, on_end);
+    if (step.twist == Twist::offer_cancelled) cancel_soon(host, serial, 30);
+    step.offers.emplace_back(&host, serial);
+    step.tickets.push_back(ticket);
+    if (step.tickets.size() != step.trainer.ranks.size()) return;
+    for (std::int64_t rank = 0; rank < std::ssize(step.servers.ranks); ++rank) {
+      later(schedule_.between(0, 15), step.servers.ranks[rank],
+            [this, &step, rank](Host& server) { pull_weights(step, server, rank); });
+    }
+  }
+
+  void pull_weights(Step& step, Host& host, std::int64_t rank) {
+    const auto on_end = [this, &step](const Result<>& outcome) {
+      ++tally_[fmt::format("weights pull {}", outcome ? "ok" : name(outcome.error().kind))];
+      require(outcome || !step.calm || step.twist != Twist::none,
+              "promise 4: an undisturbed pull of weights failed");
+      if (++step.pulls != step.servers.ranks.size() || step.counted) return;
+      for (const auto& [trainer, serial] : step.offers) cancel_soon(*trainer, serial, 5);
+    };
+    const Ms timeout = step.twist == Twist::short_timeout ? schedule_.between(1, 20) : kPatience;
+    const auto serial = host.pull_weights(step.version, step.tickets,
+                                          {rank, std::ssize(step.servers.ranks)}, timeout, on_end);
+    if (step.twist == Twist::pull_cancelled) cancel_soon(host, serial, 20);
+  }
+
   Schedule schedule_;
   Tally& tally_;
   // All its faults pass, and so must cost no request.
   bool mild_ = schedule_.percent(12);
   bool mild_by_id_ = schedule_.percent(25);  // Those pulls have connections of their own.
-  bool deals_ = schedule_.percent(12);  // It may have context parallelism, and so no older agent.
+  bool deals_ = schedule_.percent(12);   // It may have context parallelism, and so no older agent.
+  bool trains_ = schedule_.percent(20);  // It may move weights, and so has none either.
   Ms lease_ = mild_ || schedule_.percent(8) ? kLongLease : kShortLease;
   Network network_{schedule_, lease_, mild_};
   std::array<Deployment, 2> prefills_;
   std::array<Deployment, 2> decodes_;
   std::deque<HandOff> hand_offs_;
+  std::deque<Step> steps_;
   Ms last_step_ = 0;
 };
 

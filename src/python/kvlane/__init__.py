@@ -11,6 +11,7 @@ from ._errors import Error
 from ._handles import Handle, Hold, Offer, Pull
 from ._loading import ModelInfo, create_shard, inspect_model, load_shard, quantize_model
 from ._shard import ModuleInfo, Shard, Update, fp8_linear
+from ._slices import Slice
 from ._tensor import Tensor, allocate
 
 __version__: str = _core.version()
@@ -29,6 +30,7 @@ __all__ = [
     "Plane",
     "Pull",
     "Shard",
+    "Slice",
     "Tensor",
     "Update",
     "allocate",

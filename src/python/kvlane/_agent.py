@@ -1,5 +1,6 @@
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
@@ -13,17 +14,20 @@ from ._arguments import (
     to_float,
     to_indices,
     to_int,
+    to_one_or_more,
     to_optional_float,
+    to_optional_int,
     to_path,
     to_tables,
     to_text,
-    to_texts,
 )
 from ._cache import Cache
 from ._errors import invalid
 from ._handles import Hold, Offer, Pull
-from ._loan import Borrower
-from ._streams import to_after
+from ._loan import Borrower, Loan
+from ._shard import Shard
+from ._slices import lend_slices
+from ._streams import default_device, to_after, to_device
 
 TokenIds: TypeAlias = Iterable[SupportsIndex] | None
 
@@ -38,16 +42,12 @@ class AgentStats:
     pinned_blocks: int  # Of running offers and pulls, each counting its own.
 
 
-def _one_or_more(name: str, values: str | Iterable[str]) -> list[str]:
-    return to_texts(name, [values] if isinstance(values, str) else values)
-
-
 _CONVERTERS: dict[type, Callable[[str, Any], object]] = {
     bool: to_flag,
     bytes: to_path,
     float: to_float,
     int: to_int,
-    list: _one_or_more,
+    list: to_one_or_more,
     str: to_text,
     type(None): to_int,
 }
@@ -67,12 +67,15 @@ class Agent:
     """Hands one cache's blocks to other agents, and takes blocks from them.
 
     Safe to use from several threads. `offer`, `hold` and `pull` return at once; an error from them
-    means that nothing was started. docs/configuration.md explains the options.
+    means that nothing was started. Without a cache it moves only weights, and is quickest for those
+    on `device`, by default PyTorch's current GPU if it uses one.
+
+    docs/configuration.md explains the options.
     """
 
     def __init__(
         self,
-        cache: Cache,
+        cache: Cache | None,
         listen: str = "127.0.0.1:0",
         *,
         advertise: str | None = None,
@@ -92,16 +95,23 @@ class Agent:
         path: str = "auto",
         lanes: int | None = None,
         device_staging_bytes: int = 256 << 20,
+        device: object = None,
     ) -> None:
         given = dict(locals())
-        if not isinstance(cache, Cache):
-            raise invalid(f"cache must be a kvlane.Cache, not {type(cache).__name__}")
+        if not isinstance(cache, Cache | None):
+            raise invalid(f"cache must be a kvlane.Cache or None, not {type(cache).__name__}")
         defaults = _core.Agent.defaults()
         options = {name: _to_option(name, given[name], defaults[name]) for name in defaults}
-        with cache._loan:
-            self._core = _core.Agent.create(cache._core, options)
-        self._borrower = Borrower(cache._loan, self._core)
-        self._device = cache._device
+        if cache is None:
+            self._device = default_device() if device is None else to_device(device)
+            self._core = _core.Agent.create_without_cache(self._device, options)
+        elif device is not None:
+            raise invalid("device is for an agent without a cache")
+        else:
+            self._device = cache._device
+            with cache._loan:
+                self._core = _core.Agent.create(cache._core, options)
+        self._borrower = Borrower(Loan() if cache is None else cache._loan, self._core)
         # This runs at exit too, so that the last releases still reach the peers.
         weakref.finalize(self, self._borrower.close)
 
@@ -153,16 +163,48 @@ class Agent:
         )
         return Offer(self._borrower.start(begin), self)
 
+    def offer_weights(
+        self,
+        version: str,
+        tensors: Mapping[str, object] | Shard,
+        *,
+        readers: int | None = None,
+        timeout_seconds: float | None = None,
+        after: object = None,
+    ) -> Offer:
+        """Lends out this rank's weights for `Update.pull`. They must not change until it is done.
+
+        Each value is a whole array, a DTensor or a `Slice`. A `Shard` seeds a new replica.
+        `readers` is how many pulls to expect from each server rank. Without it, the offer stands
+        until it is cancelled, or until `timeout_seconds` have passed.
+        """
+        lent: object
+        loan: AbstractContextManager[None]
+        if isinstance(tensors, Shard):
+            lent, loan, device = tensors._shard, tensors._loans.all(), tensors._device
+        else:
+            lent, loan, device = lend_slices(tensors)
+        begin = partial(
+            _core.offer_weights,
+            self._core,
+            to_text("version", version),
+            lent,
+            to_optional_int("readers", readers),
+            to_optional_float("timeout_seconds", timeout_seconds),
+            to_after(after, device),
+        )
+        return Offer(self._borrower.lend(begin, loan, lent), self)
+
     def hold(self, tickets: str | Iterable[str], *, timeout_seconds: float = 3600) -> Hold:
         """Decode: keeps offers alive while their request queues. One ticket a prefill rank."""
         timeout = to_float("timeout_seconds", timeout_seconds)
-        return Hold(self._core.hold(None, _one_or_more("tickets", tickets), timeout), self)
+        return Hold(self._core.hold(None, to_one_or_more("tickets", tickets), timeout), self)
 
     def hold_by_id(
         self, request_id: str, peers: str | Iterable[str], *, timeout_seconds: float = 3600
     ) -> Hold:
         """Decode: `hold` for the offers that `pull_by_id` will ask for."""
-        label, sources = to_text("request_id", request_id), _one_or_more("peers", peers)
+        label, sources = to_text("request_id", request_id), to_one_or_more("peers", peers)
         timeout = to_float("timeout_seconds", timeout_seconds)
         return Hold(self._core.hold(label, sources, timeout), self)
 
@@ -188,7 +230,7 @@ class Agent:
         agent's until the pull is done. A pull of no tokens only releases the offers. On a GPU
         nothing is written before `after`: a stream or an event, by default PyTorch's stream.
         """
-        sources = _one_or_more("tickets", tickets)
+        sources = to_one_or_more("tickets", tickets)
         return self._pull(
             None,
             sources,
@@ -221,7 +263,7 @@ class Agent:
         agent's `peers`. The offers must be made with `by_id=True`, and within
         `offer_timeout_seconds` if that is given.
         """
-        label, sources = to_text("request_id", request_id), _one_or_more("peers", peers)
+        label, sources = to_text("request_id", request_id), to_one_or_more("peers", peers)
         return self._pull(
             label,
             sources,

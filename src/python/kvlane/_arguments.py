@@ -100,6 +100,10 @@ def to_texts(name: str, values: Iterable[str]) -> list[str]:
     return [to_text(f"{name}[{i}]", value) for i, value in enumerate(to_list(name, values))]
 
 
+def to_one_or_more(name: str, values: str | Iterable[str]) -> list[str]:
+    return to_texts(name, [values] if isinstance(values, str) else values)
+
+
 def to_indices(name: str, values: Iterable[SupportsIndex]) -> list[int]:
     items = to_list(name, values)
     # Block tables are long, and nearly always plain ints already.

@@ -129,7 +129,7 @@ class Pull(Handle):
 
     @property
     def bytes(self) -> int:
-        """Once done: the KV bytes received."""
+        """Once done: the bytes received."""
         return self._core.bytes()
 
     @property

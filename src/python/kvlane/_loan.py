@@ -122,6 +122,7 @@ class Borrower:
         self._busy = False
         self._unseen: set[int] = set()  # The requests that have not been seen to end.
         self.faults: dict[int, Error] = {}  # Of those under which the cache has moved.
+        self._offered: list[tuple[_core.Handle, contextlib.ExitStack, object]] = []
 
     def check(self) -> None:
         self._loan.check()
@@ -141,9 +142,27 @@ class Borrower:
             self._unseen.add(handle.id())
             return handle
 
+    def lend(
+        self,
+        begin: Callable[[], _core.Handle],
+        loan: contextlib.AbstractContextManager[None],
+        arrays: object,
+    ) -> _core.Handle:
+        """For an offer of weights, which keeps its arrays until it is seen to have ended."""
+        self.settle()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(loan)
+            handle = begin()
+            with _LOCK:
+                self._offered.append((handle, stack.pop_all(), arrays))
+        return handle
+
     def settle(self, ended: Iterable[_core.Handle] = (), closed: bool = False) -> None:
         """Whenever a request may have ended. Those of `ended` are known to have."""
         with _LOCK:
+            for offered in [entry for entry in self._offered if closed or entry[0].done()]:
+                self._offered.remove(offered)
+                offered[1].close()
             if not self._busy:
                 return
             try:

@@ -1,14 +1,28 @@
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Literal, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, Literal, SupportsIndex, TypeAlias
 
 from . import _core
-from ._arguments import Path, to_callable, to_int, to_optional_int, to_path, to_text
+from ._arguments import (
+    Path,
+    to_callable,
+    to_flag,
+    to_float,
+    to_int,
+    to_one_or_more,
+    to_optional_int,
+    to_path,
+    to_text,
+)
 from ._errors import Error, invalid
+from ._handles import Pull
 from ._loan import LayerLoans, Loan
 from ._streams import to_after
 from ._tensor import Tensor
+
+if TYPE_CHECKING:
+    from ._agent import Agent
 
 Progress: TypeAlias = Callable[[str, int, int], object]
 
@@ -27,6 +41,13 @@ class ModuleInfo:
     experts: int  # On this rank. 0 for a module that isn't a stack of experts.
     activation_group: int = 0  # The columns under one dynamic scale. 0: all of a token's.
     power_of_two_scales: bool = False  # New scales, of weights and groups, are rounded up to one.
+
+
+def core_of(agent: "Agent") -> _core.Agent:
+    core = getattr(agent, "_core", None)
+    if not isinstance(core, _core.Agent):
+        raise invalid(f"agent must be a kvlane.Agent, not {type(agent).__name__}")
+    return core
 
 
 class Update:
@@ -53,6 +74,28 @@ class Update:
         """Every tensor of a checkpoint, which may hold only some of the model's."""
         with self._loans.all():
             self._update.load(to_path("folder", folder))
+
+    def pull(
+        self,
+        agent: "Agent",
+        tickets: str | Iterable[str],
+        *,
+        timeout_seconds: float = 600,
+        partial: bool = False,
+    ) -> Pull:
+        """This rank's slices, from the offers of all ranks of a trainer or of a running server.
+
+        It returns the pull once that has succeeded. With `partial`, the offers may lack weights,
+        which then stay as they are.
+        """
+        arguments = (
+            core_of(agent),
+            to_one_or_more("tickets", tickets),
+            to_float("timeout_seconds", timeout_seconds),
+            to_flag("partial", partial),
+        )
+        with self._loans.all():
+            return Pull(self._update.pull(*arguments), agent)
 
     def commit(self) -> None:
         """Gives the shard the update's version. Aborts if a module is left half written."""
@@ -90,6 +133,7 @@ class Shard:
             {k: Tensor(v, loans.of(k)) for k, v in shard.tensors().items()}
         )
         self._modules = MappingProxyType({k: ModuleInfo(*v) for k, v in shard.modules().items()})
+        self._device = next(iter(self._tensors.values())).device
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -121,7 +165,7 @@ class Shard:
     ) -> Update:
         """Begins an update, one at a time. The caller pauses inference meanwhile."""
         progress = to_callable("progress", progress)
-        point = to_after(after, next(iter(self._tensors.values())).device)
+        point = to_after(after, self._device)
         with self._loans.all():
             update = self._shard.update(to_text("version", version), progress, point)
         return Update(update, progress, self._loans)

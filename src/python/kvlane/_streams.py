@@ -24,6 +24,12 @@ def to_device(device: object) -> str:
     return str(device if stream is None else stream.device)
 
 
+def default_device() -> str:
+    """PyTorch's current GPU if it has begun to use one, and otherwise the CPU."""
+    stream = current_stream("cuda")
+    return "cpu" if stream is None else str(stream.device)
+
+
 def _as_cuda_stream(after: Any) -> Any:
     """PyTorch's generic `Stream`, as from `torch.accelerator`, doesn't always tell its address."""
     torch = sys.modules.get("torch")

@@ -12,6 +12,10 @@ std::int64_t count_pieces(const Module& module) {
   return module.held_experts.count * std::ssize(module.members);
 }
 
+Marks tensors_of(const ShardModule& module) {
+  return (module.weight ? kWeight : 0) | (module.vector ? kVector : 0);
+}
+
 bool is_wide_weight(int marks) { return (marks & (kWeight | kFp8)) == kWeight; }
 
 }  // namespace
@@ -25,8 +29,7 @@ Owed everything(const Blueprint& blueprint) {
   Owed owed;
   for (const ShardModule& module : blueprint.modules) {
     owed.emplace_back(count_pieces(module),
-                      (module.weight ? kWeight : 0) | (module.vector ? kVector : 0) |
-                          (blueprint.needs_input_scale(module) ? kInputScale : 0));
+                      tensors_of(module) | (blueprint.needs_input_scale(module) ? kInputScale : 0));
   }
   return owed;
 }
@@ -118,9 +121,7 @@ bool Arrivals::add(const Route& route, Marks marks) {
     tally.given[piece] |= marks;
     if (lacked && lacking(route.module, piece) == 0) --tally.incomplete;
   }
-  if (was_complete || tally.incomplete != 0) return false;
-  ++completed_;
-  return true;
+  return !was_complete && tally.incomplete == 0;
 }
 
 // Of each expert, all members must have the mark, or none.
@@ -156,6 +157,17 @@ Result<> Arrivals::check_whole(std::int64_t module, bool owed_too) const {
   }
   if (!blueprint_->needs_input_scale(blueprint_->modules[module])) return {};
   return check_together(module, kInputScale, "the larger one counts");
+}
+
+Result<> Arrivals::check_all_given() const {
+  for (std::int64_t module = 0; module < std::ssize(tallies_); ++module) {
+    const std::vector<Marks>& given = tallies_[module].given;
+    for (std::int64_t piece = 0; piece < std::ssize(given); ++piece) {
+      if (const Marks due = tensors_of(blueprint_->modules[module]) & ~given[piece]; due != 0)
+        return fail(ErrorKind::mismatch, "{} is missing", name_of(module, piece, due));
+    }
+  }
+  return {};
 }
 
 void Arrivals::warn_of_absent(Warnings& warnings) const {

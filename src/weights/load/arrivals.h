@@ -34,10 +34,11 @@ class Arrivals {
   Result<> check(const Route& route, Marks marks, const Source& source) const;
   // Returns whether that completes the module, which happens once.
   bool add(const Route& route, Marks marks);
-  [[nodiscard]] std::int64_t completed() const { return completed_; }
 
   // Fails if the module is left half given, or with `owed_too` if it lacks anything that is owed.
   Result<> check_whole(std::int64_t module, bool owed_too) const;
+  // Fails unless every weight, bias and vector has come.
+  Result<> check_all_given() const;
   // Of input scales that the shard has a place for, and that haven't come.
   void warn_of_absent(Warnings& warnings) const;
   // What would be owed if the load ended here, unfinished.
@@ -59,7 +60,6 @@ class Arrivals {
 
   const Blueprint* blueprint_;
   std::vector<Tally> tallies_;
-  std::int64_t completed_ = 0;
 };
 
 // The route's experts that the rank holds. Its count may be negative.

@@ -64,13 +64,6 @@ Result<> check_zero_point(const Source& source) {
               source.label());
 }
 
-Error cannot_tie(const Source& source, std::string_view fault) {
-  return fail(ErrorKind::mismatch,
-              "{} {}, but the shard has one matrix for {} and {}; for a head of its own, make the "
-              "shard with tie_word_embeddings false",
-              source.label(), fault, quote(kEmbeddingName), quote(kHeadName));
-}
-
 Result<std::vector<float>> read_input_scales(const Source& source, const Route& route) {
   const std::int64_t count = count_elements(source.shape());
   if (count == 1 || count == route.experts.count) return source.read_floats();
@@ -80,12 +73,19 @@ Result<std::vector<float>> read_input_scales(const Source& source, const Route& 
 
 }  // namespace
 
+Error cannot_tie(const Source& source, std::string_view fault) {
+  return fail(ErrorKind::mismatch,
+              "{} {}, but the shard has one matrix for {} and {}; for a head of its own, make the "
+              "shard with tie_word_embeddings false",
+              source.label(), fault, quote(kEmbeddingName), quote(kHeadName));
+}
+
 Source of_expert(const Source& source, const Route& route, std::int64_t expert) {
   if (!route.stacked || source.shape().empty()) return source;
   return route.transposed ? source.select(expert).transposed() : source.select(expert);
 }
 
-Result<Admitted> Intake::admit(const Source& source, Origin origin) {
+Result<Admitted> Intake::admit(const Source& source, Origin origin, bool brings_scales) {
   KVLANE_ASSIGN(const Route route, blueprint_->names.find(source));
   if (route.slot == Slot::kv_scale)
     KVLANE_TRY(kv_scales_.stage(route, source, origin != Origin::push, warnings_));
@@ -100,18 +100,18 @@ Result<Admitted> Intake::admit(const Source& source, Origin origin) {
   if (route.stands_in && (route.slot == Slot::scale || is_fp8(source.dtype())))
     return cannot_tie(source, "is of an FP8 head");
   KVLANE_TRY(check_form(source, route, module));
-  if (is_second_of_tied(route)) {
+  if (origin != Origin::pull && is_second_of_tied(route)) {
     KVLANE_TRY(admit_second_of_tied(source, route, origin));
     return Admitted{};
   }
 
   Admitted admitted{.route = route};
-  const Marks marks = marks_of(route, source);
+  const Marks marks = marks_of(route, source) | (brings_scales ? kScale : 0);
   KVLANE_TRY(arrivals_.check(route, marks, source));
   if (route.slot == Slot::scale) KVLANE_TRY(admit_scales(source, origin, admitted));
   if (route.slot == Slot::input_scale) KVLANE_TRY(admit_input_scales(source, route));
   if (module.role == Role::embedding && blueprint_->model.dims.tied != 0)
-    tied_ = {route.stands_in, origin == Origin::push ? std::nullopt : std::optional(source)};
+    tied_ = {route.stands_in, source.file() == nullptr ? std::nullopt : std::optional(source)};
   admitted.completes = arrivals_.add(route, marks);
   return admitted;
 }

@@ -19,6 +19,7 @@ enum class Origin : std::uint8_t {
   own_checkpoint,  // The one that the blueprint was made from.
   checkpoint,
   push,
+  pull,  // Its weights and vectors can't be read yet.
 };
 
 using ExpertId = std::pair<std::int64_t, std::int64_t>;  // A module, and an expert of it.
@@ -39,8 +40,8 @@ class Intake {
         arrivals_(blueprint, owed),
         kv_scales_(blueprint) {}
 
-  // A failure changes nothing.
-  Result<Admitted> admit(const Source& source, Origin origin);
+  // A failure changes nothing. With `brings_scales`, an FP8 weight needs no tensor of scales.
+  Result<Admitted> admit(const Source& source, Origin origin, bool brings_scales = false);
   // Fails unless all of the checkpoint's tensors would pass, and leave no module half given.
   Result<> rehearse(const Checkpoint& checkpoint, Origin origin) const;
   Result<> check_whole() const;
@@ -79,6 +80,8 @@ class Intake {
   std::optional<Tied> tied_;
   Warnings warnings_;
 };
+
+Error cannot_tie(const Source& source, std::string_view fault);
 
 // One expert's share of a tensor.
 Source of_expert(const Source& source, const Route& route, std::int64_t expert);

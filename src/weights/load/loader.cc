@@ -20,6 +20,13 @@ Result<> Loader::take(const Source& source, Origin origin) {
   KVLANE_ASSIGN(const Admitted admitted, intake_.admit(source, origin));
   if (admitted.route.slot == Slot::skipped) return {};
   is_broken_ = true;  // Also if the caller's progress function throws.
+  KVLANE_TRY(put(source, admitted));
+  if (admitted.completes) KVLANE_TRY(complete(admitted.route.module));
+  is_broken_ = false;
+  return {};
+}
+
+Result<> Loader::put(const Source& source, const Admitted& admitted) {
   const ShardModule& module = blueprint_.modules[admitted.route.module];
   for (const auto& small : {module.scale, module.vector}) {
     if (small) KVLANE_TRY(storage_.fetch(*small));
@@ -29,16 +36,35 @@ Result<> Loader::take(const Source& source, Origin origin) {
       module.weight && source.overlaps(Extent::of(storage_.data(*module.weight),
                                                   blueprint_.tensors[*module.weight].bytes()));
   KVLANE_ASSIGN(const Source steady, aliased ? source.keep() : Result<Source>(source));
-  KVLANE_TRY(write(steady, admitted));
-  for (const auto& small : {module.scale, module.vector}) {
-    if (small && admitted.completes) KVLANE_TRY(storage_.put_back(*small));
-  }
-  if (admitted.completes && progress_ &&
-      !progress_(module.name, intake_.arrivals().completed(), std::ssize(blueprint_.modules))) {
-    return fail(ErrorKind::cancelled, "the load was cancelled");
-  }
-  is_broken_ = false;
+  return write(steady, admitted);
+}
+
+Result<> Loader::put_scales(const ShardModule& module, std::int64_t expert, std::int64_t member,
+                            const Scales& scales) {
+  KVLANE_TRY(storage_.fetch(*module.scale));
+  has_written_ = true;
+  StoredMember(storage_, module, expert, member).put_scales(scales);
   return {};
+}
+
+Result<> Loader::complete(std::int64_t module) {
+  const ShardModule& done = blueprint_.modules[module];
+  for (const auto& small : {done.scale, done.vector}) {
+    if (small) KVLANE_TRY(storage_.put_back(*small));
+  }
+  ++completed_;
+  if (!progress_ || progress_(done.name, completed_, std::ssize(blueprint_.modules))) return {};
+  return fail(ErrorKind::cancelled, "the load was cancelled");
+}
+
+void Loader::begin_rehearsed(Intake rehearsed) {
+  intake_ = std::move(rehearsed);
+  is_broken_ = true;
+}
+
+bool Loader::is_waiting(std::int64_t module) const {
+  const auto found = waiting_.lower_bound({module, 0});
+  return found != waiting_.end() && found->first.first == module;
 }
 
 Result<> Loader::take_all(const Checkpoint& checkpoint, Origin origin) {
@@ -55,10 +81,10 @@ Result<> Loader::take_all(const Checkpoint& checkpoint, Origin origin) {
 Result<> Loader::finish(bool first_load) {
   KVLANE_TRY(intake_.check_whole());
   const Result<> written = intake_.write_scales(storage_);
-  Result<> put = written ? storage_.put_back_all() : written;
-  has_written_ |= !put;
-  if (put) intake_.warn(first_load);
-  return put;
+  Result<> stored = written ? storage_.put_back_all() : written;
+  has_written_ |= !stored;
+  if (stored) intake_.warn(first_load);
+  return stored;
 }
 
 Result<> Loader::write(const Source& source, const Admitted& admitted) {

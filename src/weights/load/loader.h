@@ -22,6 +22,18 @@ class Loader {
   Result<> take_all(const Checkpoint& checkpoint, Origin origin);
   Result<> finish(bool first_load);
 
+  // For tensors that have all been admitted to a copy of intake(). The caller stores the weights by
+  // itself, and the rest with the next three. Until end_rehearsed, the load counts as broken.
+  void begin_rehearsed(Intake rehearsed);
+  Result<> put(const Source& source, const Admitted& admitted);
+  Result<> put_scales(const ShardModule& module, std::int64_t expert, std::int64_t member,
+                      const Scales& scales);
+  Result<> complete(std::int64_t module);
+  void note_write() { has_written_ = true; }
+  void end_rehearsed() { is_broken_ = false; }
+  // Whether members of the module have come that wait for the others' amax.
+  [[nodiscard]] bool is_waiting(std::int64_t module) const;
+
   [[nodiscard]] const Intake& intake() const { return intake_; }
   [[nodiscard]] bool has_written() const { return has_written_; }
   // A failure came after its tensor was admitted, so the load can't go on.
@@ -44,6 +56,7 @@ class Loader {
   Intake intake_;
   std::unique_ptr<BandWriter> band_writer_;
   std::map<ExpertId, Waiting> waiting_;
+  std::int64_t completed_ = 0;  // Modules.
   bool has_written_ = false;
   bool is_broken_ = false;
 };

@@ -117,6 +117,11 @@ Result<Target> Target::choose(const Request& request, const Model& model, const 
   return target;
 }
 
+std::string Target::rounding() const {
+  if (marlin) return fmt::format("the marlin layout for {}", name(marlin_dtype));
+  return fp8_dtype == DType::float8_e4m3fn ? "" : std::string(name(fp8_dtype));
+}
+
 Activations Target::activations_of(const Format& format) const {
   if (!format.scheme || execution == Execution::weight_only) return Activations::wide;
   const Activations declared = format.scheme->activations;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "weights/plan/formats.h"
@@ -16,6 +17,8 @@ struct Target {
   // What scales are multiplied by: e4m3fnuz reads the same codes as half as much.
   [[nodiscard]] float scale_factor() const { return fp8_dtype == DType::float8_e4m3fn ? 1 : 2; }
   [[nodiscard]] std::string_view layout_name() const { return marlin ? "marlin" : "plain"; }
+  // What it takes from FP8 weights or their scales for good, in words. Empty: nothing.
+  [[nodiscard]] std::string rounding() const;
 
   Execution execution = Execution::automatic;  // Automatic: as each module's scheme says.
   bool marlin = false;

@@ -107,13 +107,17 @@ std::optional<std::int64_t> take_number(std::string& name, std::string_view mark
   return number;
 }
 
-std::string plain_name(const Model& model, std::string name) {
+std::string without_wrappers(std::string name) {
   name.insert(0, 1, '.');
   for (const std::string_view wrapper : kWrappers) {
     for (auto at = name.find(wrapper); at != std::string::npos; at = name.find(wrapper, at))
       name.erase(at, wrapper.size() - 1);
   }
-  name.erase(0, 1);
+  return name.erase(0, 1);
+}
+
+std::string plain_name(const Model& model, std::string name) {
+  name = without_wrappers(std::move(name));
   for (const auto& [theirs, ours] : model.prefixes) {
     if (name.starts_with(theirs)) name.replace(0, theirs.size(), ours);
   }

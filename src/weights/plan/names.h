@@ -37,7 +37,9 @@ struct Route {
   std::string_view reason{};  // For which it is skipped.
 };
 
-// The name without what a trainer's wrappers add to it, and with the tables' prefix.
+// The name without what a trainer's wrappers add to it.
+std::string without_wrappers(std::string name);
+// That, with the tables' prefix.
 std::string plain_name(const Model& model, std::string name);
 
 // The tower that a plain name lies in, such as "model.visual". Empty if it is the text model's.

@@ -109,6 +109,12 @@ Source Source::renamed(std::string name) const {
   return other;
 }
 
+Source Source::owning(std::shared_ptr<const void> memory) const {
+  Source other = *this;
+  other.kept_ = std::move(memory);
+  return other;
+}
+
 Source Source::narrow(std::size_t axis, Range range) const {
   KVLANE_ASSERT(range.count == 0 || (range.first >= 0 && range.end() <= length(axis)));
   Source narrowed = *this;

@@ -56,6 +56,10 @@ struct Form {
 class Source {
  public:
   static Result<Source> in_memory(std::string name, const TensorView& tensor);
+  // One that can only be checked, and not read.
+  static Source of_form(Form form) {
+    return in_file(std::move(form.name), nullptr, 0, form.dtype, form.shape);
+  }
   // Dense.
   static Source in_file(std::string name, std::shared_ptr<const File> file, std::int64_t offset,
                         DType dtype, const Shape& shape, Foreign foreign = {});
@@ -84,6 +88,7 @@ class Source {
   [[nodiscard]] Source reshaped(const Shape& shape) const;
   [[nodiscard]] Source flattened() const { return reshaped({count_elements(shape())}); }
   [[nodiscard]] Source as_bytes() const;  // Flat, as uint8, whatever its dtype.
+  [[nodiscard]] Source owning(std::shared_ptr<const void> memory) const;  // Which it lies in.
   // One that stays readable after the caller's memory has gone.
   Result<Source> keep() const;
 
@@ -111,7 +116,7 @@ class Source {
   std::byte* memory_ = nullptr;
   Extent extent_{};  // Of the caller's memory.
   Gpu* gpu_ = nullptr;
-  std::shared_ptr<HostBuffer> kept_;
+  std::shared_ptr<const void> kept_;
 };
 
 }  // namespace kvlane::weights

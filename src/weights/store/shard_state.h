@@ -1,6 +1,7 @@
 // What the copies of a Shard share.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -22,6 +23,9 @@ struct ShardState {
                                                     const ShardOptions& options);
   static Shard wrap(std::shared_ptr<ShardState> state) { return Shard(std::move(state)); }
   static const ShardState& of(const Shard& shard) { return *shard.state_; }
+  static std::shared_ptr<const ShardState> share(const Shard& shard) { return shard.state_; }
+  // Of a usable shard. No update can begin while the result lives, and its end takes no lock.
+  static Result<std::shared_ptr<const void>> lend(const Shard& shard);
 
   [[nodiscard]] std::map<std::string, TensorView> views() const;
   // Needs the mutex.
@@ -37,6 +41,7 @@ struct ShardState {
   bool updating = false;
   std::string version{};
   Owed owed{};
+  std::atomic<int> offers = 0;
 };
 
 }  // namespace kvlane::weights

@@ -101,11 +101,17 @@ void StoredMember::put_scales(const Scales& scales) const {
   }
 }
 
-void StoredMember::put_vector(Range rows, const std::byte* from) const {
+std::byte* StoredMember::place_of_vector(std::int64_t row) const {
   const Layout& layout = module_->layout;
-  const std::int64_t bytes = count_elements(module_->tail) * element_bytes(layout.vector_dtype);
+  return vector_ + layout.vector_index(first_row_ + row) * count_elements(module_->tail) *
+                       element_bytes(layout.vector_dtype);
+}
+
+void StoredMember::put_vector(Range rows, const std::byte* from) const {
+  const std::int64_t bytes =
+      count_elements(module_->tail) * element_bytes(module_->layout.vector_dtype);
   for (std::int64_t row = rows.first; row < rows.end(); ++row, from += bytes)
-    std::memcpy(vector_ + layout.vector_index(first_row_ + row) * bytes, from, bytes);
+    std::memcpy(place_of_vector(row), from, bytes);
 }
 
 void StoredMember::multiply(Range rows, const float* x, std::int64_t tokens, float* out) const {
@@ -124,12 +130,8 @@ void StoredMember::multiply(Range rows, const float* x, std::int64_t tokens, flo
   for (std::int64_t row = first; row < first + rows.count; ++row) {
     marlin::unpack(weight_, {row, 1, matrix.columns, layout.rows},
                    &codes[(row - first) * matrix.columns]);
-    for (std::int64_t block = 0; block < divide_up(matrix.columns, layout.block.columns); ++block) {
-      convert(scale_ + layout.scale_index(row / layout.block.rows, block) *
-                           element_bytes(layout.scale_dtype),
-              layout.scale_dtype, &scales.emplace_back(), DType::float32, 1,
-              {.divisor = layout.scale_factor});
-    }
+    for (std::int64_t column = 0; column < matrix.columns; column += layout.block.columns)
+      scales.push_back(get_scale(row - first_row_, column));
   }
   matrix.data = codes.data();
   matrix.scales = scales.data();
@@ -137,11 +139,23 @@ void StoredMember::multiply(Range rows, const float* x, std::int64_t tokens, flo
   multiply_rows(matrix, 0, rows.count, x, tokens, out);
 }
 
-float StoredMember::get_bias(std::int64_t row) const {
+float StoredMember::get_scale(std::int64_t row, std::int64_t column) const {
   const Layout& layout = module_->layout;
+  const std::int64_t index =
+      layout.scale_index((first_row_ + row) / layout.block.rows, column / layout.block.columns);
+  float scale = 0;
+  if (layout.scale_dtype == DType::float32) {
+    std::memcpy(&scale, scale_ + index * sizeof scale, sizeof scale);
+  } else {
+    convert(scale_ + index * element_bytes(layout.scale_dtype), layout.scale_dtype, &scale,
+            DType::float32, 1);
+  }
+  return scale / layout.scale_factor;
+}
+
+float StoredMember::get_bias(std::int64_t row) const {
   float bias = 0;
-  convert(vector_ + layout.vector_index(first_row_ + row) * element_bytes(layout.vector_dtype),
-          layout.vector_dtype, &bias, DType::float32, 1);
+  convert(place_of_vector(row), module_->layout.vector_dtype, &bias, DType::float32, 1);
   return bias;
 }
 

@@ -22,6 +22,9 @@ class StoredMember {
 
   [[nodiscard]] const ShardModule& module() const { return *module_; }
   [[nodiscard]] const Member& member() const { return module_->members[member_]; }
+  // The expert's whole matrix, and the member's first row in it.
+  [[nodiscard]] std::byte* matrix() const { return weight_; }
+  [[nodiscard]] std::int64_t first_row() const { return first_row_; }
   // What put_rows takes.
   [[nodiscard]] DType dtype() const;
   // What the rank holds of the member's whole matrix.
@@ -36,10 +39,12 @@ class StoredMember {
   [[nodiscard]] cuda::Destination destination_of(std::int64_t row) const;
   // The grid lies over the member's whole matrix.
   void put_scales(const Scales& scales) const;
+  [[nodiscard]] std::byte* place_of_vector(std::int64_t row) const;
   void put_vector(Range rows, const std::byte* from) const;
 
   // As multiply_rows, for those of the member's rows.
   void multiply(Range rows, const float* x, std::int64_t tokens, float* out) const;
+  [[nodiscard]] float get_scale(std::int64_t row, std::int64_t column) const;
   [[nodiscard]] float get_bias(std::int64_t row) const;
 
  private:

@@ -59,7 +59,7 @@ def test_the_docs_have_every_name():
 
 def test_the_agents_signature_has_every_option_of_the_table_with_its_default():
     defaults = kvlane._core.Agent.defaults()
-    _, *options = inspect.signature(kvlane.Agent).parameters.values()
+    _cache, *options, _device = inspect.signature(kvlane.Agent).parameters.values()
     assert {option.name for option in options} == set(defaults)
     for option in options:
         assert (option.default or None) == (defaults[option.name] or None), option.name

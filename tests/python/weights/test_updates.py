@@ -6,7 +6,7 @@ import pytest
 
 import kvlane
 from checkpoints import BF16, FP8, LAYER, make_config, make_weights, shuffled, write_folder
-from reference import arrays, contents, quantize_offline, snapshot
+from reference import arrays, contents, quantize_offline, snapshot, soiled
 from support import refused
 
 ATTENTION = LAYER + "self_attn."
@@ -28,12 +28,6 @@ def checkpoint(seed, dialect=None):
         tensors[f"model.layers.{layer}.self_attn.k_scale"] = np.float32([0.02 + seed])
         tensors[f"model.layers.{layer}.self_attn.v_scale"] = np.float32([0.05 + seed])
     return config, tensors
-
-
-def soiled(name, dtype, shape):
-    array = np.empty(shape, dtype)
-    array.view(np.uint8)[...] = 0xFF
-    return array
 
 
 @pytest.fixture

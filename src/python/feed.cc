@@ -1,0 +1,100 @@
+#include "python/feed.h"
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "feed/box_reads.h"
+#include "python/arrays.h"
+#include "python/errors.h"
+#include "python/weights.h"
+
+namespace kvlane::python {
+namespace {
+
+using Numbers = std::vector<std::int64_t>;
+using Pair = std::pair<std::int64_t, std::int64_t>;
+using SliceArguments = std::vector<std::tuple<std::string, const Array*, Numbers, Numbers>>;
+using BoxArguments = std::tuple<std::string, Numbers, const Array*, std::string, Pair, bool,
+                                std::optional<const Array*>, std::optional<Pair>, bool, bool>;
+
+Handle offer_weights(Agent& agent, const std::string& version,
+                     const std::variant<const OwningShard*, SliceArguments>& lent,
+                     std::optional<std::int64_t> readers, std::optional<double> timeout_seconds,
+                     const AfterArguments& after) {
+  const OfferWeightsOptions options{readers, timeout_seconds, to_after(after)};
+  return Handle(unwrap(unlocked([&] {
+    if (const auto* shard = std::get_if<0>(&lent))
+      return agent.offer_weights(version, (*shard)->shard, options);
+    std::map<std::string, Slice> slices;
+    for (const auto& [tensor, array, shape, offset] : std::get<1>(lent))
+      slices[tensor] = {array->view(), shape, offset};
+    return agent.offer_weights(version, slices, options);
+  })));
+}
+
+std::unique_ptr<feed::Reader> open_reader(Agent& agent, const std::string& version,
+                                          const std::vector<std::string>& tickets,
+                                          std::int64_t rank, std::int64_t ranks,
+                                          double timeout_seconds) {
+  return unwrap(unlocked([&] {
+    return feed::Reader::open(agent, version, tickets,
+                              {rank, ranks, timeout_seconds, check_signals});
+  }));
+}
+
+nb::dict list_offered(const feed::Reader& reader) {
+  nb::dict tensors;
+  for (const feed::Tensor& tensor : reader.catalog().tensors())
+    tensors[nb::cast(tensor.name)] = nb::make_tuple(name(tensor.dtype), tensor.shape);
+  return tensors;
+}
+
+void read_boxes(feed::Reader& reader, const std::vector<BoxArguments>& given,
+                const AfterArguments& after) {
+  std::vector<feed::BoxRead> boxes;
+  boxes.reserve(given.size());
+  for (const auto& [tensor, offset, out, granularity, block, power_of_two, scales, rows, transposed,
+                    shares_scale] : given) {
+    boxes.push_back({tensor, offset, out->view(), granularity, block, power_of_two,
+                     scales && *scales != nullptr ? std::optional((*scales)->view()) : std::nullopt,
+                     rows, transposed, shares_scale});
+  }
+  unwrap(unlocked([&] { return feed::read_boxes(reader, boxes, to_after(after)); }));
+}
+
+// With a reason, the pull fails, and there is nothing to return.
+std::optional<Handle> close_reader(feed::Reader& reader, const std::optional<std::string>& reason) {
+  const Result<Pull> pull = unlocked(
+      [&] { return reader.close(reason ? Error{ErrorKind::cancelled, *reason} : Result<>()); });
+  return reason ? std::nullopt : std::optional<Handle>(unwrap(pull));
+}
+
+}  // namespace
+
+void bind_feed(nb::module_& module) {
+  const auto optional = nb::arg().none();
+  module.def("offer_weights", offer_weights, nb::arg(), nb::arg(), nb::arg(), optional, optional,
+             nb::arg());
+  nb::class_<feed::Reader>(module, "Reader")
+      .def_static("open", open_reader)
+      .def("tensors", list_offered)
+      .def("read", read_boxes)
+      .def("has_written", &feed::Reader::has_written)
+      .def("close", close_reader, optional);
+}
+
+}  // namespace kvlane::python
