@@ -1,5 +1,7 @@
 #include "feed/answer.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "core/error.h"
@@ -13,14 +15,32 @@ void Answer::append(Cut cut) {
 }
 
 Result<> Answer::move_on_host(std::size_t index, std::byte* answer) const {
-  return cut_on_host(holdings_->slice(cut(index).slice), cut(index), answer);
+  const Cut& own = cut(index);
+  if (const std::optional<float> known = holdings_->maxima().find(own)) {
+    std::fill_n(answer, own.bytes(), std::byte{0});
+    std::memcpy(answer, &*known, sizeof(float));
+    return {};
+  }
+  KVLANE_TRY(cut_on_host(holdings_->slice(own.slice), own, answer));
+  return land(index, answer);
 }
 
 Result<> Answer::queue(std::size_t index, Work& work, Scratch answer, Scratch spare) const {
-  const Held& held = holdings_->slice(cut(index).slice);
-  if (held.array.gpu() != nullptr) return cut_on_gpu(held, cut(index), work, answer, spare);
-  KVLANE_TRY(move_on_host(index, answer.host));
-  return work.copy(answer.device, answer.host, cut(index).bytes());
+  const Cut& own = cut(index);
+  const Held& held = holdings_->slice(own.slice);
+  if (held.array.gpu() == nullptr || holdings_->maxima().find(own)) {
+    KVLANE_TRY(move_on_host(index, answer.host));
+    return work.copy(answer.device, answer.host, own.bytes());
+  }
+  KVLANE_TRY(cut_on_gpu(held, own, work, answer, spare));
+  if (!KnownMaxima::would_keep(own)) return {};
+  return work.copy(answer.host, answer.device, own.bytes());
+}
+
+Result<> Answer::land(std::size_t index, std::byte* on_host) const {
+  if (KnownMaxima::would_keep(cut(index)))
+    holdings_->maxima().keep(cut(index), amax(on_host, DType::float32, 1));
+  return {};
 }
 
 }  // namespace kvlane::feed

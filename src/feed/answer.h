@@ -19,6 +19,7 @@ class Answer final : public CutParcel {
  private:
   Result<> move_on_host(std::size_t index, std::byte* answer) const override;
   Result<> queue(std::size_t index, Work& work, Scratch answer, Scratch spare) const override;
+  Result<> land(std::size_t index, std::byte* on_host) const override;
 
   std::shared_ptr<const Holdings> holdings_;
 };

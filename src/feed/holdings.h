@@ -10,6 +10,7 @@
 #include "cache/payload.h"
 #include "feed/array.h"
 #include "feed/catalog.h"
+#include "feed/known_maxima.h"
 #include "kvlane/agent.h"
 
 namespace kvlane::weights {
@@ -40,6 +41,7 @@ class Holdings final : public Holder, public std::enable_shared_from_this<Holdin
   [[nodiscard]] Gpu* gpu() const { return gpu_; }
   [[nodiscard]] const Held& slice(std::int64_t index) const { return slices_[index]; }
   [[nodiscard]] std::int64_t catalog_bytes() const;
+  [[nodiscard]] KnownMaxima& maxima() const { return maxima_; }
 
   // An empty question asks for the catalog, and any other for cuts.
   Result<SharedParcel> answer(const Question& question) const override;
@@ -48,6 +50,7 @@ class Holdings final : public Holder, public std::enable_shared_from_this<Holdin
   std::shared_ptr<Words> catalog_ = std::make_shared<Words>();
   std::vector<Held> slices_;
   Gpu* gpu_ = nullptr;
+  mutable KnownMaxima maxima_;
   std::vector<std::shared_ptr<const void>> owners_;
 };
 

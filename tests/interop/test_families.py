@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import kvlane
-from checkpoints import read_folder
+from checkpoints import BF16, read_folder
 from reference import arrays, contents, real, snapshot
 from small_models import MODELS, make_model
+from trainers import at_random, filled_from, offer, pull_into
 
 TOWER = re.compile(r"(model\.)?(vis|embed_vision|multi_modal|patch_merge|vit_)")
 WHOLE = re.compile(r"compressor|(o_proj|down_proj|out_proj)\.bias")
@@ -178,3 +179,25 @@ def test_it_is_quantized_alike_online_and_into_a_checkpoint(saved, tmp_path, qua
     for file in tmp_path.glob("*.safetensors*"):
         file.unlink()
     assert kvlane.create_shard(tmp_path, tp_rank=1, tp_size=2).modules == written.modules
+
+
+def as_numpy(tensor):
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BF16)
+    return (tensor if tensor.is_floating_point() else tensor.int()).numpy()
+
+
+def test_a_trainers_slices_fill_a_server_which_fills_another(saved, agent):
+    model, folder = saved
+    live = {n: as_numpy(t) for n, t in model.state_dict().items() if not TOWER.match(n)}
+    tower = {name: array for name, array in read_folder(folder).items() if TOWER.match(name)}
+    offers = offer(agent, at_random(live | tower))
+    for size in (2, 1):
+        shards = []
+        for rank in range(size):
+            options = {"tp_rank": rank, "tp_size": size, "quantization": "fp8_block"}
+            shards.append(kvlane.create_shard(folder, **options))
+            pull_into(shards[-1], agent, offers)
+            found, expected = snapshot(shards[-1]), snapshot(filled_from(folder, **options))
+            assert [name for name in expected if found[name] != expected[name]] == []
+        offers = offer(agent, shards)

@@ -213,8 +213,8 @@ class TestAnotherProcess:
             with refused("cancelled"), large.update("1") as update:
                 threading.Timer(0.1, update.abort).start()
                 update.pull(server, ticket, timeout_seconds=PATIENCE)
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
             with pytest.raises(KeyboardInterrupt):
-                threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
                 self.fill(large, server, ticket, timeout_seconds=PATIENCE)
         assert server.stats().requests == 0
 
