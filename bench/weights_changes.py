@@ -23,7 +23,8 @@ INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 def bytes_of_changes(old: torch.Tensor, new: torch.Tensor) -> int:
     changed, width = int((old != new).sum()), new.element_size()
-    return min(new.nbytes, new.numel() // 8 + changed * width, changed * (2 + width))
+    count: int = new.numel()
+    return min(count * width, count // 8 + changed * width, changed * (2 + width))
 
 
 class Server:

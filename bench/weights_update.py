@@ -71,8 +71,9 @@ class Rank:
     def serve(self, quantization: str) -> None:
         self.quantization, self.theirs = quantization, {}
         if self.rank in SERVERS:
-            place = {"tp_rank": SERVERS.index(self.rank), "tp_size": 2}
-            self.shard = kvlane.create_shard(self.folder, quantization=quantization, **place)
+            self.shard = kvlane.create_shard(
+                self.folder, quantization=quantization, tp_rank=SERVERS.index(self.rank), tp_size=2
+            )
 
     def with_kvlane(self) -> None:
         offer = self.agent.offer_weights("1", self.weights, readers=1) if self.weights else None
