@@ -1,12 +1,11 @@
-"""Measures what sending only the changed FP8 weights would save, on real optimizer steps.
+"""Measures what sending only the changed weights saves and costs, on real optimizer steps.
 
-AdamW trains SmolLM2-135M-Instruct in float32 on this project's manual, and each step's weights are
-quantized from BF16. A tensor's changes would travel as the least of: its bytes; a bit for each
-element, and the new values; or two bytes and a value for each change.
+AdamW trains SmolLM2-135M-Instruct in float32 on this project's manual. After each step its weights
+are offered as BF16, and two FP8 shards pull them over TCP on loopback: one whole, and one as
+changes. The two take turns to go first.
 """
 
 import argparse
-import statistics
 import time
 from pathlib import Path
 
@@ -15,43 +14,43 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvlane
 from demo import fetch_model
+from weights_load import spread
 
 SCHEMES = ["fp8_channel", "fp8_block"]
 TOKENS = 256
-INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+Weights = dict[str, torch.Tensor]
 
 
-def bytes_of_changes(old: torch.Tensor, new: torch.Tensor) -> int:
-    changed, width = int((old != new).sum()), new.element_size()
-    count: int = new.numel()
-    return min(count * width, count // 8 + changed * width, changed * (2 + width))
-
-
-class Server:
-    """Its two agents share the cores, as the two ends of any transfer here do."""
-
+class Servers:
     def __init__(self, folder: Path, scheme: str) -> None:
-        self.shard = kvlane.load_shard(folder, quantization=scheme)
-        self.agents = [kvlane.Agent(None, shared_memory=False) for _ in range(2)]
-        self.shares: list[float] = []
-        self.costs: list[float] = []
+        self.trainer, self.agent = (kvlane.Agent(None, shared_memory=False) for _ in range(2))
+        self.shards = [kvlane.load_shard(folder, quantization=scheme) for _ in range(2)]
+        self.bytes: list[float] = []
+        self.seconds: list[float] = []
 
-    def codes(self) -> list[torch.Tensor]:
-        tensors = map(torch.from_dlpack, self.shard.tensors.values())
-        return [tensor.view(INTEGERS[tensor.element_size()]) for tensor in tensors]
-
-    def take(self, weights: dict[str, torch.Tensor]) -> None:
-        old = [tensor.clone() for tensor in self.codes()]
+    def pull(self, which: int, version: str, now: Weights, before: Weights) -> tuple[int, float]:
+        shard = self.shards[which]
+        previous = (shard.version, before) if which else None
+        offer = self.trainer.offer_weights(version, now, readers=1, previous=previous)
         start = time.perf_counter()
-        with self.shard.update("") as update:
-            update.pull(self.agents[0], self.agents[1].offer_weights("", weights, readers=1).ticket)
-        pulled = time.perf_counter()
-        with self.shard.update("") as update:
-            for name, tensor in weights.items():
-                update.push(name, tensor)
-        self.costs.append((time.perf_counter() - pulled) / (pulled - start))
-        sent = sum(map(bytes_of_changes, old, self.codes()))
-        self.shares.append(sent / sum(tensor.nbytes for tensor in old))
+        with shard.update(version) as update:
+            pull = update.pull(self.agent, offer.ticket)
+        return pull.bytes, time.perf_counter() - start
+
+    def take(self, step: int, now: Weights, before: Weights) -> None:
+        order = (step % 2, 1 - step % 2)
+        figures = {which: self.pull(which, str(step), now, before) for which in order}
+        self.bytes.append(100 * figures[1][0] / figures[0][0])
+        self.seconds.append(figures[1][1] / figures[0][1])
+        for whole, changed in zip(*(shard.tensors.values() for shard in self.shards), strict=True):
+            first, second = (torch.from_dlpack(t).view(torch.uint8) for t in (whole, changed))
+            if not first.equal(second):
+                raise SystemExit("the two shards differ")
+
+
+def as_bf16(model: torch.nn.Module) -> Weights:
+    return {name: parameter.detach().bfloat16() for name, parameter in model.named_parameters()}
 
 
 def main() -> None:
@@ -65,19 +64,19 @@ def main() -> None:
     for rate in (1e-6, 1e-5):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
-        servers = {scheme: Server(folder, scheme) for scheme in SCHEMES}
-        for batch in ids.split(TOKENS, 1)[:steps]:
+        servers = {scheme: Servers(folder, scheme) for scheme in SCHEMES}
+        now = as_bf16(model)
+        for step, batch in enumerate(ids.split(TOKENS, 1)[:steps]):
             model(batch, labels=batch).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
-            weights = {name: p.detach().bfloat16() for name, p in model.named_parameters()}
-            for server in servers.values():
-                server.take(weights)
-        for scheme, server in servers.items():
-            shares = ", ".join(f"{share:.3f}" for share in server.shares)
+            before, now = now, as_bf16(model)
+            for pair in servers.values():
+                pair.take(step, now, before)
+        for scheme, pair in servers.items():
             print(
-                f"learning rate {rate}, {scheme}: the changes take {shares} of the bytes;"
-                f" quantizing once more takes {statistics.median(server.costs):.2f} of a whole pull"
+                f"learning rate {rate}, {scheme}: the changes take {spread(pair.bytes)}% of the"
+                f" bytes, and {spread(pair.seconds)} times as long"
             )
 
 

@@ -72,7 +72,11 @@ class Rank:
         self.quantization, self.theirs = quantization, {}
         if self.rank in SERVERS:
             self.shard = kvlane.create_shard(
-                self.folder, quantization=quantization, tp_rank=SERVERS.index(self.rank), tp_size=2
+                self.folder,
+                quantization=quantization,
+                tp_rank=SERVERS.index(self.rank),
+                tp_size=2,
+                allocate=lambda _, dtype, shape: torch.zeros(shape, dtype=getattr(torch, dtype)),
             )
 
     def with_kvlane(self) -> None:
@@ -158,8 +162,8 @@ def run_rank(rank: int, folder: Path, options: argparse.Namespace) -> None:
     for quantization in options.quantization or QUANTIZATIONS:
         own.serve(quantization)
         ways = [("kvlane", own.with_kvlane), ("PyTorch", own.with_pytorch)]
-        for _, update in ways:
-            update()  # The first of each touches the memory that it fills.
+        first = own.measure(own.with_kvlane)  # The very first also makes the links and the staging.
+        own.with_pytorch()  # Its first allocates what it fills.
         runs = defaultdict(list)
         for turn in range(options.rounds):
             for way, update in ways[:: 1 if turn % 2 else -1]:
@@ -167,9 +171,7 @@ def run_rank(rank: int, folder: Path, options: argparse.Namespace) -> None:
         own.verify()
         if rank == 0:
             report(quantization, folder, runs)
-    staging = max(gathered(own.agent.stats().staging_bytes))
-    if rank == 0:
-        print(f"kvlane's staging, which it keeps between updates: {staging // MIB} MiB")
+            print(f"  kvlane's first took {first[0]:.2f} s, and {first[2] // MIB} MiB more memory")
     dist.destroy_process_group()
 
 

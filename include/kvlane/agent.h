@@ -85,11 +85,19 @@ struct Slice {
   std::vector<std::int64_t> offset{};  // Empty: zeros.
 };
 
+// The same slices as an offer has, at an earlier version.
+struct PreviousWeights {
+  std::string version{};
+  std::map<std::string, Slice> tensors{};
+};
+
 struct OfferWeightsOptions {
   // How many pulls to expect from each server rank. Unset: any number, and there is no lease.
   std::optional<std::int64_t> readers{};
   std::optional<double> timeout_seconds{};  // It ends then, whoever is still pulling.
   After after{};                            // On a GPU, the call first waits for that.
+  // A shard of that version then gets only what has changed. These arrays are lent too.
+  std::optional<PreviousWeights> previous{};
 };
 
 struct AgentStats {

@@ -19,4 +19,6 @@ KVLANE_ENTRY(5, 2)
 KVLANE_ENTRY(6, 2)
 KVLANE_ENTRY(7, 2)
 KVLANE_ENTRY(8, 2)
-static_assert(std::variant_size_v<Kernel> == 9);
+KVLANE_ENTRY(9, 2)
+KVLANE_ENTRY(10, 2)
+static_assert(std::variant_size_v<Kernel> == 11);

@@ -110,6 +110,15 @@ KVLANE_BODY bool is_last(std::uint32_t* arrivals, Thread thread) {
 #endif
 }
 
+// Each call gets another number.
+KVLANE_BODY std::uint32_t take_number(std::uint32_t* count) {
+#ifdef __CUDA_ARCH__
+  return atomicAdd(count, 1);
+#else
+  return (*count)++;
+#endif
+}
+
 KVLANE_BODY void raise_to(std::uint32_t* largest, std::uint32_t value) {
 #ifdef __CUDA_ARCH__
   const unsigned alike =

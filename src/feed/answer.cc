@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "feed/changes.h"
 #include "feed/cutting.h"
 
 namespace kvlane::feed {
@@ -21,7 +22,8 @@ Result<> Answer::move_on_host(std::size_t index, std::byte* answer) const {
     std::memcpy(answer, &*known, sizeof(float));
     return {};
   }
-  KVLANE_TRY(cut_on_host(holdings_->slice(own.slice), own, answer));
+  KVLANE_TRY(
+      (own.compares() ? compare_on_host : cut_on_host)(holdings_->slice(own.slice), own, answer));
   return land(index, answer);
 }
 
@@ -32,7 +34,7 @@ Result<> Answer::queue(std::size_t index, Work& work, Scratch answer, Scratch sp
     KVLANE_TRY(move_on_host(index, answer.host));
     return work.copy(answer.device, answer.host, own.bytes());
   }
-  KVLANE_TRY(cut_on_gpu(held, own, work, answer, spare));
+  KVLANE_TRY((own.compares() ? compare_on_gpu : cut_on_gpu)(held, own, work, answer, spare));
   if (!KnownMaxima::would_keep(own)) return {};
   return work.copy(answer.host, answer.device, own.bytes());
 }

@@ -74,6 +74,18 @@ std::string StoredScales::text() const {
   return fmt::format("{} of {}x{}", each, block.rows, block.columns);
 }
 
+Preface Preface::read(WordReader& words) {
+  Preface preface{words.text()};
+  if (words.flag()) preface.previous = words.text();
+  return preface;
+}
+
+void Preface::write(Words& words) const {
+  put_text(words, rounding);
+  words.push_back(previous ? 1 : 0);
+  if (previous) put_text(words, *previous);
+}
+
 Entry Entry::read(WordReader& words) {
   Entry entry{.name = words.text(), .dtype = words.one_up_to(DType::int32)};
   entry.shape.resize(words.number(0, kMaxRank));
@@ -102,12 +114,13 @@ void Entry::write(Words& words) const {
 
 Result<> Catalog::add(std::size_t holder, const Words& words) {
   WordReader reader(words);
-  if (const std::string rounding = reader.text(); !rounding.empty() && rounding != rounding_) {
-    if (!rounding_.empty()) {
-      return fail(ErrorKind::mismatch, "its shard is in {}, and another in {}", printable(rounding),
-                  printable(rounding_));
-    }
-    rounding_ = rounding;
+  const Preface own = Preface::read(reader);
+  if (holder == 0) preface_ = own;
+  if (own.previous != preface_.previous) preface_.previous.reset();
+  if (preface_.rounding.empty()) preface_.rounding = own.rounding;
+  if (!own.rounding.empty() && own.rounding != preface_.rounding) {
+    return fail(ErrorKind::mismatch, "its shard is in {}, and another in {}",
+                printable(own.rounding), printable(preface_.rounding));
   }
   for (std::int64_t index = 0; reader.has_more(); ++index) {
     Entry entry = Entry::read(reader);

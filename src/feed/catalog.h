@@ -28,6 +28,16 @@ struct StoredScales {
   weights::Block block{};
 };
 
+// What a catalog says before its entries.
+struct Preface {
+  static Preface read(WordReader& words);
+  void write(Words& words) const;
+
+  // What the holder's layout has done to its FP8 values or scales, in words. Empty: nothing.
+  std::string rounding{};
+  std::optional<std::string> previous{};  // The version that it can compare its weights with.
+};
+
 struct Entry {
   static Entry read(WordReader& words);
   void write(Words& words) const;
@@ -62,20 +72,20 @@ struct Tensor {
 
 class Catalog {
  public:
-  // Fails if it is damaged, or contradicts an earlier one.
+  // Holder 0 comes first. Fails if it is damaged, or contradicts an earlier one.
   Result<> add(std::size_t holder, const Words& words);
   // After the last. Fails if a tensor has a gap.
   Result<> finish();
 
   [[nodiscard]] const std::deque<Tensor>& tensors() const { return tensors_; }
   [[nodiscard]] const Tensor* find(std::string_view name) const;
-  // What the holders' layout has done to their FP8 values or scales, in words. Empty: nothing.
-  [[nodiscard]] const std::string& rounding() const { return rounding_; }
+  // The rounding of any holder, and the previous version that all have.
+  [[nodiscard]] const Preface& preface() const { return preface_; }
 
  private:
   std::deque<Tensor> tensors_;
   std::unordered_map<std::string_view, Tensor*> by_name_;
-  std::string rounding_;
+  Preface preface_;
 };
 
 }  // namespace kvlane::feed

@@ -1,7 +1,7 @@
 #include "feed/cut.h"
 
 #include <bit>
-#include <cmath>
+#include <utility>
 
 #include "core/float_format.h"
 #include "core/numbers.h"
@@ -28,7 +28,7 @@ void read_cells(WordReader& words, Cut& cut) {
   cut.granularity = words.one_up_to(Granularity::group);
   cut.power_of_two = words.flag();
   if (cut.kind != Cut::Kind::by_given) return;
-  for (std::int64_t cell = cut.cells(); cell > 0 && words.ok(); --cell) {
+  for (std::int64_t cell = cut.cells() * (cut.compares() ? 2 : 1); cell > 0 && words.ok(); --cell) {
     const auto bits = static_cast<std::uint32_t>(words.number(0, 0x7F7FFFFF));  // Finite.
     cut.given.push_back(std::bit_cast<float>(bits));
   }
@@ -45,6 +45,9 @@ Cut Cut::read(WordReader& words, const Shape& shape, DType dtype) {
   Cut cut{.kind = words.one_up_to(Kind::stored),
           .dtype = words.one_up_to(DType::int32),
           .transposed = words.flag()};
+  cut.room = words.number(0, kMaxCutBytes);
+  words.require(!cut.compares() ||
+                (cut.room >= kLeastRoom && cut.kind != Kind::digest && cut.kind != Kind::stored));
   const bool is_matrix = cut.transposed || cut.has_cells();
   words.require(!is_matrix || shape.size() >= 2);
   if (!words.ok()) return cut;
@@ -55,13 +58,17 @@ Cut Cut::read(WordReader& words, const Shape& shape, DType dtype) {
   if (words.ok() && cut.has_cells()) read_cells(words, cut);
   const bool quantizes = cut.has_cells() && cut.kind != Kind::stored;
   words.require(quantizes ? is_wide(dtype) && is_e4m3(cut.dtype) : can_convert(dtype, cut.dtype));
-  words.require(words.ok() && cut.bytes() <= kMaxCutBytes);
+  if (!words.ok()) return cut;
+  const std::int64_t room = std::exchange(cut.room, 0);
+  words.require(cut.bytes() <= kMaxCutBytes);  // One that compares is first made without that.
+  cut.room = room;
+  words.require(cut.bytes() <= kMaxCutBytes);
   return cut;
 }
 
 void Cut::write(Words& words) const {
   words.insert(words.end(), {static_cast<std::int64_t>(kind), static_cast<std::int64_t>(dtype),
-                             transposed ? 1 : 0});
+                             transposed ? 1 : 0, room});
   put_box(words, box);
   if (!has_cells()) return;
   words.insert(words.end(), {cell.rows, cell.columns});
@@ -78,17 +85,23 @@ std::int64_t Cut::cells_across() const {
   return has_cells() ? divide_up(columns_of(box).count, cell.columns) : 1;
 }
 
+std::int64_t Cut::value_bytes() const {
+  return (has_cells() ? rows.count * columns.count : volume(box)) * element_bytes(dtype);
+}
+
 std::int64_t Cut::floats_at() const {
   if (!has_values()) return 0;
-  const std::int64_t count = has_cells() ? rows.count * columns.count : volume(box);
-  return round_up(count * element_bytes(dtype), kPadding);
+  return round_up(compares() ? room * kChangeBytes : value_bytes(), kPadding);
 }
 
 std::int64_t Cut::float_bytes() const {
   if (kind == Kind::digest) return sizeof(Checksum);
-  return kind == Kind::by_given ? 0 : cells() * element_bytes(DType::float32);
+  if (kind == Kind::by_given) return 0;
+  return cells() * element_bytes(DType::float32) * (compares() && !has_values() ? 2 : 1);
 }
 
-std::int64_t Cut::bytes() const { return floats_at() + round_up(float_bytes(), kPadding); }
+std::int64_t Cut::bytes() const {
+  return floats_at() + round_up(float_bytes(), kPadding) + (lists_changes() ? kSummaryBytes : 0);
+}
 
 }  // namespace kvlane::feed

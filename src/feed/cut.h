@@ -1,5 +1,6 @@
 // A cut is the unit of a transfer of weights: a small box of one slice, and what to make of it.
-// Its answer is the values, and then some floats. Each of the two is padded with zeros.
+// Its answer is the values, and then some floats. Each of the two is padded with zeros. If the cut
+// compares, the values are a list of changes, and a summary of those comes last.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +14,11 @@ namespace kvlane::feed {
 // The longest answer, which fits any chunk; and the most elements that a cut may have read.
 inline constexpr std::int64_t kMaxCutBytes = 504 << 10;
 inline constexpr std::int64_t kMaxCutElements = 1 << 20;
+
+// A change takes four bytes. The least room is for a checksum's.
+inline constexpr std::int64_t kChangeBytes = 4;
+inline constexpr std::int64_t kLeastRoom = 4;
+inline constexpr std::int64_t kSummaryBytes = 32;
 
 struct Cut {
   // The wire has these numbers.
@@ -32,13 +38,16 @@ struct Cut {
 
   [[nodiscard]] bool has_cells() const { return kind >= Kind::quantize; }
   [[nodiscard]] bool has_values() const { return kind != Kind::digest && kind != Kind::maxima; }
+  [[nodiscard]] bool compares() const { return room != 0; }
+  [[nodiscard]] bool lists_changes() const { return compares() && has_values(); }
   [[nodiscard]] std::int64_t cells_down() const;
   [[nodiscard]] std::int64_t cells_across() const;
   [[nodiscard]] std::int64_t cells() const { return cells_down() * cells_across(); }
   // The box whose values are sent.
   [[nodiscard]] Box window() const { return has_cells() ? with_matrix(box, rows, columns) : box; }
 
-  [[nodiscard]] std::int64_t floats_at() const;  // In the answer.
+  [[nodiscard]] std::int64_t value_bytes() const;  // Of the window, whether they are sent or not.
+  [[nodiscard]] std::int64_t floats_at() const;    // In the answer.
   [[nodiscard]] std::int64_t float_bytes() const;
   [[nodiscard]] std::int64_t bytes() const;
 
@@ -55,6 +64,10 @@ struct Cut {
   Granularity granularity = Granularity::tensor;
   bool power_of_two = false;
   std::vector<float> given{};
+
+  // For so many changes since the previous version. Above 0, the cut compares: `maxima` are then
+  // answered, and `given`, for the new weights and then again for the previous ones.
+  std::int64_t room = 0;
 };
 
 // Whether a holder makes `to` of `from`, without quantizing.

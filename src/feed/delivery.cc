@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/float_format.h"
+#include "feed/changes.h"
 #include "weights/load/bands.h"
 
 namespace kvlane::feed {
@@ -37,10 +38,12 @@ void Delivery::append(Order order, Question& question) {
   if (own.kind == Cut::Kind::by_given) {
     Findings& findings = *order.filling->findings;
     const std::scoped_lock lock(findings.mutex);
-    for (std::int64_t down = 0; down < own.cells_down(); ++down) {
-      const auto row =
-          findings.cells.begin() + order.cell + down * order.filling->grid.grid_columns;
-      own.given.insert(own.given.end(), row, row + own.cells_across());
+    for (const std::vector<float>* cells : {&findings.cells, &findings.previous_cells}) {
+      for (std::int64_t down = 0; down < own.cells_down(); ++down) {
+        const auto row = cells->begin() + order.cell + down * order.filling->grid.grid_columns;
+        own.given.insert(own.given.end(), row, row + own.cells_across());
+      }
+      if (!own.compares()) break;
     }
   }
   question.push_back(own.slice);
@@ -48,6 +51,7 @@ void Delivery::append(Order order, Question& question) {
   own.given = {};
   Gpu* gpu = own.has_values() ? order.filling->need.to.gpu() : nullptr;
   orders_.push_back(std::move(order));
+  outcomes_.emplace_back();
   add(std::move(own), gpu);
 }
 
@@ -71,14 +75,16 @@ Result<> Delivery::take_floats(std::size_t index, const std::byte* answer) const
     std::memcpy(&findings.digests[order.cell], floats, sizeof(Checksum));
     return {};
   }
-  KVLANE_TRY(
-      check_largest(order.filling->need, own.kind, amax(floats, DType::float32, own.cells())));
+  const std::int64_t count = own.float_bytes() / element_bytes(DType::float32);
+  KVLANE_TRY(check_largest(order.filling->need, own.kind, amax(floats, DType::float32, count)));
   if (!own.has_cells()) return {};
   const std::int64_t across = own.cells_across();
+  const std::int64_t rows = own.cells_down();
   const std::scoped_lock lock(findings.mutex);
-  for (std::int64_t down = 0, count = own.cells_down(); down < count; ++down) {
-    float* cells = &findings.cells[order.cell + down * order.filling->grid.grid_columns];
-    for (float& cell : std::span(cells, across)) {
+  for (std::int64_t row = 0; row < count / across; ++row) {
+    std::vector<float>& cells = row < rows ? findings.cells : findings.previous_cells;
+    for (float& cell : std::span(cells).subspan(
+             order.cell + row % rows * order.filling->grid.grid_columns, across)) {
       float found = 0;
       std::memcpy(&found, std::exchange(floats, floats + sizeof found), sizeof found);
       cell = std::max(cell, found);
@@ -87,17 +93,45 @@ Result<> Delivery::take_floats(std::size_t index, const std::byte* answer) const
   return {};
 }
 
+void Delivery::note_changes(std::size_t index, const std::byte* answer, Checksum found) const {
+  const ChangeSummary summary = summary_of(cut(index), answer);
+  outcomes_[index] = {summary.count, summary.count <= cut(index).room && found == summary.sum};
+}
+
+// A list that has overflowed is asked for once more at its true length, if that saves anything.
+Delivery::Changes Delivery::review() const {
+  Changes changes;
+  for (std::size_t index = 0; index < orders_.size(); ++index) {
+    const Cut& own = cut(index);
+    if (!own.lists_changes()) continue;
+    const auto [count, is_new] = outcomes_[index];
+    changes.compared_bytes += own.value_bytes();
+    changes.changed_bytes += is_new || count > own.room ? count : own.value_bytes();
+    if (is_new) continue;
+    Order& again = changes.again.emplace_back(orders_[index]);
+    again.cut = own;
+    again.cut.room = count > own.room && !again.is_repeated ? room_for(own, count) : 0;
+    again.is_repeated = true;
+  }
+  return changes;
+}
+
 Result<> Delivery::move_on_host(std::size_t index, std::byte* answer) const {
   KVLANE_TRY(take_floats(index, answer));
   if (!cut(index).has_values()) return {};
-  return begin_writing(index).copy(Direction::scatter, answer);
+  if (!cut(index).compares()) return begin_writing(index).copy(Direction::scatter, answer);
+  KVLANE_ASSIGN(const Checksum found, apply_on_host(cut(index), answer, begin_writing(index)));
+  note_changes(index, answer, found);
+  return {};
 }
 
-Result<> Delivery::queue(std::size_t index, Work& work, Scratch answer, Scratch /*spare*/) const {
+Result<> Delivery::queue(std::size_t index, Work& work, Scratch answer, Scratch spare) const {
   const Cut& own = cut(index);
   std::int64_t for_cpu = 0;
   if (gpu_of(index) != nullptr) {
-    KVLANE_TRY(begin_writing(index).queue(work, Direction::scatter, answer.device));
+    const Array to = begin_writing(index);
+    KVLANE_TRY(own.compares() ? apply_on_gpu(own, work, answer, spare, to)
+                              : to.queue(work, Direction::scatter, answer.device));
     for_cpu = own.floats_at();
   }
   if (for_cpu == own.bytes()) return {};
@@ -105,7 +139,9 @@ Result<> Delivery::queue(std::size_t index, Work& work, Scratch answer, Scratch 
 }
 
 Result<> Delivery::land(std::size_t index, std::byte* on_host) const {
-  return gpu_of(index) != nullptr ? take_floats(index, on_host) : move_on_host(index, on_host);
+  if (gpu_of(index) == nullptr) return move_on_host(index, on_host);
+  if (cut(index).compares()) note_changes(index, on_host, *reinterpret_cast<Checksum*>(on_host));
+  return take_floats(index, on_host);
 }
 
 }  // namespace kvlane::feed

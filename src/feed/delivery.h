@@ -16,6 +16,7 @@ namespace kvlane::feed {
 struct Findings {
   std::mutex mutex;
   std::vector<float> cells;
+  std::vector<float> previous_cells;  // Of a need whose cuts compare.
   std::vector<Checksum> digests;
 };
 
@@ -35,6 +36,7 @@ struct Order {
   std::shared_ptr<const Filling> filling;
   Box to{};               // Its window, within the need's box.
   std::int64_t cell = 0;  // Its first among the findings, or its digest's place there.
+  bool is_repeated = false;
 };
 
 class Delivery final : public CutParcel {
@@ -46,6 +48,14 @@ class Delivery final : public CutParcel {
   // Adds the cut to `question` too.
   void append(Order order, Question& question);
 
+  struct Changes {
+    std::int64_t compared_bytes = 0;
+    std::int64_t changed_bytes = 0;
+    std::vector<Order> again{};  // Their lists have overflowed, or have not given the new values.
+  };
+  // Once it has been delivered.
+  [[nodiscard]] Changes review() const;
+
  private:
   Result<> move_on_host(std::size_t index, std::byte* answer) const override;
   Result<> queue(std::size_t index, Work& work, Scratch answer, Scratch spare) const override;
@@ -54,10 +64,13 @@ class Delivery final : public CutParcel {
   // Null unless the cut's values go straight to a GPU.
   [[nodiscard]] Gpu* gpu_of(std::size_t index) const;
   [[nodiscard]] Array begin_writing(std::size_t index) const;
+  void note_changes(std::size_t index, const std::byte* answer, Checksum found) const;
   Result<> take_floats(std::size_t index, const std::byte* answer) const;
 
   std::shared_ptr<std::atomic<bool>> written_;
   std::vector<Order> orders_;  // Without their cuts.
+  // For each cut that lists changes: their number, and whether they have given the new values.
+  mutable std::vector<std::pair<std::int64_t, bool>> outcomes_;
 };
 
 }  // namespace kvlane::feed

@@ -1,5 +1,6 @@
 #include "feed/holdings.h"
 
+#include <tuple>
 #include <utility>
 
 #include "core/error.h"
@@ -30,16 +31,32 @@ Result<Entry> describe(const std::string& name, const Slice& slice) {
                  weights::format_shape(entry.shape));
 }
 
+Result<Array> find_previous(const std::map<std::string, Slice>& tensors, const std::string& name,
+                            const Slice& slice) {
+  const auto form = [](const Slice& of) {
+    return std::tie(of.array.dtype, of.array.device, of.array.shape, of.shape, of.offset);
+  };
+  const auto found = tensors.find(name);
+  if (found != tensors.end() && form(found->second) == form(slice))
+    return Array::of(name, found->second.array);
+  return invalid(
+      "{}: the previous version must have the same slice, in the same dtype and on the same device",
+      quote(name));
+}
+
 }  // namespace
 
-Holdings::Holdings(std::string_view rounding) { put_text(*catalog_, rounding); }
-
-Result<std::shared_ptr<Holdings>> Holdings::of(const std::map<std::string, Slice>& tensors) {
-  auto holdings = std::make_shared<Holdings>("");
+Result<std::shared_ptr<Holdings>> Holdings::of(const std::map<std::string, Slice>& tensors,
+                                               const std::optional<PreviousWeights>& previous) {
+  if (previous) KVLANE_TRY(check_label("the previous version", previous->version));
+  auto holdings = std::make_shared<Holdings>(
+      Preface{.previous = previous ? std::optional(previous->version) : std::nullopt});
   for (const auto& [name, slice] : tensors) {
     KVLANE_ASSIGN(Array array, Array::of(name, slice.array));
     KVLANE_ASSIGN(const Entry entry, describe(name, slice));
     KVLANE_TRY(holdings->add(entry, std::move(array)));
+    if (!previous) continue;
+    KVLANE_ASSIGN(holdings->slices_.back().previous, find_previous(previous->tensors, name, slice));
   }
   return holdings;
 }
@@ -74,6 +91,7 @@ Result<SharedParcel> Holdings::answer(const Question& question) const {
       const Held& held = slices_[index];
       cut = Cut::read(words, held.shape, held.array.dtype());
       words.require(cut.kind != Cut::Kind::stored || held.member);
+      words.require(!cut.compares() || held.previous);
       words.require(!cut.transposed || !held.array.is_marlin());
       words.require(!cut.transposed || cut.kind != Cut::Kind::stored);
     }

@@ -23,15 +23,17 @@ struct Held {
   Shape shape;  // Of the slice.
   Array array;
   std::optional<weights::StoredMember> member{};  // That has its scales, in host memory.
+  std::optional<Array> previous{};                // It is where `array` is.
 };
 
 class Holdings final : public Holder, public std::enable_shared_from_this<Holdings> {
  public:
-  static Result<std::shared_ptr<Holdings>> of(const std::map<std::string, Slice>& tensors);
+  static Result<std::shared_ptr<Holdings>> of(const std::map<std::string, Slice>& tensors,
+                                              const std::optional<PreviousWeights>& previous = {});
   // Under the names and in the shapes of a checkpoint. The caller keeps updates away.
   static Result<std::shared_ptr<Holdings>> of(std::shared_ptr<const weights::ShardState> shard);
 
-  explicit Holdings(std::string_view rounding);
+  explicit Holdings(const Preface& preface) { preface.write(*catalog_); }
 
   Result<> add(const Entry& entry, Array array,
                const std::optional<weights::StoredMember>& member = {});

@@ -15,7 +15,7 @@ class KnownMaxima {
  public:
   static bool would_keep(const Cut& cut) {
     return cut.kind == Cut::Kind::maxima && cut.granularity == Granularity::tensor &&
-           cut.cells() == 1;
+           cut.cells() == 1 && !cut.compares();
   }
 
   [[nodiscard]] std::optional<float> find(const Cut& cut) {

@@ -133,7 +133,8 @@ void plan_grid(const Need& need, std::int64_t most_bytes, const TakeCut& take) {
       add(need.scheme ? kind : stored, rows, columns);
     });
     if (!need.scheme) continue;
-    cut_grid(grid, held, cover, most_bytes, [&](Stretch rows, Stretch columns) {
+    // Half, as they may be answered for two versions.
+    cut_grid(grid, held, cover, most_bytes / 2, [&](Stretch rows, Stretch columns) {
       if (!rows.is_whole || !columns.is_whole) add(maxima, rows, columns);
     });
   }

@@ -22,6 +22,8 @@ struct Need {
   Array to{};           // It has the box's last axes, and the dtype that is wanted.
   bool checked = true;  // Values must be finite, and fit that dtype.
 
+  bool is_previous = false;  // The array is thought to hold the offers' previous version.
+
   // With either of the next two, the box lies in one matrix, which is these rows of the tensor.
   Range rows{};
   std::optional<weights::Scheme> scheme{};      // To quantize by.

@@ -41,7 +41,7 @@ Result<Offer> Agent::offer_weights(std::string_view version,
                                    const std::map<std::string, Slice>& tensors,
                                    const OfferWeightsOptions& options) {
   return offer_holdings(*core_, version, options, [&]() -> Result<Lent> {
-    KVLANE_ASSIGN(auto holdings, feed::Holdings::of(tensors));
+    KVLANE_ASSIGN(auto holdings, feed::Holdings::of(tensors, options.previous));
     return Lent{std::move(holdings)};
   });
 }
@@ -49,6 +49,7 @@ Result<Offer> Agent::offer_weights(std::string_view version,
 Result<Offer> Agent::offer_weights(std::string_view version, const Shard& shard,
                                    const OfferWeightsOptions& options) {
   return offer_holdings(*core_, version, options, [&]() -> Result<Lent> {
+    if (options.previous) return invalid("a shard is offered without a previous version");
     KVLANE_ASSIGN(auto state, weights::ShardState::lend(shard));
     KVLANE_ASSIGN(auto holdings, feed::Holdings::of(weights::ShardState::share(shard)));
     return Lent{std::move(holdings), std::move(state)};

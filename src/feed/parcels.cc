@@ -96,7 +96,7 @@ Result<Checksum> CutParcel::move_on_gpu(Stream& stream, std::size_t first, std::
   const auto bytes = static_cast<std::size_t>(starts_[end] - starts_[first]);
   Work work(*gpu_, stream);
   KVLANE_ASSIGN(const Scratch answers, work.scratch(bytes + sizeof(Checksum)));
-  KVLANE_ASSIGN(const Scratch spare, fills ? work.scratch(kMaxCutElements * 8) : Scratch());
+  KVLANE_ASSIGN(const Scratch spare, work.scratch(fills ? kMaxCutElements * 8 : kMaxCutBytes));
   KVLANE_TRY(fills ? work.zero(answers.device, bytes) : work.copy(answers.device, place, bytes));
   for (std::size_t index = first; index < end; ++index) {
     const std::int64_t at = starts_[index] - starts_[first];

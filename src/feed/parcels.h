@@ -34,7 +34,8 @@ class CutParcel : public Parcel {
   // Fills or drains one answer, on the CPU.
   virtual Result<> move_on_host(std::size_t index, std::byte* answer) const = 0;
   // The same for an answer at `answer.device`, which has as much room at `answer.host`. When it is
-  // filled, it begins as zeros. `spare` is as large as a cut's box, and lasts until the next call.
+  // filled, it begins as zeros. `spare` lasts until the next call. It holds a cut's values, and to
+  // fill, also twice its box.
   virtual Result<> queue(std::size_t index, Work& work, Scratch answer, Scratch spare) const = 0;
   // Once that has run.
   virtual Result<> land(std::size_t /*index*/, std::byte* /*on_host*/) const { return {}; }

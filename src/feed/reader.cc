@@ -1,12 +1,15 @@
 #include "feed/reader.h"
 
 #include <algorithm>
+#include <cmath>
+#include <iterator>
 #include <utility>
 
 #include "agent/agent_core.h"
 #include "core/error.h"
 #include "core/numbers.h"
 #include "core/text.h"
+#include "feed/changes.h"
 #include "protocol/requests.h"
 #include "weights/load/bands.h"
 
@@ -111,7 +114,7 @@ Result<Handle> Reader::fetch(std::size_t holder, Question question, SharedParcel
   return started;
 }
 
-Result<> Reader::fetch_all(Orders orders, std::vector<Handle>& fetches) {
+Result<> Reader::fetch_all(Orders orders, Batch& batch) {
   // Each rank begins with another holder.
   for (std::size_t turn = 0; turn < orders.size(); ++turn) {
     const std::size_t holder = (turn + options_.rank) % orders.size();
@@ -120,8 +123,9 @@ Result<> Reader::fetch_all(Orders orders, std::vector<Handle>& fetches) {
       Question question;
       while (next != orders[holder].end() && question.size() < kQuestionWords)
         delivery->append(std::move(*next++), question);
-      KVLANE_ASSIGN(Handle started, fetch(holder, std::move(question), std::move(delivery)));
-      fetches.push_back(std::move(started));
+      KVLANE_ASSIGN(Handle started, fetch(holder, std::move(question), delivery));
+      batch.fetches.push_back(std::move(started));
+      batch.deliveries.emplace_back(holder, std::move(delivery));
     }
   }
   return {};
@@ -157,13 +161,20 @@ void Reader::order(const Tensor::Piece& piece, const Tensor& tensor, Order order
     cut.columns.first -= columns_of(frame).first;
   }
   cut.box = relative(std::move(cut.box), frame);
-  const std::int64_t bytes = cut.has_values() ? cut.bytes() : volume(cut.box);
+  const std::int64_t bytes = cut.has_values() ? cut.value_bytes() : volume(cut.box);
   loads_[best->holder] += bytes;
   open_.bytes += bytes;
   ++open_.cuts;
   Orders& orders = cut.kind == Cut::Kind::maxima ? open_.maxima : open_.values;
   orders.resize(tickets_.size());
   orders[best->holder].push_back(std::move(order));
+}
+
+// Twice the share so far, since a list that overflows has to be made again.
+std::int64_t Reader::expect_changes(const Cut& cut) const {
+  constexpr std::int64_t kMore = 32;
+  const double share = static_cast<double>(changed_bytes_) / static_cast<double>(compared_bytes_);
+  return std::llround(2 * share * static_cast<double>(cut.value_bytes())) + kMore;
 }
 
 Result<> Reader::add(std::vector<Need> needs) {
@@ -173,11 +184,14 @@ Result<> Reader::add(std::vector<Need> needs) {
     weights::Scales grid = need.make_grid();
     if (!shares) findings = std::make_shared<Findings>();
     findings->cells = std::exchange(grid.values, {});
+    if (need.is_previous) findings->previous_cells = findings->cells;
     const auto filling = std::make_shared<Filling>(Filling{std::move(need), grid, findings});
     open_.fillings.push_back(filling);
     const Need& own = filling->need;
     plan_cuts(own, own.to.gpu() != nullptr ? kGpuCutBytes : kHostCutBytes,
               [&](const Tensor::Piece& piece, Cut cut) {
+                if (own.is_previous)
+                  cut.room = cut.has_values() ? room_for(cut, expect_changes(cut)) : kLeastRoom;
                 Box to = relative(cut.window(), own.box);
                 const std::int64_t cell = cut.has_cells() ? filling->first_cell(cut.box) : 0;
                 order(piece, *own.tensor, {std::move(cut), filling, std::move(to), cell});
@@ -197,13 +211,13 @@ Result<> Reader::finish() {
 Result<> Reader::advance(std::size_t most_left) {
   if (options_.interrupted && options_.interrupted()) return cancelled();
   Batch& newest = under_way_.emplace_back(std::exchange(open_, {}));
-  KVLANE_TRY(fetch_all(std::move(newest.maxima), newest.fetches));
+  KVLANE_TRY(fetch_all(std::move(newest.maxima), newest));
   for (Batch& batch : under_way_) {
     // The newest batch's maxima come while the others' values do.
     if (batch.asked_values || (&batch == &newest && most_left != 0 && !batch.fetches.empty()))
       continue;
     KVLANE_TRY(wait_for(std::exchange(batch.fetches, {})));
-    KVLANE_TRY(fetch_all(std::move(batch.values), batch.fetches));
+    KVLANE_TRY(fetch_all(std::move(batch.values), batch));
     batch.asked_values = true;
   }
   for (; under_way_.size() > most_left; under_way_.pop_front())
@@ -212,7 +226,17 @@ Result<> Reader::advance(std::size_t most_left) {
 }
 
 Result<> Reader::complete(Batch batch) {
-  KVLANE_TRY(wait_for(std::move(batch.fetches)));
+  while (!batch.fetches.empty()) {
+    KVLANE_TRY(wait_for(std::exchange(batch.fetches, {})));
+    Orders again(tickets_.size());
+    for (const auto& [holder, delivery] : std::exchange(batch.deliveries, {})) {
+      Delivery::Changes changes = delivery->review();
+      compared_bytes_ += changes.compared_bytes;
+      changed_bytes_ += changes.changed_bytes;
+      std::ranges::move(changes.again, std::back_inserter(again[holder]));
+    }
+    KVLANE_TRY(fetch_all(std::move(again), batch));
+  }
   for (const auto& filling : batch.fillings) {
     const Need& need = filling->need;
     if (!need.done) continue;

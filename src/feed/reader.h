@@ -63,6 +63,8 @@ class Reader {
     Orders maxima{};
     Orders values{};
     std::vector<Handle> fetches{};
+    std::vector<std::pair<std::size_t, std::shared_ptr<const Delivery>>>
+        deliveries{};  // By holder.
     std::int64_t bytes = 0;
     std::int64_t cuts = 0;
     bool asked_values = false;
@@ -75,11 +77,12 @@ class Reader {
   Result<> or_close(const std::function<Result<>()>& step);
   void order(const Tensor::Piece& piece, const Tensor& tensor, Order order);
   Result<Handle> fetch(std::size_t holder, Question question, SharedParcel parcel);
-  Result<> fetch_all(Orders orders, std::vector<Handle>& fetches);
+  Result<> fetch_all(Orders orders, Batch& batch);
   Result<> wait_for(std::vector<Handle> fetches);
   // Starts the open batch, and ends the oldest until only `most_left` are under way.
   Result<> advance(std::size_t most_left);
   Result<> complete(Batch batch);
+  [[nodiscard]] std::int64_t expect_changes(const Cut& cut) const;
 
   std::shared_ptr<AgentCore> core_;
   std::vector<protocol::Ticket> tickets_;
@@ -88,6 +91,9 @@ class Reader {
   Catalog catalog_;
   std::vector<std::int64_t> loads_;  // The bytes asked of each holder.
   std::shared_ptr<std::atomic<bool>> written_ = std::make_shared<std::atomic<bool>>();
+  // Of the cuts that have compared so far. They begin as a guess.
+  std::int64_t compared_bytes_ = 1 << 20;
+  std::int64_t changed_bytes_ = 1 << 12;
   Batch open_;
   std::deque<Batch> under_way_;
 };

@@ -135,7 +135,7 @@ class ShardLister {
 }  // namespace
 
 Result<std::shared_ptr<Holdings>> Holdings::of(std::shared_ptr<const weights::ShardState> shard) {
-  auto holdings = std::make_shared<Holdings>(shard->blueprint.target.rounding());
+  auto holdings = std::make_shared<Holdings>(Preface{shard->blueprint.target.rounding()});
   ShardLister lister(*shard, *holdings);
   for (const ShardModule& module : shard->blueprint.modules) KVLANE_TRY(lister.add_module(module));
   KVLANE_TRY(lister.add_kv_scales());

@@ -73,7 +73,7 @@ class ShardPull {
   }
 
   Result<> find_routes() {
-    const std::string& theirs = reader_.catalog().rounding();
+    const std::string& theirs = reader_.catalog().preface().rounding;
     if (!theirs.empty() && theirs != blueprint_.target.rounding()) {
       return fail(ErrorKind::mismatch,
                   "the offered shards are in {}, which has rounded their FP8 weights or scales; "
@@ -214,6 +214,7 @@ class ShardPull {
     Need need{.tensor = in.tensor,
               .transposed = route.transposed,
               .box = {{rows.first + held.first, held.count}, module.held_columns},
+              .is_previous = is_previous_,
               .rows = rows};
     if (route.stacked) need.box.insert(need.box.begin(), {expert, 1});
     KVLANE_ASSIGN(need.to, Array::of(stored, shard_.storage.device(), module.layout.dtype));
@@ -231,6 +232,9 @@ class ShardPull {
   const weights::ShardState& shard_;
   const weights::Blueprint& blueprint_;
   weights::Loader& loader_;
+  // Neither changes while an update is open.
+  bool is_previous_ = shard_.health == weights::Health::whole &&
+                      reader_.catalog().preface().previous == shard_.version;
   std::deque<Incoming> incoming_;
   std::map<std::int64_t, std::vector<const Incoming*>> by_module_;
 };

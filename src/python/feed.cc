@@ -31,18 +31,24 @@ using SliceArguments = std::vector<std::tuple<std::string, const Array*, Numbers
 using BoxArguments = std::tuple<std::string, Numbers, const Array*, std::string, Pair, bool,
                                 std::optional<const Array*>, std::optional<Pair>, bool, bool>;
 
+std::map<std::string, Slice> to_slices(const SliceArguments& given) {
+  std::map<std::string, Slice> slices;
+  for (const auto& [tensor, array, shape, offset] : given)
+    slices[tensor] = {array->view(), shape, offset};
+  return slices;
+}
+
 Handle offer_weights(Agent& agent, const std::string& version,
                      const std::variant<const OwningShard*, SliceArguments>& lent,
                      std::optional<std::int64_t> readers, std::optional<double> timeout_seconds,
-                     const AfterArguments& after) {
-  const OfferWeightsOptions options{readers, timeout_seconds, to_after(after)};
+                     const AfterArguments& after,
+                     const std::optional<std::pair<std::string, SliceArguments>>& previous) {
   return Handle(unwrap(unlocked([&] {
+    OfferWeightsOptions options{readers, timeout_seconds, to_after(after)};
+    if (previous) options.previous = {previous->first, to_slices(previous->second)};
     if (const auto* shard = std::get_if<0>(&lent))
       return agent.offer_weights(version, (*shard)->shard, options);
-    std::map<std::string, Slice> slices;
-    for (const auto& [tensor, array, shape, offset] : std::get<1>(lent))
-      slices[tensor] = {array->view(), shape, offset};
-    return agent.offer_weights(version, slices, options);
+    return agent.offer_weights(version, to_slices(std::get<1>(lent)), options);
   })));
 }
 
@@ -88,7 +94,7 @@ std::optional<Handle> close_reader(feed::Reader& reader, const std::optional<std
 void bind_feed(nb::module_& module) {
   const auto optional = nb::arg().none();
   module.def("offer_weights", offer_weights, nb::arg(), nb::arg(), nb::arg(), optional, optional,
-             nb::arg());
+             nb::arg(), optional);
   nb::class_<feed::Reader>(module, "Reader")
       .def_static("open", open_reader)
       .def("tensors", list_offered)

@@ -140,10 +140,11 @@ std::array<std::map<std::string, Slice>, 2> deal(const Checkpoint& checkpoint, s
   return ranks;
 }
 
-void pull_into(Shard& shard, Agent& agent, std::span<const std::string> tickets) {
+std::int64_t pull_into(Shard& shard, Agent& agent, std::span<const std::string> tickets) {
   Update update = must(shard.update("1"));
-  must(update.pull(agent, tickets));
+  const Pull pull = must(update.pull(agent, tickets));
   must(update.commit());
+  return pull.bytes();
 }
 
 TEST(DeviceWeights, PullsEqualALoadWhereverTheWeightsAndTheSlotsAre) {
@@ -186,6 +187,43 @@ TEST(DeviceWeights, PullsEqualALoadWhereverTheWeightsAndTheSlotsAre) {
     pull_into(here, trainer, of_replica);
     ASSERT_TRUE(same(there, here));
     ASSERT_TRUE(same(there, must(load_shard(checkpoint.folder, options))));
+    for (const Offer& offer : offers) offer.cancel();
+  }
+}
+
+TEST(DeviceWeights, OnlyTheChangesCrossToAShardOfThePreviousVersion) {
+  Agent agent = must(
+      Agent::create(gpu().device(), {.staging_bytes = 16 << 20, .device_staging_bytes = 16 << 20}));
+  for (unsigned seed = 0; seed < 6; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    Checkpoint checkpoint(300, 256, random);
+    const ShardOptions options{
+        .quantization = std::array{"fp8_block", "fp8_tensor", "fp8_channel"}.at(seed % 3),
+        .layout = seed < 3 ? "marlin" : "plain",
+        .version = "0"};
+    Shard shard = must(load_shard(checkpoint.folder, on_gpu(options)));
+    Shard host = must(load_shard(checkpoint.folder, options));
+    std::vector<DeviceBytes> memory;
+    std::mt19937 twin = random;
+    const auto before = deal(checkpoint, twin, &memory);
+    // Slices on the host change in both versions, so their lists are empty, and wrong.
+    Update update = must(host.update("1"));
+    for (auto& [tensor, values] : checkpoint.values) {
+      for (std::size_t i = 0; i < values.size(); i += tensor == kDown ? 20 : 999) values[i] /= 2;
+      must(update.push(tensor, checkpoint.tensors.at(tensor)));
+    }
+    must(update.commit());
+    std::vector<Offer> offers;
+    std::vector<std::string> tickets;
+    for (std::size_t rank = 0; const auto& slices : deal(checkpoint, random, &memory)) {
+      offers.push_back(
+          must(agent.offer_weights("1", slices, {.previous = {{"0", before.at(rank++)}}})));
+      tickets.push_back(offers.back().ticket());
+    }
+    Shard empty = must(create_shard(checkpoint.folder, on_gpu(options)));
+    EXPECT_LT(pull_into(shard, agent, tickets), pull_into(empty, agent, tickets) * 3 / 4);
+    EXPECT_TRUE(same(shard, host));
     for (const Offer& offer : offers) offer.cancel();
   }
 }

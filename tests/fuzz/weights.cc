@@ -37,11 +37,14 @@ std::string to_input(char kind, const feed::Words& words) {
 const feed::Holdings& holdings() {
   static std::vector<float> stack(std::size_t{2} * 40 * 70, 1);
   static std::vector<std::uint8_t> codes(33, 1);
+  static std::vector<float> earlier(stack.size(), 0);
+  const auto slices = [](float* values) {
+    return std::map<std::string, Slice>{
+        {"a", {{values, DType::float32, {}, {2, 40, 70}}, {2, 50, 70}, {0, 10, 0}}},
+        {"b", {{codes.data(), DType::float8_e4m3fn, {}, {3, 11}}}}};
+  };
   static const auto held =
-      feed::Holdings::of(
-          {{"a", {{stack.data(), DType::float32, {}, {2, 40, 70}}, {2, 50, 70}, {0, 10, 0}}},
-           {"b", {{codes.data(), DType::float8_e4m3fn, {}, {3, 11}}}}})
-          .value();
+      feed::Holdings::of(slices(stack.data()), {{"v", slices(earlier.data())}}).value();
   return *held;
 }
 
@@ -86,7 +89,7 @@ bool run_words(std::string_view input) {
 std::vector<std::string> word_seeds() {
   using enum feed::Cut::Kind;
   feed::Words catalog;
-  feed::put_text(catalog, "");
+  feed::Preface{"", "v"}.write(catalog);
   for (const feed::Box& box : {feed::Box{{0, 3}, {0, 8}}, {{2, 4}, {0, 5}}, {{3, 3}, {5, 3}}})
     feed::Entry{"w", DType::float8_e4m3fn, {6, 8}, box, feed::StoredScales()}.write(catalog);
 
@@ -111,6 +114,7 @@ std::vector<std::string> word_seeds() {
             false,
             std::vector<float>(kind == by_given ? 6 : 0, 1)});
   }
+  ask(0, {.box = box, .room = 8});
   return {to_input('c', catalog), to_input('q', question)};
 }
 

@@ -26,7 +26,7 @@ from ._errors import invalid
 from ._handles import Hold, Offer, Pull
 from ._loan import Borrower, Loan
 from ._shard import Shard
-from ._slices import lend_slices
+from ._slices import lend_previous, lend_slices
 from ._streams import default_device, to_after, to_device
 
 TokenIds: TypeAlias = Iterable[SupportsIndex] | None
@@ -170,20 +170,24 @@ class Agent:
         *,
         readers: int | None = None,
         timeout_seconds: float | None = None,
+        previous: tuple[str, Mapping[str, object]] | None = None,
         after: object = None,
     ) -> Offer:
         """Lends out this rank's weights for `Update.pull`. They must not change until it is done.
 
         Each value is a whole array, a DTensor or a `Slice`. A `Shard` seeds a new replica.
         `readers` is how many pulls to expect from each server rank. Without it, the offer stands
-        until it is cancelled, or until `timeout_seconds` have passed.
+        until it is cancelled, or until `timeout_seconds` have passed. With `previous`, an earlier
+        version and its tensors, a shard of that version gets only what has changed.
         """
         lent: object
         loan: AbstractContextManager[None]
+        own = Loan("leave it alone until the offer is done")
+        earlier = lend_previous(previous, own)
         if isinstance(tensors, Shard):
             lent, loan, device = tensors._shard, tensors._loans.all(), tensors._device
         else:
-            lent, loan, device = lend_slices(tensors)
+            (lent, device), loan = lend_slices(tensors, own), own
         begin = partial(
             _core.offer_weights,
             self._core,
@@ -192,8 +196,9 @@ class Agent:
             to_optional_int("readers", readers),
             to_optional_float("timeout_seconds", timeout_seconds),
             to_after(after, device),
+            earlier,
         )
-        return Offer(self._borrower.lend(begin, loan, lent), self)
+        return Offer(self._borrower.lend(begin, loan, (lent, earlier)), self)
 
     def hold(self, tickets: str | Iterable[str], *, timeout_seconds: float = 3600) -> Hold:
         """Decode: keeps offers alive while their request queues. One ticket a prefill rank."""

@@ -185,6 +185,7 @@ def offer_weights(
     readers: int | None,
     timeout_seconds: float | None,
     after: _After,
+    previous: tuple[str, object] | None,
     /,
 ) -> Handle: ...
 

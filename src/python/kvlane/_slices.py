@@ -49,14 +49,23 @@ def _is_scattered(tensor: Any) -> bool:
     return False
 
 
-def lend_slices(tensors: Mapping[str, object]) -> tuple[Lent, Loan, str]:
-    """The arguments of an offer, their loan, and the GPU that any of them is on, or else "cpu"."""
+def lend_previous(previous: object, loan: Loan) -> tuple[str, Lent] | None:
+    if previous is None:
+        return None
+    if not isinstance(previous, tuple) or len(previous) != 2:
+        raise invalid("previous must be a pair: the earlier version, and its tensors")
+    with naming("previous"):
+        return to_text("the version", previous[0]), lend_slices(previous[1], loan)[0]
+
+
+def lend_slices(tensors: Mapping[str, object], loan: Loan) -> tuple[Lent, str]:
+    """The arguments of an offer, and the GPU that any of them is on, or else "cpu"."""
     if not isinstance(tensors, Mapping):
         raise invalid(
             f"tensors must be a dict by name or a kvlane.Shard, not {type(tensors).__name__}"
         )
     lent: Lent = []
-    loan, device = Loan("leave it alone until the offer is done"), "cpu"
+    device = "cpu"
     for name, value in tensors.items():
         label = repr(to_text("a tensor's name", name))
         shape: list[int] = []
@@ -69,4 +78,4 @@ def lend_slices(tensors: Mapping[str, object]) -> tuple[Lent, Loan, str]:
         array = loan.share(label, part.array if isinstance(part, Slice) else part)
         device = device if array.device() == "cpu" else array.device()
         lent.append((name, array, shape, offset))
-    return lent, loan, device
+    return lent, device
