@@ -147,7 +147,8 @@ struct ModelInfo {
   std::string model_type{};
   std::int64_t layers = 0;
   DType dtype = DType::bfloat16;
-  std::string dialect{};  // "none", "fp8", "compressed-tensors", "fbgemm_fp8", "modelopt".
+  // "none", "fp8", "mxfp8", "compressed-tensors", "fbgemm_fp8" or "modelopt".
+  std::string dialect{};
   std::vector<std::string> schemes{};      // In words, one for each that a module has.
   bool kv_scales = false;                  // Whether the config announces them.
   std::vector<std::string> unquantized{};  // With "*" for every layer that has the module.

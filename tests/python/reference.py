@@ -238,6 +238,12 @@ DIALECTS = {
         dtype=E8M0,
     ),
     "modelopt_mx": Dialect({"quant_algo": "MXFP8", "group_size": 32}, "group", dtype=E8M0),
+    "mxfp8": Dialect(
+        FP8_DYNAMIC | {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+        "group",
+        suffix="weight_scale_inv",
+        dtype=E8M0,
+    ),
     "fbgemm": Dialect({"quant_method": "fbgemm_fp8", "activation_scale_ub": 2.0}, "channel"),
     "modelopt_tensor": Dialect({"quant_algo": "FP8"}, "tensor", lambda _: (), static=True),
     "modelopt_channel": Dialect(

@@ -109,6 +109,12 @@ Result<> read_fp8(const Json& json, Declared& declared) {
   return apply_to_all(scheme, declared);
 }
 
+Result<> read_mxfp8(const Json& json, Declared& declared) {
+  KVLANE_TRY(expect(json, "activation_scheme", {"dynamic"}));
+  KVLANE_TRY(expect(json, "moe_quant_algo", {"mxfp8"}));
+  return apply_to_all(Scheme::usual(Granularity::group), declared);
+}
+
 Result<> read_fbgemm(const Json& json, Declared& declared) {
   const Json& bound = field(json, "activation_scale_ub");
   if (!bound.is_null() && (!bound.is_number() || bound <= 0)) {
@@ -252,6 +258,7 @@ constexpr auto kDialects = std::to_array<Dialect>({
     {"fbgemm_fp8", "activation_scale_ub", read_fbgemm},
     {"fp8", "activation_scheme", read_fp8},
     {"fp8", "weight_block_size", read_fp8},
+    {"mxfp8", "moe_quant_algo", read_mxfp8},
 });
 
 Result<Declared> read_section(const Json& outer) {
@@ -264,7 +271,7 @@ Result<Declared> read_section(const Json& outer) {
     return method.empty() ? json.contains(candidate.telltale) : method == candidate.name;
   });
   if (dialect == kDialects.end()) {
-    return refuse(outer, "quant_method", "fp8, compressed-tensors, fbgemm_fp8 and modelopt");
+    return refuse(outer, "quant_method", "fp8, mxfp8, compressed-tensors, fbgemm_fp8 and modelopt");
   }
   Declared declared;
   declared.dialect = dialect->name;

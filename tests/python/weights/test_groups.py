@@ -140,6 +140,7 @@ def test_each_part_of_a_mixed_config_has_its_own_scheme(tmp_path, dialect):
         (compressed_tensors(STATIC_GROUP | {"format": "mxfp4-pack-quantized"}), "mxfp4"),
         (compressed_tensors(fp8_group("group", None, **MX | {"group_size": 16})), "32 columns"),
         ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, "NVFP4"),
     ],
 )
 def test_a_part_that_is_not_fp8_is_refused_by_name(tmp_path, section, words):
