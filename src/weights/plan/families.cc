@@ -479,11 +479,13 @@ Families minimax_families(const Usual& usual) {
        .layer = usual.two_norms + unless(&Dims::indexed, grouped_attention()) +
                 when(&Dims::indexed, minimax_indexed_attention()) + head_norms() +
                 usual.mlp_or(moe + shared_mlp("block_sparse_moe.shared_experts.")),
-       .rules =
-           {by_number(&Dims::sparse, "moe_layer_freq"),
-            usual.mlp_types,
-            by_number(&Dims::indexed, "sparse_attention_config.sparse_attention_freq"),
-            {&Dims::indexed, {}, "layer_types", {{"full_attention", 0}, {"minimax_m3_sparse", 1}}}},
+       .rules = {by_number(&Dims::sparse, "moe_layer_freq"),
+                 usual.mlp_types,
+                 by_number(&Dims::indexed, "sparse_attention_config.sparse_attention_freq"),
+                 {&Dims::indexed,
+                  {},
+                  "layer_types",
+                  {{"full_attention", 0}, {"minimax_m3_sparse", 1}, {"indexed_attention", 1}}}},
        .renames = {{".indexer.", ".index_"}, {".gate.e_score", ".e_score"}}},
   };
 }
