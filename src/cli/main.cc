@@ -163,7 +163,7 @@ void add_weights_commands(CLI::App& weights, WeightsOptions& options, Result<>& 
   add_output_options(shard, options, "The file to write");
 
   CLI::App& quantize =
-      *weights.add_subcommand("quantize", "Write an FP8 checkpoint that any engine loads");
+      *weights.add_subcommand("quantize", "Write an FP8 checkpoint for vLLM and other engines");
   quantize.callback([&] { result = quantize_weights(options); });
   add_model_options(quantize, options);
   quantize.get_option("--quantization")->required();

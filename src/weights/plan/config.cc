@@ -121,8 +121,11 @@ Result<> reconcile_head(const Blueprint& blueprint, const Json& config, Checkpoi
 
 Result<Config> Config::read(const FilePath& folder) {
   if (!is_folder(folder)) {
-    return fail(is_present(folder) ? ErrorKind::invalid_argument : ErrorKind::io,
-                "{}: no such folder; give a model's folder on this machine",
+    if (is_present(folder)) {
+      return invalid("{}: it is not a folder; give the folder that holds the model's config.json",
+                     printable(folder.native()));
+    }
+    return fail(ErrorKind::io, "{}: no such folder; give a model's folder on this machine",
                 printable(folder.native()));
   }
   const std::string label = printable((folder / "config.json").native());

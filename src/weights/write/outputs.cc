@@ -79,6 +79,10 @@ Result<std::vector<Output>> list_outputs(const Blueprint& blueprint,
     } else if (route.slot != Slot::weight || !blueprint.modules[route.module].format.scheme) {
       outputs.push_back({source, route});
     } else if (route.stacked) {
+      warnings.add(
+          "written as one matrix for each expert, as vLLM reads FP8 experts; for some families "
+          "transformers reports those as missing, and needs \"experts\" on the ignore list",
+          source.name());
       add_experts(source, route, blueprint.modules[route.module], outputs);
     } else {
       outputs.push_back(quantized(source, route, blueprint.modules[route.module]));

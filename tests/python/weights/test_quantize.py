@@ -86,7 +86,7 @@ def test_a_matrix_of_many_bands_equals_numpy(tmp_path, granularity):
     assert written[DOWN + "_scale"].tolist() == expected.grid.reshape(shape).tolist()
 
 
-def test_stacked_experts_become_one_matrix_each_unless_they_are_ignored(tmp_path):
+def test_stacked_experts_become_one_matrix_each_unless_they_are_ignored(tmp_path, capfd):
     config = make_config("qwen3_moe", mlp_only_layers=[], moe_intermediate_size=192)
     apart = make_weights(config)
     fused = fuse_on_disk({name: array for name, array in apart.items() if ".experts." in name})
@@ -100,6 +100,8 @@ def test_stacked_experts_become_one_matrix_each_unless_they_are_ignored(tmp_path
     options = {"quantization": "fp8_block", "ignore": ["layers.1.mlp"]}
     kvlane.quantize_model(wide, out, **options)
     assert_loads_as_online(wide, out, **options)
+    [warning] = (line for line in capfd.readouterr().err.splitlines() if "each expert" in line)
+    assert ("layers.0.mlp.experts.down_proj" in warning, "layers.1" in warning) == (True, False)
     written = read_folder(out)
     assert written[LAYER + "mlp.experts.3.up_proj.weight_scale"].shape == (2, 2)
     assert written["model.layers.1.mlp.experts.down_proj"].shape == (4, 256, 192)
