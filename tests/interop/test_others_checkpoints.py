@@ -6,44 +6,16 @@ from pathlib import Path
 import huggingface_hub
 import numpy as np
 import pytest
-import safetensors.torch
+import safetensors
 import torch
-import transformers
 from compressed_tensors import ModelCompressor, quantization
 from compressed_tensors.quantization.utils import calculate_qparams
 
 import kvlane
-from checkpoints import BF16, FAMILIES, LAYER, make_config, make_weights, take_apart, write_folder
+from checkpoints import FAMILIES, LAYER, make_config, make_weights, take_apart, write_folder
 from paged_model import first_available_model
-from reference import arrays, assert_holds, contents, expected_shard, quantize_online, real
-
-
-def to_numpy(tensor):
-    return (
-        tensor.detach()
-        .flatten()
-        .view(torch.uint8)
-        .numpy()
-        .view(str(tensor.dtype)[6:])
-        .reshape(tensor.shape)
-    )
-
-
-def read_files(folder):
-    files = [safetensors.torch.load_file(file) for file in folder.glob("*.safetensors")]
-    return {name: to_numpy(tensor) for file in files for name, tensor in file.items()}
-
-
-def random_model(family, **changes):
-    settings = make_config(family, pad_token_id=0, eos_token_id=1, bos_token_id=2, **changes)
-    settings["dtype"] = settings.pop("torch_dtype")
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**settings)
-    )
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.05)
-    return model
+from reference import arrays, assert_holds, expected_shard, quantize_online
+from torch_checkpoints import assert_loads_to, random_model, read_files, to_numpy
 
 
 @pytest.mark.parametrize("original_names", [True, False])
@@ -100,14 +72,7 @@ def test_compressed_tensors_dequantize_to_that_librarys_values(tmp_path, preset)
     compressor.decompress_model(model)
 
     assert len(linears) == 13
-    values = {
-        name: to_numpy(model.get_parameter(name)) for name in make_weights(make_config("llama"))
-    }
-    for rank, size in [(0, 1), (1, 2), (2, 4)]:
-        shard = kvlane.load_shard(tmp_path, tp_rank=rank, tp_size=size)
-        found = contents(shard)
-        for name, expected in expected_shard(make_config("llama"), values, rank, size).items():
-            assert (real(found[name]).astype(BF16) == expected).all(), name
+    shard = assert_loads_to(tmp_path, make_config("llama"), model.state_dict())
     tensors = arrays(shard)
     assert tensors[LAYER + "self_attn.qkv_proj.weight"].dtype.name == "float8_e4m3fn"
     assert [tensors[f"{LAYER}self_attn.{x}_scale"].item() for x in "kv"] == [0.25, 0.5]
