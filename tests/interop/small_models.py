@@ -128,10 +128,27 @@ MODELS = {
         None,
     ),
 }
+# With the families whose shards tests/python checks on synthetic checkpoints.
+ALL_MODELS = MODELS | {
+    "llama": ({}, None),
+    "qwen2": ({}, None),
+    "qwen3": ({}, None),
+    "phi3": ({}, None),
+    "mixtral": ({"num_local_experts": 4}, None),
+    "minimax_m2": ({"num_local_experts": 4, "num_experts_per_tok": 2, "rotary_dim": 16}, None),
+    "qwen2_moe": (QWEN_EXPERTS, None),
+    "qwen3_moe": (ROUTED | {"num_experts": 4}, None),
+    "qwen3_moe:blocks": (
+        {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+        | {"hidden_size": 256, "head_dim": 128, "mlp_only_layers": [0]},
+        None,
+    ),
+    "deepseek_v3": (LATENT, None),
+}
 
 
 def make_config(name):
-    text, tower = MODELS[name]
+    text, tower = ALL_MODELS[name]
     kind = name.partition(":")[0]
     keys = (
         TEXT | text if tower is None else {"text_config": TEXT | text, "vision_config": {**tower}}
@@ -140,7 +157,7 @@ def make_config(name):
 
 
 def builder_of(name):
-    wrapped = MODELS[name][1] is not None
+    wrapped = ALL_MODELS[name][1] is not None
     return (
         transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
     )

@@ -3,13 +3,14 @@
 import json
 import math
 import statistics
-from pydoc_data.topics import topics
 
 import pytest
 import torch
 import transformers
+from compressed_tensors.quantization import disable_quantization
 
 import kvlane
+from quantized_model import QUANTIZATIONS, distance_from_kvlane, prose, quantize
 from serving import GREEDY, TEXT, prompt_of
 
 SHAPE = {
@@ -110,7 +111,7 @@ def test_both_paths_compute_with_the_shards_fp8_weights(serve, tmp_path, quantiz
     )
     assert scores == pytest.approx(expected_scores(model, tokens), abs=1e-3)
 
-    def quantize(_, inputs):
+    def round_to_fp8(_, inputs):
         scale = inputs[0].abs().amax(-1, keepdim=True) / 448
         return (inputs[0] / scale).to(torch.float8_e4m3fn).float() * scale
 
@@ -118,18 +119,28 @@ def test_both_paths_compute_with_the_shards_fp8_weights(serve, tmp_path, quantiz
     unrounded = expected_scores(model, tokens)
     for module in model.model.layers.modules():
         if isinstance(module, torch.nn.Linear):
-            module.register_forward_pre_hook(quantize)
+            module.register_forward_pre_hook(round_to_fp8)
     # One value that rounds the other way changes all that follows it, so only the first are exact.
     assert scores[:4] == pytest.approx(expected_scores(model, tokens)[:4], abs=5e-3)
     assert scores[:4] != pytest.approx(unrounded[:4], abs=5e-3)
 
 
 def test_the_real_model_agrees_and_keeps_its_perplexity_in_fp8(serve, real_model):
-    text = " ".join(topics["objects"].split())  # Prose that comes with Python.
-    prompt = transformers.AutoTokenizer.from_pretrained(real_model).encode(text)[:600]
+    prompt = prose(real_model, 600)
     model = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
     tokens, scores = scores_of(serve(real_model, kv_cache_dtype="float32"), prompt)
     assert scores == pytest.approx(expected_scores(model, tokens), abs=0.01)
 
     _, narrow = scores_of(serve(real_model, quantization="fp8", execution="weight_only"), prompt)
     assert math.exp(statistics.fmean(scores[:599]) - statistics.fmean(narrow[:599])) < 1.03
+
+
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+def test_transformers_agrees_on_the_quantized_real_model(real_model, tmp_path, quantization):
+    folder, prompt = quantize(real_model, tmp_path, quantization), prose(real_model, 32)
+    decoding = transformers.CompressedTensorsConfig(dequantize=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=decoding
+    )
+    model.float().apply(disable_quantization)  # Of the activations.
+    assert distance_from_kvlane(folder, prompt, expected_scores(model, prompt)) < 1e-4

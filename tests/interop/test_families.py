@@ -6,6 +6,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import kvlane
 from checkpoints import read_folder
@@ -28,6 +29,8 @@ FUSED = {
     "fused_wqa_wkv": ["wq_a", "wkv"],
     "fused_wkv_wgate": ["wkv", "wgate"],
 }
+# transformers reads the experts of these only stacked, and so only unquantized.
+WIDE_EXPERTS = {"gemma4", "granitemoe", "granitemoehybrid", "qwen3_vl_moe", "step3p7"}
 # From transformers' names to vLLM's.
 RENAMES = {
     "granitemoe": {
@@ -178,3 +181,18 @@ def test_it_is_quantized_alike_online_and_into_a_checkpoint(saved, tmp_path, qua
     for file in tmp_path.glob("*.safetensors*"):
         file.unlink()
     assert kvlane.create_shard(tmp_path, tp_rank=1, tp_size=2).modules == written.modules
+
+
+def test_transformers_loads_the_quantized_checkpoint(saved, tmp_path):
+    model, folder = saved
+    ignore = ["experts"] if model.config.model_type in WIDE_EXPERTS else None
+    kvlane.quantize_model(folder, tmp_path, quantization="fp8_channel", ignore=ignore)
+    decoding = transformers.CompressedTensorsConfig(dequantize=True)
+    found = type(model).from_pretrained(tmp_path, quantization_config=decoding).state_dict()
+    for name, tensor in model.state_dict().items():
+        if name not in found:  # Llama 4's stacks become a module for each expert.
+            experts, stack = name.rsplit(".", 1)
+            parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+            matrices = [found[f"{experts}.{e}.{part}.weight"] for e in range(4) for part in parts]
+            found[name] = torch.cat(matrices).unflatten(0, (4, -1)).transpose(1, 2)
+        assert torch.allclose(found[name].float(), tensor.float(), 1 / 14, 1e-4), name
