@@ -19,7 +19,7 @@ FOLDER = os.environ.get("KVLANE_RACE_RELEASE")  # That holds its Python package.
 
 
 @functools.cache
-def _load() -> ModuleType:
+def load_release() -> ModuleType:
     file = Path(FOLDER or "", "kvlane/__init__.py")
     spec = importlib.util.spec_from_file_location("released_kvlane", file)
     assert spec
@@ -33,7 +33,7 @@ class Released(Kvlane):
     def __init__(
         self, workload: Workload, pools: Pools, active: bool, mapped: bool = False, **options: Any
     ) -> None:
-        self.package = _load()
+        self.package = load_release()
         if mapped and not active:
             # It lets peers map only what it has allocated itself.
             source: Array = np.asarray(self.package.allocate((workload.pool_bytes,), "uint8"))
