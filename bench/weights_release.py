@@ -46,7 +46,7 @@ def compare(label: str, rounds: int, folder: Path, **options: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=5, help="of 0.5 GB each")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="kvlane-bench-") as name:
         wide, fp8, many = (Path(name, part) for part in ("wide", "fp8", "many"))
