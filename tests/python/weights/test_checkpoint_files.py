@@ -225,7 +225,7 @@ def test_a_wrong_tensor_is_named(tmp_path, changes, kind, words, quantization):
 
 def test_what_is_no_checkpoint_is_named(tmp_path):
     with refused("invalid_argument", "it is not a folder"):
-        kvlane.load_shard(__file__)
+        kvlane.inspect_model(__file__)
     with refused("io", "Qwen/Qwen3-32B: no such folder"):
         kvlane.load_shard("Qwen/Qwen3-32B")
     assert_refused(tmp_path / "config.json", "io", "No such file")
