@@ -1,7 +1,8 @@
 """Times `kvlane weights quantize` beside llm-compressor without calibration, and beside cp.
 
-The checkpoint is synthetic and warm, and the rounds are interleaved. Only kvlane's time includes
-flushing its output to the disk, and llm-compressor's time leaves out its imports.
+The checkpoint is synthetic and warm, and the rounds are interleaved. kvlane flushes its output to
+the disk, so cp is timed both without and with that. llm-compressor doesn't flush, and its time
+leaves out its imports.
 """
 
 import argparse
@@ -26,7 +27,6 @@ QUANTIZATIONS = ["fp8_tensor", *SCHEMES]
 
 
 def start_llm_compressor(threads: int) -> None:
-    os.environ["TQDM_DISABLE"] = "1"
     import llmcompressor
     import torch
 
@@ -55,6 +55,12 @@ def with_kvlane(folder: Path, out: Path, quantization: str, threads: int, peaks:
         raise SystemExit("kvlane failed")
 
 
+def with_cp(folder: Path, out: Path, flush: bool) -> None:
+    subprocess.check_call(["cp", "-r", folder, out])
+    if flush:
+        subprocess.check_call(["sync", *out.iterdir()])
+
+
 def measure(write: Callable[[], object], out: Path, warm_bytes: int) -> float:
     warm_free_memory(warm_bytes)
     start = time.perf_counter()
@@ -70,9 +76,8 @@ def report(quantization: str, seconds: dict[str, list[float]], peak: int) -> Non
         return spread([a / b for a, b in zip(seconds[first], seconds[second], strict=True)])
 
     print(f"{quantization}\n  kvlane          {spread(seconds['kvlane'])} s, {peak // MIB} MiB")
-    print(
-        f"  cp              {spread(seconds['cp'])} s; kvlane takes {ratio('kvlane', 'cp')} times"
-    )
+    for way in ("cp", "cp and sync"):
+        print(f"  {way:<16}{spread(seconds[way])} s; kvlane takes {ratio('kvlane', way)} times")
     if theirs := seconds.get("llm-compressor"):
         speed = ratio("llm-compressor", "kvlane")
         print(f"  llm-compressor  {spread(theirs)} s; kvlane's speed is {speed} times", flush=True)
@@ -85,6 +90,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))
     parser.add_argument("--quantization", choices=QUANTIZATIONS, action="append")
     options = parser.parse_args()
+    os.environ["TQDM_DISABLE"] = "1"  # For llm-compressor's process.
     context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory(prefix="kvlane-bench-") as name,
@@ -105,7 +111,8 @@ def main() -> None:
             peaks: list[int] = []
             ways: list[tuple[str, Callable[[], object]]] = [
                 ("kvlane", partial(with_kvlane, folder, out, quantization, options.threads, peaks)),
-                ("cp", partial(subprocess.check_call, ["cp", "-r", folder, out])),
+                ("cp", partial(with_cp, folder, out, False)),
+                ("cp and sync", partial(with_cp, folder, out, True)),
             ]
             if quantization in SCHEMES:
                 ways.append(("llm-compressor", partial(theirs, quantization)))
