@@ -196,10 +196,12 @@ Result<> Intake::rehearse(const Checkpoint& checkpoint, Origin origin) const {
   std::set<std::int64_t> touched;
   const Source* repeated = nullptr;
   for (const Source& source : checkpoint.tensors) {
-    KVLANE_ASSIGN(const Route route, blueprint_->names.find(source));
-    if (route.is_for_module()) touched.insert(route.module);
     const Result<Admitted> admitted = rehearsal.admit(source, origin);
-    if (admitted) continue;
+    if (admitted) {
+      if (admitted->route.is_for_module()) touched.insert(admitted->route.module);
+      continue;
+    }
+    KVLANE_ASSIGN(const Route route, blueprint_->names.find(source));
     // A repeat is reported last, when it is known what is missing in its place.
     if (!route.is_for_module() || !rehearsal.arrivals_.has(route, marks_of(route, source))) {
       return admitted.error();

@@ -163,11 +163,15 @@ std::string Names::canonical(std::string name) const {
   return name;
 }
 
+Names::Entry& Names::entry_for(const std::string& name) {
+  return entries_[canonical_names_[name] = canonical(name)];
+}
+
 void Names::add_module(const Module& module, std::int64_t index) {
   const std::int64_t count = std::ssize(module.members);
   const Range all_experts{0, std::max<std::int64_t>(module.experts, 1)};
   if (module.is_vector()) {
-    entries_[canonical(module.name)] = {{Slot::vector, index, {0, count}}};
+    entry_for(module.name) = {{Slot::vector, index, {0, count}}};
     return;
   }
   for (Range run{0, 1}; run.first < count; run = {run.end(), 1}) {
@@ -184,10 +188,10 @@ void Names::add_module(const Module& module, std::int64_t index) {
 }
 
 void Names::add_matrix(const std::string& name, const Module& module, const Route& route) {
-  Entry entry{route, module.rows_of(route.members), module.columns};
+  Entry own{route, module.rows_of(route.members), module.columns};
   const auto add = [&](std::string_view suffix, Slot slot) {
-    entry.route.slot = slot;
-    entries_[canonical(name + std::string(suffix))] = entry;
+    own.route.slot = slot;
+    entry_for(name + std::string(suffix)) = own;
   };
   for (const auto& [suffix, slot] : kSuffixes) add(suffix, slot);
   if (module.has_bias) add(".bias", Slot::vector);
@@ -200,13 +204,13 @@ void Names::add_layer(const Dims& layer) {
   for (const ModuleSpec& spec : model_.family->layer) {
     if (spec.role != Role::unused || !spec.is_in(layer)) continue;
     for (const auto& [suffix, slot] : kSuffixes) {
-      entries_[canonical(prefix + spec.name + std::string(suffix))] = {
+      entry_for(prefix + spec.name + std::string(suffix)) = {
           {.reason = "skipped, as their layers use an earlier layer's KV"}};
     }
   }
   if (layer.attends == 0) return;
   for (const auto& [spelling, which] : kKvSpellings) {
-    entries_[canonical(fmt::format("{}{}{}", prefix, model_.family->attention, spelling))] = {
+    entry_for(fmt::format("{}{}{}", prefix, model_.family->attention, spelling)) = {
         {Slot::kv_scale, layer.layer, which}};
   }
 }
@@ -214,7 +218,9 @@ void Names::add_layer(const Dims& layer) {
 std::optional<Names::Entry> Names::look_up(std::string name) const {
   if (name.find('#') != std::string::npos) return std::nullopt;
   const std::optional<std::int64_t> expert = take_number(name, ".experts.");
-  const auto found = entries_.find(canonical(std::move(name)));
+  const auto known = canonical_names_.find(name);
+  const auto found = known != canonical_names_.end() ? entries_.find(known->second)
+                                                     : entries_.find(canonical(std::move(name)));
   if (found == entries_.end() || expert.value_or(-1) >= model_.dims.experts) return std::nullopt;
   Entry entry = found->second;
   entry.route.experts.first = expert.value_or(0);

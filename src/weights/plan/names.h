@@ -68,12 +68,15 @@ class Names {
   [[nodiscard]] std::optional<Entry> look_up(std::string name) const;
   [[nodiscard]] std::optional<std::string_view> reason_to_skip(std::string name) const;
   [[nodiscard]] std::string advise(const std::string& name) const;
+  Entry& entry_for(const std::string& name);
   void add_module(const Module& module, std::int64_t index);
   void add_matrix(const std::string& name, const Module& module, const Route& route);
   void add_layer(const Dims& layer);
 
   Model model_;
   std::unordered_map<std::string, Entry> entries_;
+  // Of the tables' own names, which most checkpoints have. Finding one is most of a look-up.
+  std::unordered_map<std::string, std::string> canonical_names_;
 };
 
 }  // namespace kvlane::weights
