@@ -102,6 +102,21 @@ def test_a_read_only_mapping_is_read_or_is_packed_and_says_why(
     assert ("the cache is read-only" in log) == (transport == "ucx")
 
 
+@pytest.mark.parametrize("cached", [True, False])
+def test_no_key_that_writes_is_given_out_by_a_libfabric_that_is_not_known(
+    start, cards, transport, capfd, cached
+):
+    """A hook hides verbs' domain, as a later version or a vendor's build might."""
+    if transport != "libfabric":
+        pytest.skip("all of UCX's keys write")
+    env = {"FI_HOOK": "noop"} | ({} if cached else {"FI_MR_CACHE_MAX_COUNT": "0"})
+    prefill, decode = start(devices=cards[:1], path="direct", writable=True, env=env)
+    route = healing.hand_off(prefill, decode)
+    assert route == VERBS[transport].format("rxe0") + ("" if cached else " direct")
+    decode("agent.close()")
+    assert ("would let a peer write the cache" in capfd.readouterr().err) == cached
+
+
 def test_a_low_limit_on_locked_memory_is_named(start, cards, transport, capfd):
     program = f"""
 import kvlane, numpy

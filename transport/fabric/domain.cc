@@ -1,13 +1,13 @@
 #include "transport/fabric/domain.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include <rdma/fi_endpoint.h>
 
 #include "core/error.h"
 #include "core/random.h"
 #include "core/text.h"
-#include "transport/fabric/verbs_cache.h"
 #include "transport/wire.h"
 
 namespace kvlane::transport::fabric {
@@ -24,14 +24,25 @@ Result<std::shared_ptr<Domain>> Domain::open(const Api& api, Provider provider) 
   KVLANE_TRY(api.check(
       open_into(self->fabric_, [&](auto to) { return api.fabric(info.fabric_attr, to, nullptr); }),
       what));
+  static std::mutex one_at_a_time;  // For VerbsCache.
+  std::unique_lock lock(one_at_a_time, std::defer_lock);
+  if (self->provider_.name() == "verbs" && self->provider_.is_connected()) lock.lock();
   KVLANE_TRY(
       api.check(open_into(self->domain_,
                           [&](auto to) { return fi_domain(self->fabric(), &info, to, nullptr); }),
                 what));
+  if (lock) self->verbs_cache_ = VerbsCache(api, *self->domain_);
   return self;
 }
 
 Result<Owned<fid_mr>> Domain::register_memory(const LinkMemory& memory, fid_ep* endpoint) const {
+  // Only a cache's key is ever given to a peer.
+  if (memory.is_cache() && !verbs_cache_.grants_exactly()) {
+    return fail(ErrorKind::unsupported,
+                "this build of libfabric would let a peer write the cache through {}; setting "
+                "FI_MR_CACHE_MAX_COUNT=0 prevents that",
+                provider_.route());
+  }
   const iovec bytes{memory.bytes().data(), memory.bytes().size()};
   fi_mr_attr attributes{};
   attributes.mr_iov = &bytes;
@@ -43,15 +54,15 @@ Result<Owned<fid_mr>> Domain::register_memory(const LinkMemory& memory, fid_ep* 
     attributes.iface = FI_HMEM_CUDA;
     attributes.device.cuda = memory.device().index;
   }
-  const WithoutVerbsCache exact_rights(api_, provider_, *domain_, attributes.iface);
   Owned<fid_mr> region;
+  const auto open = [&](auto to) { return fi_mr_regattr(get(), &attributes, 0, to); };
   int code = -FI_ENOKEY;
   // Where the key is ours to choose it is random, since tcp serves whoever knows it.
   for (int tries = 0; tries < 64 && code == -FI_ENOKEY; ++tries) {
     const std::size_t key_bytes =
         std::clamp<std::size_t>(provider_.info->domain_attr->mr_key_size, 1, 8);
     attributes.requested_key = secure_random() >> (65 - 8 * key_bytes);
-    code = open_into(region, [&](auto to) { return fi_mr_regattr(get(), &attributes, 0, to); });
+    code = verbs_cache_.pass_by([&] { return open_into(region, open); });
   }
   const bool binds = provider_.needs(FI_MR_ENDPOINT);
   if (code == 0 && binds) code = fi_mr_bind(region.get(), &endpoint->fid, 0);

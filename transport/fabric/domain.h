@@ -11,6 +11,7 @@
 
 #include "transport/backend.h"
 #include "transport/fabric/provider.h"
+#include "transport/fabric/verbs_cache.h"
 
 namespace kvlane::transport::fabric {
 
@@ -50,6 +51,7 @@ class Domain {
   Provider provider_;
   Owned<fid_fabric> fabric_;
   Owned<fid_domain> domain_;
+  VerbsCache verbs_cache_;
 };
 
 // With FI_MR_ENDPOINT, or with tcp, it has no region, and each endpoint
