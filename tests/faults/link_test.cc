@@ -63,15 +63,16 @@ TEST_P(Faults, ALinkThatIsDroppedOrLosesChunksIsReplacedInMidPull) {
 }
 
 TEST_P(Faults, ResetsOfEveryConnectionCostNoPull) {
-  Peer& prefill = add({.lease_seconds = 3600, .peer_timeout_seconds = 2});
-  Peer& decode = add({.peer_timeout_seconds = 2});
+  const double timeout = enough_to_meet(2);
+  Peer& prefill = add({.lease_seconds = 3600, .peer_timeout_seconds = timeout});
+  Peer& decode = add({.peer_timeout_seconds = timeout});
   ASSERT_TRUE(hands_off(prefill, decode));
   for (Peer* victim : {&prefill, &decode}) {
     const int before = std::stoi(decode.ask("chunks"));
     decode.fault(1, "slow", 10);
     for (const int slot : {0, 1, 2}) decode.pull(prefill.offer(slot), slot);
     for (const int chunks : {2, 20}) {
-      while (std::stoi(decode.ask("chunks")) < before + chunks) continue;
+      decode.await_chunks(before + chunks);
       victim->ask("reset");
     }
     for (const int slot : {0, 1, 2}) {
@@ -83,12 +84,13 @@ TEST_P(Faults, ResetsOfEveryConnectionCostNoPull) {
 }
 
 TEST_P(Faults, ASlowReceiverCompletesOnlyAfterItsBytesAndHoldsUpNoOther) {
-  Peer& prefill = add({.lease_seconds = 1, .peer_timeout_seconds = 1});
-  Peer& slow = add({.peer_timeout_seconds = 1});
+  const double lease = enough_to_meet(1);
+  Peer& prefill = add({.lease_seconds = lease, .peer_timeout_seconds = lease});
+  Peer& slow = add({.peer_timeout_seconds = lease});
   Peer& quick = add();
-  slow.fault(1, "slow", 250);
+  slow.fault(1, "slow", static_cast<std::int64_t>(250 * lease));
   slow.pull(prefill.offer());
-  while (slow.ask("chunks") == "0") continue;
+  slow.await_chunks(1);
   EXPECT_TRUE(hands_off(prefill, quick, 1));
   EXPECT_THAT(prefill.wait(0, 0), StartsWith("still_running"));
   EXPECT_EQ(prefill.wait(), "ok");
@@ -138,7 +140,7 @@ TEST_P(Faults, TheCableBetweenTwoHostsIsCutAndMended) {
 
   decode.fault(1, "slow", 100);
   decode.pull(prefill.offer());
-  while (decode.ask("chunks") == std::to_string(kLastChunk)) continue;
+  decode.await_chunks(kLastChunk + 1);
   ASSERT_EQ(prefill.ask("run ip link set cable down"), "ok");
   decode.fault(0, "none");
   decode.pull(prefill.offer(1), 1);

@@ -1,6 +1,7 @@
 #include "tests/faults/peer.h"
 
 #include <spawn.h>
+#include <sys/shm.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -13,6 +14,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <thread>
+#include <tuple>
 
 #include <fmt/core.h>
 
@@ -97,6 +99,17 @@ std::string Peer::wait(int slot, double seconds) {
 void Peer::fault(std::int64_t chunk, std::string_view kind, std::int64_t argument, pid_t victim) {
   if (kind == "slow") argument *= slowdown();
   ask(fmt::format("fault {} {} {} {}", chunk, kind, argument, victim));
+}
+
+void Peer::await_chunks(std::int64_t count) {
+  const auto deadline =
+      std::chrono::steady_clock::now() + std::chrono::duration<double>(kPatience * slowdown());
+  while (std::stoll(ask("chunks")) < count) {
+    if (std::chrono::steady_clock::now() > deadline)
+      throw std::runtime_error(fmt::format("chunk {} never came: {}", count, wait(0, 0)));
+    // Or the asking would take an emulated machine's only core.
+    if (slowdown() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
 }
 
 void Peer::signal(int number) {
@@ -187,10 +200,15 @@ void Faults::TearDown() {
   peers_.clear();
   std::ifstream segments("/proc/sysvipc/shm");
   for (std::string line; std::getline(segments, line);) {
-    std::array<pid_t, 5> fields{};  // The last is its creator.
+    std::array<std::int64_t, 15> fields{};
     std::istringstream in(line);
-    for (pid_t& field : fields) in >> field;
-    EXPECT_FALSE(pids.contains(fields.back())) << "a segment was left: " << line;
+    for (std::int64_t& field : fields) in >> field;
+    const auto [id, creator, resident] = std::tuple(fields[1], fields[4], fields[14]);
+    if (!pids.contains(static_cast<pid_t>(creator))) continue;
+    // No call both makes a segment and marks it for removal. A process that is killed between the
+    // two leaves one, but has not touched it yet.
+    EXPECT_EQ(resident, 0) << "a segment was left: " << line;
+    shmctl(static_cast<int>(id), IPC_RMID, nullptr);
   }
   // Other tests run meanwhile. Our files name their process; UCX's don't, but last only a moment.
   for (const std::string& name : list_shared_files()) {

@@ -45,6 +45,8 @@ class Peer {
   // See faulty_transport.h.
   void fault(std::int64_t chunk, std::string_view kind, std::int64_t argument = 0,
              pid_t victim = 0);
+  // Until that many have passed in all. It throws if they don't come.
+  void await_chunks(std::int64_t count);
   // The others: "cancel SLOT", "close", "free" (the cache, after close), "chunks", "route"
   // (of the last pull), "descriptors SPARE", "reset" (its TCP connections), "isolate" (into a
   // network namespace of its own) and "run COMMAND".

@@ -105,13 +105,14 @@ TEST_P(Faults, DecodeIsKilledOrFrozenDuringATransferOrBeforeItsRelease) {
 }
 
 TEST_P(Faults, DecodeIsKilledOrFrozenBeforeItPullsAndTheLeaseFreesTheBlocks) {
-  Peer& prefill = add({.lease_seconds = 1});
+  const double lease = enough_to_meet(1);
+  Peer& prefill = add({.lease_seconds = lease});
   for (const int signal : {SIGKILL, SIGSTOP}) {
     Peer& decode = add();
     ASSERT_TRUE(hands_off(prefill, decode));
     decode.signal(signal);
     decode.pull(prefill.offer());
-    EXPECT_THAT(prefill.wait(0, 1.5), StartsWith("expired"));
+    EXPECT_THAT(prefill.wait(0, 1.5 * lease), StartsWith("expired"));
     EXPECT_EQ(prefill.idle(), "ok");
     decode.signal(SIGCONT);
     EXPECT_THAT(signal == SIGSTOP ? decode.wait() : "expired", StartsWith("expired"));
@@ -158,7 +159,7 @@ TEST_P(Faults, ALeaseThatLapsesBeforeOrInTheMiddleOfAReadFailsThePull) {
   decode.pull(lapsed);
   EXPECT_THAT(decode.wait(), StartsWith("expired"));
 
-  Peer& prefill = add({.lease_seconds = 1, .peer_timeout_seconds = 3600});
+  Peer& prefill = add({.lease_seconds = enough_to_meet(1), .peer_timeout_seconds = 3600});
   decode.fault(2, "signal", SIGSTOP);
   decode.pull(prefill.offer());
   decode.await_signal();
@@ -194,7 +195,7 @@ TEST_P(Faults, EitherSideShutsDownWithWorkInFlight) {
     Peer& decode = add();
     decode.fault(1, "slow", 100);
     for (const int slot : {0, 1, 2}) decode.pull(prefill.offer(slot), slot);
-    while (decode.ask("chunks") == "0") continue;
+    decode.await_chunks(1);
     Peer& leaver = prefill_goes ? prefill : decode;
     Peer& stayer = prefill_goes ? decode : prefill;
     leaver.ask("close");
@@ -216,7 +217,7 @@ TEST_P(Faults, PrefillClosesAndFreesItsCacheWhileDecodeIsBusyOrFrozen) {
     decode.fault(2, frozen ? "signal" : "slow", frozen ? SIGSTOP : 100);
     decode.pull(prefill.offer());
     if (frozen) decode.await_signal();
-    while (!frozen && decode.ask("chunks") == "0") continue;
+    if (!frozen) decode.await_chunks(1);
     prefill.ask("close");
     EXPECT_EQ(prefill.ask("free"), "ok");
     decode.signal(SIGCONT);
