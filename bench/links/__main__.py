@@ -28,6 +28,9 @@ def main() -> None:
     parser.add_argument("--lanes", type=int, help="for two; default: the agents' own choice")
     parser.add_argument("--round-trip-ms", type=float, default=40, help="for distance; default: 40")
     parser.add_argument("--staging-mib", type=int, default=512, help="for distance; default: 512")
+    parser.add_argument(
+        "--crowded", action="store_true", help="for churn and leave: all threads share all cores"
+    )
     parser.add_argument("--rounds", type=int, default=7, help="default: 7")
     options = parser.parse_args()
     if hosts.ROLE not in os.environ:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import os
 import resource
 import select
 import statistics
@@ -98,28 +99,46 @@ class Steady:
         return times
 
 
+def keep_to(cores: set[int], pid: int, thread: str | None = None) -> None:
+    """All threads of a process, or those of one name."""
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        if thread in (None, (task / "comm").read_text().strip()):
+            os.sched_setaffinity(int(task.name), cores)
+
+
 @contextlib.contextmanager
-def steady_peer(settings: dict[str, Any]) -> Iterator[Steady]:
+def steady_peer(settings: dict[str, Any], crowded: bool) -> Iterator[Steady]:
+    """The visitors stand for other hosts, and prefill's host is to have a core to spare. So unless
+    it is `crowded`, the visitors and prefill's thread for setting links up get the last core."""
+    cores = os.sched_getaffinity(0)
     with (
         hosts.prefill_host() as other,
-        # The visitors stand for other hosts, and so get only the time that nobody else wants.
-        contextlib.closing(hosts.Helper(["chrt", "--idle", "0"])) as visitors,
+        contextlib.closing(hosts.Helper([])) as visitors,
         hosts.make_agent(hosts.make_values(1), "10.0.0.2", **settings) as decode,
     ):
         visitors(allow_all_descriptors)
         other(allow_all_descriptors)
         other(hosts.start_prefill, 1, **settings)
-        yield Steady(other, visitors, decode)
+        steady = Steady(other, visitors, decode)
+        steady.offer()  # By now all threads have their names.
+        if not crowded and len(cores) > 1:
+            spare = {max(cores)}
+            for pid in (os.getpid(), other.process.pid):
+                keep_to(cores - spare, pid)
+            keep_to(spare, other.process.pid, "kvlane-setup")
+            keep_to(spare, visitors.process.pid)
+        yield steady
+    os.sched_setaffinity(0, cores)
 
 
 def churn(options: argparse.Namespace) -> Figures:
     for library, cables in itertools.product(LIBRARIES, (1, 2, 4)):
         settings: dict[str, Any] = {"transport": library, "devices": CABLES[:cables]}
         quiet, busy = [], []
-        with steady_peer(settings) as steady:
+        with steady_peer(settings, options.crowded) as steady:
             for _ in range(options.rounds):
                 steady.offer()
-                quiet.append(float(np.percentile(steady.pull_during(time.sleep, 3), 99)))
+                quiet.append(float(np.percentile(steady.pull_during(time.sleep, 1.5), 99)))
                 times = steady.pull_during(come_and_go, steady.ticket, settings)
                 busy.append(float(np.percentile(times, 99)))
         ratios = [b / a for a, b in zip(quiet, busy, strict=True)]
@@ -138,7 +157,7 @@ def leave(options: argparse.Namespace) -> Figures:
     for library in LIBRARIES:
         settings: dict[str, Any] = {"transport": library, "devices": CABLES}
         quiet, busy = [], []
-        with steady_peer(settings) as steady:
+        with steady_peer(settings, options.crowded) as steady:
             for _ in range(options.rounds):
                 steady.offer()
                 steady.visitors(arrive, LEAVERS, steady.ticket, settings)
