@@ -13,6 +13,7 @@
 #include <thread>
 
 #include "bench/harness/bench.h"
+#include "bench/harness/segments.h"
 #include "bench/harness/side.h"
 #include "bench/harness/soak_network.h"
 #include "bench/harness/soak_report.h"
@@ -93,7 +94,7 @@ class Router {
       KVLANE_TRY(sample());
     }
     for (Process& worker : workers_) worker.kill();
-    report_.count_segments_left(pids_);
+    report_.segments_left = sweep_segments(pids_);
     report_.seconds = stopwatch.seconds();
     return report_;
   }

@@ -4,7 +4,6 @@
 
 #include <filesystem>
 #include <fstream>
-#include <sstream>
 
 #include <nlohmann/json.hpp>
 
@@ -46,16 +45,6 @@ Footprint Footprint::of(pid_t process) {
   std::ifstream(folder / "statm") >> mapped_pages >> resident_pages >> shared_pages;
   return {(resident_pages - shared_pages) * sysconf(_SC_PAGESIZE),
           std::distance(std::filesystem::directory_iterator(folder / "fd"), {})};
-}
-
-void SoakReport::count_segments_left(const std::set<pid_t>& processes) {
-  std::ifstream segments("/proc/sysvipc/shm");
-  for (std::string line; std::getline(segments, line);) {
-    std::string skipped;
-    pid_t creator = 0;
-    std::istringstream(line) >> skipped >> skipped >> skipped >> skipped >> creator;
-    segments_left += processes.contains(creator) ? 1 : 0;
-  }
 }
 
 Result<> SoakReport::verdict() const {

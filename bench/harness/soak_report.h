@@ -5,7 +5,6 @@
 
 #include <cstdint>
 #include <map>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -30,8 +29,6 @@ struct SoakReport {
     Footprint decode;
   };
 
-  // Of shared memory, made by those processes, which must all have ended.
-  void count_segments_left(const std::set<pid_t>& processes);
   // Fails if something leaked.
   Result<> verdict() const;
   [[nodiscard]] std::string table() const;

@@ -1,7 +1,6 @@
 #include "tests/faults/peer.h"
 
 #include <spawn.h>
-#include <sys/shm.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -9,14 +8,13 @@
 #include <array>
 #include <csignal>
 #include <filesystem>
-#include <fstream>
 #include <functional>
-#include <sstream>
 #include <stdexcept>
 #include <thread>
-#include <tuple>
 
 #include <fmt/core.h>
+
+#include "bench/harness/segments.h"
 
 namespace kvlane::test {
 namespace {
@@ -215,18 +213,7 @@ void Faults::TearDown() {
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   peers_.clear();
-  std::ifstream segments("/proc/sysvipc/shm");
-  for (std::string line; std::getline(segments, line);) {
-    std::array<std::int64_t, 15> fields{};
-    std::istringstream in(line);
-    for (std::int64_t& field : fields) in >> field;
-    const auto [id, creator, resident] = std::tuple(fields[1], fields[4], fields[14]);
-    if (!pids.contains(static_cast<pid_t>(creator))) continue;
-    // No call both makes a segment and marks it for removal. A process that is killed between the
-    // two leaves one, but has not touched it yet.
-    EXPECT_EQ(resident, 0) << "a segment was left: " << line;
-    shmctl(static_cast<int>(id), IPC_RMID, nullptr);
-  }
+  EXPECT_EQ(harness::sweep_segments(pids), 0) << "segments with memory in them were left";
   // Other tests run meanwhile. Our files name their process; UCX's don't, but last only a moment.
   for (const std::string& name : list_shared_files()) {
     const auto made_it = std::bind_front(names, name);
