@@ -44,6 +44,7 @@ kvlane_test(protocol channel_test.cc healing_test.cc node_test.cc room_test.cc s
                      wire_test.cc)
 kvlane_test(agent agent_test.cc control_channel_test.cc fork_test.cc lanes_test.cc
                   link_format_test.cc scenarios_test.cc)
+kvlane_test(feed wire_test.cc)
 add_subdirectory(device)
 kvlane_test(faults link_test.cc peer.cc process_test.cc weights_test.cc)
 # Without the rest of the harness, whose OpenBLAS would double the GPU check's bundle.

@@ -79,6 +79,8 @@ Result<Settings> Settings::from(const std::shared_ptr<const LocalCache>& cache,
 
   protocol::DirectWish& wish = config.direct;
   KVLANE_ASSIGN(wish.path, protocol::parse_path(options.path));
+  // An agent without a cache has no use for a peer's.
+  if (cache->views.empty()) wish.path = protocol::Path::packed;
   if (wish.path != protocol::Path::packed) link.pool = regions_of(*cache);
   wish.reads = !link.pool.empty() && (options.allow_direct || wish.path == protocol::Path::direct);
   wish.maps = cache->gpu == nullptr;

@@ -307,13 +307,13 @@ TEST_F(Protocol, APeerThatBreaksTheProtocolLosesOnlyItsConnection) {
                               .transports = {"test"},
                               .cache = decode_.local->description};
   const protocol::UsePlan plan{must(Plan::make(prefill_.local->description, *decode_.local))};
-  protocol::Hello no_layers = hello;
-  no_layers.cache.layers.clear();
+  protocol::Hello no_planes = hello;
+  no_planes.cache.layers[0].clear();
   const std::vector<std::vector<protocol::Message>> scripts{
       {protocol::Renew{}},
       {protocol::Challenge{}},
       {hello, hello},
-      {no_layers},
+      {no_planes},
       {protocol::Hello{.version = 3, .oldest_version = 2}},
       {hello, protocol::Refuse{}},
       {hello, protocol::UsePlan{}},

@@ -46,6 +46,8 @@ TEST(Messages, HaveTheDocumentedForm) {
        R"({"blocks":[[2,3]],"claim":1,"ranges":[{"bytes":5,"offset":4}],"type":"readable"})"},
       {Readable{1, {}, {}, 6},
        R"({"blocks":[],"claim":1,"placed_tokens":6,"ranges":[],"type":"readable"})"},
+      {Fetch{1, {2, 3}, 4}, R"({"bytes":4,"claim":1,"question":[2,3],"type":"fetch"})"},
+      {Release{1, {}, 2, 3}, R"({"claim":1,"error":null,"rank":2,"ranks":3,"type":"release"})"},
       {Confirm{1, 2}, R"({"bytes":2,"claim":1,"type":"confirm"})"},
       {Confirmed{1, 2}, R"({"bytes":2,"claim":1,"type":"confirmed"})"},
       {UsePlan{{{Portion{.layer = 1, .heads = 2, .unit_bytes = 8, .tile_units = 4, .window = 9}}}},
