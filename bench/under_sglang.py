@@ -13,11 +13,10 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 from demo import fetch_model
 from links.hosts import Figures
-from programs import eventually
+from programs import Pair, eventually
 from sglang_servers import ENVIRONMENT, Sglang, generate
 
 TOKENS = 2048
@@ -34,20 +33,11 @@ MOONCAKE = {
 _rooms = itertools.count(1)
 
 
-class Pair(NamedTuple):
-    prefill: Sglang
-    decode: Sglang
-
-    def signal(self, number: int) -> None:
-        for server in self:
-            server.signal(number)
-
-
 def flush(server: Sglang) -> None:
     server.open("/flush_cache?timeout=30", {}).close()
 
 
-def hand_off(pair: Pair, prompt: list[int]) -> tuple[float, float]:
+def hand_off(pair: Pair[Sglang], prompt: list[int]) -> tuple[float, float]:
     """Posts both legs as a router does. Returns the ms of the transfer, and to the first token."""
     flush(pair.decode)
     before = pair.prefill.metrics()
@@ -77,7 +67,7 @@ def compare(name: str, ours: list[float], theirs: list[float]) -> dict[str, obje
     }
 
 
-def race(pairs: list[Pair], rounds: int) -> dict[str, object]:
+def race(pairs: list[Pair[Sglang]], rounds: int) -> dict[str, object]:
     """A first round warms up, and leaves the prompt in prefill's cache."""
     prompt = random.Random(0).choices(range(100, 40000), k=TOKENS)
     times: list[list[tuple[float, float]]] = [[] for _ in pairs]

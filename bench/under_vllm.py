@@ -14,12 +14,12 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from demo import fetch_model
 from links import hosts
 from links.hosts import Figures
-from programs import eventually
+from programs import Pair, eventually
 from vllm_servers import TEXT, Program, load_nixl_first, vllm
 
 MODEL = "KVLANE_BENCH_MODEL"
@@ -30,17 +30,10 @@ DURATION = "vllm:kvlane_request_duration_seconds_sum", 'kind="pull"'
 CHUNKS, PORT = 8, 5600
 
 
-class Pair(NamedTuple):
-    prefill: Program
-    decode: Program
-
-    def signal(self, number: int) -> None:
-        for server in self:
-            server.signal(number)
-
-
 @contextlib.contextmanager
-def start(model: Path, flags: list[dict[str, Any]], *more: str, **env: str) -> Iterator[Pair]:
+def start(
+    model: Path, flags: list[dict[str, Any]], *more: str, **env: str
+) -> Iterator[Pair[Program]]:
     """Decode caches no prefix, so that it pulls all of each prompt."""
     own = ([*more], ["--no-enable-prefix-caching"])
     with contextlib.ExitStack() as stack:
@@ -66,7 +59,7 @@ def all_pulled(decode: Program, tokens: int) -> Iterator[None]:
     eventually(lambda: decode.prompt_tokens("external_kv_transfer") >= before + tokens - 1)
 
 
-def time_added(pair: Pair, body: dict[str, Any]) -> float:
+def time_added(pair: Pair[Program], body: dict[str, Any]) -> float:
     """Both legs' time, less that of prefill as one server. Prefill has the prompt cached."""
     start = time.perf_counter()
     pair.prefill.ask(TEXT, body)
@@ -121,7 +114,9 @@ def beside_nixl(model: Path, rounds: int) -> Figures:
             }
 
 
-def time_wait(pair: Pair, body: dict[str, Any], transfer_id: str | None) -> tuple[float, float]:
+def time_wait(
+    pair: Pair[Program], body: dict[str, Any], transfer_id: str | None
+) -> tuple[float, float]:
     """Prefill's seconds, and those from its end to decode's first token."""
     start = time.perf_counter()
     with all_pulled(pair.decode, len(body["prompt"])), ThreadPoolExecutor(1) as router:

@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from fixtures import free_port
 from servers import PATIENCE_SECONDS, Server, die_with_parent
@@ -59,3 +61,19 @@ class Program(Server):
     def __exit__(self, *_: object) -> None:
         self.signal(signal.SIGKILL)
         self.process.wait()
+
+
+_Program = TypeVar("_Program", bound=Program)
+
+
+@dataclass
+class Pair(Generic[_Program]):
+    prefill: _Program
+    decode: _Program
+
+    def __iter__(self) -> Iterator[_Program]:
+        return iter((self.prefill, self.decode))
+
+    def signal(self, number: int) -> None:
+        for server in self:
+            server.signal(number)

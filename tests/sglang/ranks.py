@@ -9,7 +9,6 @@ import itertools
 import json
 import os
 import random
-import time
 from array import array
 from types import SimpleNamespace
 from unittest import mock
@@ -42,7 +41,7 @@ from sglang.srt.server_args import ServerArgs
 
 from fixtures import free_port
 from pools import HEAD_DIM, KV_HEADS, LAYERS, ROWS, TOKENS, Place
-from support import PATIENCE
+from serving import eventually
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -70,18 +69,21 @@ class OthersMissingError(Exception):
 class Stages:
     """In place of a process group. Its ranks can't wait for each other, so each starts twice."""
 
-    def __init__(self):
-        self.gathered, self.sent, self.is_whole = {}, None, False
+    def __init__(self, size):
+        self.world_size, self.layers, self.sent, self.is_whole = size, {}, None, False
 
-    def all_gather_object(self, value):
-        self.gathered[get_parallel().pp_rank] = value
-        if not self.is_whole:
-            raise OthersMissingError
-        return list(self.gathered.values())
+    @property
+    def rank_in_group(self):
+        return get_parallel().pp_rank
 
     def broadcast_object(self, value, src):
-        self.sent = value or self.sent
-        return self.sent
+        if not isinstance(value, int):  # SGLang's own message, from the first stage.
+            self.sent = value or self.sent
+            return self.sent
+        self.layers[self.rank_in_group] = value
+        if not self.is_whole:
+            raise OthersMissingError
+        return self.layers[src]
 
 
 def bare(kind, **fields):
@@ -262,7 +264,7 @@ class Server(contextlib.ExitStack):
             **({"attn_dp_size": dp} if dp > 1 else {}),
             **given,
         )
-        self.stages = {place: Stages() for place in itertools.product(range(dp), range(tp))}
+        self.stages = {place: Stages(pp) for place in itertools.product(range(dp), range(tp))}
         self.all_ranks = []
 
     def start(self):
@@ -307,6 +309,9 @@ class Leg:
                 yield rank, rank.reqs.get(self.request.room)
 
     def poll(self):
+        """In one of the scheduler's steps."""
+        for rank, _ in self.each():
+            rank.manager.step(is_idle=False)
         return min(self.ends[rank].poll() for rank, _ in self.each())
 
     def abort(self):
@@ -392,22 +397,15 @@ class Request:
         self.first_token = 1000 + self.room % 1000
 
 
-def until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
-
-
 def settle(*legs):
-    until(lambda: {leg.poll() for leg in legs} <= ENDED)
+    eventually(lambda: {leg.poll() for leg in legs} <= ENDED)
     return [leg.poll() for leg in legs]
 
 
 def begin(sending, receiving, prefix=0):
     """Until prefill would compute."""
     receiving.allocate(prefix)
-    until(lambda: sending.poll() != KVPoll.Bootstrapping)
+    eventually(lambda: sending.poll() != KVPoll.Bootstrapping)
 
 
 def hand_off(sending, receiving, *chunk_ends, prefix=0):

@@ -7,7 +7,8 @@ import torch
 
 import marks
 import pools
-from ranks import DecodeLeg, PrefillLeg, Request, begin, hand_off, settle, until
+from ranks import DecodeLeg, PrefillLeg, Request, begin, hand_off, settle
+from serving import eventually
 
 FP8 = {"dtype": torch.float8_e4m3fn, "scale": 0.25}
 FAMILIES = [pools.mha, pools.mla, pools.swa, pools.gdn, pools.mamba2, pools.kda]
@@ -89,7 +90,7 @@ def test_a_chunk_arrives_before_the_next_is_computed(start, family):
     sending, receiving = legs(start("prefill", family), start("decode", family), 300)
     begin(sending, receiving)
     sending.send(128)
-    until(lambda: marks.arrived_tokens(receiving) == 128)
+    eventually(lambda: marks.arrived_tokens(receiving) == 128)
 
 
 @pytest.mark.parametrize("family", [pools.mha, pools.mla, pools.gdn])

@@ -12,7 +12,8 @@ from sglang.srt.runtime_context import get_context
 
 import marks
 import pools
-from ranks import DecodeLeg, PrefillLeg, Request, begin, hand_off, settle, until
+from ranks import DecodeLeg, PrefillLeg, Request, begin, hand_off, settle
+from serving import eventually
 
 OK = SimpleNamespace(success=True)
 FLUSHING = SimpleNamespace(flush_cache=True)
@@ -23,7 +24,7 @@ def servers(request, start):
     there, here = request.param
     prefill, decode = start("prefill", pools.mla, tp=there), start("decode", pools.mla, tp=here)
     yield prefill, decode
-    until(lambda: prefill.pinned_blocks() == decode.pinned_blocks() == 0)
+    eventually(lambda: prefill.pinned_blocks() == decode.pinned_blocks() == 0)
 
 
 def legs(prefill, decode, **options):
@@ -50,7 +51,7 @@ def name(server, version):
     for rank in server.ranks():
         with rank.active():
             get_context().override("test", weight_version=version)
-            rank.manager.advance()
+            rank.manager.step(is_idle=False)
 
 
 def is_refused(sending, receiving, words):
@@ -73,7 +74,7 @@ def test_decode_may_come_first(servers):
     receiving.allocate()
     stays(receiving, KVPoll.WaitingForInput)
     marks.write(sending := PrefillLeg(prefill, request))
-    until(lambda: sending.poll() == KVPoll.WaitingForInput)
+    eventually(lambda: sending.poll() == KVPoll.WaitingForInput)
     sending.send()
     assert settle(sending, receiving) == [KVPoll.Success] * 2
     marks.check(receiving)
@@ -85,7 +86,7 @@ def advance(sending, receiving, stage):
     stays(receiving, KVPoll.WaitingForInput)
     if stage == "computing":
         sending.send(48)
-        until(lambda: marks.arrived_tokens(receiving) == 48)
+        eventually(lambda: marks.arrived_tokens(receiving) == 48)
 
 
 @pytest.mark.parametrize("stage", ["queued", "allocated", "computing"])

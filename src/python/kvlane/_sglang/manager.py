@@ -117,16 +117,16 @@ class Manager(CommonKVManager):
             self._awaited.pop(name, None)
             self.pinned.discard(name)
             self.worker.stop(name)
-        self.advance()  # Or their ends could be taken for those of a later request.
+        self._collect()  # Or their ends could be taken for those of a later request.
 
     def step(self, is_idle: bool) -> None:
         """An idle scheduler spins, on a core that a copy from host memory needs."""
         if is_idle and not self.pool.is_on_gpu:
             self.worker.rest(_REST_SECONDS)
-        self.advance()
-
-    def advance(self) -> None:
         self.weights.follow_name()
+        self._collect()
+
+    def _collect(self) -> None:
         self.worker.take_report()
         ended = self.worker.take_ended()
         for name in ended.offers | ended.pulls | ended.errors.keys():
@@ -140,6 +140,5 @@ class Manager(CommonKVManager):
             self._metrics.observe(self._labels, stats.data)
 
     def _outdate(self) -> None:
-        self.pool.update_scales()
         for transfer in {each.transfer for each in self._awaited.values()}:
             transfer.outdate()

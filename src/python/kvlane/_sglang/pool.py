@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_disagg, get_parallel
 
 from .._cache import Cache, Group
 from .._engine.commands import Tables
+from .._engine.stages import place_stage
 from .buffers import Buffer, Part, read_parts
 from .kinds import Rows
 from .layers import UNKNOWN, first_draft_layer
@@ -22,13 +23,6 @@ _ANY_PROMPT = 1 << 29  # A block of so many tokens holds one.
 _MOST_PLANES = 8  # In one of kvlane's layers.
 # SGLang gives row 0 of a pool to no request, and has a batch's padding written there.
 _PADDING = 0
-
-
-def _place_stage(layers: int) -> tuple[int, int]:
-    """Its first layer, and those of all stages."""
-    parallel = get_parallel()
-    counts = parallel.pp_group.all_gather_object(layers) if parallel.pp_size > 1 else [layers]
-    return sum(counts[: parallel.pp_rank]), sum(counts)
 
 
 def _is_own(layer: int, end: int) -> bool:
@@ -76,7 +70,7 @@ class Pool:
         self._groups = [*self._parts, *_metadata_parts(self.metadata, layers)]
         self._layers, members = self._arrange()
         self._scales = self._read_scales()
-        first_layer, total_layers = _place_stage(len(self._layers))
+        first_layer, total_layers = place_stage(len(self._layers), get_parallel().pp_group)
         self.cache = Cache(
             [[buffer.plane for buffer in layer] for layer in self._layers],
             settings.model,
@@ -118,13 +112,10 @@ class Pool:
     def _read_scales(self) -> list[list[float]]:
         return [[buffer.scale for buffer in layer] for layer in self._layers]
 
-    def update_scales(self) -> None:
+    def follow_scales(self) -> None:
         if (scales := self._read_scales()) != self._scales:
             self.cache.set_scales(scales)
             self._scales = scales
-
-    def follow_scales(self) -> None:
-        """Nothing is left to do, since SGLang tells of each update."""
 
     def blocks(self, tables: Tables) -> list[list[int]]:
         return [tables.get(index, []) for index in range(len(self._groups))]

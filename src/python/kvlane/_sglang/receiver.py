@@ -87,7 +87,6 @@ class Receiver(Transfer, CommonKVReceiver):
         super()._stop()
 
     def poll(self) -> KVPoll:
-        self.kv_mgr.advance()
         if (status := super().poll()) == KVPoll.Failed:
             self._stop()
         return status

@@ -79,10 +79,6 @@ class Sender(Transfer, CommonKVSender):
             self.kv_mgr.worker.mark_computed(after if pool.is_on_gpu else None)
         self._succeed_if_done()
 
-    def poll(self) -> KVPoll:
-        self.kv_mgr.advance()
-        return super().poll()
-
     def get_transfer_metric(self) -> KVTransferMetric:
         return KVTransferMetric(transfer_total_bytes=self._bytes)
 

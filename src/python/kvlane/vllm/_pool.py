@@ -10,6 +10,7 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 
 from .._cache import Cache, Group
 from .._engine.commands import Tables
+from .._engine.stages import place_stage
 from ._groups import BlockGroup
 from ._planes import Layer, attention_layer, ring_layer
 from ._settings import unsupported
@@ -70,16 +71,6 @@ def _read_layer(
     return attention_layer(name, view, spec, module, num_blocks, dealing * (group.dealt_to > 1))
 
 
-def _place_stage(config: VllmConfig, layers: int) -> tuple[int, int]:
-    """Its first layer, and those of all stages. A model's layer may have no cache, or several."""
-    if config.parallel_config.pipeline_parallel_size == 1:
-        return 0, layers
-    stages = get_pp_group()
-    counts = [0] * stages.world_size
-    torch.distributed.all_gather_object(counts, layers, group=stages.cpu_group)
-    return sum(counts[: stages.rank_in_group]), sum(counts)
-
-
 class Pool:
     def __init__(
         self,
@@ -120,7 +111,8 @@ class Pool:
         self._keys = list(members)
         self._scaled = [layer for layer in self._layers if layer.scale_names]
         self._seen_scales = [layer.scales_on_host() for layer in self._scaled]
-        first_layer, total_layers = _place_stage(config, len(self._layers))
+        stages = get_pp_group() if config.parallel_config.pipeline_parallel_size > 1 else None
+        first_layer, total_layers = place_stage(len(self._layers), stages)
         self.cache = Cache(
             [layer.planes for layer in self._layers],
             label,
