@@ -1,10 +1,11 @@
 // An input's first byte says what the rest is: 't' a tokenizer.json, 'j' a chat template, 'c' a
-// chat request's body, and any other a completion request's.
+// chat request's body, 'u' an update's, and any other a completion request's.
 #include <array>
 
 #include "core/error.h"
 #include "io/json.h"
 #include "reference/server/reply.h"
+#include "reference/server/update.h"
 #include "tests/fuzz/folder.h"
 #include "tests/fuzz/targets.h"
 
@@ -63,6 +64,7 @@ bool run_request(std::string_view body, bool chat) {
   const std::array<float, 9> logits{1, 2, 3, -4, 5, 5, 0, 4.5F, 2};
   for (const server::Task& task : request->tasks) {
     KVLANE_ASSERT(std::ssize(task.prompt) + task.max_tokens <= served.context);
+    reply->on_start("v");
     reply->on_prompt(task.index, task.prompt,
                      std::vector<server::Scored>(task.scores_prompt ? task.prompt.size() - 1 : 0));
     server::Sampler sampler(task.sampling);
@@ -77,6 +79,17 @@ bool run_request(std::string_view body, bool chat) {
   return true;
 }
 
+bool run_update(std::string_view body) {
+  static const auto root = canonical(folder().write("config.json", "{}").parent_path());
+  const auto update = server::WeightsUpdate::parse(body, root);
+  if (!update) return false;
+  KVLANE_ASSERT(!update->version.empty() && !update->origin().empty());
+  KVLANE_ASSERT(update->tickets.empty() != update->folder.empty());
+  KVLANE_ASSERT(update->folder.empty() || update->folder.native().starts_with(root.native()));
+  KVLANE_ASSERT(update->pull.timeout_seconds > 0);
+  return true;
+}
+
 bool run_serving(std::string_view input) {
   const char kind = input.empty() ? '\0' : input[0];
   input.remove_prefix(input.empty() ? 0 : 1);
@@ -84,6 +97,7 @@ bool run_serving(std::string_view input) {
     const auto tokenizer = load_tokenizer(input);
     return tokenizer && tokenizer->encode("ab ab 11 \u3000<|im_end|>\n e\u0301\U0001F600 b", true);
   }
+  if (kind == 'u') return run_update(input);
   if (kind != 'j') return run_request(input, kind == 'c');
   const auto chat = load_template(input);
   return chat &&
@@ -93,7 +107,10 @@ bool run_serving(std::string_view input) {
 
 std::vector<std::string> serving_seeds() {
   return {
-      fmt::format("t{}", kTokenizer), fmt::format("j{}", kTemplate),
+      fmt::format("t{}", kTokenizer),
+      fmt::format("j{}", kTemplate),
+      R"(u{"version":"step-1","tickets":["a","b"],"timeout_seconds":2.5,"partial":true})",
+      R"(u{"version":"step-1","folder":"."})",
       R"(c{"messages":[{"role":"user","content":[{"type":"text","text":"ab"}]}],"logprobs":true,)"
       R"("top_logprobs":2,"stream":true,"stream_options":{"include_usage":true},"top_k":3,"seed":-1})",
       R"(p{"prompt":["ab é",[1,7]],"n":2,"echo":true,"logprobs":1,"stop":["1a"],"top_p":0.5,"seed":1,)"

@@ -39,7 +39,7 @@ Result<Decoder> Decoder::load(const std::filesystem::path& path, const DecoderOp
     return invalid("a KV cache can't be of {}", name(*options.cache_dtype));
   for (const std::filesystem::path& rank : files.ranks) KVLANE_TRY(decoder.add_rank(rank, options));
   KVLANE_TRY(watch.check());
-  for (std::size_t rank = 1; rank < files.ranks.size(); ++rank) {
+  for (std::size_t rank = 1; rank < files.ranks.size() && !options.empty; ++rank) {
     if (hash_norms(decoder.ranks_[rank]) == hash_norms(decoder.ranks_[0])) continue;
     return fail(ErrorKind::mismatch,
                 "{} and {} hold different norms, so they are not the ranks of one model",
@@ -49,13 +49,14 @@ Result<Decoder> Decoder::load(const std::filesystem::path& path, const DecoderOp
 }
 
 Result<> Decoder::add_rank(const std::filesystem::path& path, const DecoderOptions& options) {
-  KVLANE_ASSIGN(const Shard shard, load_shard(path, {.tp_rank = std::ssize(ranks_),
-                                                     .tp_size = options.tp_size,
-                                                     .quantization = options.quantization,
-                                                     .execution = options.execution,
-                                                     .layout = "plain",
-                                                     .fp8_dtype = DType::float8_e4m3fn,
-                                                     .threads = threads_}));
+  const auto make = options.empty ? create_shard : load_shard;
+  KVLANE_ASSIGN(const Shard shard, make(path, {.tp_rank = std::ssize(ranks_),
+                                               .tp_size = options.tp_size,
+                                               .quantization = options.quantization,
+                                               .execution = options.execution,
+                                               .layout = "plain",
+                                               .fp8_dtype = DType::float8_e4m3fn,
+                                               .threads = threads_}));
   // Where the config leaves their number out, the files have a say in it.
   const weights::Blueprint& blueprint = weights::ShardState::of(shard).blueprint;
   model_.kv_heads = blueprint.model.dims.kv_heads;
@@ -88,7 +89,7 @@ Result<> Decoder::add_rank(const std::filesystem::path& path, const DecoderOptio
   ranks_.push_back({shard, tensors, embedding,
                     modules.contains("lm_head") ? matrix("lm_head") : embedding, std::move(layers),
                     std::move(cache)});
-  load_kv_scales(ranks_.back());
+  if (!options.empty) load_kv_scales(ranks_.back());
   return {};
 }
 
@@ -238,18 +239,26 @@ Result<> Decoder::check_config(const std::filesystem::path& folder) const {
 }
 
 // Every rank loads before any commits, so a failure can't leave whole shards of two versions.
-Result<> Decoder::update(const std::filesystem::path& folder, const std::string& version) {
-  KVLANE_TRY(check_config(folder));
-  const Watch watch(folder, std::ssize(ranks_));
+Result<> Decoder::update(const std::string& version,
+                         const std::function<Result<>(std::span<Update>)>& fill) {
   std::vector<Update> updates;
   for (Rank& rank : ranks_) {
     KVLANE_ASSIGN(Update update, rank.shard.update(version));
-    KVLANE_TRY(updates.emplace_back(std::move(update)).load(folder));
+    updates.push_back(std::move(update));
   }
-  KVLANE_TRY(watch.check());
+  KVLANE_TRY(fill(updates));
   for (Update& update : updates) KVLANE_TRY(update.commit());
   for (Rank& rank : ranks_) load_kv_scales(rank);
   return {};
+}
+
+Result<> Decoder::update(const std::string& version, const std::filesystem::path& folder) {
+  KVLANE_TRY(check_config(folder));
+  const Watch watch(folder, std::ssize(ranks_));
+  return update(version, [&](std::span<Update> updates) -> Result<> {
+    for (Update& update : updates) KVLANE_TRY(update.load(folder));
+    return watch.check();
+  });
 }
 
 bool Decoder::usable() const {

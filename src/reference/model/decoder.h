@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -24,6 +25,7 @@ struct DecoderOptions {
   std::int64_t blocks = 0;
   std::int64_t block_size = 16;
   int threads = 1;
+  bool empty = false;  // From the config alone, and unusable until an update has filled it.
 };
 
 class Decoder {
@@ -33,6 +35,7 @@ class Decoder {
 
   [[nodiscard]] const Architecture& architecture() const { return model_; }
   [[nodiscard]] const PagedCache& cache(std::int64_t rank) const { return ranks_[rank].cache; }
+  [[nodiscard]] const Shard& shard(std::int64_t rank) const { return ranks_[rank].shard; }
   // The version that shard files brought, or else a hash of the norms' weights.
   [[nodiscard]] std::string fingerprint() const;
 
@@ -42,7 +45,10 @@ class Decoder {
   Result<std::vector<float>> logits(Path path, std::vector<float> hidden) const;
 
   // In place, KV scales included. An error may leave the decoder unusable, until the next succeeds.
-  Result<> update(const std::filesystem::path& folder, const std::string& version);
+  // `fill` gets an open update for each rank.
+  Result<> update(const std::string& version,
+                  const std::function<Result<>(std::span<Update>)>& fill);
+  Result<> update(const std::string& version, const std::filesystem::path& folder);
   [[nodiscard]] bool usable() const;
 
  private:

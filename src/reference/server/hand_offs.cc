@@ -1,7 +1,10 @@
 #include "reference/server/hand_offs.h"
 
+#include <atomic>
+
 #include "core/error.h"
 #include "core/text.h"
+#include "core/thread.h"
 
 namespace kvlane::server {
 namespace {
@@ -110,6 +113,39 @@ void HandOffs::release_from(std::size_t first_rank, const Tickets& tickets) {
   for (Agent& agent : std::span(agents_).subspan(first_rank)) {
     if (!agent.pull(tickets, {}, 0)) return;
   }
+}
+
+Result<Transfer> HandOffs::offer_weights(const model::Decoder& decoder,
+                                         const std::string& version) {
+  std::int64_t rank = 0;
+  return on_every_rank([&](Agent& agent) {
+    return agent.offer_weights(
+        version, decoder.shard(rank++),
+        {.readers = 1, .timeout_seconds = PullWeightsOptions().timeout_seconds});
+  });
+}
+
+// The first failure stops the other ranks, and is the one that is told.
+Result<> HandOffs::pull_weights(std::span<Update> updates, const Tickets& tickets,
+                                PullWeightsOptions options) {
+  std::atomic<bool> failed = false;
+  Result<> outcome;
+  const auto check = [&](const auto& result) {
+    if (!result && !failed.exchange(true)) outcome = result.error();
+  };
+  options.interrupted = [&failed, asked = std::move(options.interrupted)] {
+    return failed || (asked && asked());
+  };
+  std::vector<std::thread> threads;
+  for (std::size_t rank = 0; rank < updates.size() && !failed; ++rank) {
+    auto thread = start_thread("kvlane-weights", [&, rank] {
+      check(updates[rank].pull(agents_[rank], tickets, options));
+    });
+    check(thread);
+    if (thread) threads.push_back(std::move(*thread));
+  }
+  for (std::thread& thread : threads) thread.join();
+  return outcome;
 }
 
 Result<> HandOffs::reload_scales(const model::Decoder& decoder) {

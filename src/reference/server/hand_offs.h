@@ -14,7 +14,7 @@
 
 namespace kvlane::server {
 
-// One request's offers or pulls, on all ranks.
+// One request's offers or pulls, or the offers of the weights, on all ranks.
 class Transfer {
  public:
   [[nodiscard]] const Tickets& tickets() const { return tickets_; }
@@ -43,6 +43,12 @@ class HandOffs {
 
   // If it can't start, the offers are released.
   Result<Transfer> pull(const Task& task, model::Blocks blocks, const std::string& version);
+
+  // For one other server, under the version that this one gives them.
+  Result<Transfer> offer_weights(const model::Decoder& decoder, const std::string& version);
+  // Into an open update for each rank, all at once. It blocks, and may run beside the other calls.
+  Result<> pull_weights(std::span<Update> updates, const Tickets& tickets,
+                        PullWeightsOptions options);
   Result<> reload_scales(const model::Decoder& decoder);
   // Transfers keep their own handles, so the agents' lists of ended ones only take up memory.
   void forget_ended();

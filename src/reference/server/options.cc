@@ -97,7 +97,7 @@ std::vector<Option> options_of(Options& o) {
       {"host", &o.host, "For HTTP"},
       {"port", &o.port, "For HTTP; 0 takes a free one", {}, 0, 65535},
       {"api_key", &o.api_key, "That requests must bear [KVLANE_API_KEY, or none]"},
-      {"update_key", &o.update_key, "That /update_weights needs [KVLANE_UPDATE_KEY, or api_key]"},
+      {"update_key", &o.update_key, "Turns on updates, and guards them [KVLANE_UPDATE_KEY]"},
       {"max_body_bytes", &o.max_body_bytes, "Of a request", {}, 1, 1 << 30},
       {"idle_seconds", &o.idle_seconds, "For a client to send a request, or to read on"},
       {"drain_seconds", &o.drain_seconds, "For requests and offers to end after SIGTERM"},
@@ -115,7 +115,8 @@ std::vector<Option> options_of(Options& o) {
       {"cache_tokens", &o.cache_tokens, "That the pool holds", {}, 2, 1 << 24},
       {"weights_version", &o.weights_version,
        "Must be equal on prefill and decode [a fingerprint]"},
-      {"update_root", &o.update_root, "Turns on /update_weights, for folders under this one"},
+      {"update_root", &o.update_root, "Turns on updates, also from folders under this one"},
+      {"await_weights", &o.await_weights, "Starts without weights, for an update to bring"},
       {"on_hand_off_failure", &o.on_hand_off_failure, "What decode does", {"recompute", "fail"}},
       {"hand_off_timeout_seconds", &o.hand_off_timeout_seconds, "Of a pull"},
   };

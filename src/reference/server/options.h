@@ -17,6 +17,8 @@ struct Options {
   // From a flag, which only a list's may have several values.
   Result<> set(std::string_view key, const std::vector<std::string>& values);
 
+  [[nodiscard]] bool takes_updates() const { return !update_root.empty() || !update_key.empty(); }
+
   std::string role = "both";
   std::string model{};
   std::string served_model_name{};
@@ -38,6 +40,7 @@ struct Options {
   std::int64_t cache_tokens = 16384;
   std::string weights_version{};
   std::string update_root{};
+  bool await_weights = false;
 
   std::string on_hand_off_failure = "recompute";
   double hand_off_timeout_seconds = 30;

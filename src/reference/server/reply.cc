@@ -47,6 +47,8 @@ class Reply final : public Listener {
   [[nodiscard]] bool abandoned() const override { return failed_ || exchange_->gone(); }
   [[nodiscard]] bool answered() const override { return finished_ == choices_.size() && !failed_; }
 
+  void on_start(const std::string& weights_version) override { version_ = weights_version; }
+
   void on_prompt(std::size_t index, const Tokens& prompt,
                  const std::vector<Scored>& scores) override {
     if (format_.chat && format_.stream) return send_roles(prompt);
@@ -200,6 +202,7 @@ class Reply final : public Listener {
                          : format_.stream ? "chat.completion.chunk"
                                           : "chat.completion";
     Json body{{"id", id_}, {"object", object}, {"created", created_}, {"model", served_.name}};
+    body["weights_version"] = version_;
     // A chat's choices share one prompt.
     for (Json& choice : choices) {
       if (!format_.chat || !choice.contains("prompt_token_ids")) continue;
@@ -243,6 +246,7 @@ class Reply final : public Listener {
 
   Format format_;
   std::string id_;
+  std::string version_;
   const Served& served_;
   std::shared_ptr<Exchange> exchange_;
   bool offers_;

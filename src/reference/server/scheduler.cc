@@ -26,7 +26,7 @@ Error not_finite() { return fail(ErrorKind::corrupt, "the model's logits are not
 void log_update(const WeightsUpdate& update, const Result<>& outcome, bool usable,
                 std::chrono::duration<double> taken) {
   const std::string what = fmt::format("the update of the weights to version {}, from {},",
-                                       quote(update.version), quote(update.folder.native()));
+                                       quote(update.version), update.origin());
   if (outcome) return announce(fmt::format("{} took {:.2f} s", what, taken.count()));
   log(usable ? LogLevel::warning : LogLevel::error, "{} {}: {}", what,
       usable ? "was refused" : "failed midway", outcome.error().message);
@@ -40,7 +40,9 @@ Scheduler::Scheduler(model::Decoder& decoder, HandOffs& hand_offs, Metrics& metr
       hand_offs_(hand_offs),
       metrics_(metrics),
       options_(options),
-      version_(options.weights_version.empty() ? decoder.fingerprint() : options.weights_version),
+      usable_(decoder.usable()),
+      version_(options.weights_version.empty() && usable_ ? decoder.fingerprint()
+                                                          : options.weights_version),
       free_blocks_(decoder.cache(0).shape().blocks) {
   std::iota(free_blocks_.rbegin(), free_blocks_.rend(), 0);
 }
@@ -48,6 +50,8 @@ Scheduler::Scheduler(model::Decoder& decoder, HandOffs& hand_offs, Metrics& metr
 Scheduler::~Scheduler() {
   post([this] { quit_ = true; });
   if (thread_.joinable()) thread_.join();
+  interrupted_ = true;
+  if (updater_.joinable()) updater_.join();
 }
 
 Result<> Scheduler::start() {
@@ -58,6 +62,11 @@ Result<> Scheduler::start() {
 std::string Scheduler::version() const {
   const std::scoped_lock lock(mutex_);
   return version_;
+}
+
+std::string Scheduler::why_unusable() const {
+  return version().empty() ? "the server has no weights yet; an update must bring them"
+                           : "an update of the weights failed midway; update them again";
 }
 
 void Scheduler::post(std::function<void()> work) {
@@ -73,20 +82,33 @@ void Scheduler::submit(std::vector<Task> tasks) {
   });
 }
 
-void Scheduler::update(WeightsUpdate update) {
-  post([this, update = std::move(update)] { updates_.push_back(update); });
+void Scheduler::update(WeightsUpdate update, std::function<void(const Result<>&)> on_done) {
+  post([this, asked = AskedUpdate{std::move(update), std::move(on_done)}] {
+    updates_.push_back(asked);
+  });
+}
+
+void Scheduler::offer_weights(std::function<void(const Result<Tickets>&)> on_offered) {
+  post([this, on_offered = std::move(on_offered)] {
+    if (!updates_.empty()) return on_offered(invalid("the weights are being updated; ask again"));
+    auto offer = hand_offs_.offer_weights(decoder_, version_);
+    if (!offer) return on_offered(offer.error());
+    on_offered(offer->tickets());
+    offered_.push_back({std::move(*offer), {}, nullptr});
+  });
 }
 
 void Scheduler::drain(bool at_once, std::function<void()> on_drained) {
   post([this, at_once, on_drained = std::move(on_drained)] {
     on_drained_ = on_drained;
     if (!at_once) return;
+    interrupted_ = true;
     const std::string why = "the server is shutting down";
     for (const Task& task : waiting_) task.listener->on_error(503, "shutting_down", why);
     for (const Sequence& sequence : running_)
       sequence.task.listener->on_error(503, "shutting_down", why);
-    for (const auto& update : std::exchange(updates_, {}))
-      update.on_done(Error{ErrorKind::cancelled, why});
+    for (; updates_.size() > (updater_.joinable() ? 1 : 0); updates_.pop_back())
+      updates_.back().on_done(Error{ErrorKind::cancelled, why});
     for (const Offered& offered : offered_) offered.offer.cancel();
   });
 }
@@ -111,7 +133,7 @@ void Scheduler::run() {
 
 bool Scheduler::step() {
   sweep();
-  apply_updates();
+  begin_update();
   admit();
   report_load();
 
@@ -166,24 +188,41 @@ void Scheduler::sweep() {
   hand_offs_.forget_ended();
 }
 
-void Scheduler::apply_updates() {
-  while (!updates_.empty() && running_.empty()) {
-    const WeightsUpdate update = std::move(updates_.front());
-    updates_.pop_front();
-    const auto start = std::chrono::steady_clock::now();
-    Result<> outcome =
-        update.version == version_
-            ? invalid("the weights have the version {} already; give a new one", quote(version_))
-            : decoder_.update(update.folder, update.version);
-    if (outcome) outcome = hand_offs_.reload_scales(decoder_);
-    if (outcome) {
-      const std::scoped_lock lock(mutex_);
-      version_ = update.version;
-    }
-    usable_ = decoder_.usable();
-    log_update(update, outcome, usable_, std::chrono::steady_clock::now() - start);
-    update.on_done(outcome);
+bool Scheduler::next_has_begun() const { return !waiting_.empty() && waiting_.front().index != 0; }
+
+void Scheduler::begin_update() {
+  if (updates_.empty() || updater_.joinable() || !running_.empty() || next_has_begun()) return;
+  update_began_ = std::chrono::steady_clock::now();
+  auto thread = start_thread("kvlane-update", [this, update = updates_.front().update] {
+    post([this, outcome = apply(update)] { end_update(outcome); });
+  });
+  if (!thread) return end_update(thread.error());
+  updater_ = std::move(*thread);
+}
+
+Result<> Scheduler::apply(WeightsUpdate update) {
+  if (update.version == version())
+    return invalid("the weights have the version {} already; give a new one", quote(version()));
+  update.pull.interrupted = [this] { return interrupted(); };
+  const auto pull = [&](std::span<Update> updates) {
+    return hand_offs_.pull_weights(updates, update.tickets, update.pull);
+  };
+  KVLANE_TRY(update.tickets.empty() ? decoder_.update(update.version, update.folder)
+                                    : decoder_.update(update.version, pull));
+  return hand_offs_.reload_scales(decoder_);
+}
+
+void Scheduler::end_update(const Result<>& outcome) {
+  if (updater_.joinable()) updater_.join();
+  const auto [update, on_done] = std::move(updates_.front());
+  updates_.pop_front();
+  if (outcome) {
+    const std::scoped_lock lock(mutex_);
+    version_ = update.version;
   }
+  usable_ = decoder_.usable();
+  log_update(update, outcome, usable_, std::chrono::steady_clock::now() - update_began_);
+  on_done(outcome);
 }
 
 void Scheduler::turn_away(const Task& task, int status, std::string_view code,
@@ -209,11 +248,10 @@ std::int64_t Scheduler::blocks_to_admit_next() const {
 }
 
 void Scheduler::admit() {
-  for (; !waiting_.empty() && updates_.empty(); waiting_.pop_front()) {
+  for (; !waiting_.empty() && (updates_.empty() || next_has_begun()); waiting_.pop_front()) {
     Task& task = waiting_.front();
     if (!usable_) {
-      turn_away(task, 503, "weights_unusable",
-                "an update of the weights failed midway; update them again");
+      turn_away(task, 503, "weights_unusable", why_unusable());
       continue;
     }
     const std::int64_t together = blocks_to_admit_next();
@@ -225,6 +263,7 @@ void Scheduler::admit() {
     }
     if (together > std::ssize(free_blocks_)) break;
     const std::int64_t needed = blocks_for(task);
+    task.listener->on_start(version_);
     Sequence& sequence = running_.emplace_back(std::move(task));
     sequence.blocks.assign(free_blocks_.rbegin(), free_blocks_.rbegin() + needed);
     free_blocks_.resize(free_blocks_.size() - needed);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -16,14 +17,9 @@
 
 #include "reference/server/hand_offs.h"
 #include "reference/server/metrics.h"
+#include "reference/server/update.h"
 
 namespace kvlane::server {
-
-struct WeightsUpdate {
-  std::filesystem::path folder;
-  std::string version;
-  std::function<void(const Result<>&)> on_done;
-};
 
 // Its methods are for any thread. Callbacks come on its own.
 class Scheduler {
@@ -36,12 +32,18 @@ class Scheduler {
   Result<> start();
   // Each must fit the pool.
   void submit(std::vector<Task> tasks);
-  // Once the running sequences have finished; the waiting ones then start on the new weights.
-  void update(WeightsUpdate update);
+  // Once the requests that have begun have finished; the others then start on the new weights.
+  void update(WeightsUpdate update, std::function<void(const Result<>&)> on_done);
+  // Until another server has pulled them, no update can begin.
+  void offer_weights(std::function<void(const Result<Tickets>&)> on_offered);
   // Calls back when all sequences and offers have ended. With `at_once`, it ends them.
   void drain(bool at_once, std::function<void()> on_drained);
 
   [[nodiscard]] bool usable() const { return usable_; }
+  [[nodiscard]] std::string why_unusable() const;
+  // Whether a drain has ended what was under way.
+  [[nodiscard]] bool interrupted() const { return interrupted_; }
+  // Empty until it has weights.
   [[nodiscard]] std::string version() const;
 
  private:
@@ -70,12 +72,21 @@ class Scheduler {
     std::shared_ptr<Listener> unanswered;  // Until it has sent the tickets.
   };
 
+  struct AskedUpdate {
+    WeightsUpdate update;
+    std::function<void(const Result<>&)> on_done;
+  };
+
   void post(std::function<void()> work);
   void run();
   // Returns whether it computed anything.
   bool step();
   void sweep();
-  void apply_updates();
+  // Whether the first of the waiting tasks belongs to a request of which another task has started.
+  [[nodiscard]] bool next_has_begun() const;
+  void begin_update();
+  Result<> apply(WeightsUpdate update);
+  void end_update(const Result<>& outcome);
   [[nodiscard]] std::int64_t blocks_for(const Task& task) const;
   [[nodiscard]] std::int64_t blocks_to_admit_next() const;
   void admit();
@@ -91,7 +102,8 @@ class Scheduler {
   HandOffs& hand_offs_;
   Metrics& metrics_;
   const Options& options_;
-  std::atomic<bool> usable_ = true;
+  std::atomic<bool> usable_;
+  std::atomic<bool> interrupted_ = false;
 
   mutable std::mutex mutex_;  // For the next two. Only the thread itself changes version_.
   std::vector<std::function<void()>> inbox_;
@@ -103,7 +115,10 @@ class Scheduler {
   std::deque<Task> waiting_;
   std::list<Sequence> running_;
   std::list<Offered> offered_;
-  std::deque<WeightsUpdate> updates_;
+  std::deque<AskedUpdate> updates_;
+  // It has the decoder while it applies the first of those, so that this thread can mind the rest.
+  std::thread updater_;
+  std::chrono::steady_clock::time_point update_began_;
   std::function<void()> on_drained_;
   std::thread thread_;
 };

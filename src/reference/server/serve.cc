@@ -22,6 +22,10 @@ Result<> complete(Options& options) {
     return invalid("give the model's folder, with --model or in the config");
   KVLANE_TRY(check_label("weights_version", options.weights_version));
   KVLANE_TRY(complete_keys(options));
+  if (options.await_weights && !options.takes_updates())
+    return invalid("await_weights needs update_key or update_root, or no weights could come");
+  if (options.await_weights && !options.weights_version.empty())
+    return invalid("with await_weights, the first update gives the weights_version; leave it out");
   if (options.update_root.empty()) return {};
   std::error_code error;
   const auto root = std::filesystem::canonical(options.update_root, error);
@@ -38,7 +42,8 @@ Result<model::Decoder> load_decoder(const Options& options) {
       .execution = options.execution,
       .blocks = divide_up(options.cache_tokens, options.block_size),
       .block_size = options.block_size,
-      .threads = options.threads == 0 ? default_threads() : static_cast<int>(options.threads)};
+      .threads = options.threads == 0 ? default_threads() : static_cast<int>(options.threads),
+      .empty = options.await_weights};
   if (options.kv_cache_dtype != "auto") {
     KVLANE_ASSIGN(wanted.cache_dtype,
                   within("kv_cache_dtype", parse_dtype(options.kv_cache_dtype)));

@@ -36,28 +36,6 @@ bool is_authorized(std::string_view header, const std::string& key) {
                          CRYPTO_memcmp(&header[kScheme.size()], key.data(), key.size()) == 0);
 }
 
-// One answer for a folder that is outside and for one that isn't there, so neither can be probed.
-Result<std::filesystem::path> find_under(const std::filesystem::path& root,
-                                         const std::string& folder) {
-  std::error_code error;
-  auto found = canonical(root / folder, error);
-  if (!error && folder.find('\0') == std::string::npos &&
-      std::ranges::mismatch(root, found).in1 == root.end())
-    return found;
-  return fail(ErrorKind::denied, "there is no folder {} under the server's update_root",
-              quote(folder));
-}
-
-Result<WeightsUpdate> parse_update(std::string_view text, const std::string& root) {
-  KVLANE_ASSIGN(const Json body, within("the body", parse_object(text)));
-  WeightsUpdate update;
-  KVLANE_ASSIGN(const std::string folder, get_text(body, "folder"));
-  KVLANE_ASSIGN(update.version, get_text(body, "version"));
-  if (update.version.empty()) return invalid("version must not be empty");
-  KVLANE_ASSIGN(update.folder, find_under(root, folder));
-  return update;
-}
-
 }  // namespace
 
 Result<> complete_keys(Options& options) {
@@ -67,27 +45,29 @@ Result<> complete_keys(Options& options) {
     return invalid("update_key equals api_key, so every client would have it; give another");
   if (!options.update_root.empty() && options.update_key.empty()) {
     log(LogLevel::warning,
-        "whoever may ask for a completion may also post /update_weights, even through a router; "
-        "set update_key");
+        "whoever may ask for a completion may also replace or copy the weights, even through a "
+        "router; set update_key");
   }
   return {};
 }
 
 void Service::handle(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
+  enum class For : std::uint8_t { anyone, clients, trainers };
   struct Route {
     std::string_view path;
     std::string_view method;
-    bool needs_key;
+    For whom;
     void (Service::*answer)(const HttpRequest&, Reply);
   };
   static constexpr auto kRoutes = std::to_array<Route>({
-      {"/health", "GET", false, &Service::health},
-      {"/metrics", "GET", false, &Service::metrics},
-      {"/get_load", "GET", false, &Service::load},
-      {"/v1/models", "GET", true, &Service::models},
-      {"/v1/completions", "POST", true, &Service::complete},
-      {"/v1/chat/completions", "POST", true, &Service::complete},
-      {"/update_weights", "POST", true, &Service::update},
+      {"/health", "GET", For::anyone, &Service::health},
+      {"/metrics", "GET", For::anyone, &Service::metrics},
+      {"/get_load", "GET", For::anyone, &Service::load},
+      {"/v1/models", "GET", For::clients, &Service::models},
+      {"/v1/completions", "POST", For::clients, &Service::complete},
+      {"/v1/chat/completions", "POST", For::clients, &Service::complete},
+      {"/update_weights", "POST", For::trainers, &Service::update},
+      {"/offer_weights", "POST", For::trainers, &Service::offer},
   });
   const auto* route = std::ranges::find(kRoutes, request.path, &Route::path);
   if (route == kRoutes.end())
@@ -96,13 +76,17 @@ void Service::handle(const HttpRequest& request, const std::shared_ptr<Exchange>
   if (request.method != route->method)
     return respond_with_error(*exchange, 405, "method_not_allowed",
                               fmt::format("{} takes {}", route->path, route->method));
-  const bool own_key = route->answer == &Service::update && !options_.update_key.empty();
-  if (route->needs_key &&
+  const bool own_key = route->whom == For::trainers && !options_.update_key.empty();
+  if (route->whom != For::anyone &&
       !is_authorized(request.authorization, own_key ? options_.update_key : options_.api_key)) {
     return respond_with_error(*exchange, 401, "invalid_api_key",
                               fmt::format("send this server's {} key, as Authorization: Bearer KEY",
                                           own_key ? "update" : "API"));
   }
+  if (route->whom == For::trainers && !options_.takes_updates())
+    return respond_with_error(
+        *exchange, 403, "updates_off",
+        "updates are off; start the server with --update-key or --update-root");
   (this->*route->answer)(request, exchange);
 }
 
@@ -114,8 +98,7 @@ bool Service::refuses_work(Exchange& exchange) const {
 void Service::health(const HttpRequest& /*request*/, Reply exchange) {
   if (refuses_work(*exchange)) return;
   if (!scheduler_.usable())
-    return respond_with_error(*exchange, 503, "weights_unusable",
-                              "an update of the weights failed midway");
+    return respond_with_error(*exchange, 503, "weights_unusable", scheduler_.why_unusable());
   respond_with(
       *exchange,
       {{"status", "ok"}, {"role", served_.role}, {"weights_version", scheduler_.version()}});
@@ -169,25 +152,31 @@ void Service::complete(const HttpRequest& request, Reply exchange) {
 }
 
 void Service::update(const HttpRequest& request, Reply exchange) {
-  if (options_.update_root.empty())
-    return respond_with_error(*exchange, 403, "updates_off",
-                              "updates are off; start the server with --update-root");
   if (refuses_work(*exchange)) return;
-  auto update = parse_update(request.body, options_.update_root);
+  auto update = WeightsUpdate::parse(request.body, options_.update_root);
   if (!update) {
     return respond_with_error(*exchange, update.error().kind == ErrorKind::denied ? 403 : 400,
                               "invalid_request", update.error().message);
   }
-  update->on_done = [exchange, version = update->version,
-                     &scheduler = scheduler_](const Result<>& outcome) {
-    if (outcome) return respond_with(*exchange, {{"weights_version", version}});
-    if (outcome.error().kind == ErrorKind::cancelled)
-      return respond_with_error(*exchange, 503, "shutting_down", outcome.error().message);
-    if (scheduler.usable())
-      return respond_with_error(*exchange, 400, "update_refused", outcome.error().message);
-    respond_with_error(*exchange, 500, "weights_unusable", outcome.error().message);
-  };
-  scheduler_.update(std::move(*update));
+  scheduler_.update(
+      std::move(*update), [exchange, &scheduler = scheduler_](const Result<>& outcome) {
+        if (outcome) return respond_with(*exchange, {{"weights_version", scheduler.version()}});
+        if (scheduler.interrupted())
+          return respond_with_error(*exchange, 503, "shutting_down", "the server is shutting down");
+        if (scheduler.usable())
+          return respond_with_error(*exchange, 400, "update_refused", outcome.error().message);
+        respond_with_error(*exchange, 500, "weights_unusable", outcome.error().message);
+      });
+}
+
+// The answer is a body for another server's /update_weights.
+void Service::offer(const HttpRequest& /*request*/, Reply exchange) {
+  if (refuses_work(*exchange)) return;
+  scheduler_.offer_weights([exchange, &scheduler = scheduler_](const Result<Tickets>& tickets) {
+    if (!tickets)
+      return respond_with_error(*exchange, 503, "weights_unusable", tickets.error().message);
+    respond_with(*exchange, {{"version", scheduler.version()}, {"tickets", *tickets}});
+  });
 }
 
 }  // namespace kvlane::server

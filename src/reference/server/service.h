@@ -1,7 +1,6 @@
 // The routes. It runs on the HTTP server's thread.
 #pragma once
 
-#include <filesystem>
 #include <memory>
 
 #include "reference/server/http.h"
@@ -37,6 +36,7 @@ class Service {
   void models(const HttpRequest& request, Reply exchange);
   void complete(const HttpRequest& request, Reply exchange);
   void update(const HttpRequest& request, Reply exchange);
+  void offer(const HttpRequest& request, Reply exchange);
 
   const Options& options_;
   const Served& served_;

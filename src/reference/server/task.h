@@ -14,7 +14,7 @@
 namespace kvlane::server {
 
 using Tokens = std::vector<std::int64_t>;
-using Tickets = std::vector<std::string>;  // One for each prefill rank.
+using Tickets = std::vector<std::string>;  // One for each rank that offers.
 
 struct Finish {
   bool stopped = false;  // Otherwise it reached max_tokens.
@@ -31,6 +31,8 @@ class Listener {
   [[nodiscard]] virtual bool abandoned() const = 0;
   // The last task has finished, and the tickets are on their way.
   [[nodiscard]] virtual bool answered() const = 0;
+  // Before any of the next three. All of its tasks run on those weights.
+  virtual void on_start(const std::string& weights_version) = 0;
   // Before the first token. `scores` is empty, or has all of the prompt's tokens but the first.
   virtual void on_prompt(std::size_t index, const Tokens& prompt,
                          const std::vector<Scored>& scores) = 0;
