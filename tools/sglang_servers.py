@@ -1,6 +1,7 @@
 """Starts SGLang servers on the CPU, and SGLang's router, for benchmarks and tests."""
 
 import contextlib
+import os
 import secrets
 import sys
 from collections.abc import Iterator
@@ -24,12 +25,16 @@ ON_THE_CPU = [
 DECODE_ON_THE_CPU = ["--disaggregation-decode-retraction-backup=cpu_tensor"]
 ENVIRONMENT = {
     # It holds a stand-in for the one thing that SGLang takes from vLLM on this kind of CPU.
-    "PYTHONPATH": str(Path(__file__).with_name("sglang_on_cpu")),
+    "PYTHONPATH": os.pathsep.join(
+        [str(Path(__file__).with_name("sglang_on_cpu")), *filter(None, [os.getenv("PYTHONPATH")])]
+    ),
     "SGLANG_CPU_OMP_THREADS_BIND": "0|0|0|0",  # Or it wants a NUMA node for each rank.
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
     "TORCHDYNAMO_DISABLE": "1",
 }
+_ADMIN_KEY = secrets.token_hex(16)  # SGLang pauses and updates only for an administrator.
+ADMIN = {"Authorization": f"Bearer {_ADMIN_KEY}"}
 
 
 class Sglang(Program):
@@ -48,8 +53,7 @@ class Sglang(Program):
     ) -> None:
         self.bootstrap_port = bootstrap_port or free_port()
         own = [f"--model-path={model}", f"--disaggregation-mode={mode}", *ADDRESS, *ON_THE_CPU]
-        self._key = secrets.token_hex(16)  # SGLang pauses and updates only for an administrator.
-        own += [f"--admin-api-key={self._key}"]
+        own += [f"--admin-api-key={_ADMIN_KEY}"]
         if mode != "null":
             own += [f"--disaggregation-transfer-backend={back_end}"]
             own += [f"--disaggregation-bootstrap-port={self.bootstrap_port}"]
@@ -59,7 +63,7 @@ class Sglang(Program):
         super().__init__(*command, env=ENVIRONMENT | (env or {}), port=port)
 
     def open(self, path: str, body: object = None, headers: dict[str, str] | None = None) -> Any:
-        return super().open(path, body, {"Authorization": f"Bearer {self._key}", **(headers or {})})
+        return super().open(path, body, ADMIN | (headers or {}))
 
     def ended(self, kind: str, outcome: str) -> float:
         """kvlane's requests, on all of its ranks."""

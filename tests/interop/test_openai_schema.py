@@ -102,7 +102,7 @@ def extras_in(value):
 
 def validate(model, reply, extras=()):
     parsed = model.model_validate_json(json.dumps(reply), strict=True)
-    assert extras_in(parsed) <= set(extras)
+    assert extras_in(parsed) <= {"weights_version", *extras}
     return parsed
 
 

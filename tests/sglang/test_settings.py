@@ -25,8 +25,7 @@ def read(start, monkeypatch):
 
     def read(text="", cards=None, gpu=0):
         monkeypatch.setenv(OPTIONS, text)
-        rank.manager.kv_args.ib_device, rank.manager.kv_args.gpu_id = cards, gpu
-        return Settings.of(rank.scheduler.model_config, rank.manager.kv_args).agent
+        return Settings.of(rank.scheduler.model_config, cards, gpu).agent
 
     return read
 

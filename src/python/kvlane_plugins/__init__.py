@@ -10,6 +10,10 @@ from typing import Any
 
 _CONNECTOR = "KvlaneConnector"
 _BACK_END = "kvlane"
+_SGLANGS_UPDATE = (
+    "sglang.srt.managers.scheduler_components.weight_updater."
+    "SchedulerWeightUpdaterManager.plugin_weight_update"
+)
 
 
 def register_with_vllm() -> None:
@@ -26,7 +30,7 @@ def register_with_vllm() -> None:
 
 
 def register_with_sglang() -> None:
-    """The back end attaches itself only in a process that looks its name up."""
+    """kvlane attaches itself only in a process that looks its name up, or is sent an update."""
 
     def look_up(_: type, name: object) -> object:
         if name != _BACK_END:
@@ -42,6 +46,13 @@ def register_with_sglang() -> None:
 
         return find_class(class_type.value)
 
+    def update_weights(call: Any, updater: Any, request: Any) -> Any:
+        if request.handler != _BACK_END:
+            return call(updater, request)
+        from kvlane._sglang.updates import update
+
+        return update(call, updater, request)
+
     try:
         from sglang.srt.disaggregation.utils import TransferBackend
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -50,6 +61,7 @@ def register_with_sglang() -> None:
         earlier, TransferBackend._missing_ = TransferBackend._missing_, classmethod(look_up)
         target = "sglang.srt.disaggregation.utils.get_kv_class"
         HookRegistry.register(target, get_class, HookType.AROUND)
+        HookRegistry.register(_SGLANGS_UPDATE, update_weights, HookType.AROUND)
         add_disagg_transfer_backend_choices([_BACK_END])
     except Exception as error:
         # SGLang only logs a plug-in's exception, which is right if kvlane wasn't asked for.

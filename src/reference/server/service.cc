@@ -52,7 +52,7 @@ Result<> complete_keys(Options& options) {
 }
 
 void Service::handle(const HttpRequest& request, const std::shared_ptr<Exchange>& exchange) {
-  enum class For : std::uint8_t { anyone, clients, trainers };
+  enum class For : std::uint8_t { anyone, clients, trainers, both };
   struct Route {
     std::string_view path;
     std::string_view method;
@@ -63,7 +63,7 @@ void Service::handle(const HttpRequest& request, const std::shared_ptr<Exchange>
       {"/health", "GET", For::anyone, &Service::health},
       {"/metrics", "GET", For::anyone, &Service::metrics},
       {"/get_load", "GET", For::anyone, &Service::load},
-      {"/v1/models", "GET", For::clients, &Service::models},
+      {"/v1/models", "GET", For::both, &Service::models},
       {"/v1/completions", "POST", For::clients, &Service::complete},
       {"/v1/chat/completions", "POST", For::clients, &Service::complete},
       {"/update_weights", "POST", For::trainers, &Service::update},
@@ -76,7 +76,10 @@ void Service::handle(const HttpRequest& request, const std::shared_ptr<Exchange>
   if (request.method != route->method)
     return respond_with_error(*exchange, 405, "method_not_allowed",
                               fmt::format("{} takes {}", route->path, route->method));
-  const bool own_key = route->whom == For::trainers && !options_.update_key.empty();
+  const bool own_key =
+      !options_.update_key.empty() &&
+      (route->whom == For::trainers ||
+       (route->whom == For::both && is_authorized(request.authorization, options_.update_key)));
   if (route->whom != For::anyone &&
       !is_authorized(request.authorization, own_key ? options_.update_key : options_.api_key)) {
     return respond_with_error(*exchange, 401, "invalid_api_key",

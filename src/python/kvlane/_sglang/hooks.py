@@ -1,5 +1,6 @@
 """Where the back end attaches to SGLang, which has no registry for one."""
 
+import contextlib
 import functools
 import pkgutil
 from collections.abc import Callable, Iterator
@@ -11,9 +12,9 @@ from .._errors import Error
 
 _PREFILL = "sglang.srt.disaggregation.prefill.PrefillBootstrapQueue"
 _DECODE = "sglang.srt.disaggregation.decode.DecodePreallocQueue"
-_SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
+SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
-_LOADER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
+LOADER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 
 
 def _add_member(enum: Any, name: str, value: object) -> Enum:
@@ -63,15 +64,15 @@ def _hooks() -> Iterator[tuple[str, Callable[..., Any]]]:
     yield f"{_DECODE}._init_kv_manager", make_manager
     yield f"{_PREFILL}.create_sender", make_sender
     yield f"{_DECODE}._create_receiver_and_enqueue", make_receiver
-    yield f"{_SCHEDULER}.increment_scheduler_iterations", step
+    yield f"{SCHEDULER}.increment_scheduler_iterations", step
     for target, method in {
         f"{_UPDATER}.begin_weight_update": Weights.session_began,
         f"{_UPDATER}.end_weight_update": Weights.session_ended,
         f"{_UPDATER}.flush_cache_after_weight_update": Weights.loaded,
-        f"{_LOADER}.update_weights_from_ipc": Weights.ipc_ended,
-        f"{_SCHEDULER}.flush_cache": Weights.flushed,
-        f"{_SCHEDULER}.load_lora_adapter": Weights.adapter_loaded,
-        f"{_SCHEDULER}.load_lora_adapter_from_tensors": Weights.adapter_loaded,
+        f"{LOADER}.update_weights_from_ipc": Weights.ipc_ended,
+        f"{SCHEDULER}.flush_cache": Weights.flushed,
+        f"{SCHEDULER}.load_lora_adapter": Weights.adapter_loaded,
+        f"{SCHEDULER}.load_lora_adapter_from_tensors": Weights.adapter_loaded,
     }.items():
         yield target, functools.partial(tell, method)
 
@@ -89,12 +90,25 @@ def find_class(role: str) -> type:
     return found
 
 
-def _attach() -> Enum:
-    from sglang.srt.disaggregation.common.header import TransportId
-    from sglang.srt.disaggregation.utils import KVClassType, TransferBackend, get_kv_class
+@contextlib.contextmanager
+def _attaching() -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(
+            "unsupported",
+            f"kvlane can't attach to SGLang {version('sglang')}: {error!r}; docs/sglang.md names "
+            "the versions that it works with",
+        ) from error
+
+
+@_attaching()
+def install(hooks: dict[str, Callable[..., Any]]) -> None:
+    """Also after SGLang has applied its plug-ins' hooks."""
     from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
-    hooks = dict(_hooks())
     unhooked = {target: pkgutil.resolve_name(target) for target in hooks}
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND, source=HookSource("kvlane", "kvlane"))
@@ -104,20 +118,17 @@ def _attach() -> Enum:
         HookRegistry._patched.add(target)
         if pkgutil.resolve_name(target) is unhooked[target]:
             raise LookupError(f"the hook on {target} had no effect")
+
+
+@_attaching()
+def attach() -> Enum:
+    """Returns the new member of `TransferBackend`."""
+    from sglang.srt.disaggregation.common.header import TransportId
+    from sglang.srt.disaggregation.utils import KVClassType, TransferBackend, get_kv_class
+
+    install(dict(_hooks()))
     # The common manager wants a number for its own messages, of which kvlane sends none.
     _add_member(TransportId, "KVLANE", 255)
     member = _add_member(TransferBackend, "KVLANE", "kvlane")
     get_kv_class(member, KVClassType.MANAGER)  # It raises if the entry point's own hook has failed.
     return member
-
-
-def attach() -> Enum:
-    """Returns the new member of `TransferBackend`."""
-    try:
-        return _attach()
-    except Exception as error:
-        raise Error(
-            "unsupported",
-            f"kvlane can't attach to SGLang {version('sglang')}: {error!r}; docs/sglang.md names "
-            "the versions that it works with",
-        ) from error

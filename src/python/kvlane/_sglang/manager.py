@@ -45,7 +45,7 @@ class Manager(CommonKVManager):
 
     def start(self, queue: Any) -> None:
         parallel, scheduler = get_parallel(), queue.scheduler
-        settings = Settings.of(scheduler.model_config, self.kv_args)
+        settings = Settings.of(scheduler.model_config, self.kv_args.ib_device, self.kv_args.gpu_id)
         replica = self.system_dp_rank if self.system_dp_size > 1 else 0
         stage = replica * self.pp_size + self.pp_rank
         self._options = settings.agent_options(stage * parallel.tp_size + parallel.tp_rank)

@@ -70,14 +70,14 @@ class Settings(settings.Settings):
     drafts: bool = option(True, to_flag)
 
     @classmethod
-    def of(cls, model: Any, kv_args: Any) -> "Settings":
+    def of(cls, model: Any, ib_device: str | None, gpu_id: int) -> "Settings":
         given, defaults = _read_options(), dict[str, Any](model=_default_label(model))
         # Like SGLang's own back ends it listens on the network, but only if it can tell its peers.
         secret = os.getenv("KVLANE_SECRET_FILE") or os.getenv("KVLANE_SECRET")
         if secret or given.get("secret_file") or given.get("allow_unauthenticated"):
             host = get_local_ip_auto()
             defaults["listen"] = f"[{host}]:0" if ":" in host else f"{host}:0"
-        if cards := get_ib_devices_for_gpu(kv_args.ib_device, kv_args.gpu_id):
+        if cards := get_ib_devices_for_gpu(ib_device, gpu_id):
             names = [name.strip() for name in cards.split(",")]
             defaults["devices"] = [name if ":" in name else f"{name}:1" for name in names if name]
         return cls.read(OPTIONS, defaults | given, get_local_ip_auto)

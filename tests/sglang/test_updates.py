@@ -1,0 +1,211 @@
+"""Whole servers take a trainer's weights, and are compared with servers that start from those."""
+
+import contextlib
+import urllib.error
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+import kvlane
+from checkpoints import make_config, make_weights, write_folder
+from programs import eventually
+from sglang_servers import ADMIN, Sglang, generate, router
+from trainers import offer_in_halves
+
+PROMPT = list(range(3, 40))
+DOWN = "model.layers.1.mlp.down_proj.weight"
+SIZES = {"vocab_size": 512, "intermediate_size": 512, "max_position_embeddings": 2048}
+QWEN3 = make_config(architectures=["Qwen3ForCausalLM"], head_dim=128, **SIZES)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with kvlane.Agent(None) as first, kvlane.Agent(None) as second:
+        yield first, second
+
+
+def start(model, *flags, **options):
+    flags = "--skip-tokenizer-init", "--disable-radix-cache", *flags
+    return Sglang(model, "null", *flags, launcher="fp8_sglang", **options)
+
+
+def post(server, version, tickets, **payload):
+    body = {"handler": "kvlane", "weight_version": version}
+    return server.ask("/plugin_weight_update", body | {"payload": {"tickets": tickets, **payload}})
+
+
+def update(server, ranks, version, tensors):
+    with offer_in_halves(ranks, version, tensors) as tickets:
+        return post(server, version, tickets)
+
+
+def sent(ranks):
+    lines = [line for agent in ranks for line in agent.metrics().splitlines()]
+    return sum(float(x.split()[-1]) for x in lines if x.startswith("kvlane_bytes_total"))
+
+
+def digests(server):
+    found = server.ask("/weights_checker", {"action": "raw_checksum"})
+    return [rank["checksums"] for rank in found["ranks"]]
+
+
+def answer(server, tokens=6):
+    found = generate(server, PROMPT, tokens, return_logprob=True)["meta_info"]
+    return found["weight_version"], found["output_token_logprobs"]
+
+
+@contextlib.contextmanager
+def rejected(status, words):
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        yield
+    text = caught.value.read().decode()
+    assert (caught.value.code, words in text) == (status, True), text
+
+
+def write_steps(folder, config, quantization):
+    """Two checkpoints for servers, and the second's unquantized tensors for a trainer."""
+    for step in "01":
+        weights = make_weights(config, int(step))
+        if quantization is None:
+            write_folder(folder / step, config, weights)
+        else:
+            wide = write_folder(folder / f"wide-{step}", config, weights)
+            kvlane.quantize_model(wide, folder / step, quantization=quantization)
+    return folder / "0", folder / "1", weights
+
+
+@pytest.mark.parametrize(
+    ("quantization", "tp"), [(None, 2), ("fp8_channel", 2), ("fp8_tensor", 1), ("fp8_block", 2)]
+)
+def test_an_update_equals_a_cold_start_and_each_rank_reads_its_slices(
+    tmp_path, ranks, quantization, tp
+):
+    first, second, weights = write_steps(tmp_path, QWEN3, quantization)
+    flag = f"--tp-size={tp}"
+    with start(first, flag) as server, start(second, flag, "--weight-version=1") as cold:
+        eventually(lambda: server.is_up() and cold.is_up())
+        assert answer(server)[1] != answer(cold)[1]
+        before = sent(ranks)
+        update(server, ranks, "1", weights)
+        stored = sum(file.stat().st_size for file in second.glob("*.safetensors"))
+        assert sent(ranks) - before == pytest.approx(stored, rel=0.03)
+        assert digests(server) == digests(cold)
+        assert answer(server) == answer(cold)
+
+
+class TestOneServer:
+    @pytest.fixture(scope="class")
+    def served(self, tmp_path_factory, ranks):
+        first, _, weights = write_steps(tmp_path_factory.mktemp("steps"), QWEN3, "fp8_channel")
+        with start(first, "--tp-size=2") as server:
+            eventually(server.is_up)
+            old = answer(server)[1]
+            update(server, ranks, "new", weights)
+            yield SimpleNamespace(
+                server=server, weights=weights, old=old, new=answer(server)[1], folder=first
+            )
+
+    @pytest.fixture(autouse=True)
+    def has_the_new_weights(self, served, ranks):
+        update(served.server, ranks, "new", served.weights)
+
+    def test_a_refused_update_changes_nothing(self, served, ranks):
+        server, weights = served.server, make_weights(QWEN3, 2)
+        with offer_in_halves(ranks, "2", weights) as tickets:
+            for version, given, payload, words in [
+                (None, tickets, {}, "weight_version"),
+                ("3", tickets, {}, "version"),
+                ("2", tickets[:1], {}, "[kvlane mismatch]"),
+                ("2", "text", {}, "tickets"),
+                ("2", tickets, {"ranks": 1}, "it takes tickets and timeout_seconds"),
+                ("2", tickets, {"timeout_seconds": -1}, "timeout_seconds"),
+            ]:
+                with rejected(400, words):
+                    post(server, version, given, **payload)
+        without = {name: tensor for name, tensor in weights.items() if name != DOWN}
+        for wrong in (without, weights | {DOWN: weights[DOWN].T}):
+            with rejected(400, "down_proj"):
+                update(server, ranks, "2", wrong)
+        assert answer(server) == ("new", served.new)
+
+    def test_one_that_fails_midway_stops_all_until_the_next(self, served, ranks):
+        server, weights = served.server, make_weights(QWEN3, 0)
+        broken = weights | {DOWN: weights[DOWN].copy()}
+        broken[DOWN][0, -1] = np.inf
+        with rejected(400, "down_proj"):
+            update(server, ranks, "2", broken)
+        with rejected(503, "failed midway"):
+            answer(server)
+        update(server, ranks, "3", weights)
+        assert answer(server) == ("3", served.old)
+
+    def test_a_running_request_finishes_on_the_old_weights(self, served, ranks):
+        server, body = served.server, {"input_ids": PROMPT, "sampling_params": {"temperature": 0}}
+        body["sampling_params"] |= {"max_new_tokens": 80, "ignore_eos": True}
+        expected, stream = server.ask("/generate", body), server.stream("/generate", body)
+        next(stream)
+        with ThreadPoolExecutor(1) as thread:
+            updated = thread.submit(update, server, ranks, "2", make_weights(QWEN3, 0))
+            *_, last = stream
+        assert (last["output_ids"], last["meta_info"]["weight_version"]) == (
+            expected["output_ids"],
+            "new",
+        )
+        assert updated.result()["success"]
+        assert answer(server) == ("2", served.old)
+
+    def test_it_works_in_a_callers_own_session(self, served, ranks):
+        server = served.server
+        server.ask("/pause_generation", {})
+        server.ask("/begin_weight_update", {})
+        update(server, ranks, "2", make_weights(QWEN3, 0))
+        server.ask("/end_weight_update", {})
+        server.ask("/continue_generation", {})
+        assert answer(server) == ("2", served.old)
+
+
+def test_pipeline_stages_are_refused(tmp_path, ranks):
+    first, _, weights = write_steps(tmp_path, QWEN3, None)
+    with start(first, "--pp-size=2") as server:
+        eventually(server.is_up)
+        old = answer(server)
+        with rejected(400, "--pp-size"):
+            update(server, ranks, "1", weights)
+        assert answer(server) == old
+
+
+def test_one_call_updates_a_fleet_while_requests_go_on(real_model, ranks):
+    old = load_file(real_model / "model.safetensors")
+    new = {name: -x if ".15.self_attn.v_proj" in name else x for name, x in old.items()}
+    flags, found = ("--dtype=float32", "--weight-version=0"), {"0": set(), "1": set()}
+
+    def ask():
+        reply = generate(front, "The capital of France is", 4, return_logprob=True)["meta_info"]
+        scores = tuple(round(score, 3) for score, *_ in reply["output_token_logprobs"])
+        found[reply["weight_version"]].add(scores)
+
+    def ask_until(call):
+        while not call.done():
+            ask()
+
+    with (
+        Sglang(real_model, "prefill", *flags) as prefill,
+        Sglang(real_model, "decode", *flags) as decode,
+        router(prefill, decode) as front,
+        ThreadPoolExecutor(3) as threads,
+    ):
+        ask()
+        urls = {"prefill": [prefill.url], "decode": [decode.url]}
+        call = threads.submit(kvlane.update_servers, ranks[0], "1", new, headers=ADMIN, **urls)
+        list(threads.map(ask_until, [call] * 2))
+        assert call.result() == {prefill.url: None, decode.url: None}
+        ask()
+        assert len(found["0"]) == len(found["1"]) == 1
+        assert found["0"] != found["1"]
+
+        update(prefill, ranks, "2", old)
+        with rejected(500, "weights"):
+            ask()
