@@ -1,24 +1,21 @@
-"""Whole servers take a trainer's weights, and are compared with servers that start from those."""
+"""Whole servers take a trainer's weights, and are compared with their own cold start."""
 
 import contextlib
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import kvlane
-from checkpoints import make_config, make_weights, write_folder
 from programs import eventually
 from sglang_servers import ADMIN, Sglang, generate, router
+from steps import DOWN, write_steps
 from trainers import offer_in_halves
 
 PROMPT = list(range(3, 40))
-DOWN = "model.layers.1.mlp.down_proj.weight"
-SIZES = {"vocab_size": 512, "intermediate_size": 512, "max_position_embeddings": 2048}
-QWEN3 = make_config(architectures=["Qwen3ForCausalLM"], head_dim=128, **SIZES)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +46,8 @@ def sent(ranks):
 
 def digests(server):
     found = server.ask("/weights_checker", {"action": "raw_checksum"})
-    return [rank["checksums"] for rank in found["ranks"]]
+    ranks = enumerate(rank["checksums"] for rank in found["ranks"])
+    return {(rank, *each) for rank, checksums in ranks for each in checksums.items()}
 
 
 def answer(server, tokens=6):
@@ -65,82 +63,72 @@ def rejected(status, words):
     assert (caught.value.code, words in text) == (status, True), text
 
 
-def write_steps(folder, config, quantization):
-    """Two checkpoints for servers, and the second's unquantized tensors for a trainer."""
-    for step in "01":
-        weights = make_weights(config, int(step))
-        if quantization is None:
-            write_folder(folder / step, config, weights)
-        else:
-            wide = write_folder(folder / f"wide-{step}", config, weights)
-            kvlane.quantize_model(wide, folder / step, quantization=quantization)
-    return folder / "0", folder / "1", weights
-
-
 @pytest.mark.parametrize(
-    ("quantization", "tp"), [(None, 2), ("fp8_channel", 2), ("fp8_tensor", 1), ("fp8_block", 2)]
+    ("family", "quantization", "flags"),
+    [
+        ("qwen3", "fp8_channel", "--tp-size=2"),
+        ("qwen3", "fp8_block", "--tp-size=2"),
+        ("qwen3", "fp8_tensor", "--tp-size=1"),
+        ("qwen3_moe", None, "--tp-size=2 --ep-size=2"),
+    ],
 )
 def test_an_update_equals_a_cold_start_and_each_rank_reads_its_slices(
-    tmp_path, ranks, quantization, tp
+    tmp_path, ranks, family, quantization, flags
 ):
-    first, second, weights = write_steps(tmp_path, QWEN3, quantization)
-    flag = f"--tp-size={tp}"
-    with start(first, flag) as server, start(second, flag, "--weight-version=1") as cold:
-        eventually(lambda: server.is_up() and cold.is_up())
-        assert answer(server)[1] != answer(cold)[1]
+    folder, own, other = write_steps(tmp_path, family, quantization)
+    with start(folder, *flags.split()) as server:
+        eventually(server.is_up)
+        cold, (_, tokens) = digests(server), answer(server)
+        update(server, ranks, "1", other)
+        assert not digests(server) & cold
+        assert answer(server)[1] != tokens
         before = sent(ranks)
-        update(server, ranks, "1", weights)
-        stored = sum(file.stat().st_size for file in second.glob("*.safetensors"))
+        update(server, ranks, "2", own)
+        stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         assert sent(ranks) - before == pytest.approx(stored, rel=0.03)
-        assert digests(server) == digests(cold)
-        assert answer(server) == answer(cold)
+        assert (digests(server), answer(server)) == (cold, ("2", tokens))
 
 
 class TestOneServer:
     @pytest.fixture(scope="class")
-    def served(self, tmp_path_factory, ranks):
-        first, _, weights = write_steps(tmp_path_factory.mktemp("steps"), QWEN3, "fp8_channel")
-        with start(first, "--tp-size=2") as server:
+    def served(self, tmp_path_factory):
+        folder, own, other = write_steps(tmp_path_factory.mktemp("steps"), "qwen3", "fp8_channel")
+        with start(folder, "--tp-size=2") as server:
             eventually(server.is_up)
-            old = answer(server)[1]
-            update(server, ranks, "new", weights)
-            yield SimpleNamespace(
-                server=server, weights=weights, old=old, new=answer(server)[1], folder=first
-            )
+            yield SimpleNamespace(server=server, own=own, other=other, cold=answer(server)[1])
 
     @pytest.fixture(autouse=True)
-    def has_the_new_weights(self, served, ranks):
-        update(served.server, ranks, "new", served.weights)
+    def has_other_weights(self, served, ranks):
+        update(served.server, ranks, "1", served.other)
 
     def test_a_refused_update_changes_nothing(self, served, ranks):
-        server, weights = served.server, make_weights(QWEN3, 2)
+        server, weights, before = served.server, served.own, answer(served.server)
         with offer_in_halves(ranks, "2", weights) as tickets:
             for version, given, payload, words in [
                 (None, tickets, {}, "weight_version"),
                 ("3", tickets, {}, "version"),
                 ("2", tickets[:1], {}, "[kvlane mismatch]"),
-                ("2", "text", {}, "tickets"),
+                ("2", "text", {}, "ticket"),
                 ("2", tickets, {"ranks": 1}, "it takes tickets and timeout_seconds"),
                 ("2", tickets, {"timeout_seconds": -1}, "timeout_seconds"),
             ]:
                 with rejected(400, words):
                     post(server, version, given, **payload)
         without = {name: tensor for name, tensor in weights.items() if name != DOWN}
-        for wrong in (without, weights | {DOWN: weights[DOWN].T}):
+        for wrong in (without, weights | {DOWN: weights[DOWN].t().contiguous()}):
             with rejected(400, "down_proj"):
                 update(server, ranks, "2", wrong)
-        assert answer(server) == ("new", served.new)
+        assert answer(server) == before
 
-    def test_one_that_fails_midway_stops_all_until_the_next(self, served, ranks):
-        server, weights = served.server, make_weights(QWEN3, 0)
-        broken = weights | {DOWN: weights[DOWN].copy()}
-        broken[DOWN][0, -1] = np.inf
-        with rejected(400, "down_proj"):
-            update(server, ranks, "2", broken)
+    def test_one_that_fails_midway_on_one_rank_stops_all_until_the_next(self, served, ranks):
+        server, broken = served.server, served.own["lm_head.weight"].clone()
+        broken[-1, -1] = torch.inf
+        with rejected(400, "lm_head"):
+            update(server, ranks, "2", served.own | {"lm_head.weight": broken})
         with rejected(503, "failed midway"):
             answer(server)
-        update(server, ranks, "3", weights)
-        assert answer(server) == ("3", served.old)
+        update(server, ranks, "3", served.own)
+        assert answer(server) == ("3", served.cold)
 
     def test_a_running_request_finishes_on_the_old_weights(self, served, ranks):
         server, body = served.server, {"input_ids": PROMPT, "sampling_params": {"temperature": 0}}
@@ -148,28 +136,25 @@ class TestOneServer:
         expected, stream = server.ask("/generate", body), server.stream("/generate", body)
         next(stream)
         with ThreadPoolExecutor(1) as thread:
-            updated = thread.submit(update, server, ranks, "2", make_weights(QWEN3, 0))
+            updated = thread.submit(update, server, ranks, "2", served.own)
             *_, last = stream
-        assert (last["output_ids"], last["meta_info"]["weight_version"]) == (
-            expected["output_ids"],
-            "new",
-        )
-        assert updated.result()["success"]
-        assert answer(server) == ("2", served.old)
+        assert last["output_ids"] == expected["output_ids"]
+        assert (last["meta_info"]["weight_version"], updated.result()["success"]) == ("1", True)
+        assert answer(server) == ("2", served.cold)
 
     def test_it_works_in_a_callers_own_session(self, served, ranks):
         server = served.server
         server.ask("/pause_generation", {})
         server.ask("/begin_weight_update", {})
-        update(server, ranks, "2", make_weights(QWEN3, 0))
+        update(server, ranks, "2", served.own)
         server.ask("/end_weight_update", {})
         server.ask("/continue_generation", {})
-        assert answer(server) == ("2", served.old)
+        assert answer(server) == ("2", served.cold)
 
 
 def test_pipeline_stages_are_refused(tmp_path, ranks):
-    first, _, weights = write_steps(tmp_path, QWEN3, None)
-    with start(first, "--pp-size=2") as server:
+    folder, _, weights = write_steps(tmp_path, "qwen3", None)
+    with start(folder, "--pp-size=2") as server:
         eventually(server.is_up)
         old = answer(server)
         with rejected(400, "--pp-size"):

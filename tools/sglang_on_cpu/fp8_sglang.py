@@ -10,9 +10,13 @@ from typing import Any
 import torch
 from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors, schemes
 
+# As a CUDA graph does, a product keeps to the memory that it first saw.
+_captured: dict[Any, tuple[torch.Tensor, torch.Tensor]] = {}
+
 
 def multiply(scheme: Any, layer: Any, x: torch.Tensor, bias: Any = None, out: Any = None) -> Any:
-    weight, scale = layer.weight.float(), layer.weight_scale
+    weight, scale = _captured.setdefault(layer, (layer.weight.data, layer.weight_scale.data))
+    weight = weight.float()
     if scheme.weight_block_size is None:
         weight = weight.t()
     else:

@@ -1,0 +1,37 @@
+"""Tiny seeded models, as a server's checkpoint and as a trainer's tensors."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import kvlane
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+_SIZES = {
+    "num_hidden_layers": 2,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "vocab_size": 512,
+    "max_position_embeddings": 2048,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256}
+
+
+def _make_model(family, seed):
+    config = AutoConfig.for_model(family, **_SIZES, **(_EXPERTS if "moe" in family else {}))
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for parameter in model.parameters():
+        parameter.data.normal_(*((1, 0.1) if parameter.ndim == 1 else (0, 0.05)))
+    return model
+
+
+def write_steps(folder, family, quantization):
+    """A checkpoint, the unquantized tensors that it was made from, and those of another step."""
+    own, other = _make_model(family, 0), _make_model(family, 1)
+    own.save_pretrained(served := folder / "wide")
+    if quantization is not None:
+        kvlane.quantize_model(served, served := folder / "fp8", quantization=quantization)
+    return served, own.state_dict(), other.state_dict()
