@@ -22,7 +22,7 @@ endif()
 # With build/python on PYTHONPATH, the package can be imported without installing it.
 set(package ${PROJECT_BINARY_DIR}/python/kvlane)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-file(MAKE_DIRECTORY ${package}/_engine ${package}/_sglang ${package}/vllm)
+file(MAKE_DIRECTORY ${package}/_engine ${package}/_fleet ${package}/_sglang ${package}/vllm)
 file(GLOB_RECURSE python_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/kvlane
   kvlane/*.py)
 foreach(file IN LISTS python_files)

@@ -8,6 +8,7 @@ from ._agent import Agent, AgentStats
 from ._blocks import insert_blocks_to_device, swap_out_blocks_to_host
 from ._cache import Cache, Group, Plane
 from ._errors import Error
+from ._fleet.update import update_servers
 from ._handles import Handle, Hold, Offer, Pull
 from ._loading import ModelInfo, create_shard, inspect_model, load_shard, quantize_model
 from ._shard import ModuleInfo, Shard, Update, fp8_linear
@@ -39,4 +40,5 @@ __all__ = [
     "load_shard",
     "quantize_model",
     "swap_out_blocks_to_host",
+    "update_servers",
 ]

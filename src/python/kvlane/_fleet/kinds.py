@@ -1,0 +1,50 @@
+"""How each kind of server is paused, updated and resumed."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._errors import Error
+from .server import Server
+
+
+class Steps(NamedTuple):
+    """Each raises `Error` if it fails."""
+
+    # Returns once no answer is under way. Requests that come later must wait, and not fail.
+    pause: Callable[[Server], object]
+    update: Callable[[Server, str, list[str]], object]  # With the version and the tickets.
+    # It follows a failure too, so a server must itself refuse to use half-written weights.
+    resume: Callable[[Server], object]
+
+
+def _pause_vllm(server: Server) -> None:
+    try:
+        server.post("/pause?mode=wait&clear_cache=false")
+    except Error as error:
+        if error.kind != "unsupported":
+            raise
+        raise Error(error.kind, f"{error}; start vLLM with VLLM_SERVER_DEV_MODE=1") from None
+
+
+def _update_vllm(server: Server, version: str, tickets: list[str]) -> None:
+    server.post("/start_weight_update")
+    info = {"version": version, "tickets": tickets, "timeout_seconds": server.seconds_left}
+    server.post("/update_weights", {"update_info": info})
+    server.post("/finish_weight_update", {"weight_version": version})
+
+
+# By the `owned_by` of a server's /v1/models.
+_KINDS = {
+    "vllm": Steps(_pause_vllm, _update_vllm, lambda server: server.post("/resume")),
+}
+
+
+def find_steps(server: Server) -> Steps:
+    models = server.get("/v1/models")
+    try:
+        return _KINDS[models["data"][0]["owned_by"]]
+    except (LookupError, TypeError):
+        raise Error(
+            "unsupported",
+            f"/v1/models names no owner among {', '.join(_KINDS)}; give each server's own URL",
+        ) from None
