@@ -191,6 +191,8 @@ def test_one_call_updates_a_fleet_while_requests_go_on(real_model, ranks):
         assert len(found["0"]) == len(found["1"]) == 1
         assert found["0"] != found["1"]
 
+        update(prefill, ranks, "1", new)  # As when a call is repeated for another server's sake.
+        ask()
         update(prefill, ranks, "2", old)
         with rejected(500, "weights"):
             ask()

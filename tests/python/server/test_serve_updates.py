@@ -169,8 +169,12 @@ def test_it_stays_answerable_while_a_trainer_stalls(serve, remote, trained):
         assert server.process.wait(PATIENCE) == 0
 
 
-def test_a_server_without_weights_fills_itself_from_another(serve, seeded, tmp_path, weights, offer):
-    bare = shutil.copytree(seeded, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+def test_a_server_without_weights_fills_itself_from_another(
+    serve, seeded, tmp_path, weights, offer
+):
+    bare = shutil.copytree(
+        seeded, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors")
+    )
     options = {"quantization": "fp8", "kv_cache_dtype": "fp8", "on_hand_off_failure": "fail"}
     running, new = serve(**options), serve(model=bare, await_weights="true", tp=3, **options)
     for path, body in [("/health", None), (TEXT, BODY)]:

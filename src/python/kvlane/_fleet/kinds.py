@@ -11,10 +11,11 @@ class Steps(NamedTuple):
     """Each raises `Error` if it fails."""
 
     # Returns once no answer is under way. Requests that come later must wait, and not fail.
-    pause: Callable[[Server], object]
+    # None if `update` does all that itself, and resumes too.
+    pause: Callable[[Server], object] | None
     update: Callable[[Server, str, list[str]], object]  # With the version and the tickets.
     # It follows a failure too, so a server must itself refuse to use half-written weights.
-    resume: Callable[[Server], object]
+    resume: Callable[[Server], object] = lambda _: None
 
 
 def _pause_vllm(server: Server) -> None:
@@ -33,8 +34,22 @@ def _update_vllm(server: Server, version: str, tickets: list[str]) -> None:
     server.post("/finish_weight_update", {"weight_version": version})
 
 
+def _update_kvlane(server: Server, version: str, tickets: list[str]) -> None:
+    body = {"version": version, "tickets": tickets, "timeout_seconds": server.seconds_left}
+    server.post("/update_weights", body)
+
+
+def _update_sglang(server: Server, version: str, tickets: list[str]) -> None:
+    # A draft model may have tensors of the same names, which are not the trainer's.
+    body = {"handler": "kvlane", "weight_version": version, "selector": "target"}
+    payload = {"tickets": tickets, "timeout_seconds": server.seconds_left}
+    server.post("/plugin_weight_update", body | {"payload": payload})
+
+
 # By the `owned_by` of a server's /v1/models.
 _KINDS = {
+    "kvlane": Steps(None, _update_kvlane),
+    "sglang": Steps(None, _update_sglang),
     "vllm": Steps(_pause_vllm, _update_vllm, lambda server: server.post("/resume")),
 }
 

@@ -48,8 +48,11 @@ def _run(
         if job in decodes:
             _wait((each.paused for each in prefills), time.monotonic() + patience)
         try:
-            steps.pause(server)
-            job.paused.set()
+            # Otherwise decode waits for the update. Two SGLang servers that drained at once could
+            # each hold back one leg of a request for which the other waits.
+            if steps.pause is not None:
+                steps.pause(server)
+                job.paused.set()
             steps.update(server, version, tickets)
         except Error as error:
             job.outcome = failure = error

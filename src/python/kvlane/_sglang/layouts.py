@@ -68,7 +68,7 @@ def _recreate(module: Any) -> None:
 
 
 class Reloading(contextlib.AbstractContextManager["Reloading"]):
-    """Between `begin` and `finish`, the models' loaders work. No address changes, for CUDA graphs."""
+    """From `begin` to `finish`, the loaders work. No address moves, for CUDA graphs."""
 
     def __init__(self, models: list[Any]) -> None:
         modules = [module for model in models for module in _transposed(model)]

@@ -30,6 +30,7 @@ from .._errors import Error, invalid
 from .._fleet.server import report
 from .._reading import WeightReader
 from . import hooks, layouts
+from .manager import managers
 from .settings import Settings, unsupported
 from .slices import Tensors
 
@@ -131,6 +132,8 @@ class _Updates:
             reply = _checked(call(updater, msgspec.structs.replace(request, flush_cache=False)))
             _on_all_ranks(updater, reloading.finish)
         self._is_damaged = False
+        for manager in managers:
+            manager.weights.replaced()
         success, message = updater.flush_cache_after_weight_update(request, True, reply.message)
         return msgspec.structs.replace(reply, success=success, message=message)
 
@@ -139,7 +142,9 @@ class _Updates:
             _on_all_ranks(updater, lambda: self._open(stack, updater, request))
             if updater._session is not None:
                 return self._load(call, updater, request)
-            _checked(updater.begin_weight_update(BeginWeightUpdateReqInput(selector=request.selector)))
+            _checked(
+                updater.begin_weight_update(BeginWeightUpdateReqInput(selector=request.selector))
+            )
             try:
                 reply = self._load(call, updater, request)
             finally:

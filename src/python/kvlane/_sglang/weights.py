@@ -20,6 +20,7 @@ class Weights:
         self._on_change = on_change
         self._name: object = None
         self._is_in_session = False
+        self._is_replaced = False
         self._has_old_prefixes = False
         self._adapters: dict[str, str] = {}  # A name by its id, which differs between servers.
         for adapter in get_lora().lora_paths or ():
@@ -47,10 +48,16 @@ class Weights:
             self._version.begin_update()
             self._on_change()
 
+    def replaced(self) -> None:
+        """The session has brought all of a trainer's weights, so their name says which they are."""
+        self._is_replaced = True
+
     def session_ended(self, _: Any, answer: Any) -> None:
-        if self._is_in_session and answer.success:
+        if self._is_replaced and answer.success:
+            self._version.replace(str(get_serving().weight_version))
+        elif self._is_in_session and answer.success:
             self._version.finish_update()
-        self._is_in_session = False
+        self._is_in_session = self._is_replaced = False
         self._on_change()
 
     def loaded(self, request: Any, outcome: tuple[bool, str]) -> None:
