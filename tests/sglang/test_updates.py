@@ -13,15 +13,15 @@ import kvlane
 from programs import eventually
 from sglang_servers import ADMIN, Sglang, generate, router
 from steps import DOWN, write_steps
-from trainers import offer_in_halves
+from trainers import by_rows, offer, tickets_of
 
 PROMPT = list(range(3, 40))
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    with kvlane.Agent(None) as first, kvlane.Agent(None) as second:
-        yield first, second
+def trainer():
+    with kvlane.Agent(None) as agent:
+        yield agent
 
 
 def start(model, *flags, **options):
@@ -34,13 +34,12 @@ def post(server, version, tickets, **payload):
     return server.ask("/plugin_weight_update", body | {"payload": {"tickets": tickets, **payload}})
 
 
-def update(server, ranks, version, tensors):
-    with offer_in_halves(ranks, version, tensors) as tickets:
-        return post(server, version, tickets)
+def update(server, trainer, version, tensors):
+    return post(server, version, tickets_of(offer(trainer, by_rows(tensors), version, readers=1)))
 
 
-def sent(ranks):
-    lines = [line for agent in ranks for line in agent.metrics().splitlines()]
+def sent(trainer):
+    lines = trainer.metrics().splitlines()
     return sum(float(x.split()[-1]) for x in lines if x.startswith("kvlane_bytes_total"))
 
 
@@ -73,19 +72,19 @@ def rejected(status, words):
     ],
 )
 def test_an_update_equals_a_cold_start_and_each_rank_reads_its_slices(
-    tmp_path, ranks, family, quantization, flags
+    tmp_path, trainer, family, quantization, flags
 ):
     folder, own, other = write_steps(tmp_path, family, quantization)
     with start(folder, *flags.split()) as server:
         eventually(server.is_up)
         cold, (_, tokens) = digests(server), answer(server)
-        update(server, ranks, "1", other)
+        update(server, trainer, "1", other)
         assert not digests(server) & cold
         assert answer(server)[1] != tokens
-        before = sent(ranks)
-        update(server, ranks, "2", own)
+        before = sent(trainer)
+        update(server, trainer, "2", own)
         stored = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-        assert sent(ranks) - before == pytest.approx(stored, rel=0.03)
+        assert sent(trainer) - before == pytest.approx(stored, rel=0.03)
         assert (digests(server), answer(server)) == (cold, ("2", tokens))
 
 
@@ -98,71 +97,71 @@ class TestOneServer:
             yield SimpleNamespace(server=server, own=own, other=other, cold=answer(server)[1])
 
     @pytest.fixture(autouse=True)
-    def has_other_weights(self, served, ranks):
-        update(served.server, ranks, "1", served.other)
+    def has_other_weights(self, served, trainer):
+        update(served.server, trainer, "1", served.other)
 
-    def test_a_refused_update_changes_nothing(self, served, ranks):
+    def test_a_refused_update_changes_nothing(self, served, trainer):
         server, weights, before = served.server, served.own, answer(served.server)
-        with offer_in_halves(ranks, "2", weights) as tickets:
-            for version, given, payload, words in [
-                (None, tickets, {}, "weight_version"),
-                ("3", tickets, {}, "version"),
-                ("2", tickets[:1], {}, "[kvlane mismatch]"),
-                ("2", "text", {}, "ticket"),
-                ("2", tickets, {"ranks": 1}, "it takes tickets and timeout_seconds"),
-                ("2", tickets, {"timeout_seconds": -1}, "timeout_seconds"),
-            ]:
-                with rejected(400, words):
-                    post(server, version, given, **payload)
+        tickets = tickets_of(offer(trainer, by_rows(weights), "2"))
+        for version, given, payload, words in [
+            (None, tickets, {}, "weight_version"),
+            ("3", tickets, {}, "version"),
+            ("2", tickets[:1], {}, "[kvlane mismatch]"),
+            ("2", "text", {}, "ticket"),
+            ("2", tickets, {"ranks": 1}, "it takes tickets and timeout_seconds"),
+            ("2", tickets, {"timeout_seconds": -1}, "timeout_seconds"),
+        ]:
+            with rejected(400, words):
+                post(server, version, given, **payload)
         without = {name: tensor for name, tensor in weights.items() if name != DOWN}
         for wrong in (without, weights | {DOWN: weights[DOWN].t().contiguous()}):
             with rejected(400, "down_proj"):
-                update(server, ranks, "2", wrong)
+                update(server, trainer, "2", wrong)
         assert answer(server) == before
 
-    def test_one_that_fails_midway_on_one_rank_stops_all_until_the_next(self, served, ranks):
+    def test_one_that_fails_midway_on_one_rank_stops_all_until_the_next(self, served, trainer):
         server, broken = served.server, served.own["lm_head.weight"].clone()
         broken[-1, -1] = torch.inf
         with rejected(400, "lm_head"):
-            update(server, ranks, "2", served.own | {"lm_head.weight": broken})
+            update(server, trainer, "2", served.own | {"lm_head.weight": broken})
         with rejected(503, "failed midway"):
             answer(server)
-        update(server, ranks, "3", served.own)
+        update(server, trainer, "3", served.own)
         assert answer(server) == ("3", served.cold)
 
-    def test_a_running_request_finishes_on_the_old_weights(self, served, ranks):
+    def test_a_running_request_finishes_on_the_old_weights(self, served, trainer):
         server, body = served.server, {"input_ids": PROMPT, "sampling_params": {"temperature": 0}}
         body["sampling_params"] |= {"max_new_tokens": 80, "ignore_eos": True}
         expected, stream = server.ask("/generate", body), server.stream("/generate", body)
         next(stream)
         with ThreadPoolExecutor(1) as thread:
-            updated = thread.submit(update, server, ranks, "2", served.own)
+            updated = thread.submit(update, server, trainer, "2", served.own)
             *_, last = stream
         assert last["output_ids"] == expected["output_ids"]
         assert (last["meta_info"]["weight_version"], updated.result()["success"]) == ("1", True)
         assert answer(server) == ("2", served.cold)
 
-    def test_it_works_in_a_callers_own_session(self, served, ranks):
+    def test_it_works_in_a_callers_own_session(self, served, trainer):
         server = served.server
         server.ask("/pause_generation", {})
         server.ask("/begin_weight_update", {})
-        update(server, ranks, "2", served.own)
+        update(server, trainer, "2", served.own)
         server.ask("/end_weight_update", {})
         server.ask("/continue_generation", {})
         assert answer(server) == ("2", served.cold)
 
 
-def test_pipeline_stages_are_refused(tmp_path, ranks):
+def test_pipeline_stages_are_refused(tmp_path, trainer):
     folder, _, weights = write_steps(tmp_path, "qwen3", None)
     with start(folder, "--pp-size=2") as server:
         eventually(server.is_up)
         old = answer(server)
         with rejected(400, "--pp-size"):
-            update(server, ranks, "1", weights)
+            update(server, trainer, "1", weights)
         assert answer(server) == old
 
 
-def test_one_call_updates_a_fleet_while_requests_go_on(real_model, ranks):
+def test_one_call_updates_a_fleet_while_requests_go_on(real_model, trainer):
     old = load_file(real_model / "model.safetensors")
     new = {name: -x if ".15.self_attn.v_proj" in name else x for name, x in old.items()}
     flags, found = ("--dtype=float32", "--weight-version=0"), {"0": set(), "1": set()}
@@ -184,15 +183,15 @@ def test_one_call_updates_a_fleet_while_requests_go_on(real_model, ranks):
     ):
         ask()
         urls = {"prefill": [prefill.url], "decode": [decode.url]}
-        call = threads.submit(kvlane.update_servers, ranks[0], "1", new, headers=ADMIN, **urls)
+        call = threads.submit(kvlane.update_servers, trainer, "1", new, headers=ADMIN, **urls)
         list(threads.map(ask_until, [call] * 2))
         assert call.result() == {prefill.url: None, decode.url: None}
         ask()
         assert len(found["0"]) == len(found["1"]) == 1
         assert found["0"] != found["1"]
 
-        update(prefill, ranks, "1", new)  # As when a call is repeated for another server's sake.
+        update(prefill, trainer, "1", new)  # As when a call is repeated for another server's sake.
         ask()
-        update(prefill, ranks, "2", old)
+        update(prefill, trainer, "2", old)
         with rejected(500, "weights"):
             ask()

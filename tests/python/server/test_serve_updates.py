@@ -1,6 +1,5 @@
 """Weights that reach the server over the wire, from a trainer or from another server."""
 
-import contextlib
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +8,12 @@ import numpy as np
 import pytest
 
 import kvlane
+import trainers
 from checkpoints import read_folder
 from seeded_model import write_model
 from serving import CHAT, GREEDY, TEXT, answer, await_idle, eventually, prompt_of, rejected
 from support import PATIENCE, command
-from trainers import offer_in_halves
+from trainers import by_rows, tickets_of
 
 KEY = {"Authorization": "Bearer trainer"}
 BODY = {"prompt": prompt_of(30)}
@@ -31,19 +31,18 @@ def weights(trained):
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    with kvlane.Agent(None) as first, kvlane.Agent(None) as second:
-        yield first, second
+def trainer():
+    with kvlane.Agent(None) as agent:
+        yield agent
 
 
 @pytest.fixture
-def offer(ranks):
-    """Returns the body of an update."""
-    with contextlib.ExitStack() as stack:
-        yield lambda version, tensors: {
-            "version": version,
-            "tickets": stack.enter_context(offer_in_halves(ranks, version, tensors)),
-        }
+def offer(trainer):
+    """From two ranks. Returns the body of an update."""
+    return lambda version, tensors: {
+        "version": version,
+        "tickets": tickets_of(trainers.offer(trainer, by_rows(tensors), version)),
+    }
 
 
 @pytest.fixture
@@ -199,7 +198,7 @@ def test_awaiting_weights_needs_a_way_for_them(seeded, flags, words):
     assert words in command("serve", *given, status=2)
 
 
-def test_one_call_updates_a_fleet_while_requests_go_on(serve, trained, weights, ranks):
+def test_one_call_updates_a_fleet_while_requests_go_on(serve, trained, weights, trainer):
     options = {"api_key": "client", "weights_version": "0", "quantization": "fp8"}
     prefill, decode = serve(role="prefill", **options), serve(role="decode", **options)
     current = serve(model=trained, quantization="fp8", weights_version="1")
@@ -214,7 +213,7 @@ def test_one_call_updates_a_fleet_while_requests_go_on(serve, trained, weights, 
     ask()
     urls = {"prefill": [prefill.url], "decode": [decode.url, current.url]}
     with ThreadPoolExecutor(1) as thread:
-        call = thread.submit(kvlane.update_servers, ranks[0], "1", weights, headers=KEY, **urls)
+        call = thread.submit(kvlane.update_servers, trainer, "1", weights, headers=KEY, **urls)
         while not call.done():
             ask()
     ask()
