@@ -13,4 +13,5 @@ def flags_in(text):
 
 
 FLAG = flags_in(PAGE)[0]
+WEIGHTS_FLAG = json.loads(re.findall(r"--weight-transfer-config '(.*?)'", PAGE)[0])
 MULTI = {"kv_connector": "MultiConnector", "kv_connector_module_path": None}

@@ -6,7 +6,7 @@ import pytest
 
 from programs import eventually
 from vllm_servers import TEXT, fleet
-from whole import SEEDED, alone, assert_same, completion, vllm, write_seeded
+from whole import LFM2, SEEDED, alone, assert_same, completion, vllm, write_seeded
 
 LENGTHS = (5, 33, 64, 65, 200)
 HYBRIDS = {
@@ -15,7 +15,7 @@ HYBRIDS = {
         "sliding_window": 32,
         "head_dim": 64,
     },
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 128, "block_dim": 128},
+    "lfm2": LFM2,
 }
 QWEN_3_5 = {
     "layer_types": ["linear_attention"] * 3 + ["full_attention"],

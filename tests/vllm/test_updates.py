@@ -8,8 +8,9 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.engine.core import EngineCore
 
+import kvlane
 from engine import hand_off, prompt_of, run
-from page import FLAG, MULTI
+from page import FLAG, MULTI, WEIGHTS_FLAG
 
 
 @pytest.fixture(
@@ -133,3 +134,66 @@ def test_prefills_pause_ends_though_a_paused_decode_holds_its_offer(start, state
     decode.scheduler.set_pause_state(PauseState.UNPAUSED)
     run(decode)
     assert (prefill.outcomes("offer"), decode.computed["request"]) == ({"cancelled": 2}, 40)
+
+
+class TestByKvlane:
+    """The core's side of the back end `kvlane`. test_transfer.py has the workers'."""
+
+    @pytest.fixture
+    def pair(self, start):
+        flags = {"weight_transfer_config": WEIGHTS_FLAG}
+        return start(tp=2, **flags), start(**flags)
+
+    def update(self, engine, weights, name, failure=None, is_half_written=False):
+        def write(worker, rank):
+            if error := worker.weight_transfer_engine.objection or failure:
+                raise error
+            rank.weights = weights
+
+        def on_workers(function, args):
+            workers = [mock.Mock() for _ in engine.ranks]
+            for worker, rank in zip(workers, engine.ranks, strict=True):
+                worker.weight_transfer_engine.is_half_written = is_half_written
+                worker.update_weights = lambda _, worker=worker, rank=rank: write(worker, rank)
+            return [function(worker, *args) for worker in workers]
+
+        engine.core.model_executor = mock.Mock(collective_rpc=on_workers)
+        engine.core.collective_rpc("start_weight_update")
+        info = {"version": name, "tickets": []}
+        engine.core.collective_rpc("update_weights", None, (), {"update_info": info})
+        engine.core.collective_rpc("finish_weight_update")
+
+    def test_the_trainers_name_alone_is_the_version(self, pair):
+        prefill, decode = pair
+        with pytest.raises(RuntimeError, match="nothing was written"):
+            self.update(prefill, 1, "step-1", kvlane.Error("mismatch", "a gap"))
+        assert hand_off(prefill, decode, prompt_of(40), "refused") == 1
+        for _ in range(2):
+            self.update(prefill, 1, "step-1")
+        assert hand_off(prefill, decode, prompt_of(40, 1), "between") is None
+        self.update(decode, 1, "step-1")
+        assert hand_off(prefill, decode, prompt_of(40), "after") == 1
+        assert (prefill.computed["after"], decode.core.get_weight_version()) == (40, "step-1")
+
+    @pytest.mark.parametrize("state", [PauseState.PAUSED_NEW, PauseState.PAUSED_ALL])
+    def test_an_answer_spans_an_update_only_if_the_pause_keeps_it(self, pair, state):
+        engine = pair[1]
+        begun = engine.add("begun", prompt_of(40), max_tokens=50)
+        run(engine, until=lambda: begun.num_output_tokens)
+        with pytest.raises(RuntimeError, match="pause first"):
+            self.update(engine, 1, "step-1")
+        engine.scheduler.reset_prefix_cache(reset_running_requests=True)  # It preempts.
+        engine.scheduler.set_pause_state(state)
+        queued = engine.add("queued", prompt_of(40, 1))
+        self.update(engine, 1, "step-1")
+        assert (begun.is_finished(), queued.is_finished()) == (state.name == "PAUSED_NEW", False)
+
+    def test_a_half_written_decode_releases_its_requests(self, pair):
+        prefill, decode = pair
+        decode.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+        queued = decode.add("queued", prompt_of(40), prefill.prefill("queued", prompt_of(40)))
+        with pytest.raises(RuntimeError, match=r"\[kvlane peer_lost\] .* failed midway"):
+            self.update(decode, 1, "step-1", kvlane.Error("peer_lost", "gone"), True)
+        assert queued.is_finished()
+        run(prefill, decode)
+        assert prefill.outcomes("offer") == {"ok": 2}

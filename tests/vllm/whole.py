@@ -10,6 +10,7 @@ from vllm_servers import TEXT
 
 SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4, "vocab_size": 512}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
+LFM2 = {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 128, "block_dim": 128}
 # With the CPU's custom kernels, one server's LFM2 depends on where a prompt's chunks end.
 SEEDED = ("--skip-tokenizer-init", "--compilation-config", '{"custom_ops": ["none"]}')
 

@@ -5,6 +5,7 @@ the package `kvlane`, whose import loads UCX.
 """
 
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -12,11 +13,32 @@ _CONNECTOR = "KvlaneConnector"
 _BACK_END = "kvlane"
 
 
+def _register_weight_transfer() -> None:
+    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    engine = "kvlane.vllm._transfer", "KvlaneWeightTransferEngine"
+    WeightTransferEngineFactory.register_engine(_BACK_END, *engine)
+    make_scheduler = Scheduler.__init__
+
+    # The engine lives in the workers. The core, which has the scheduler, must hear of it too.
+    @functools.wraps(make_scheduler)
+    def make(self: Any, *arguments: Any, **named: Any) -> None:
+        make_scheduler(self, *arguments, **named)
+        if getattr(self.vllm_config.weight_transfer_config, "backend", None) == _BACK_END:
+            from kvlane.vllm._events import listen
+
+            listen(self.vllm_config)
+
+    Scheduler.__init__ = make
+
+
 def register_with_vllm() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     with contextlib.suppress(ValueError):  # It is registered already.
         KVConnectorFactory.register_connector(_CONNECTOR, "kvlane.vllm", _CONNECTOR)
+        _register_weight_transfer()
 
     # Dynamo, where it is installed, then passes prefill's answer to decode as it does NIXL's.
     with contextlib.suppress(ImportError):

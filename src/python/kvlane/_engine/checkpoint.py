@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .._errors import Error
 from .._reading import Quantization
+from .places import Places
 
 Shape = tuple[int, ...]
 Form = tuple[str, Shape]  # A dtype's name, and a shape.
@@ -32,7 +33,7 @@ _DTYPES = {
 _MX_GROUP = (1, 32)
 
 
-class Stored(NamedTuple):
+class _Stored(NamedTuple):
     file: Path
     first: int
     bytes: int
@@ -61,12 +62,14 @@ def _list_files(folder: Path) -> list[Path]:
 class Checkpoint:
     """Only the config and the files' headers are read. The engine has checked those already."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, config: dict[str, Any] | None = None) -> None:
+        """`config` is the model's as the engine has it, and by default the folder's."""
         self.folder = Path(folder)
         self.forms: dict[str, Form] = {}
-        self.stored: dict[str, Stored] = {}
+        self._stored: dict[str, _Stored] = {}
+        self._read: dict[str, bytes] = {}
         try:
-            config = json.loads((self.folder / "config.json").read_bytes())
+            config = config or json.loads((self.folder / "config.json").read_bytes())
             for file in _list_files(self.folder):
                 self._read_header(file)
         except (OSError, ValueError, KeyError) as error:
@@ -78,6 +81,7 @@ class Checkpoint:
                 "needs; serve a checkpoint that has them",
             )
         self.config: dict[str, Any] = config | (config.get("text_config") or {})
+        self.places = Places(self.folder)
 
     def _read_header(self, file: Path) -> None:
         with file.open("rb") as opened:
@@ -87,7 +91,21 @@ class Checkpoint:
         for name, entry in header.items():
             first, end = entry["data_offsets"]
             self.forms[name] = _DTYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
-            self.stored[name] = Stored(file, 8 + length + first, end - first)
+            self._stored[name] = _Stored(file, 8 + length + first, end - first)
+
+    def read(self, name: str) -> bytes:
+        """A small tensor's bytes. They are kept, since the files may go."""
+        if name not in self._read:
+            file, first, count = self._stored[name]
+            try:
+                with file.open("rb") as opened:
+                    opened.seek(first)
+                    self._read[name] = opened.read(count)
+            except OSError as error:
+                raise Error(
+                    "io", f"can't read {name!r} of the served checkpoint: {error}"
+                ) from None
+        return self._read[name]
 
     def scale_of(self, name: str) -> str:
         """The name of an FP8 weight's scales."""

@@ -17,20 +17,18 @@ import numpy
 from .._errors import Error
 from .._reading import Box, Quantization, WeightReader
 from .checkpoint import E8M0, FP8, Checkpoint, Form, Shape, block_of, grid_of
-from .matching import Part, match, plain_name
+from .matching import Part, Rows, match
+from .places import plain_name
 
 BATCH_BYTES = 256 << 20
 
+_USUAL_BLOCK_ROWS = 128
 _WIDE = ("float32", "float16", "bfloat16")
-# What no optimizer changes: calibrated scales, and constants that some checkpoints store.
-_KEPT = re.compile(
-    r".*[._]((input|activation|output|[qkv]|kv|prob)_scale(_ub)?|zero_point|_amax"
-    r"|inv_freq|(cos|sin)_cached|attn\.(masked_)?bias)"
-)
 _LAYER = re.compile(r"layers\.(\d+)\.")
 
 Empty: TypeAlias = Callable[[Shape, str], Any]
 Region: TypeAlias = tuple[Shape, Any]  # A corner in a served tensor, and the array for that box.
+_Share: TypeAlias = tuple[Part, Shape, Any]  # The same, in one part of a tensor.
 
 
 def torch_empty(shape: Shape, dtype: str) -> Any:
@@ -41,9 +39,18 @@ def torch_empty(shape: Shape, dtype: str) -> Any:
 class _Scales(NamedTuple):
     name: str
     quantization: Quantization
-    block: tuple[int, int]
+    block: tuple[int, int]  # What a stored scale covers.
     grid: Shape  # [experts, down, across]
     transposed: bool
+
+    def fill(self, grid: Any, rows: Rows, at: Shape, cells: Any) -> None:
+        """With the scales of a box whose corner lies `at` those rows."""
+        down, across = block_of(self.quantization, *rows.shape)
+        first = (rows.first + at[0] // down * down) // self.block[0]
+        end = -(-(rows.first + rows.shape[0]) // self.block[0])
+        cells = cells.repeat(max(down // self.block[0], 1), 0)[: end - first]
+        view = grid[rows.expert or 0, first:, at[1] // across :]
+        view[: cells.shape[0], : cells.shape[1]] = cells
 
 
 def _in_layers_order(name: str) -> list[str]:
@@ -61,8 +68,16 @@ class Incoming:
             {name: form for name, form in forms.items() if not self._is_for_drafter(name)}
             for forms in (checkpoint.forms, reader.tensors)
         )
-        given = set(map(plain_name, offered))
-        self._kept = {x for x in served if _KEPT.fullmatch(x) and plain_name(x) not in given}
+        # Of what no optimizer changes, the checkpoint's own serves unless the trainer has some.
+        is_constant = checkpoint.places.is_constant
+        constants = {plain_name(name) for name in served if is_constant(name)}
+        offered = {
+            x: y for x, y in offered.items() if not is_constant(x) or plain_name(x) in constants
+        }
+        constants -= set(map(plain_name, offered))
+        self._kept = {
+            name: checkpoint.read(name) for name in served if plain_name(name) in constants
+        }
         made = set(self._kept)
         if not any(dtype == FP8 for dtype, _ in offered.values()):
             made |= {checkpoint.scale_of(x) for x, (dtype, _) in served.items() if dtype == FP8}
@@ -74,7 +89,7 @@ class Incoming:
         }
         self._modules: dict[Part, list[Part]] = {}
         self._scales: dict[str, _Scales] = {}
-        for module in match(wanted, offered, checkpoint.config):
+        for module in match(wanted, offered, checkpoint):
             for part in module:
                 self._parts[part.served.tensor][part.served.expert].append(part)
                 self._modules[part] = module
@@ -96,7 +111,7 @@ class Incoming:
 
     def _check(self, part: Part, made: set[str]) -> None:
         name, source = part.served.tensor, part.offered.tensor
-        (dtype, shape), their_dtype = self._checkpoint.forms[name], self._reader.tensors[source][0]
+        dtype, their_dtype = self._checkpoint.forms[name][0], self._reader.tensors[source][0]
         if dtype == their_dtype or (dtype in _WIDE and their_dtype in _WIDE):
             return
         is_matrix = len(part.served.shape) == 2 and dtype == FP8 and their_dtype in _WIDE
@@ -107,22 +122,21 @@ class Incoming:
                 f"checkpoint's {dtype}",
             )
         if name not in self._scales:
-            size = shape[:-3:-1] if part.served.transposed else shape[-2:]
-            scheme = self._checkpoint.quantization_of(name, *size)
-            grid = math.prod(shape[:-2]), *grid_of(scheme, *size)
-            self._scales[name] = _Scales(
-                self._checkpoint.scale_of(name),
-                scheme,
-                block_of(scheme, *size),
-                grid,
-                part.served.transposed,
-            )
+            self._scales[name] = self._plan_scales(name, part)
         scales = self._scales[name]
         if scales.quantization.granularity != "tensor" and part.served.first % scales.block[0]:
-            raise Error(
-                "unsupported",
-                f"{source!r} begins within a block of {name!r}; offer the fused tensor",
-            )
+            raise Error("unsupported", f"{source!r} begins within a block of the served {name!r}")
+
+    def _plan_scales(self, name: str, part: Part) -> _Scales:
+        shape = self._checkpoint.forms[name][1]
+        size = shape[:-3:-1] if part.served.transposed else shape[-2:]
+        scheme = self._checkpoint.quantization_of(name, *size)
+        block, grid = block_of(scheme, *size), (math.prod(shape[:-2]), *grid_of(scheme, *size))
+        # Where members begin within the usual blocks, `quantize_model` repeats their scales.
+        starts = (each.served.first for each in self._modules[part])
+        if scheme.granularity == "block" and block[0] == math.gcd(_USUAL_BLOCK_ROWS, *starts):
+            scheme = Quantization("block", (_USUAL_BLOCK_ROWS, block[1]), scheme.power_of_two)
+        return _Scales(self._checkpoint.scale_of(name), scheme, block, grid, part.served.transposed)
 
     def scale_of(self, name: str) -> str | None:
         """The tensor that `read` makes beside that one."""
@@ -133,7 +147,7 @@ class Incoming:
         """The tensors of `forms` that `read` takes. The others are scales, or are kept."""
         return [name for name in self.forms if name in self._parts]
 
-    def _cut(self, name: str, corner: Shape, out: Any) -> Iterator[tuple[Part, Shape, Any]]:
+    def _cut(self, name: str, corner: Shape, out: Any) -> Iterator[_Share]:
         """The parts that a region meets, each with its share, and that share's corner in it."""
         parts = self._parts[name]
         if None in parts:
@@ -168,51 +182,46 @@ class Incoming:
         Returns the FP8 weights' scales, each whole, but valid only where a region touches it.
         """
         boxes = []
-        by_module: dict[Part, list[tuple[Part, Shape, Any]]] = defaultdict(list)
+        by_module: dict[Part, list[_Share]] = defaultdict(list)
         for name, wanted in regions.items():
             for share in (share for region in wanted for share in self._cut(name, *region)):
                 if name in self._scales:
                     by_module[self._modules[share[0]][0]].append(share)
                 else:
                     boxes.append(self._box(*share))
+        found = [each for shares in by_module.values() for each in self._quantize(shares)]
+        if boxes or found:
+            self._reader.read(boxes + [box for _, _, box in found])
         grids = {
             x: numpy.ones(self._scales[x].grid, "float32") for x in regions if x in self._scales
         }
-        fills = []
-        for first, shares in by_module.items():
-            is_shared = (
-                self._scales[shares[0][0].served.tensor].quantization.granularity == "tensor"
-            )
-            if is_shared:  # One element of a member is enough for its maximum to count.
-                absent = set(self._modules[first]) - {part for part, _, _ in shares}
-                absent = {part for part in absent if part.served.tensor in self._scales}
-                shares += [(part, (0, 0), self._empty((1, 1), FP8)) for part in absent]
-            for i, (part, at, out) in enumerate(shares):
-                scales = self._scales[part.served.tensor]
-                corner = part.served.first + at[0], at[1]
-                spans = zip(corner, out.shape, scales.block, strict=True)
-                cells = [slice(x // size, (x + count - 1) // size + 1) for x, count, size in spans]
-                found = numpy.empty([each.stop - each.start for each in cells], "float32")
-                boxes.append(
-                    self._box(
-                        part,
-                        at,
-                        out,
-                        quantization=scales.quantization,
-                        scales=found,
-                        rows=(part.offered.first, part.offered.shape[0]),
-                        shares_scale=is_shared and i > 0,
-                    )
-                )
-                if part.served.tensor in grids:
-                    fills.append(
-                        (grids[part.served.tensor], (part.served.expert or 0, *cells), found)
-                    )
-        if boxes:
-            self._reader.read(boxes)
-        for grid, index, found in fills:
-            grid[index] = found
+        for rows, at, box in found:
+            if rows.tensor in grids:
+                self._scales[rows.tensor].fill(grids[rows.tensor], rows, at, box.scales)
         return {self._scales[x].name: self._store(self._scales[x], grids[x]) for x in grids}
+
+    def _quantize(self, shares: list[_Share]) -> Iterator[tuple[Rows, Shape, Box]]:
+        """The boxes for shares of one module, each with the place of its scales."""
+        first = shares[0][0]
+        is_shared = self._scales[first.served.tensor].quantization.granularity == "tensor"
+        if is_shared:  # One element of a member is enough for its maximum to count.
+            absent = set(self._modules[first]) - {part for part, _, _ in shares}
+            quantized = (part for part in absent if part.served.tensor in self._scales)
+            shares = shares + [(part, (0, 0), self._empty((1, 1), FP8)) for part in quantized]
+        for i, (part, at, out) in enumerate(shares):
+            scheme = self._scales[part.served.tensor].quantization
+            spans = zip(at, out.shape, block_of(scheme, *part.served.shape), strict=True)
+            cells = [(x + count - 1) // size + 1 - x // size for x, count, size in spans]
+            box = self._box(
+                part,
+                at,
+                out,
+                quantization=scheme,
+                scales=numpy.empty(cells, "float32"),
+                rows=(part.offered.first, part.offered.shape[0]),
+                shares_scale=is_shared and i > 0,
+            )
+            yield part.served, at, box
 
     def _from_bytes(self, name: str, data: Any) -> Any:
         dtype, shape = self.forms[name]
@@ -226,10 +235,6 @@ class Incoming:
             grid = (grid.view("uint32") >> 23).astype("uint8")
         return self._from_bytes(scales.name, grid.view("uint8"))
 
-    def _read_kept(self, name: str) -> Any:
-        file, first, count = self._checkpoint.stored[name]
-        return self._from_bytes(name, numpy.fromfile(file, "uint8", count, offset=first))
-
     def whole_tensors(
         self, names: Iterable[str] | None = None, batch_bytes: int = BATCH_BYTES
     ) -> Iterator[tuple[str, Any]]:
@@ -241,7 +246,7 @@ class Incoming:
         held = 0
         for name in self.forms if names is None else names:
             if name in self._kept:
-                batch[name] = self._read_kept(name)
+                batch[name] = self._from_bytes(name, numpy.frombuffer(self._kept[name], "uint8"))
             elif name in self._parts:
                 dtype, shape = self.forms[name]
                 batch[name] = self._empty(shape, dtype)

@@ -13,7 +13,7 @@ from .._errors import invalid
 MAX_SECONDS = 7 * 24 * 3600
 
 _AGENT_PARAMETERS = inspect.signature(Agent).parameters
-_AGENT_OPTIONS = tuple(_AGENT_PARAMETERS)[1:]
+AGENT_OPTIONS = tuple(name for name in _AGENT_PARAMETERS if name not in ("cache", "device"))
 
 _Self = TypeVar("_Self", bound="Settings")
 
@@ -56,13 +56,13 @@ class Settings:
     ) -> _Self:
         """`where` tells an operator where the options were given."""
         checks = {each.name: each.metadata["check"] for each in fields(cls) if each.metadata}
-        known = (*checks, *_AGENT_OPTIONS)
+        known = (*checks, *AGENT_OPTIONS)
         if unknown := [name for name in given if name not in known]:
             raise invalid(
                 f"{where} has {', '.join(map(repr, unknown))}; kvlane takes {', '.join(known)}"
             )
         own = {name: check(name, given[name]) for name, check in checks.items() if name in given}
-        agent = {name: given[name] for name in _AGENT_OPTIONS if name in given}
+        agent = {name: given[name] for name in AGENT_OPTIONS if name in given}
         return cls(agent, find_host, **own)
 
     @property

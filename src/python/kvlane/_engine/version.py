@@ -36,6 +36,11 @@ class Version:
         if encoded.decode() != self._name:
             self._name, self._updates = encoded.decode(), 0
 
+    def replace(self, name: str) -> None:
+        """All weights are now those that a trainer has given that name, whatever came before."""
+        self.rename(name)
+        self._updates, self._unfinished = 0, ""
+
     def load_adapter(self, adapter: str, origin: object, is_forced: bool) -> bool:
         """Whether that has replaced other weights of the adapter."""
         if not is_forced and self._adapter_origins.get(adapter) == origin:

@@ -6,6 +6,7 @@ import re
 import time
 import typing
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -65,17 +66,15 @@ class Server:
 
     def _ask(self, method: str, path: str, body: str | None) -> Any:
         connect = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
-        connection = connect(self._host, self._port, timeout=self.seconds_left)
         try:
-            connection.request(method, self._root + path, body, self._headers)
-            response = connection.getresponse()
-            text = response.read(_MAX_ANSWER_BYTES).decode(errors="replace")
+            with closing(connect(self._host, self._port, timeout=self.seconds_left)) as connection:
+                connection.request(method, self._root + path, body, self._headers)
+                with connection.getresponse() as response:
+                    text = response.read(_MAX_ANSWER_BYTES).decode(errors="replace")
         except TimeoutError:
             raise Error("timed_out", f"{path} gave no answer within timeout_seconds") from None
-        except (OSError, http.client.HTTPException) as error:
+        except (OSError, ValueError, http.client.HTTPException) as error:
             raise Error("peer_lost", f"{path}: {error}") from None
-        finally:
-            connection.close()
         try:
             answer = json.loads(text)
         except ValueError:

@@ -68,6 +68,16 @@ def _run(
         job.ended.set()
 
 
+def _to_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(headers, Mapping):
+        raise invalid(f"headers must be a mapping, not {type(headers).__name__}")
+    for name, value in headers.items():
+        text = to_text("a header's name", name) + to_text(f"header {name!r}", value)
+        if not (text.isascii() and text.isprintable()):
+            raise invalid(f"header {name!r} must be printable ASCII, without a line's end")
+    return dict(headers)
+
+
 def update_servers(
     agent: Agent,
     version: str,
@@ -92,9 +102,7 @@ def update_servers(
         )
     if not isinstance(agent, Agent):
         raise invalid(f"agent must be a kvlane.Agent, not {type(agent).__name__}")
-    if not isinstance(headers, Mapping | None):
-        raise invalid(f"headers must be a mapping, not {type(headers).__name__}")
-    sent = {to_text("a header", k): to_text(f"header {k!r}", v) for k, v in (headers or {}).items()}
+    sent = _to_headers({} if headers is None else headers)
     prefills, decodes = (
         [_Job(Server(url, sent, 0)) for url in to_texts(name, urls)]
         for name, urls in (("prefill", prefill), ("decode", decode))

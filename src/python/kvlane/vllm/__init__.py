@@ -1,4 +1,4 @@
-"""kvlane as vLLM's KV connector. docs/vllm.md has the flag and the settings."""
+"""kvlane as vLLM's KV connector and weight transfer engine. docs/vllm.md has the settings."""
 
 import vllm
 
@@ -11,9 +11,10 @@ if (0, 1) < vllm.__version_tuple__[:2] < (0, 31):
     raise ImportError(_UNSUPPORTED)
 try:
     from ._connector import KvlaneConnector
+    from ._trainer import KvlaneTrainerInitInfo
 except ImportError as error:
     if not (error.name or "").startswith("vllm."):
         raise
     raise ImportError(f"{_UNSUPPORTED} ({error})") from error
 
-__all__ = ["KvlaneConnector"]
+__all__ = ["KvlaneConnector", "KvlaneTrainerInitInfo"]

@@ -31,7 +31,7 @@ from ._metrics import PrometheusMetrics, Stats
 from ._pool import Pool
 from ._prefill import Prefill
 from ._scheduling import Scheduling, logger
-from ._settings import Settings
+from ._settings import Settings, number_worker
 from ._turns import Turns
 
 Verdict = tuple[bool, dict[str, Any] | None]
@@ -171,9 +171,7 @@ class KvlaneConnector(KVConnectorBase_V1, SupportsHMA):
         config, num_blocks = self._vllm_config, self._kv_cache_config.num_blocks
         pool = Pool(config, self._groups, num_blocks, kv_caches, self._settings.model)
         self.shutdown()
-        parallel = config.parallel_config
-        rank = parallel.rank % parallel.world_size
-        number = parallel.data_parallel_index * parallel.world_size + rank
+        rank, number = number_worker(config)
         logger.info("kvlane serves %r", self._settings.model)
         self._worker = Worker(pool, self._settings.agent_options(number), rank, self._stats, logger)
 

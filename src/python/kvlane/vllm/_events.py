@@ -2,7 +2,8 @@
 failed pull.
 
 All pass through a method of the engine's core or of its scheduler, whichever route or weight
-transfer engine began them. Those methods are wrapped, in a process that has the connector.
+transfer engine began them. Those methods are wrapped, in a process that has the connector or
+kvlane's own weight transfer engine.
 """
 
 import functools
@@ -22,6 +23,7 @@ from ._loads import Loads
 from ._prefill import Prefill
 from ._scheduling import logger
 from ._turns import Turns
+from ._updates import Updates
 
 # vLLM's own calls, and the names that trainers give those of their worker extensions.
 _CHANGES_WEIGHTS = re.compile(r"(update|load|reset)_(\w+_)?(weights?|param)")
@@ -50,10 +52,37 @@ def _forget_prefixes(scheduler: Scheduler) -> None:
     pool.evict_blocks(set(range(pool.num_gpu_blocks)))
 
 
+def _own_updates(core: Any) -> Updates | None:
+    """If kvlane is the weight transfer engine."""
+
+    def on_update(name: str) -> None:
+        core.set_weight_version(name)
+        for listener in _listeners(core.scheduler):
+            listener.weights.replace(name)
+        _forget_prefixes(core.scheduler)
+
+    if not hasattr(core, "_kvlane_updates"):
+        backend = getattr(core.scheduler.vllm_config.weight_transfer_config, "backend", None)
+        core._kvlane_updates = Updates(core, on_update) if backend == "kvlane" else None
+    updates: Updates | None = core._kvlane_updates
+    return updates
+
+
+def _add_request(
+    call: Callable[..., Any], core: Any, request: Any, *rest: Any, **named: Any
+) -> None:
+    call(core, request, *rest, **named)
+    if (updates := _own_updates(core)) is not None:
+        updates.admit(request)
+
+
 def _collective_rpc(
     call: Callable[..., Any], core: Any, method: Any, *rest: Any, **named: Any
 ) -> Any:
     name = method if isinstance(method, str) else getattr(method, "__name__", "")
+    if name in Updates.STEPS and (updates := _own_updates(core)) is not None:
+        given = dict(zip(("timeout", "args", "kwargs"), rest, strict=False)) | named
+        return [getattr(updates, name)(*given.get("args", ()), **given.get("kwargs") or {})]
     opens, writes = _OPENS_UPDATE.fullmatch(name), _CHANGES_WEIGHTS.search(name)
     versions = [each.weights for each in _listeners(core.scheduler)]
     if not (versions and (opens or writes or name == "finish_weight_update")):
@@ -149,6 +178,7 @@ def listen(config: VllmConfig) -> None:
         _wrap(Scheduler, "_get_new_block_ids_to_zero", _get_new_block_ids_to_zero)
     _wrap(EngineCore, "set_weight_version", _set_weight_version)
     _wrap(EngineCore, "add_lora", _add_lora)
+    _wrap(EngineCore, "add_request", _add_request)
     if not _wrap(EngineCore, "collective_rpc", _collective_rpc) and config.weight_transfer_config:
         logger.warning(
             "On vLLM %s, kvlane can't learn of an update of the weights. Pause both prefill and "

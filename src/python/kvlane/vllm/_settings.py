@@ -18,6 +18,13 @@ def unsupported(what: str, way_out: str = "") -> Error:
     return Error("unsupported", f"KvlaneConnector doesn't support {what}{way_out}")
 
 
+def number_worker(config: VllmConfig) -> tuple[int, int]:
+    """Among the workers of its scheduler, and among those of all data-parallel ranks."""
+    parallel = config.parallel_config
+    rank = parallel.rank % parallel.world_size
+    return rank, parallel.data_parallel_index * parallel.world_size + rank
+
+
 def _check_supported(config: VllmConfig) -> None:
     warned_of_sleep = hasattr(KVConnectorBase_V1, "unregister_kv_caches")
     if config.model_config.enable_sleep_mode and not warned_of_sleep:
