@@ -188,6 +188,12 @@ class TestByKvlane:
         self.update(engine, 1, "step-1")
         assert (begun.is_finished(), queued.is_finished()) == (state.name == "PAUSED_NEW", False)
 
+    def test_a_server_without_the_flag_is_left_as_it_was(self, start):
+        prefill, decode = start(), start()
+        with pytest.raises(RuntimeError, match="start it with --weight-transfer-config"):
+            prefill.core.collective_rpc("update_weights", args=({"version": "", "tickets": []},))
+        assert hand_off(prefill, decode, prompt_of(40)) == 1
+
     def test_a_half_written_decode_releases_its_requests(self, pair):
         prefill, decode = pair
         decode.scheduler.set_pause_state(PauseState.PAUSED_NEW)

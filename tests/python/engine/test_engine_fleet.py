@@ -15,7 +15,7 @@ from kvlane._reading import Box, WeightReader
 from support import PATIENCE, refused
 
 TENSORS = {"weight": np.arange(6, dtype=np.float32)}
-STEPS = ["pause", "start_weight_update", "update_weights", "finish_weight_update", "resume"]
+STEPS = ["pause", "update_weights", "finish_weight_update", "resume"]
 
 
 class Mock(http.server.ThreadingHTTPServer):
@@ -133,13 +133,13 @@ def test_each_server_has_its_own_outcome(start, update, dead):
     assert str(outcomes[refusing.url]) == str(wrong)
     assert str(outcomes[stuck.url]) == "/resume answered 500: no engine"
     assert "VLLM_SERVER_DEV_MODE=1" in str(outcomes[closed.url])
-    assert refusing.steps == [*STEPS[:3], "resume"]
+    assert refusing.steps == [*STEPS[:2], "resume"]
     assert router.steps == []
 
 
 def test_slow_servers_hold_up_no_other_and_are_resumed(start, update):
     returned = threading.Event()
-    slow = [start(**{step: lambda: returned.wait(PATIENCE) and (500, {})}) for step in STEPS[:3:2]]
+    slow = [start(**{step: lambda: returned.wait(PATIENCE) and (500, {})}) for step in STEPS[:2]]
     good = [start(), start()]
     outcomes = update([slow[0], good[0]], [slow[1], good[1]], timeout_seconds=1)
     returned.set()

@@ -1,5 +1,6 @@
 """The checkpoint that a server started from. An update must give its loader the same tensors."""
 
+import importlib
 import json
 import math
 from collections.abc import Iterator
@@ -57,6 +58,14 @@ def _list_files(folder: Path) -> list[Path]:
         names = json.loads(index.read_bytes())["weight_map"].values()
         return [folder / name for name in sorted(set(names))]
     return sorted(folder.glob("*.safetensors"))
+
+
+def find_folder(model: str, revision: str | None, cache: str | None) -> str:
+    """Of an engine's model, which is a folder or has been downloaded from Hugging Face."""
+    if Path(model).is_dir():
+        return model
+    download = importlib.import_module("huggingface_hub").snapshot_download
+    return str(download(model, revision=revision, cache_dir=cache, local_files_only=True))
 
 
 class Checkpoint:

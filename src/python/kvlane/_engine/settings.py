@@ -33,6 +33,17 @@ def _add_to_port(name: str, address: str, offset: int) -> str:
     return f"{match[1]}:{port}"
 
 
+def without_ports(options: Mapping[str, Any]) -> dict[str, Any]:
+    """For a worker's second agent, which only pulls, and so leaves any fixed port to the first."""
+    ends = {"listen": ":0", "advertise": ""}
+    return {
+        name: re.sub(r":[0-9]+$", ends[name], value)
+        if name in ends and isinstance(value, str)
+        else value
+        for name, value in options.items()
+    }
+
+
 def label_model(architecture: str, sizes: dict[str, int], rope: Mapping[str, Any] | None) -> str:
     """What two servers of one model have in common, wherever it is mounted."""
     # K is stored after RoPE, which operators often override.

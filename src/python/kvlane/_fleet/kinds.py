@@ -27,7 +27,7 @@ def _pause_vllm(server: Server) -> None:
 
 
 def _update_vllm(server: Server, version: str, tickets: list[str]) -> None:
-    server.post("/start_weight_update")
+    # No /start_weight_update: kvlane needs none, and another back end would unload its model.
     info = {"version": version, "tickets": tickets, "timeout_seconds": server.seconds_left}
     server.post("/update_weights", {"update_info": info})
     server.post("/finish_weight_update", {"weight_version": version})

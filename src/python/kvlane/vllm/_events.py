@@ -23,7 +23,7 @@ from ._loads import Loads
 from ._prefill import Prefill
 from ._scheduling import logger
 from ._turns import Turns
-from ._updates import Updates
+from ._updates import Updates, refuse_tickets
 
 # vLLM's own calls, and the names that trainers give those of their worker extensions.
 _CHANGES_WEIGHTS = re.compile(r"(update|load|reset)_(\w+_)?(weights?|param)")
@@ -80,9 +80,12 @@ def _collective_rpc(
     call: Callable[..., Any], core: Any, method: Any, *rest: Any, **named: Any
 ) -> Any:
     name = method if isinstance(method, str) else getattr(method, "__name__", "")
-    if name in Updates.STEPS and (updates := _own_updates(core)) is not None:
+    if name in Updates.STEPS:
         given = dict(zip(("timeout", "args", "kwargs"), rest, strict=False)) | named
-        return [getattr(updates, name)(*given.get("args", ()), **given.get("kwargs") or {})]
+        args, kwargs = given.get("args") or (), given.get("kwargs") or {}
+        if (updates := _own_updates(core)) is not None:
+            return [getattr(updates, name)(*args, **kwargs)]
+        refuse_tickets(*args, *kwargs.values())
     opens, writes = _OPENS_UPDATE.fullmatch(name), _CHANGES_WEIGHTS.search(name)
     versions = [each.weights for each in _listeners(core.scheduler)]
     if not (versions and (opens or writes or name == "finish_weight_update")):

@@ -49,7 +49,8 @@ class Reload:
         except BaseException:
             self._forget_buffered()
             raise
-        self._refresh_tied_heads()
+        if self._device.type == "cpu":
+            self._refresh_tied_heads()
 
     def _refresh_tied_heads(self) -> None:
         """Layer by layer, vLLM skips them, and on the CPU a head computes with a packed copy."""

@@ -4,21 +4,18 @@ A whole update happens within `update_weights`, so one that is refused has touch
 """
 
 import contextlib
-import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from vllm.config import VllmConfig
 from vllm.distributed import get_world_group
 from vllm.distributed.weight_transfer import base
 from vllm.utils.network_utils import get_ip
 
 from .._agent import Agent
-from .._engine.checkpoint import Checkpoint
+from .._engine.checkpoint import Checkpoint, find_folder
 from .._engine.incoming import Incoming
-from .._engine.settings import AGENT_OPTIONS, Settings
+from .._engine.settings import AGENT_OPTIONS, Settings, without_ports
 from .._errors import Error
 from .._fleet.ranks import together
 from .._reading import WeightReader
@@ -46,23 +43,8 @@ def _connectors_options(config: VllmConfig) -> dict[str, Any]:
         given = flag.get("kv_connector_extra_config") or {}
         flags.extend(given.get("connectors", ()))  # A MultiConnector's.
         if flag.get("kv_connector") == "KvlaneConnector":
-            options = {name: given[name] for name in AGENT_OPTIONS if name in given}
-            for name in ("listen", "advertise"):
-                if isinstance(address := options.get(name), str):
-                    options[name] = re.sub(r":\d+$", ":0" if name == "listen" else "", address)
-            return options
+            return without_ports({name: given[name] for name in AGENT_OPTIONS if name in given})
     return {}
-
-
-def _find_checkpoint(config: VllmConfig) -> Checkpoint:
-    model = config.model_config
-    folder = model.model
-    if not Path(folder).is_dir():
-        cache = config.load_config.download_dir
-        folder = snapshot_download(
-            folder, revision=model.revision, cache_dir=cache, local_files_only=True
-        )
-    return Checkpoint(folder, model.hf_config.to_dict())
 
 
 class KvlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]):
@@ -77,7 +59,9 @@ class KvlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]
         given = _connectors_options(config) | own.get("kvlane", {})
         self._rank, number = number_worker(config)
         self._options = Settings.read("additional_config", given, get_ip).agent_options(number)
-        self._checkpoint = _find_checkpoint(config)
+        model = self.model_config
+        folder = find_folder(model.model, model.revision, config.load_config.download_dir)
+        self._checkpoint = Checkpoint(folder, model.hf_config.to_dict())
         self._reload = Reload(self.model, self.model_config, self.device)
         self._agent: Agent | None = None
         self._open()

@@ -37,6 +37,13 @@ def _update_worker(worker: Any, info: Any, objection: Error | None) -> tuple[Err
     return failure, engine.is_half_written
 
 
+def refuse_tickets(update_info: object = None, *_: object) -> None:
+    """For a server with another back end, or with none."""
+    if isinstance(update_info, dict) and {"version", "tickets"} <= update_info.keys():
+        way_out = """start it with --weight-transfer-config '{"backend": "kvlane"}'"""
+        raise RuntimeError(report(Error("unsupported", f"this server takes no tickets; {way_out}")))
+
+
 class Updates:
     """Its methods take the place of the workers' methods of those names."""
 
