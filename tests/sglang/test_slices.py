@@ -4,12 +4,12 @@ import contextlib
 
 import pytest
 import torch
-from kvlane._reading import WeightReader
 from safetensors.torch import load_file
 
 import kvlane
 from kvlane._engine.checkpoint import Checkpoint
 from kvlane._engine.incoming import Incoming
+from kvlane._reading import WeightReader
 from kvlane._sglang.slices import Tensors
 from steps import DOWN, write_steps
 

@@ -166,9 +166,10 @@ void Service::update(const HttpRequest& request, Reply exchange) {
         if (outcome) return respond_with(*exchange, {{"weights_version", scheduler.version()}});
         if (scheduler.interrupted())
           return respond_with_error(*exchange, 503, "shutting_down", "the server is shutting down");
-        if (scheduler.usable())
-          return respond_with_error(*exchange, 400, "update_refused", outcome.error().message);
-        respond_with_error(*exchange, 500, "weights_unusable", outcome.error().message);
+        const std::string why = fmt::format("the update failed ({}): {}",
+                                            name(outcome.error().kind), outcome.error().message);
+        if (scheduler.usable()) return respond_with_error(*exchange, 400, "update_refused", why);
+        respond_with_error(*exchange, 500, "weights_unusable", why);
       });
 }
 

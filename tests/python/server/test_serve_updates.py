@@ -218,7 +218,8 @@ def test_one_call_updates_a_fleet_while_requests_go_on(serve, trained, weights, 
             ask()
     ask()
     outcomes = call.result()
-    assert "already" in str(outcomes.pop(current.url))
+    refusal = outcomes.pop(current.url)
+    assert (refusal.kind, "already" in refusal.message) == ("invalid_argument", True)
     assert outcomes == {prefill.url: None, decode.url: None}
     assert len(found["0"]) == 1
     assert found["0"] != found["1"] == {tuple(answer(current, BODY)[0])}

@@ -179,7 +179,7 @@ class Incoming:
     def read(self, regions: Mapping[str, Sequence[Region]]) -> dict[str, Any]:
         """Fills regions of those weights, in arrays of the checkpoint's dtypes.
 
-        Returns the FP8 weights' scales, each whole, but valid only where a region touches it.
+        Returns the FP8 weights' scales, each whole, but 1 wherever no region touches it.
         """
         boxes = []
         by_module: dict[Part, list[_Share]] = defaultdict(list)

@@ -1,9 +1,10 @@
 """How each kind of server is paused, updated and resumed."""
 
+import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from .._errors import Error
+from .._errors import Error, Kind
 from .server import Server
 
 
@@ -36,7 +37,12 @@ def _update_vllm(server: Server, version: str, tickets: list[str]) -> None:
 
 def _update_kvlane(server: Server, version: str, tickets: list[str]) -> None:
     body = {"version": version, "tickets": tickets, "timeout_seconds": server.seconds_left}
-    server.post("/update_weights", body)
+    try:
+        server.post("/update_weights", body)
+    except Error as error:
+        if found := re.search(r"the update failed \((\w+)\): (.*)", error.message, re.DOTALL):
+            raise Error(cast(Kind, found[1]), found[2]) from None
+        raise
 
 
 def _update_sglang(server: Server, version: str, tickets: list[str]) -> None:

@@ -7,14 +7,10 @@ call that opens and closes its own session is a whole update, and no request see
 import contextlib
 import functools
 import logging
-import re
-from collections.abc import Callable
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 
 import msgspec
-from huggingface_hub import snapshot_download
 from sglang.srt.disaggregation.utils import prepare_abort
 from sglang.srt.managers.io_struct import (
     BeginWeightUpdateReqInput,
@@ -24,9 +20,11 @@ from sglang.srt.managers.io_struct import (
 from sglang.srt.runtime_context import get_disagg, get_parallel
 
 from .._agent import Agent
-from .._engine.checkpoint import FP8, Checkpoint
+from .._engine.checkpoint import FP8, Checkpoint, find_folder
 from .._engine.incoming import Incoming
+from .._engine.settings import without_ports
 from .._errors import Error, invalid
+from .._fleet.ranks import together
 from .._fleet.server import report
 from .._reading import WeightReader
 from . import hooks, layouts
@@ -41,31 +39,25 @@ _UNUSABLE = "an update of the weights failed midway; update them through kvlane 
 _log = logging.getLogger("sglang.kvlane")
 
 
-class _RefusedError(Exception):
-    """On all ranks alike, with SGLang's message."""
-
-
-def _find_checkpoint(runner: Any) -> Checkpoint:
-    model = runner.model_config
-    if Path(model.model_path).is_dir():
-        return Checkpoint(model.model_path)
-    cache = runner.load_config.download_dir
-    return Checkpoint(
-        snapshot_download(
-            model.model_path, revision=model.revision, cache_dir=cache, local_files_only=True
-        )
-    )
-
-
 def _start_agent(runner: Any) -> Agent:
-    """It only pulls, so it leaves any fixed port to the agent for KV."""
     cards = get_disagg().disaggregation_ib_device
-    options = Settings.of(runner.model_config, cards, runner.gpu_id).agent_options(
-        get_parallel().tp_rank
+    settings = Settings.of(runner.model_config, cards, runner.gpu_id)
+    return Agent(
+        None, device="cpu", **without_ports(settings.agent_options(get_parallel().tp_rank))
     )
-    if (listen := options.get("listen")) is not None:
-        options["listen"] = re.sub(r"^(\[.*\]|[^:]*):\d+$", r"\1:0", listen)
-    return Agent(None, device="cpu", **options)
+
+
+def _read_checkpoint(runner: Any) -> Checkpoint:
+    model = runner.model_config
+    folder = find_folder(model.model_path, model.revision, runner.load_config.download_dir)
+    return Checkpoint(folder)
+
+
+def _checked(reply: Any) -> Any:
+    """SGLang's replies are the same on all ranks."""
+    if not reply.success:
+        raise RuntimeError(reply.message)
+    return reply
 
 
 class _Updates:
@@ -73,6 +65,7 @@ class _Updates:
 
     def __init__(self) -> None:
         self._agent: Agent | None = None
+        self._checkpoint: Checkpoint | None = None
         self._tensors: Tensors | None = None
         self._is_damaged = False
         hooks.install(
@@ -109,28 +102,30 @@ class _Updates:
             raise invalid(
                 f"the payload has {sorted(request.payload)}; it takes tickets and timeout_seconds"
             )
-        checkpoint = _find_checkpoint(runner)
+        checkpoint = self._checkpoint = self._checkpoint or _read_checkpoint(runner)
         for _, each in updater._select_runners(request.selector):
             layouts.check_loadable(each.model, any(x == FP8 for x, _ in checkpoint.forms.values()))
         self._agent = self._agent or _start_agent(runner)
         place = {"rank": parallel.tp_rank, "ranks": parallel.tp_size}
         reader = WeightReader(self._agent, request.weight_version, **place, **request.payload)
-        stack.push(functools.partial(self._close, reader, request.weight_version))
+        stack.callback(self._close, reader, request.weight_version)
         self._tensors = Tensors(Incoming(checkpoint, stack.enter_context(reader)))
 
-    def _close(self, reader: WeightReader, version: str, failure: object, *_: object) -> None:
+    def _close(self, reader: WeightReader, version: str) -> None:
         self._tensors = None
-        if failure is None:
-            _log.info("The weights %r came as %d bytes", version, reader.pull.bytes)
+        if (pull := reader.pull) is not None:
+            _log.info("Weights %r: pulled %d bytes over %s", version, pull.bytes, pull.transport)
 
     def _load(self, call: Any, updater: Any, request: Any) -> Any:
         models = [runner.model for _, runner in updater._select_runners(request.selector)]
         self._is_damaged = True
         with layouts.Reloading(models) as reloading:
-            _on_all_ranks(updater, reloading.begin)
+            with together(updater.tp_cpu_group):
+                reloading.begin()
             # A cache that can't be flushed has not damaged the weights.
             reply = _checked(call(updater, msgspec.structs.replace(request, flush_cache=False)))
-            _on_all_ranks(updater, reloading.finish)
+            with together(updater.tp_cpu_group):
+                reloading.finish()
         self._is_damaged = False
         for manager in managers:
             manager.weights.replaced()
@@ -139,37 +134,19 @@ class _Updates:
 
     def run(self, call: Any, updater: Any, request: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            _on_all_ranks(updater, lambda: self._open(stack, updater, request))
+            with together(updater.tp_cpu_group):
+                self._open(stack, updater, request)
             if updater._session is not None:
                 return self._load(call, updater, request)
             _checked(
                 updater.begin_weight_update(BeginWeightUpdateReqInput(selector=request.selector))
             )
             try:
-                reply = self._load(call, updater, request)
+                return self._load(call, updater, request)
             finally:
-                ending = updater.end_weight_update(EndWeightUpdateReqInput())
-            self._is_damaged = not ending.success
-            _checked(ending)
-            return reply
-
-
-def _checked(reply: Any) -> Any:
-    if not reply.success:
-        raise _RefusedError(reply.message)
-    return reply
-
-
-def _on_all_ranks(updater: Any, step: Callable[[], None]) -> None:
-    """If the step fails on any rank, it does on all."""
-    message = None
-    try:
-        step()
-    except Exception as error:
-        message = report(error) if isinstance(error, Error) else repr(error)
-    success, message, _ = updater._agree_across_tp_ranks(error=message, count=0)
-    if not success:
-        raise _RefusedError(message)
+                was_damaged, self._is_damaged = self._is_damaged, True
+                _checked(updater.end_weight_update(EndWeightUpdateReqInput()))
+                self._is_damaged = was_damaged
 
 
 _updates = functools.cache(_Updates)
@@ -179,6 +156,7 @@ def update(call: Any, updater: Any, request: Any) -> Any:
     """Around the scheduler's `plugin_weight_update`."""
     try:
         return _updates().run(call, updater, request)
-    except (_RefusedError, Error) as error:
+    except Exception as error:  # It would end the scheduler.
         _log.error("The update of the weights to %r failed: %s", request.weight_version, error)
-        return PluginWeightUpdateReqOutput(success=False, message=str(error))
+        message = report(error) if isinstance(error, Error) else str(error)
+        return PluginWeightUpdateReqOutput(success=False, message=message)
