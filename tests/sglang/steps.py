@@ -35,3 +35,13 @@ def write_steps(folder, family, quantization):
     if quantization is not None:
         kvlane.quantize_model(served, served := folder / "fp8", quantization=quantization)
     return served, own.state_dict(), other.state_dict()
+
+
+def offer_halves(agent, version, tensors, **options):
+    """As two ranks do. Returns their tickets."""
+    halves = [{}, {}]
+    for name, whole in tensors.items():
+        for rank, half in enumerate(whole.chunk(2)):
+            corner = rank * (len(whole) - len(half)), *[0] * (whole.ndim - 1)
+            halves[rank][name] = kvlane.Slice(half, whole.shape, corner)
+    return [agent.offer_weights(version, own, **options).ticket for own in halves]

@@ -12,8 +12,7 @@ from safetensors.torch import load_file
 import kvlane
 from programs import eventually
 from sglang_servers import ADMIN, Sglang, generate, router
-from steps import DOWN, write_steps
-from trainers import by_rows, offer, tickets_of
+from steps import DOWN, offer_halves, write_steps
 
 PROMPT = list(range(3, 40))
 
@@ -35,7 +34,7 @@ def post(server, version, tickets, **payload):
 
 
 def update(server, trainer, version, tensors):
-    return post(server, version, tickets_of(offer(trainer, by_rows(tensors), version, readers=1)))
+    return post(server, version, offer_halves(trainer, version, tensors, readers=1))
 
 
 def sent(trainer):
@@ -102,7 +101,7 @@ class TestOneServer:
 
     def test_a_refused_update_changes_nothing(self, served, trainer):
         server, weights, before = served.server, served.own, answer(served.server)
-        tickets = tickets_of(offer(trainer, by_rows(weights), "2"))
+        tickets = offer_halves(trainer, "2", weights)
         for version, given, payload, words in [
             (None, tickets, {}, "weight_version"),
             ("3", tickets, {}, "version"),

@@ -47,7 +47,10 @@ def offer(trainer):
 
 @pytest.fixture
 def serve(serve):
-    return lambda **options: serve(**{"update_key": "trainer", **options})
+    def start(key="trainer", env=(), **options):
+        return serve(env={"KVLANE_UPDATE_KEY": key, **dict(env)}, **options)
+
+    return start
 
 
 def update(server, body):
@@ -124,7 +127,7 @@ def test_a_refused_update_changes_nothing_and_a_failed_one_stops_all(serve, weig
 
 
 def test_the_routes_are_guarded_and_a_ticket_is_trusted_as_for_kv(serve, weights, offer):
-    body, closed = offer("1", weights), serve(update_key="")
+    body, closed = offer("1", weights), serve(key="")
     server = serve(api_key="client", env={"KVLANE_SECRET": "a secret of some length"})
     for path in ("/update_weights", "/offer_weights"):
         with rejected(403, "--update-key"):
@@ -148,7 +151,7 @@ def test_it_stays_answerable_while_a_trainer_stalls(serve, remote, trained):
         return threads.submit(update, server, body)
 
     with ThreadPoolExecutor(2) as threads:
-        with rejected(400, "0.1"):
+        with rejected(400, "timed_out"):
             begin("1", timeout_seconds=0.1).result()
         trainer.process.send_signal(signal.SIGCONT)
         updated = begin("1")
