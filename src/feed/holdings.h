@@ -10,6 +10,7 @@
 #include "cache/payload.h"
 #include "feed/array.h"
 #include "feed/catalog.h"
+#include "feed/known_maxima.h"
 #include "kvlane/agent.h"
 
 namespace kvlane::weights {
@@ -22,15 +23,17 @@ struct Held {
   Shape shape;  // Of the slice.
   Array array;
   std::optional<weights::StoredMember> member{};  // That has its scales, in host memory.
+  std::optional<Array> previous{};                // It is where `array` is.
 };
 
 class Holdings final : public Holder, public std::enable_shared_from_this<Holdings> {
  public:
-  static Result<std::shared_ptr<Holdings>> of(const std::map<std::string, Slice>& tensors);
+  static Result<std::shared_ptr<Holdings>> of(const std::map<std::string, Slice>& tensors,
+                                              const std::optional<PreviousWeights>& previous = {});
   // Under the names and in the shapes of a checkpoint. The caller keeps updates away.
   static Result<std::shared_ptr<Holdings>> of(std::shared_ptr<const weights::ShardState> shard);
 
-  explicit Holdings(std::string_view rounding);
+  explicit Holdings(const Preface& preface) { preface.write(*catalog_); }
 
   Result<> add(const Entry& entry, Array array,
                const std::optional<weights::StoredMember>& member = {});
@@ -40,6 +43,7 @@ class Holdings final : public Holder, public std::enable_shared_from_this<Holdin
   [[nodiscard]] Gpu* gpu() const { return gpu_; }
   [[nodiscard]] const Held& slice(std::int64_t index) const { return slices_[index]; }
   [[nodiscard]] std::int64_t catalog_bytes() const;
+  [[nodiscard]] KnownMaxima& maxima() const { return maxima_; }
 
   // An empty question asks for the catalog, and any other for cuts.
   Result<SharedParcel> answer(const Question& question) const override;
@@ -48,6 +52,7 @@ class Holdings final : public Holder, public std::enable_shared_from_this<Holdin
   std::shared_ptr<Words> catalog_ = std::make_shared<Words>();
   std::vector<Held> slices_;
   Gpu* gpu_ = nullptr;
+  mutable KnownMaxima maxima_;
   std::vector<std::shared_ptr<const void>> owners_;
 };
 

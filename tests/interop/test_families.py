@@ -6,11 +6,13 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import kvlane
-from checkpoints import read_folder
+from checkpoints import BF16, read_folder
 from reference import arrays, contents, real, snapshot
 from small_models import MODELS, make_model
+from trainers import at_random, filled_from, offer, pull_into
 
 TOWER = re.compile(r"(model\.)?(vis|embed_vision|multi_modal|patch_merge|vit_)")
 WHOLE = re.compile(r"compressor|(o_proj|down_proj|out_proj)\.bias")
@@ -28,6 +30,8 @@ FUSED = {
     "fused_wqa_wkv": ["wq_a", "wkv"],
     "fused_wkv_wgate": ["wkv", "wgate"],
 }
+# transformers reads the experts of these only stacked, and so only unquantized.
+WIDE_EXPERTS = {"gemma4", "granitemoe", "granitemoehybrid", "qwen3_vl_moe", "step3p7"}
 # From transformers' names to vLLM's.
 RENAMES = {
     "granitemoe": {
@@ -178,3 +182,40 @@ def test_it_is_quantized_alike_online_and_into_a_checkpoint(saved, tmp_path, qua
     for file in tmp_path.glob("*.safetensors*"):
         file.unlink()
     assert kvlane.create_shard(tmp_path, tp_rank=1, tp_size=2).modules == written.modules
+
+
+def as_numpy(tensor):
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(BF16)
+    return (tensor if tensor.is_floating_point() else tensor.int()).numpy()
+
+
+def test_a_trainers_slices_fill_a_server_which_fills_another(saved, agent):
+    model, folder = saved
+    live = {n: as_numpy(t) for n, t in model.state_dict().items() if not TOWER.match(n)}
+    tower = {name: array for name, array in read_folder(folder).items() if TOWER.match(name)}
+    offers = offer(agent, at_random(live | tower))
+    for size in (2, 1):
+        shards = []
+        for rank in range(size):
+            options = {"tp_rank": rank, "tp_size": size, "quantization": "fp8_block"}
+            shards.append(kvlane.create_shard(folder, **options))
+            pull_into(shards[-1], agent, offers)
+            found, expected = snapshot(shards[-1]), snapshot(filled_from(folder, **options))
+            assert [name for name in expected if found[name] != expected[name]] == []
+        offers = offer(agent, shards)
+
+
+def test_transformers_loads_the_quantized_checkpoint(saved, tmp_path):
+    model, folder = saved
+    ignore = ["experts"] if model.config.model_type in WIDE_EXPERTS else None
+    kvlane.quantize_model(folder, tmp_path, quantization="fp8_channel", ignore=ignore)
+    decoding = transformers.CompressedTensorsConfig(dequantize=True)
+    found = type(model).from_pretrained(tmp_path, quantization_config=decoding).state_dict()
+    for name, tensor in model.state_dict().items():
+        if name not in found:  # Llama 4's stacks become a module for each expert.
+            experts, stack = name.rsplit(".", 1)
+            parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+            matrices = [found[f"{experts}.{e}.{part}.weight"] for e in range(4) for part in parts]
+            found[name] = torch.cat(matrices).unflatten(0, (4, -1)).transpose(1, 2)
+        assert torch.allclose(found[name].float(), tensor.float(), 1 / 14, 1e-4), name
