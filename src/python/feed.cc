@@ -18,6 +18,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "feed/box_reads.h"
+#include "feed/places.h"
 #include "python/arrays.h"
 #include "python/errors.h"
 #include "python/weights.h"
@@ -78,9 +79,21 @@ void read_boxes(feed::Reader& reader, const std::vector<BoxArguments>& given,
 
 // With a reason, the pull fails, and there is nothing to return.
 std::optional<Handle> close_reader(feed::Reader& reader, const std::optional<std::string>& reason) {
-  const Result<Pull> pull = unlocked(
-      [&] { return reader.close(reason ? Error{ErrorKind::cancelled, *reason} : Result<>()); });
+  const Result<Pull> pull = unlocked([&] {
+    return reader.close(reason ? Error{ErrorKind::cancelled, *reason} : Result<>());
+  });
   return reason ? std::nullopt : std::optional<Handle>(unwrap(pull));
+}
+
+feed::Places read_places(const nb::bytes& folder) {
+  const std::string path(folder.c_str(), folder.size());
+  return unwrap(unlocked([&] { return feed::Places::read(path); }));
+}
+
+nb::object find_place(const feed::Places& places, const std::string& name) {
+  const std::optional<feed::Place> place = places.find(name);
+  if (!place) return nb::none();
+  return nb::make_tuple(place->tensor, place->member, place->expert, place->is_stack, place->rows);
 }
 
 }  // namespace
@@ -95,6 +108,10 @@ void bind_feed(nb::module_& module) {
       .def("read", read_boxes)
       .def("has_written", &feed::Reader::has_written)
       .def("close", close_reader, optional);
+  nb::class_<feed::Places>(module, "Places")
+      .def_static("read", read_places)
+      .def("find", find_place)
+      .def("is_unused", &feed::Places::is_unused);
 }
 
 }  // namespace kvlane::python

@@ -9,6 +9,9 @@ import torch
 
 import kvlane
 from checkpoints import BF16, read_folder
+from kvlane._engine.checkpoint import Checkpoint
+from kvlane._engine.incoming import Incoming
+from kvlane._reading import WeightReader
 from reference import arrays, contents, real, snapshot
 from small_models import MODELS, make_model
 from trainers import at_random, filled_from, offer, pull_into
@@ -201,3 +204,15 @@ def test_a_trainers_slices_fill_a_server_which_fills_another(saved, agent):
             found, expected = snapshot(shards[-1]), snapshot(filled_from(folder, **options))
             assert [name for name in expected if found[name] != expected[name]] == []
         offers = offer(agent, shards)
+
+
+def test_an_engine_gets_the_quantized_checkpoint_from_the_live_model(saved, tmp_path):
+    model, folder = saved
+    kvlane.quantize_model(folder, tmp_path, quantization="fp8_tensor")
+    with kvlane.Agent(None) as agent:
+        offer = agent.offer_weights("step-1", model.state_dict())
+        with WeightReader(agent, "step-1", offer.ticket) as reader:
+            found = dict(Incoming(Checkpoint(tmp_path), reader, np.empty).whole_tensors())
+    expected = read_folder(tmp_path)
+    assert found.keys() == expected.keys()
+    assert [name for name in found if found[name].tobytes() != expected[name].tobytes()] == []

@@ -189,6 +189,13 @@ def offer_weights(
 ) -> Handle: ...
 
 @final
+class Places:
+    @staticmethod
+    def read(folder: bytes, /) -> Places: ...
+    def find(self, name: str, /) -> tuple[str, int, int | None, bool, list[int]] | None: ...
+    def is_unused(self, name: str, /) -> bool: ...
+
+@final
 class Reader:
     @staticmethod
     def open(

@@ -152,6 +152,13 @@ def test_either_side_may_lack_a_tied_head(write, receive, served, offered):
     assert_same(dict(incoming.whole_tensors()), tensors | dict.fromkeys(served, tied))
 
 
+def test_a_head_of_its_own_is_not_dropped(write, receive):
+    config = small("qwen2")
+    tensors = make_weights(config)
+    with refused("mismatch", "the served checkpoint ties them"):
+        receive(write(config, tensors), tensors | {HEAD: -tensors[EMBEDDING]})
+
+
 def test_any_model_keeps_its_calibration_and_loses_its_drafter(write, receive):
     def model(value, dtype):
         shapes = {"layers.0.conv.weight": (4, 1, 3), "layers.0.gain": (), "wte.weight": (4, 2)}

@@ -22,6 +22,7 @@ from .places import plain_name
 
 BATCH_BYTES = 256 << 20
 
+_COMPARED_ROWS = 64
 _USUAL_BLOCK_ROWS = 128
 _WIDE = ("float32", "float16", "bfloat16")
 _LAYER = re.compile(r"layers\.(\d+)\.")
@@ -89,7 +90,7 @@ class Incoming:
         }
         self._modules: dict[Part, list[Part]] = {}
         self._scales: dict[str, _Scales] = {}
-        for module in match(wanted, offered, checkpoint):
+        for module in match(wanted, offered, checkpoint, self._look_alike):
             for part in module:
                 self._parts[part.served.tensor][part.served.expert].append(part)
                 self._modules[part] = module
@@ -108,6 +109,15 @@ class Incoming:
         plain, layers = plain_name(name), self._checkpoint.config.get("num_hidden_layers", math.inf)
         layer = _LAYER.match(plain)
         return plain.startswith("mtp.") or (layer is not None and int(layer[1]) >= layers)
+
+    def _look_alike(self, *names: str) -> bool:
+        """By their first rows, which tell a head that was trained apart from a tied one."""
+        shape, other = (self._reader.tensors[name][1] for name in names)
+        if shape != other or not shape:
+            return False
+        rows = numpy.empty((2, min(shape[0], _COMPARED_ROWS), *shape[1:]), "float32")
+        self._reader.read([Box(x, (0,) * len(shape), rows[i]) for i, x in enumerate(names)])
+        return bool((rows[0] == rows[1]).all())
 
     def _check(self, part: Part, made: set[str]) -> None:
         name, source = part.served.tensor, part.offered.tensor

@@ -7,8 +7,8 @@ both are sorted into modules, as engines fuse them, and each module's rows are l
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from .._errors import Error
 from .checkpoint import Checkpoint, Form, Shape
@@ -28,6 +28,9 @@ class Rows(NamedTuple):
     transposed: bool  # The stack is [experts, columns, rows].
     first: int
     shape: Shape
+
+
+_Modules = dict[Module, dict[int, Rows]]
 
 
 class Part(NamedTuple):
@@ -54,12 +57,12 @@ def _split(whole: Rows, counts: Sequence[int]) -> list[Rows]:
     ]
 
 
-def _sort(forms: Mapping[str, Form], checkpoint: Checkpoint) -> dict[Module, dict[int, Rows]]:
+def _sort(forms: Mapping[str, Form], checkpoint: Checkpoint) -> _Modules:
     """Each module's tensors, by the first member that they hold."""
     places = {name: checkpoint.places.find(name, shape) for name, (_, shape) in forms.items()}
     stacks = {x.tensor: forms[name][1] for name, x in places.items() if x.is_stack}
     transposed = _are_transposed(stacks, checkpoint.config.get("hidden_size"))
-    modules: dict[Module, dict[int, Rows]] = defaultdict(dict)
+    modules: _Modules = defaultdict(dict)
     for name, place in places.items():
         shape = forms[name][1]
         pieces = {place.expert: Rows(name, None, False, 0, shape)}
@@ -73,17 +76,27 @@ def _sort(forms: Mapping[str, Form], checkpoint: Checkpoint) -> dict[Module, dic
     return modules
 
 
-def _tie(served: dict[Module, Any], offered: dict[Module, Any], config: Mapping[str, Any]) -> None:
+def _tie(
+    served: _Modules, offered: _Modules, is_declared: bool, look_alike: Callable[[str, str], bool]
+) -> None:
     """Either side may have a tied matrix as the embedding, as the head, or as both."""
     embeddings = [key for key in served | offered if _EMBEDDING.fullmatch(key[0])]
     if not embeddings:
         return
     ends = min(embeddings, key=lambda key: len(key[0])), (_HEAD, None)
-    if all(end in served for end in ends) and not config.get("tie_word_embeddings"):
+    given = [offered[end] for end in ends if end in offered]
+    if not given or (all(end in served for end in ends) and not is_declared):
         return
-    given = [offered.pop(end) for end in ends if end in offered]
-    if given:
-        offered |= {end: given[0] for end in ends if end in served}
+    for end in ends:
+        if end in served:
+            offered.setdefault(end, given[0])
+        elif offered.pop(end, None) and len(given) == 2:
+            embedding, head = (each[0].tensor for each in given)
+            if not look_alike(embedding, head):
+                raise Error(
+                    "mismatch",
+                    f"{head!r} differs from {embedding!r}, but the served checkpoint ties them",
+                )
 
 
 def _missing(rows: Rows, unknown: list[str]) -> Error:
@@ -116,11 +129,14 @@ def _join(served: dict[int, Rows], offered: dict[int, Rows]) -> list[Part]:
 
 
 def match(
-    served_forms: Mapping[str, Form], offered_forms: Mapping[str, Form], checkpoint: Checkpoint
+    served_forms: Mapping[str, Form],
+    offered_forms: Mapping[str, Form],
+    checkpoint: Checkpoint,
+    look_alike: Callable[[str, str], bool],
 ) -> list[list[Part]]:
     """The parts of each module. It refuses a missing or unknown tensor, and a wrong shape."""
     served, offered = (_sort(forms, checkpoint) for forms in (served_forms, offered_forms))
-    _tie(served, offered, checkpoint.config)
+    _tie(served, offered, bool(checkpoint.config.get("tie_word_embeddings")), look_alike)
     unknown = [
         rows.tensor for key in offered if key not in served for rows in offered[key].values()
     ]

@@ -57,7 +57,7 @@ class Places:
     def __init__(self, folder: Path) -> None:
         self._tables: _core.Places | None = None
         with contextlib.suppress(Error):  # The loader doesn't read this model.
-            self._tables = _core.Places(os.fsencode(folder))
+            self._tables = _core.Places.read(os.fsencode(folder))
 
     def find(self, name: str, shape: tuple[int, ...]) -> Place:
         known = self._tables and self._tables.find(name)

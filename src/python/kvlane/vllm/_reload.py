@@ -55,9 +55,9 @@ class Reload:
     def _refresh_tied_heads(self) -> None:
         """Layer by layer, vLLM skips them, and on the CPU a head computes with a packed copy."""
         for head in self._model.modules():
-            method = getattr(head, "quant_method", None)
-            if isinstance(head, ParallelLMHead) and type(method) is UnquantizedEmbeddingMethod:
-                method.process_weights_after_loading(head)
+            is_head = isinstance(head, ParallelLMHead)
+            if is_head and type(head.quant_method) is UnquantizedEmbeddingMethod:
+                head.quant_method.process_weights_after_loading(head)
 
     def _forget_buffered(self) -> None:
         """vLLM would count a layer's buffered tensors towards the next update, and so mix them."""

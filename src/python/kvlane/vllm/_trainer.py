@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 from vllm.distributed.weight_transfer import base
 from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
 
-from .. import Slice
 from .._agent import Agent
 from .._errors import invalid
 from .._fleet.ranks import gather, while_offered
+from .._slices import Slice
 
 _RUN = secrets.token_hex(4)  # So that a trainer that starts again repeats no version's name.
 

@@ -106,8 +106,9 @@ class KvlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]
             with together(workers):
                 self._reload.write(incoming)
             self.is_half_written = False
-        pulled = reader.pull.bytes, reader.pull.transport
-        logger.info("Weights %r: pulled %d bytes over %s", update_info.version, *pulled)
+        if (pull := reader.pull) is not None:
+            pulled = update_info.version, pull.bytes, pull.transport
+            logger.info("Weights %r: pulled %d bytes over %s", *pulled)
 
     def shutdown(self) -> None:
         if self._agent is not None:

@@ -10,8 +10,10 @@
 #include "kvlane/result.h"
 
 namespace kvlane::weights {
-
 struct Blueprint;
+}  // namespace kvlane::weights
+
+namespace kvlane::feed {
 
 struct Place {
   std::string tensor;       // As a shard names it.
@@ -30,7 +32,7 @@ class Places {
   [[nodiscard]] bool is_unused(const std::string& name) const;
 
  private:
-  std::shared_ptr<const Blueprint> blueprint_;
+  std::shared_ptr<const weights::Blueprint> blueprint_;
 };
 
-}  // namespace kvlane::weights
+}  // namespace kvlane::feed
