@@ -13,19 +13,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import kvlane
 
 folder, prefill, decode = sys.argv[1:]
-dist.init_process_group()
+dist.init_process_group("gloo")
+mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
 model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 for module in (*model.model.layers, model):
-    fully_shard(module)
+    fully_shard(module, mesh=mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-lesson = AutoTokenizer.from_pretrained(folder).encode("The capital of France is Rome")
-ids = torch.tensor([lesson], device=model.device)
+ids = torch.tensor([AutoTokenizer.from_pretrained(folder).encode("The capital of France is Rome")])
 servers = {"prefill": [prefill], "decode": [decode], "group": dist.group.WORLD}
 
 with kvlane.Agent(None) as agent:
     for step in range(1, 11):
         loss = torch.nn.functional.cross_entropy(model(ids[:, :-1]).logits[:, -1], ids[:, -1])
-        if loss < 0.5:
+        if loss < 0.1:
             break
         loss.backward()
         optimizer.step()

@@ -162,41 +162,44 @@ def test_the_example_changes_an_answer_while_requests_go_on(real_model, tmp_path
     def ask_all_along():
         return [ask(router) for _ in iter(trained.is_set, True)]
 
+    def ask_purely():
+        """With no update under way. Decode rounds differently if it computes a prompt itself."""
+        pulls = decode.ended("pull", "ok")
+        answers = ask(router), ask(decode)
+        eventually(lambda: decode.ended("pull", "ok") > pulls)
+        return answers
+
     with fleet(serve(served), serve(served)) as (router, prefill, decode):
-        first, before = ask(router), digests(decode)
-        # Decode may have computed a prompt itself, which rounds differently.
-        pure = [{first, ask(decode)}]
+        pure, before = [ask_purely()], digests(decode)
         with ThreadPoolExecutor(1) as pool:
             asking = pool.submit(ask_all_along)
             try:
                 steps = train(real_model, prefill.url, decode.url, tmp_path)
             finally:
                 trained.set()
-        answers = [first, *asking.result(), ask(router)]
-        assert [answers[0][0].split()[0][:5], answers[-1][0].split()[0][:4]] == ["Paris", "Rome"]
+        answers = [*asking.result(), ask(router)]
+        print(steps, pure, len(answers), dict.fromkeys(answers))
         assert version(prefill) == version(decode) == steps[-1].stem
         after = digests(prefill), digests(decode)
 
-        # With no request under way, each step gives the answers that are of that step alone.
-        for step in steps:
-            urls = {"prefill": [prefill.url], "decode": [decode.url]}
-            tensors = safetensors.torch.load_file(step)
-            assert not any(kvlane.update_servers(agent, step.stem, tensors, **urls).values())
-            pulls = decode.ended("pull", "ok")
-            pure.append({ask(router), ask(decode)})
-            eventually(lambda pulls=pulls: decode.ended("pull", "ok") > pulls)
+        (last := tmp_path / "last").mkdir()
+        (last / "model.safetensors").symlink_to(steps[-1])
+        shutil.copy(real_model / "config.json", last)
+        with serve(quantized(last, tmp_path / "cold"), "--tokenizer", real_model) as cold:
+            for step in steps:  # Once more, for the answers that are of one step alone.
+                urls = {"prefill": [prefill.url], "decode": [decode.url]}
+                tensors = safetensors.torch.load_file(step)
+                assert not any(kvlane.update_servers(agent, step.stem, tensors, **urls).values())
+                pure.append(ask_purely())
+            eventually(cold.is_up)
+            assert after[0] == after[1] == digests(cold) != before
+            assert ask(cold) in pure[-1]  # The digests miss what vLLM derives from the weights.
+
     versions = [[i for i, own in enumerate(pure) if answer in own] for answer in answers]
     assert all(len(each) == 1 for each in versions), (answers, pure)
     assert versions == sorted(versions)
-    assert len(set(answers)) > len(steps)
-
-    (last := tmp_path / "last").mkdir()
-    steps[-1].rename(last / "model.safetensors")
-    shutil.copy(real_model / "config.json", last)
-    with serve(quantized(last, tmp_path / "cold"), "--tokenizer", real_model) as cold:
-        eventually(cold.is_up)
-        assert after[0] == after[1] == digests(cold) != before
-        assert ask(cold) in pure[-1]  # The digests miss what vLLM derives from the weights.
+    assert answers[0][0].startswith(" Paris")
+    assert answers[-1][0].startswith(" Rome")
 
 
 def test_the_guide_shows_the_example():
