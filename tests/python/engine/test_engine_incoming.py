@@ -127,6 +127,18 @@ def test_a_region_has_the_codes_and_scales_of_the_whole(write, receive, scheme):
     assert scales[cells].tobytes() == right[UP + "_scale"][cells].tobytes()
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_family_that_the_loader_lacks_has_the_usual_names(write, receive, family):
+    config = small(family)
+    old, new = make_weights(config, 0), make_weights(config, 1)
+    served = write(config, old, "fp8_tensor")
+    (served / "config.json").write_text('{"model_type": "unheard_of"}')
+    got = dict(
+        receive(served, stack(new) if family == "mixtral" else fuse_on_disk(new)).whole_tensors()
+    )
+    assert_same(got, read_folder(write(config, new, "fp8_tensor")))
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_checkpoint_may_stack_its_fp8_experts(write, receive, transposed):
     def stacked(tensors):
@@ -166,7 +178,7 @@ def test_any_model_keeps_its_calibration_and_loses_its_drafter(write, receive):
 
     kept = {"layers.0.attn.k_scale": np.array(0.5, np.float32)}
     drafter = {"layers.1.gain": np.ones(1, BF16), "mtp.norm.weight": np.ones(1, BF16)}
-    config = {"model_type": "unheard_of", "num_hidden_layers": 1}
+    config = {"model_type": "unheard_of", "num_hidden_layers": 1, "num_nextn_predict_layers": 1}
     folder = write(config, model(1, BF16) | kept | drafter)
     offered = {f"transformer.{name}": array for name, array in model(2.001, np.float32).items()}
     assert_same(dict(receive(folder, offered).whole_tensors()), model(2, BF16) | kept)
@@ -193,6 +205,10 @@ def test_fp8_is_passed_on_only_with_its_scales(write, receive):
         ({UP: np.ones((128, 128), BF16)}, "up_proj.weight' [128, 128]"),
         ({UP: np.ones((128, 256), np.int32)}, "offered as int32"),
         ({"score.weight": np.ones(2, BF16)}, "'score.weight' is offered, but"),
+        (
+            {UP.replace("0", "1"): np.ones((128, 256), BF16)},
+            "layers.1.mlp.up_proj.weight' is offered",
+        ),
         ({UP.removeprefix("model."): np.ones((128, 256), BF16)}, "are the same weights"),
     ],
 )

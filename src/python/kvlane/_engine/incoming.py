@@ -96,7 +96,7 @@ class Incoming:
                 self._modules[part] = module
                 self._check(part, made)
 
-        #: What the engine's loader gets. An FP8 weight's scales follow it.
+        # What the engine's loader gets. An FP8 weight's scales follow it.
         self.forms: dict[str, Form] = {}
         for name in sorted((*wanted, *self._kept), key=_in_layers_order):
             self.forms[name] = served[name]
@@ -106,9 +106,12 @@ class Incoming:
                 self.forms[scale] = dtype if dtype in E8M0 else "float32", shape
 
     def _is_for_drafter(self, name: str) -> bool:
-        plain, layers = plain_name(name), self._checkpoint.config.get("num_hidden_layers", math.inf)
+        config, plain = self._checkpoint.config, plain_name(name)
         layer = _LAYER.match(plain)
-        return plain.startswith("mtp.") or (layer is not None and int(layer[1]) >= layers)
+        if layer is None or (past := int(layer[1]) - config.get("num_hidden_layers", math.inf)) < 0:
+            return plain.startswith("mtp.")
+        is_announced = past < (config.get("num_nextn_predict_layers") or 0)
+        return is_announced or self._checkpoint.places.is_constant(name)
 
     def _look_alike(self, *names: str) -> bool:
         """By their first rows, which tell a head that was trained apart from a tied one."""
