@@ -22,6 +22,7 @@ from .places import plain_name
 
 BATCH_BYTES = 256 << 20
 
+_COMPARED_ROWS = 64
 _USUAL_BLOCK_ROWS = 128
 _WIDE = ("float32", "float16", "bfloat16")
 _LAYER = re.compile(r"layers\.(\d+)\.")
@@ -89,13 +90,13 @@ class Incoming:
         }
         self._modules: dict[Part, list[Part]] = {}
         self._scales: dict[str, _Scales] = {}
-        for module in match(wanted, offered, checkpoint):
+        for module in match(wanted, offered, checkpoint, self._look_alike):
             for part in module:
                 self._parts[part.served.tensor][part.served.expert].append(part)
                 self._modules[part] = module
                 self._check(part, made)
 
-        #: What the engine's loader gets. An FP8 weight's scales follow it.
+        # What the engine's loader gets. An FP8 weight's scales follow it.
         self.forms: dict[str, Form] = {}
         for name in sorted((*wanted, *self._kept), key=_in_layers_order):
             self.forms[name] = served[name]
@@ -105,9 +106,21 @@ class Incoming:
                 self.forms[scale] = dtype if dtype in E8M0 else "float32", shape
 
     def _is_for_drafter(self, name: str) -> bool:
-        plain, layers = plain_name(name), self._checkpoint.config.get("num_hidden_layers", math.inf)
+        config, plain = self._checkpoint.config, plain_name(name)
         layer = _LAYER.match(plain)
-        return plain.startswith("mtp.") or (layer is not None and int(layer[1]) >= layers)
+        if layer is None or (past := int(layer[1]) - config.get("num_hidden_layers", math.inf)) < 0:
+            return plain.startswith("mtp.")
+        is_announced = past < (config.get("num_nextn_predict_layers") or 0)
+        return is_announced or self._checkpoint.places.is_constant(name)
+
+    def _look_alike(self, *names: str) -> bool:
+        """By their first rows, which tell a head that was trained apart from a tied one."""
+        shape, other = (self._reader.tensors[name][1] for name in names)
+        if shape != other or not shape:
+            return False
+        rows = numpy.empty((2, min(shape[0], _COMPARED_ROWS), *shape[1:]), "float32")
+        self._reader.read([Box(x, (0,) * len(shape), rows[i]) for i, x in enumerate(names)])
+        return bool((rows[0] == rows[1]).all())
 
     def _check(self, part: Part, made: set[str]) -> None:
         name, source = part.served.tensor, part.offered.tensor
