@@ -9,9 +9,12 @@ import runpy
 import torch
 from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors, schemes
 
+_captured = {}  # As a CUDA graph does, a product keeps to the memory that it first saw.
+
 
 def apply_fp8(scheme, layer, x, bias=None):
-    scale, weight = layer.weight_scale, layer.weight.float()
+    scale, codes = _captured.setdefault(layer, (layer.weight_scale.data, layer.weight.data))
+    weight = codes.float()
     if scheme.weight_block_size:
         rows, columns = scheme.weight_block_size
         scale = scale.repeat_interleave(rows, 0).repeat_interleave(columns, 1)

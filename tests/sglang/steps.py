@@ -1,11 +1,19 @@
 """Tiny seeded models, as a server's checkpoint and as a trainer's tensors."""
 
+from pathlib import Path
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvlane
+from sglang_servers import ENVIRONMENT
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
+# The options of a server that can run FP8 checkpoints.
+PLAIN_FP8 = {
+    "launcher": "plain_fp8",
+    "env": {"PYTHONPATH": f"{ENVIRONMENT['PYTHONPATH']}:{Path(__file__).parent}"},
+}
 _SIZES = {
     "num_hidden_layers": 2,
     "hidden_size": 256,

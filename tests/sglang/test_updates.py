@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import kvlane
 from programs import eventually
 from sglang_servers import ADMIN, Sglang, generate, router
-from steps import DOWN, offer_halves, write_steps
+from steps import DOWN, PLAIN_FP8, offer_halves, write_steps
 
 PROMPT = list(range(3, 40))
 
@@ -23,9 +23,9 @@ def trainer():
         yield agent
 
 
-def start(model, *flags, **options):
+def start(model, *flags):
     flags = "--skip-tokenizer-init", "--disable-radix-cache", *flags
-    return Sglang(model, "null", *flags, launcher="fp8_sglang", **options)
+    return Sglang(model, "null", *flags, **PLAIN_FP8)
 
 
 def post(server, version, tickets, **payload):
