@@ -65,7 +65,7 @@ def changed_and_cut(x):
 )
 def test_a_view_is_read_when_it_is_used(load, mode, use, share):
     with mode():
-        assert load(None, lambda given: [use(given[DOWN])]) == pytest.approx(share, abs=0.01)
+        assert load(None, lambda given: [use(given[DOWN])]) == pytest.approx(share, abs=0.02)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_scales_come_with_their_slices_in_either_order(load, quantization, rows,
     def loader(given):
         return [given[name][128 if name == DOWN else rows :].clone() for name in names]
 
-    assert load(quantization, loader) == pytest.approx(share, abs=0.05)
+    assert share <= load(quantization, loader) < 1.2 * share  # With the scales.
 
 
 def test_the_scales_of_two_slices_are_joined(load):

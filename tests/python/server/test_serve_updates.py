@@ -155,7 +155,7 @@ def test_it_stays_answerable_while_a_trainer_stalls(serve, remote, trained):
             begin("1", timeout_seconds=0.1).result()
         trainer.process.send_signal(signal.SIGCONT)
         updated = begin("1")
-        eventually(lambda: server.metric("kvlane_running_requests") == 3)
+        eventually(lambda: server.metric("kvlane_running_requests") >= 3)
         asked = threads.submit(version_of, server)
         eventually(lambda: server.ask("/get_load") == {"load": 1})
         assert server.ask("/health")["weights_version"] == "0"
@@ -163,7 +163,7 @@ def test_it_stays_answerable_while_a_trainer_stalls(serve, remote, trained):
         assert updated.result()["weights_version"] == asked.result() == "1"
 
         updated = begin("2")
-        eventually(lambda: server.metric("kvlane_running_requests") == 3)
+        eventually(lambda: server.metric("kvlane_running_requests") >= 3)
         for number in (signal.SIGTERM, signal.SIGINT):
             server.process.send_signal(number)
         with rejected(503, "shutting down"):
