@@ -168,6 +168,7 @@ def test_it_stays_answerable_while_a_trainer_stalls(serve, remote, trained):
             server.process.send_signal(number)
         with rejected(503, "shutting down"):
             updated.result()
+        trainer.process.kill()
         assert server.process.wait(PATIENCE) == 0
 
 
