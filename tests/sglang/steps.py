@@ -32,7 +32,8 @@ def _make_model(family, seed):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     for parameter in model.parameters():
-        parameter.data.normal_(*((1, 0.1) if parameter.ndim == 1 else (0, 0.05)))
+        # Two seeds' matrices differ in their largest values too, and so in every scale.
+        parameter.data.normal_(*((1, 0.1) if parameter.ndim == 1 else (0, 0.05 / (1 + seed))))
     return model
 
 

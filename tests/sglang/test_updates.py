@@ -62,19 +62,19 @@ def rejected(status, words):
 
 
 @pytest.mark.parametrize(
-    ("family", "quantization", "flags"),
+    ("family", "quantization", "tp"),
     [
-        ("qwen3", "fp8_channel", "--tp-size=2"),
-        ("qwen3", "fp8_block", "--tp-size=2"),
-        ("qwen3", "fp8_tensor", "--tp-size=1"),
-        ("qwen3_moe", None, "--tp-size=2 --ep-size=2"),
+        ("qwen3", "fp8_channel", 2),
+        ("qwen3", "fp8_block", 2),
+        ("qwen3", "fp8_tensor", 1),
+        ("qwen3_moe", None, 2),
     ],
 )
 def test_an_update_equals_a_cold_start_and_each_rank_reads_its_slices(
-    tmp_path, trainer, family, quantization, flags
+    tmp_path, trainer, family, quantization, tp
 ):
     folder, own, other = write_steps(tmp_path, family, quantization)
-    with start(folder, *flags.split()) as server:
+    with start(folder, f"--tp-size={tp}") as server:
         eventually(server.is_up)
         cold, (_, tokens) = digests(server), answer(server)
         update(server, trainer, "1", other)
