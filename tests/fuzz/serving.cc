@@ -106,16 +106,17 @@ bool run_serving(std::string_view input) {
 }
 
 std::vector<std::string> serving_seeds() {
-  return {
-      fmt::format("t{}", kTokenizer),
-      fmt::format("j{}", kTemplate),
-      R"(u{"version":"step-1","tickets":["a","b"],"timeout_seconds":2.5,"partial":true})",
-      R"(u{"version":"step-1","folder":"."})",
+  std::vector<std::string> seeds{
+      fmt::format("t{}", kTokenizer), fmt::format("j{}", kTemplate),
       R"(c{"messages":[{"role":"user","content":[{"type":"text","text":"ab"}]}],"logprobs":true,)"
       R"("top_logprobs":2,"stream":true,"stream_options":{"include_usage":true},"top_k":3,"seed":-1})",
       R"(p{"prompt":["ab é",[1,7]],"n":2,"echo":true,"logprobs":1,"stop":["1a"],"top_p":0.5,"seed":1,)"
       R"("stop_token_ids":[4],"temperature":0.7,"max_tokens":3,"return_token_ids":true,)"
       R"("kv_transfer_params":{"do_remote_prefill":true,"do_remote_decode":true,"kvlane_tickets":[["t"]]}})"};
+  seeds.emplace_back(
+      R"(u{"version":"1","tickets":["a","b"],"timeout_seconds":2.5,"partial":true})");
+  seeds.emplace_back(R"(u{"version":"1","folder":"."})");
+  return seeds;
 }
 
 }  // namespace
