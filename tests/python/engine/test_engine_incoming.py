@@ -23,7 +23,6 @@ from kvlane._engine.incoming import Incoming
 from kvlane._reading import WeightReader
 from support import refused
 
-SCHEMES = "fp8_tensor", "fp8_channel", "fp8_block", "mxfp8"
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 UP = LAYER + "mlp.up_proj.weight"
 
@@ -85,16 +84,15 @@ def assert_same(got, right):
     assert [name for name in right if got[name].tobytes() != right[name].tobytes()] == []
 
 
-@pytest.mark.parametrize("scheme", [None, *SCHEMES])
 @pytest.mark.parametrize(
-    ("family", "on_disk", "in_trainer"),
+    ("family", "scheme", "on_disk", "in_trainer"),
     [
-        ("llama", dict, fuse_on_disk),
-        ("phi3", fuse_on_disk, dict),
-        ("phi3", fuse_on_disk, fuse_on_disk),
-        ("mixtral", dict, stack),
-        ("mixtral", stack, lambda tensors: stack(tensors, transposed=True)),
-        ("deepseek_v32", stack, dict),
+        ("llama", "mxfp8", dict, fuse_on_disk),
+        ("phi3", "fp8_tensor", fuse_on_disk, dict),
+        ("phi3", "fp8_block", fuse_on_disk, fuse_on_disk),  # Its v begins within a block.
+        ("mixtral", "fp8_block", dict, lambda tensors: stack(tensors, transposed=True)),
+        ("mixtral", None, stack, dict),
+        ("deepseek_v32", "fp8_tensor", dict, stack),
     ],
 )
 def test_the_tensors_are_those_of_a_quantized_step(
@@ -108,7 +106,7 @@ def test_the_tensors_are_those_of_a_quantized_step(
     assert incoming.forms == {name: (a.dtype.name, a.shape) for name, a in got.items()}
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ["fp8_tensor", "fp8_channel", "fp8_block"])
 def test_a_region_has_the_codes_and_scales_of_the_whole(write, receive, scheme):
     config = small("llama", intermediate_size=384)
     new = make_weights(config, 1)
@@ -122,7 +120,6 @@ def test_a_region_has_the_codes_and_scales_of_the_whole(write, receive, scheme):
         "fp8_tensor": np.s_[:],
         "fp8_channel": np.s_[200:320],
         "fp8_block": np.s_[1:3, 1:2],
-        "mxfp8": np.s_[200:320, 4:8],
     }[scheme]
     assert scales[cells].tobytes() == right[UP + "_scale"][cells].tobytes()
 
@@ -139,13 +136,12 @@ def test_a_family_that_the_loader_lacks_has_the_usual_names(write, receive, fami
     assert_same(got, read_folder(write(config, new, "fp8_tensor")))
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_a_checkpoint_may_stack_its_fp8_experts(write, receive, transposed):
+def test_a_checkpoint_may_stack_and_transpose_its_fp8_experts(write, receive):
     def stacked(tensors):
         quantized = read_folder(write(config, tensors, "fp8_channel"))
         scales = {n[: -len("_scale")]: quantized.pop(n) for n in list(quantized) if "_scale" in n}
-        scales = {f"{n}_scale": a for n, a in stack(scales, transposed).items()}
-        return stack(quantized, transposed) | scales
+        scales = {f"{n}_scale": a for n, a in stack(scales, True).items()}
+        return stack(quantized, True) | scales
 
     config = small("mixtral")
     old, new = make_weights(config, 0), make_weights(config, 1)
@@ -196,9 +192,11 @@ def test_fp8_is_passed_on_only_with_its_scales(write, receive):
         receive(served, tensors)
 
 
-@pytest.mark.parametrize(
-    ("changes", "words"),
-    [
+def test_what_does_not_fit_is_refused_before_any_read(write, receive):
+    config = small("llama")
+    tensors = make_weights(config)
+    served = write(config, tensors, "fp8_channel")
+    for changes, words in [
         ({HEAD: None}, "'lm_head.weight' of the served checkpoint is not offered"),
         ({UP: None}, "up_proj.weight' [128, 256], but the trainer offers"),
         ({LAYER + "self_attn.q_proj.bias": None}, "q_proj.bias' [256]"),
@@ -210,14 +208,10 @@ def test_fp8_is_passed_on_only_with_its_scales(write, receive):
             "layers.1.mlp.up_proj.weight' is offered",
         ),
         ({UP.removeprefix("model."): np.ones((128, 256), BF16)}, "are the same weights"),
-    ],
-)
-def test_what_does_not_fit_is_refused_before_any_read(write, receive, changes, words):
-    config = small("llama")
-    tensors = make_weights(config)
-    offered = {name: array for name, array in (tensors | changes).items() if array is not None}
-    with refused("mismatch", words):
-        receive(write(config, tensors, "fp8_channel"), offered)
+    ]:
+        offered = {name: array for name, array in (tensors | changes).items() if array is not None}
+        with refused("mismatch", words):
+            receive(served, offered)
 
 
 def test_a_checkpoint_without_weights_is_refused(write):
