@@ -209,8 +209,12 @@ def test_a_trainers_slices_fill_a_server_which_fills_another(saved, agent):
 def test_an_engine_gets_the_quantized_checkpoint_from_the_live_model(saved, tmp_path):
     model, folder = saved
     kvlane.quantize_model(folder, tmp_path, quantization="fp8_tensor")
+    live = {n: a for n, a in model.state_dict().items() if a.is_floating_point()}
+    if model.config.model_type in ("minimax_m3_vl", "step3p7"):  # transformers renames the tower.
+        live = {n: a for n, a in live.items() if not TOWER.match(n) and "projector" not in n}
+        live |= {n: a for n, a in read_folder(folder).items() if TOWER.match(n)}
     with kvlane.Agent(None) as agent:
-        offer = agent.offer_weights("step-1", model.state_dict())
+        offer = agent.offer_weights("step-1", live)
         with WeightReader(agent, "step-1", offer.ticket) as reader:
             found = dict(Incoming(Checkpoint(tmp_path), reader, np.empty).whole_tensors())
     expected = read_folder(tmp_path)

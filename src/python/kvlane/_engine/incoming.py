@@ -25,6 +25,7 @@ BATCH_BYTES = 256 << 20
 _COMPARED_ROWS = 64
 _USUAL_BLOCK_ROWS = 128
 _WIDE = ("float32", "float16", "bfloat16")
+_TABLES = ("int64", "bool")  # No offer can have them.
 _LAYER = re.compile(r"layers\.(\d+)\.")
 
 Empty: TypeAlias = Callable[[Shape, str], Any]
@@ -71,7 +72,9 @@ class Incoming:
         )
         # Of what no optimizer changes, the checkpoint's own serves unless the trainer has some.
         is_constant = checkpoint.places.is_constant
-        constants = {plain_name(name) for name in served if is_constant(name)}
+        constants = {
+            plain_name(x) for x, (dtype, _) in served.items() if is_constant(x) or dtype in _TABLES
+        }
         offered = {
             x: y for x, y in offered.items() if not is_constant(x) or plain_name(x) in constants
         }
