@@ -79,7 +79,7 @@ def steps(tmp_path_factory):
 @pytest.fixture(scope="class")
 def server(steps):
     flags = "--dtype=float32", "--tensor-parallel-size=2"
-    with serve(steps[0][0], *SEEDED, *flags, connector=None) as server:
+    with serve(steps[0][0], *SEEDED, *flags, connector={}) as server:
         eventually(server.is_up)
         yield server
 
