@@ -3,9 +3,6 @@
 The models and the loader are vLLM's. No kernel is chosen, and no weight is repacked for one.
 """
 
-import contextlib
-import importlib
-import json
 import re
 from unittest import mock
 
@@ -19,42 +16,10 @@ from vllm.model_executor.model_loader import get_model_loader
 import kvlane
 from quantized_model import QUANTIZATIONS
 from small_models import ALL_MODELS, LATENT, make_model
+from unrun import NOT_BUILT, UNSPLIT, save, without_kernels
 
-# Keys of the published configs, which vLLM needs and transformers doesn't write.
-PUBLISHED = {
-    "deepseek_v3": {"topk_method": "noaux_tc"},
-    "minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True},
-    "qwen3_vl_moe": {"norm_topk_prob": True},
-    "mimo_v2_flash": {"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1]}
-    | {"swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_head_dim": 96}
-    | {"swa_v_head_dim": 64, "sliding_window_size": 128, "layernorm_epsilon": 1e-5}
-    | {"add_swa_attention_sink_bias": True, "topk_method": "noaux_tc"},
-}
-NOT_BUILT = {
-    "deepseek_v4": "vLLM's model needs CUDA's events",
-    "minimax_m3_vl": "vLLM's model imports a package for CUDA",
-    "step3p7": "vLLM's model doesn't take the config that transformers writes",
-}
-# vLLM has no class for these, and splits their gate_up_proj as if it were one matrix.
-UNSPLIT = {"glm", "phi3"}
 KV_SCALE = re.compile(r"\.[qkv]_(scale|zero_point)$")
 TOWER = re.compile(r"vis(ual|ion)|multi_modal|patch_merge")
-
-
-@contextlib.contextmanager
-def without_kernels():
-    package = "vllm.model_executor.layers.quantization.compressed_tensors"
-    with contextlib.ExitStack() as stack:
-        for kind in ("fp8", "mxfp8"):
-            dense = f"{package}.schemes.compressed_tensors_w8a8_{kind}"
-            experts = f"{package}.compressed_tensors_moe.compressed_tensors_moe_w8a8_{kind}"
-            for module, name, result in [
-                (dense, f"init_{kind}_linear_kernel", mock.MagicMock()),
-                (experts, f"select_{kind}_moe_backend", (mock.MagicMock(), mock.MagicMock())),
-            ]:
-                module = importlib.import_module(module)
-                stack.enter_context(mock.patch.object(module, name, return_value=result))
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -115,10 +80,7 @@ def test_a_rank_holds_our_shard(tmp_path, load_last_rank, name, quantization):
     if name in NOT_BUILT:
         pytest.skip(NOT_BUILT[name])
     wide, out, size = tmp_path / "wide", tmp_path / "out", 1 if name in UNSPLIT else 2
-    make_model(name).save_pretrained(wide)
-    config = json.loads((wide / "config.json").read_text())
-    config.get("text_config", config).update(PUBLISHED.get(name.partition(":")[0], {}))
-    (wide / "config.json").write_text(json.dumps(config))
+    save(make_model(name), name, wide)
     kvlane.quantize_model(wide, out, quantization=quantization)
 
     shard = kvlane.load_shard(wide, quantization=quantization, tp_rank=size - 1, tp_size=size)

@@ -14,6 +14,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.distributed.weight_transfer.base import ParamMeta, Replicate, Shard
 from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
@@ -29,7 +30,9 @@ from engine import make_config
 from kvlane._reading import Box, WeightReader
 from kvlane.vllm._trainer import list_held
 from page import WEIGHTS_FLAG
+from small_models import ALL_MODELS, make_model
 from support import refused
+from unrun import NOT_BUILT, UNSPLIT, save, without_kernels
 from whole import write_seeded
 
 FAMILIES = {
@@ -46,16 +49,15 @@ def agent():
 
 
 @pytest.fixture(autouse=True)
-def without_kernels(monkeypatch):
-    """This build has none for FP8 blocks or for experts, so those keep the checkpoint's layout."""
+def on_this_cpu(monkeypatch):
+    """Without kernels for them, FP8 blocks and experts keep the checkpoint's layout."""
 
     def choose(**options):
         by_block = options["activation_quant_key"].scale.group_shape.is_per_group()
         return mock.MagicMock() if by_block else real(**options)
 
     real = dense.init_fp8_linear_kernel
-    monkeypatch.setattr(dense, "init_fp8_linear_kernel", choose)
-    monkeypatch.setattr(sparse, "select_fp8_moe_backend", lambda **_: [mock.MagicMock()] * 2)
+    monkeypatch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run())
     for method in (sparse.CompressedTensorsW8A8Fp8MoEMethod, UnquantizedFusedMoEMethod):
         monkeypatch.setattr(method, "process_weights_after_loading", lambda *_: None)
     # It would move a matrix out of the model, where no test could see it.
@@ -65,15 +67,25 @@ def without_kernels(monkeypatch):
         "vllm._custom_ops.scaled_fp8_quant",
         lambda values, scale: ((values / scale).to(torch.float8_e4m3fn), scale),
     )
+    with without_kernels(), mock.patch.object(dense, "init_fp8_linear_kernel", choose):
+        yield
 
 
 @pytest.fixture
 def load(monkeypatch):
-    """Loads the second of two tensor-parallel ranks, and returns its weight transfer engine."""
+    """Loads the last tensor-parallel rank, by default of two. Returns its transfer engine."""
 
     def load(folder, **options):
-        flags = {"weight_transfer_config": WEIGHTS_FLAG, "dtype": "bfloat16"} | options
-        config = make_config(folder, tp=2, **flags)
+        flags = {"weight_transfer_config": WEIGHTS_FLAG, "dtype": "bfloat16", "tp": 2} | options
+        config = make_config(folder, **flags)
+        for name in ("_TP", "_EP", "_PP", "_DP", "_PCP", "_DCP", "_WORLD"):
+            size = flags["tp"] if name in ("_TP", "_EP") else 1
+            group = types.SimpleNamespace(world_size=size, rank_in_group=size - 1, rank=size - 1)
+            vars(group).update(is_first_rank=True, is_last_rank=True, cpu_group=None)
+            group.device_group = mock.Mock(
+                **{"size.return_value": size, "rank.return_value": size - 1}
+            )
+            monkeypatch.setattr(parallel_state, name, group)
         ending.enter_context(set_current_vllm_config(config))
         model = get_model(vllm_config=config)
         engine = WeightTransferEngineFactory.create_engine(
@@ -82,19 +94,6 @@ def load(monkeypatch):
         ending.callback(engine.shutdown)
         return engine
 
-    for name, size in {
-        "_TP": 2,
-        "_EP": 2,
-        "_PP": 1,
-        "_DP": 1,
-        "_PCP": 1,
-        "_DCP": 1,
-        "_WORLD": 1,
-    }.items():
-        group = types.SimpleNamespace(world_size=size, rank_in_group=size - 1, cpu_group=None)
-        vars(group).update(is_first_rank=True, is_last_rank=True, rank=size - 1)
-        group.device_group = types.SimpleNamespace(size=lambda size=size: size)
-        monkeypatch.setattr(parallel_state, name, group)
     with contextlib.ExitStack() as ending:
         yield load
 
@@ -143,6 +142,30 @@ def test_a_rank_equals_its_cold_start(agent, load, tmp_path, monkeypatch, family
     assert_same(contents(engine), right)
     whole = sum(file.stat().st_size for file in new.glob("*.safetensors"))
     assert (pulled < 0.6 * whole) == (mode == "direct")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [(name, "auto") for name in ALL_MODELS if name not in NOT_BUILT]
+    + [("minimax_m2", "layerwise")],
+)
+def test_every_family_equals_its_cold_start(agent, load, tmp_path, monkeypatch, name, mode):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    model = make_model(name)
+    for step in ("old", "new"):
+        for tensor in model.parameters():
+            tensor.detach().normal_(std=0.05)
+        save(model, name, tmp_path / f"wide-{step}")
+        kvlane.quantize_model(
+            tmp_path / f"wide-{step}", tmp_path / step, quantization="fp8_channel"
+        )
+    monkeypatch.setattr(MLAAttention, "process_weights_after_loading", mock.Mock())  # A kernel.
+    options = {"language_model_only": True, "max_model_len": 128, "block_size": None}
+    options["tp"] = 1 if name in UNSPLIT else 2
+    engine, right = (load(tmp_path / step, **options) for step in ("old", "new"))
+    assert contents(engine) != contents(right)
+    update(agent, engine, model.state_dict())
+    assert_same(contents(engine), contents(right))
 
 
 @pytest.mark.parametrize("mode", ["direct", "layerwise"])

@@ -1,6 +1,7 @@
 """Writes an update into a worker's model: in place by vLLM's load plan, or else by its loader."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,10 @@ class Reload:
         self._model, self._config, self._device = model, config, device
         self._planned: dict[str, Form] = {}
         self._plan: Any = None
+        # Layer by layer, vLLM stops at a loader without a name, such as MiniMax-M2's norms have.
+        for parameter in model.parameters():
+            if isinstance(loader := getattr(parameter, "weight_loader", None), functools.partial):
+                vars(loader).setdefault("__name__", "weight_loader")
 
     def write(self, incoming: Incoming) -> None:
         """After a failure the model must not run, until this has succeeded."""
