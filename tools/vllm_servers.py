@@ -36,9 +36,9 @@ class Program(programs.Program):
 
 
 def vllm(
-    model: Path, flag: dict[str, Any] | None, *arguments: str, env: dict[str, str] | None = None
+    model: Path, flag: dict[str, Any], *arguments: str, env: dict[str, str] | None = None
 ) -> Program:
-    """`flag` is that of the connector, if the server has one."""
+    """`flag` is that of the connector, or empty for a server without one."""
     flags = ["--block-size=32", "--kv-cache-memory-bytes=256M", "--served-model-name=smol"]
     if "--pipeline-parallel-size=2" in arguments:
         # On the CPU a later stage gets its buffers in a warm-up that only a compiled model has.

@@ -71,7 +71,7 @@ def test_addresses(model_folder, given, third):
 
 
 def test_every_option_of_an_agent_is_taken(start):
-    parameters = list(inspect.signature(kvlane.Agent).parameters.values())[1:]
+    _cache, *parameters, _device = inspect.signature(kvlane.Agent).parameters.values()
     defaults = json.loads(json.dumps({each.name: each.default for each in parameters}))
     assert hand_off(start(extra=defaults), start(extra=defaults), prompt_of(20)) == 1
 
