@@ -10,6 +10,9 @@ import transformers
 
 import kvlane
 from checkpoints import BF16, read_folder
+from kvlane._engine.checkpoint import Checkpoint
+from kvlane._engine.incoming import Incoming
+from kvlane._reading import WeightReader
 from reference import arrays, contents, real, snapshot
 from small_models import MODELS, make_model
 from trainers import at_random, filled_from, offer, pull_into
@@ -219,3 +222,19 @@ def test_transformers_loads_the_quantized_checkpoint(saved, tmp_path):
             matrices = [found[f"{experts}.{e}.{part}.weight"] for e in range(4) for part in parts]
             found[name] = torch.cat(matrices).unflatten(0, (4, -1)).transpose(1, 2)
         assert torch.allclose(found[name].float(), tensor.float(), 1 / 14, 1e-4), name
+
+
+def test_an_engine_gets_the_quantized_checkpoint_from_the_live_model(saved, tmp_path):
+    model, folder = saved
+    kvlane.quantize_model(folder, tmp_path, quantization="fp8_tensor")
+    live = {n: a for n, a in model.state_dict().items() if a.is_floating_point()}
+    if model.config.model_type in ("minimax_m3_vl", "step3p7"):  # transformers renames the tower.
+        live = {n: a for n, a in live.items() if not TOWER.match(n) and "projector" not in n}
+        live |= {n: a for n, a in read_folder(folder).items() if TOWER.match(n)}
+    with kvlane.Agent(None) as agent:
+        offer = agent.offer_weights("step-1", live)
+        with WeightReader(agent, "step-1", offer.ticket) as reader:
+            found = dict(Incoming(Checkpoint(tmp_path), reader, np.empty).whole_tensors())
+    expected = read_folder(tmp_path)
+    assert found.keys() == expected.keys()
+    assert [name for name in found if found[name].tobytes() != expected[name].tobytes()] == []
