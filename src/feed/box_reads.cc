@@ -81,7 +81,9 @@ Result<Need> make_need(const Catalog& catalog, const BoxRead& read) {
     return fail(ErrorKind::unsupported, "it is of a shard, which only another shard can pull");
   KVLANE_ASSIGN(const View out, View::of(read.out));
   KVLANE_TRY(out.check_writable());
-  Need need{.tensor = tensor, .transposed = read.transposed};
+  Need need{.tensor = tensor,
+            .transposed = read.transposed,
+            .is_previous = read.is_previous && catalog.preface().previous};
   KVLANE_ASSIGN(need.box, find_box(read, *tensor));
   KVLANE_ASSIGN(need.to, Array::of(read.name, read.out));
   if (!read.granularity.empty()) {

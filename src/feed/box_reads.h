@@ -24,6 +24,7 @@ struct BoxRead {
   std::optional<std::pair<std::int64_t, std::int64_t>> rows{};
   bool transposed = false;
   bool shares_scale = false;
+  bool is_previous = false;
 };
 
 // All are checked before the first write, and a failure then leaves the reader open.

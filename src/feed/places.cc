@@ -9,7 +9,7 @@ namespace kvlane::feed {
 namespace {
 
 Result<weights::Route> route_by_name(const weights::Blueprint& blueprint, const std::string& name) {
-  return blueprint.names.find(weights::Source::in_file(name, nullptr, 0, DType::float32, {}));
+  return blueprint.names.find(weights::Source::of_form({name}));
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ using Numbers = std::vector<std::int64_t>;
 using Pair = std::pair<std::int64_t, std::int64_t>;
 using SliceArguments = std::vector<std::tuple<std::string, const Array*, Numbers, Numbers>>;
 using BoxArguments = std::tuple<std::string, Numbers, const Array*, std::string, Pair, bool,
-                                std::optional<const Array*>, std::optional<Pair>, bool, bool>;
+                                std::optional<const Array*>, std::optional<Pair>, bool, bool, bool>;
 
 std::map<std::string, Slice> to_slices(const SliceArguments& given) {
   std::map<std::string, Slice> slices;
@@ -75,19 +75,18 @@ void read_boxes(feed::Reader& reader, const std::vector<BoxArguments>& given,
   std::vector<feed::BoxRead> boxes;
   boxes.reserve(given.size());
   for (const auto& [tensor, offset, out, granularity, block, power_of_two, scales, rows, transposed,
-                    shares_scale] : given) {
+                    shares_scale, is_previous] : given) {
     boxes.push_back({tensor, offset, out->view(), granularity, block, power_of_two,
                      scales && *scales != nullptr ? std::optional((*scales)->view()) : std::nullopt,
-                     rows, transposed, shares_scale});
+                     rows, transposed, shares_scale, is_previous});
   }
   unwrap(unlocked([&] { return feed::read_boxes(reader, boxes, to_after(after)); }));
 }
 
 // With a reason, the pull fails, and there is nothing to return.
 std::optional<Handle> close_reader(feed::Reader& reader, const std::optional<std::string>& reason) {
-  const Result<Pull> pull = unlocked([&] {
-    return reader.close(reason ? Error{ErrorKind::cancelled, *reason} : Result<>());
-  });
+  const Result<Pull> pull = unlocked(
+      [&] { return reader.close(reason ? Error{ErrorKind::cancelled, *reason} : Result<>()); });
   return reason ? std::nullopt : std::optional<Handle>(unwrap(pull));
 }
 
@@ -111,6 +110,7 @@ void bind_feed(nb::module_& module) {
   nb::class_<feed::Reader>(module, "Reader")
       .def_static("open", open_reader)
       .def("tensors", list_offered)
+      .def("previous", [](const feed::Reader& self) { return self.catalog().preface().previous; })
       .def("read", read_boxes)
       .def("has_written", &feed::Reader::has_written)
       .def("close", close_reader, optional);

@@ -107,9 +107,9 @@ def write_step(folder, family, seed, scheme):
     return tensors, folder / f"fp8-{seed}" if scheme else wide
 
 
-def update(agent, engine, tensors):
+def update(agent, engine, tensors, **options):
     """Returns the bytes that the rank has pulled."""
-    offer = agent.offer_weights("step-1", tensors)
+    offer = agent.offer_weights("step-1", tensors, **options)
     try:
         with mock.patch("kvlane.vllm._transfer.logger") as log:
             engine.update_weights({"version": "step-1", "tickets": [offer.ticket]})
@@ -128,6 +128,21 @@ def contents(engine):
 
 def assert_same(got, right):
     assert [name for name in got | right if got.get(name) != right.get(name)] == []
+
+
+def test_a_rank_that_holds_the_previous_version_takes_the_changes(
+    agent, load, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
+    before, folder = write_step(tmp_path, "qwen2", 0, "fp8_block")
+    now = {name: tensor.clone() for name, tensor in before.items()}
+    now["model.layers.1.mlp.down_proj.weight"][:, -3] /= 2
+    engine, other = load(folder), load(folder)
+    whole = update(agent, other, now)
+    update(agent, engine, before)
+    assert contents(engine) != contents(other)
+    assert update(agent, engine, now, previous=("step-1", before)) < whole / 5
+    assert_same(contents(engine), contents(other))
 
 
 @pytest.mark.parametrize("mode", ["direct", "layerwise"])

@@ -36,6 +36,7 @@ class Box:
     rows: tuple[int, int] | None = None  # The first and the count of those that the cells lie on.
     transposed: bool = False  # The tensor's last two axes are swapped, before all the above.
     shares_scale: bool = False  # One scale per tensor covers this matrix and the last box's.
+    is_previous: bool = False  # `out` should hold the offers' previous version, so changes will do.
 
 
 class WeightReader:
@@ -65,6 +66,7 @@ class WeightReader:
         offered = self._reader.tensors().items()
         # The dtype and the whole shape of each, by its name without a trainer's wrappers.
         self.tensors = {name: (dtype, tuple(shape)) for name, (dtype, shape) in offered}
+        self.previous = self._reader.previous()  # The version that all offers can compare with.
         self.pull: Pull | None = None  # Once it has succeeded.
 
     @property
@@ -90,6 +92,7 @@ class WeightReader:
                     box.rows,
                     box.transposed,
                     box.shares_scale,
+                    box.is_previous,
                 )
             )
         with loan:

@@ -10,6 +10,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy
@@ -192,9 +193,12 @@ class Incoming:
             at, out = (offered.expert, *at), out[None]
         return Box(offered.tensor, at, out, transposed=offered.transposed, **quantized)
 
-    def read(self, regions: Mapping[str, Sequence[Region]]) -> dict[str, Any]:
+    def read(
+        self, regions: Mapping[str, Sequence[Region]], is_previous: bool = False
+    ) -> dict[str, Any]:
         """Fills regions of those weights, in arrays of the checkpoint's dtypes.
 
+        With `is_previous`, the arrays should hold the offers' previous version.
         Returns the FP8 weights' scales, each whole, but 1 wherever no region touches it.
         """
         boxes = []
@@ -207,7 +211,10 @@ class Incoming:
                     boxes.append(self._box(*share))
         found = [each for shares in by_module.values() for each in self._quantize(shares)]
         if boxes or found:
-            self._reader.read(boxes + [box for _, _, box in found])
+            boxes += [box for _, _, box in found]
+            self._reader.read(
+                [replace(x, is_previous=True) for x in boxes] if is_previous else boxes
+            )
         grids = {
             x: numpy.ones(self._scales[x].grid, "float32") for x in regions if x in self._scales
         }

@@ -49,7 +49,12 @@ def together(group: Any) -> Iterator[None]:
 
 
 def while_offered(
-    agent: Agent, version: str, tensors: Any, group: Any, call: Callable[[list[str]], _Outcome]
+    agent: Agent,
+    version: str,
+    tensors: Any,
+    group: Any,
+    call: Callable[[list[str]], _Outcome],
+    previous: Any = None,
 ) -> _Outcome:
     """Every rank returns what `call(tickets)` did, and its tensors may then change again."""
     if group is not None and not callable(getattr(group, "rank", None)):
@@ -57,7 +62,7 @@ def while_offered(
     with contextlib.ExitStack() as stack:
 
         def offer() -> str:
-            made = agent.offer_weights(version, tensors)
+            made = agent.offer_weights(version, tensors, previous=previous)
             stack.callback(made.cancel)
             return made.ticket
 

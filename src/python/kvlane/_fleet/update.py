@@ -91,8 +91,9 @@ def update_servers(
     group: Any = None,
     timeout_seconds: float = 300,
     headers: Mapping[str, str] | None = None,
+    previous: tuple[str, Mapping[str, object]] | None = None,
 ) -> dict[str, Error | None]:
-    """Offers `tensors` as `agent.offer_weights` does, and has the servers at those URLs pull them.
+    """Offers `tensors` and `previous` as `agent.offer_weights` does, and has the servers pull.
 
     A server that is not disaggregated counts as decode. If the weights are spread over ranks, all
     ranks call this with their torch.distributed `group`. `headers` go with each HTTP request.
@@ -123,4 +124,4 @@ def update_servers(
         _wait((job.ended for job in jobs), deadline + _GRACE_SECONDS)
         return {job.server.url: job.outcome for job in jobs}
 
-    return while_offered(agent, version, tensors, group, run_all)
+    return while_offered(agent, version, tensors, group, run_all, previous)

@@ -33,11 +33,11 @@ class Reload:
             if isinstance(loader := getattr(parameter, "weight_loader", None), functools.partial):
                 vars(loader).setdefault("__name__", "weight_loader")
 
-    def write(self, incoming: Incoming) -> None:
+    def write(self, incoming: Incoming, is_previous: bool) -> None:
         """After a failure the model must not run, until this has succeeded."""
         with torch.no_grad(), self._reloading():
             direct = self._find_direct(incoming)
-            self._write_direct(incoming, direct)
+            self._write_direct(incoming, direct, is_previous)
             done = {*direct, *map(incoming.scale_of, direct)}
             if rest := [name for name in incoming.forms if name not in done]:
                 self._model.load_weights(incoming.whole_tensors(rest, BATCH_BYTES))
@@ -91,7 +91,7 @@ class Reload:
             if all(self._plan.get_dest(x) is not None for x in (name, incoming.scale_of(name)) if x)
         ]
 
-    def _write_direct(self, incoming: Incoming, names: list[str]) -> None:
+    def _write_direct(self, incoming: Incoming, names: list[str], is_previous: bool) -> None:
         regions: dict[str, list[Region]] = {}
         detours = []  # For destinations of another dtype or shape than their boxes.
         held = 0
@@ -108,7 +108,8 @@ class Reload:
                 parameter = ".".join(filter(None, (write.module, write.tensor)))
                 reload.direct.mark_loaded(self._model, parameter)
             if held >= BATCH_BYTES or len(regions) >= _BATCH_TENSORS or name == names[-1]:
-                reload.load_planned(self._model, self._plan, incoming.read(regions).items())
+                scales = incoming.read(regions, is_previous and not detours)
+                reload.load_planned(self._model, self._plan, scales.items())
                 for live, out in detours:
                     live.copy_(out.view(live.shape))
                 regions, detours, held = {}, [], 0

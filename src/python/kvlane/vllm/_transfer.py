@@ -67,6 +67,7 @@ class KvlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]
         self._open()
         self.objection: Error | None = None  # That of the engine's core, to the next update.
         self.is_half_written = False
+        self._version: str | None = None  # Of the last update, unless that has failed.
 
     def _open(self) -> Agent:
         if self._agent is None:
@@ -102,10 +103,11 @@ class KvlaneWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo]
                     timeout_seconds=update_info.timeout_seconds,
                 )
                 incoming = Incoming(self._checkpoint, stack.enter_context(reader))
-            self.is_half_written = True
+            is_previous = self._version is not None and self._version == reader.previous
+            self.is_half_written, self._version = True, None
             with together(workers):
-                self._reload.write(incoming)
-            self.is_half_written = False
+                self._reload.write(incoming, is_previous)
+            self.is_half_written, self._version = False, update_info.version
         if (pull := reader.pull) is not None:
             pulled = update_info.version, pull.bytes, pull.transport
             logger.info("Weights %r: pulled %d bytes over %s", *pulled)
