@@ -141,7 +141,9 @@ def test_a_rank_that_holds_the_previous_version_takes_the_changes(
     whole = update(agent, other, now)
     update(agent, engine, before)
     assert contents(engine) != contents(other)
-    assert update(agent, engine, now, previous=("step-1", before)) < whole / 5
+    # The unquantized weights are float32 in the checkpoint, and so aren't written in place.
+    codes = sum(each.numel() for each in engine.model.parameters() if each.element_size() == 1)
+    assert whole - update(agent, engine, now, previous=("step-1", before)) > 0.9 * codes > 0
     assert_same(contents(engine), contents(other))
 
 

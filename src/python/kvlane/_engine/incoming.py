@@ -9,7 +9,7 @@ import importlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -194,11 +194,11 @@ class Incoming:
         return Box(offered.tensor, at, out, transposed=offered.transposed, **quantized)
 
     def read(
-        self, regions: Mapping[str, Sequence[Region]], is_previous: bool = False
+        self, regions: Mapping[str, Sequence[Region]], previous: Container[str] = ()
     ) -> dict[str, Any]:
         """Fills regions of those weights, in arrays of the checkpoint's dtypes.
 
-        With `is_previous`, the arrays should hold the offers' previous version.
+        The arrays of the weights in `previous` should hold the offers' previous version.
         Returns the FP8 weights' scales, each whole, but 1 wherever no region touches it.
         """
         boxes = []
@@ -208,13 +208,11 @@ class Incoming:
                 if name in self._scales:
                     by_module[self._modules[share[0]][0]].append(share)
                 else:
-                    boxes.append(self._box(*share))
+                    boxes.append((name, self._box(*share)))
         found = [each for shares in by_module.values() for each in self._quantize(shares)]
-        if boxes or found:
-            boxes += [box for _, _, box in found]
-            self._reader.read(
-                [replace(x, is_previous=True) for x in boxes] if is_previous else boxes
-            )
+        boxes += [(rows.tensor, box) for rows, _, box in found]
+        if boxes:
+            self._reader.read(replace(box, is_previous=name in previous) for name, box in boxes)
         grids = {
             x: numpy.ones(self._scales[x].grid, "float32") for x in regions if x in self._scales
         }

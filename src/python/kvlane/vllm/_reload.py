@@ -94,6 +94,7 @@ class Reload:
     def _write_direct(self, incoming: Incoming, names: list[str], is_previous: bool) -> None:
         regions: dict[str, list[Region]] = {}
         detours = []  # For destinations of another dtype or shape than their boxes.
+        previous = set(names if is_previous else ())
         held = 0
         for name in names:
             dtype = getattr(torch, incoming.forms[name][0])
@@ -102,13 +103,14 @@ class Reload:
                 if (live.dtype, live.shape) != (dtype, shape):
                     out = torch.empty(shape, dtype=dtype, device="cpu")
                     detours.append((live, out))
+                    previous.discard(name)
                     held += out.nbytes
                 regions.setdefault(name, []).append((tuple(first for first, _ in box), out))
             for write in self._plan.entries[name].writes:
                 parameter = ".".join(filter(None, (write.module, write.tensor)))
                 reload.direct.mark_loaded(self._model, parameter)
             if held >= BATCH_BYTES or len(regions) >= _BATCH_TENSORS or name == names[-1]:
-                scales = incoming.read(regions, is_previous and not detours)
+                scales = incoming.read(regions, previous)
                 reload.load_planned(self._model, self._plan, scales.items())
                 for live, out in detours:
                     live.copy_(out.view(live.shape))
