@@ -69,7 +69,7 @@ StoredScales StoredScales::of(const weights::Scheme& scheme) {
 }
 
 std::string StoredScales::text() const {
-  const std::string each = fmt::format("a scale per {}", weights::name_of(granularity));
+  std::string each = fmt::format("a scale per {}", weights::name_of(granularity));
   if (granularity < Granularity::block) return each;
   return fmt::format("{} of {}x{}", each, block.rows, block.columns);
 }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "core/error.h"
@@ -43,7 +44,7 @@ std::uint32_t list_changes(const std::byte* now, const std::byte* before, std::i
   for (std::int64_t word = 0; word < bytes; word += 8) {
     if (std::memcmp(now + word, before + word, 8) == 0) continue;
     for (std::int64_t at = word; at < word + 8; ++at) {
-      if (now[at] == before[at] || count++ >= room) continue;
+      if (now[at] == before[at] || std::cmp_greater_equal(count++, room)) continue;
       const std::uint32_t change = cuda::change_of(at, static_cast<std::uint8_t>(now[at]));
       std::memcpy(list + (count - 1) * sizeof change, &change, sizeof change);
     }
@@ -110,7 +111,7 @@ ChangeSummary summary_of(const Cut& cut, const std::byte* answer) {
 
 Result<Checksum> apply_on_host(const Cut& cut, const std::byte* answer, const Array& to) {
   const std::uint32_t count = summary_of(cut, answer).count;
-  if (count > cut.room) return Checksum();
+  if (std::cmp_greater(count, cut.room)) return Checksum();
   // In place where it can be, so that only the changed bytes are written.
   std::byte* in_place = to.rows(to.bytes()).base;
   std::byte* values = in_place != nullptr ? in_place : dense_room(0);

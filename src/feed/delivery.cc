@@ -95,7 +95,8 @@ Result<> Delivery::take_floats(std::size_t index, const std::byte* answer) const
 
 void Delivery::note_changes(std::size_t index, const std::byte* answer, Checksum found) const {
   const ChangeSummary summary = summary_of(cut(index), answer);
-  outcomes_[index] = {summary.count, summary.count <= cut(index).room && found == summary.sum};
+  outcomes_[index] = {summary.count,
+                      std::cmp_less_equal(summary.count, cut(index).room) && found == summary.sum};
 }
 
 // A list that has overflowed is asked for once more at its true length, if that saves anything.
