@@ -1,6 +1,7 @@
 import contextlib
 import os
 import signal
+import threading
 
 import pytest
 
@@ -16,6 +17,14 @@ for name in ("KVLANE_SECRET", "KVLANE_SECRET_FILE", "KVLANE_API_KEY", "KVLANE_UP
 @pytest.fixture(params=[True, False], ids=["shared_memory", "tcp"])
 def shared_memory(request):
     return request.param
+
+
+@pytest.fixture
+def press_ctrl_c():
+    """Interrupts the test shortly, even in a background job, which starts with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

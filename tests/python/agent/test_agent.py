@@ -74,15 +74,11 @@ def test_waiting_lets_other_threads_run(agent):
         sys.setswitchinterval(interval)
 
 
-def test_ctrl_c_interrupts_a_wait_and_leaves_the_request_running(agent):
+def test_ctrl_c_interrupts_a_wait_and_leaves_the_request_running(agent, press_ctrl_c):
     offer = agent.offer("r", [0], 16)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
-            offer.wait()
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    press_ctrl_c()
+    with pytest.raises(KeyboardInterrupt):
+        offer.wait()
     assert not offer.done()
 
 

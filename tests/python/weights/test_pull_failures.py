@@ -1,7 +1,6 @@
 """What a pull of weights refuses, how an offer ends, and what a failure leaves behind."""
 
 import gc
-import signal
 import threading
 import weakref
 
@@ -204,7 +203,7 @@ class TestAnotherProcess:
         self.fill(large, server, ticket)
         assert large.usable
 
-    def test_a_frozen_trainer_costs_the_timeout_or_less(self, large, server, remote):
+    def test_a_frozen_trainer_costs_the_timeout_or_less(self, large, server, remote, press_ctrl_c):
         frozen = remote()
         ticket = frozen(self.OFFER)
         with frozen.frozen():
@@ -213,7 +212,7 @@ class TestAnotherProcess:
             with refused("cancelled"), large.update("1") as update:
                 threading.Timer(0.1, update.abort).start()
                 update.pull(server, ticket, timeout_seconds=PATIENCE)
-            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+            press_ctrl_c()
             with pytest.raises(KeyboardInterrupt):
                 self.fill(large, server, ticket, timeout_seconds=PATIENCE)
         assert server.stats().requests == 0
