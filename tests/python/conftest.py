@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+import kvlane
 from seeded_model import write_model
 from servers import Server
 from support import Remote
@@ -41,6 +42,18 @@ def remote():
         with contextlib.suppress(ProcessLookupError):
             peer.process.send_signal(signal.SIGKILL)
         peer.process.communicate()
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    with kvlane.Agent(None) as agent:
+        yield agent
+
+
+@pytest.fixture(scope="module")
+def server():
+    with kvlane.Agent(None) as agent:
+        yield agent
 
 
 @pytest.fixture(scope="session")

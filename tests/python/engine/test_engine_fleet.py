@@ -62,22 +62,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(scope="module")
-def trainer():
-    with kvlane.Agent(None) as agent:
-        yield agent
-
-
-@pytest.fixture(scope="module")
-def puller():
-    with kvlane.Agent(None) as agent:
-        yield agent
-
-
 @pytest.fixture
-def start(puller):
+def start(server):
     def start(**options):
-        mock = stack.enter_context(Mock(puller, **options))
+        mock = stack.enter_context(Mock(server, **options))
         threading.Thread(target=mock.serve_forever, args=[0.005]).start()
         stack.callback(mock.shutdown)
         return mock

@@ -220,7 +220,8 @@ def test_a_queued_request_keeps_its_offer_and_a_refused_or_abandoned_one_release
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_losing_a_prefill_under_load_gives_no_wrong_answer_and_pins_nothing(serve, number):
-    victim, survivor = serve(role="prefill", **FP8), serve(role="prefill", **FP8)
+    victim = serve(role="prefill", lease_seconds=5, **FP8)  # Decode waits that long for it.
+    survivor = serve(role="prefill", **FP8)
     decode = serve(role="decode", cache_tokens=1024, peer_timeout_seconds=1, **FP8)
     bodies = [{"prompt": prompt_of(20 + 37 * i, i), "max_tokens": 4} for i in range(8)]
     right = [answer(survivor, body) for body in bodies]

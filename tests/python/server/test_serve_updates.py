@@ -30,12 +30,6 @@ def weights(trained):
     return read_folder(trained)
 
 
-@pytest.fixture(scope="module")
-def trainer():
-    with kvlane.Agent(None) as agent:
-        yield agent
-
-
 @pytest.fixture
 def offer(trainer):
     """From two ranks. Returns the body of an update."""
