@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .ceilings import CORES, FlatCopy, TcpStream
+from .flat_copy import CORES, FlatCopy
 from .mover import Mover
+from .sockets import Sockets
 from .with_kvlane import Kvlane
 from .with_mooncake import Mooncake
 from .with_nixl import Nixl
@@ -57,7 +58,7 @@ FIELD = [
     Contestant(
         "streamed copy", "ceiling", ONE_HOST, FlatCopy, {"threads": CORES, "streaming": True}
     ),
-    Contestant("one TCP stream", "ceiling", (TCP,), TcpStream),
+    Contestant("plain sockets", "ceiling", (TCP,), Sockets),
 ]
 
 if RELEASE:

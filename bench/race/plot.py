@@ -26,7 +26,7 @@ LINES: dict[str, tuple[tuple[str, ...], list[Line]]] = {
             ("NIXL", "NIXL, best set-up", "#d95f02", "-"),
             ("NIXL, TCP, default", "NIXL, default", "#d95f02", "--"),
             ("Mooncake", "Mooncake, best set-up", "#7570b3", "-"),
-            ("one TCP", "one plain stream", "#666666", ":"),
+            ("plain sockets", "plain sockets", "#666666", ":"),
         ],
     ),
 }

@@ -49,8 +49,8 @@ def test_kvlane_and_the_ceilings_finish(change):
     summary = summarize(race(contestants, replace(SMALL, **change)))
     assert summary["failures"] == {}
     assert list(summary["contestants"]) == [contestant.name for contestant in contestants]
-    assert summary["ratios"]["TCP"]["ceiling"]["name"] == "one TCP stream"
-    assert "times one TCP stream" in table(summary)
+    assert summary["ratios"]["TCP"]["ceiling"]["name"] == "plain sockets"
+    assert "times plain sockets" in table(summary)
 
 
 def test_a_wrong_or_stray_byte_or_an_error_puts_only_that_contestant_out():

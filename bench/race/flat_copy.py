@@ -1,9 +1,7 @@
-"""What the machine does with as many bytes in one run, unchecked."""
+"""What the machine's memory does with as many bytes in one run, unchecked."""
 
 import ctypes
 import os
-import socket
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,40 +49,3 @@ class FlatCopy(Mover):
 
     def close(self) -> None:
         self.helpers.shutdown()
-
-
-class TcpStream(Mover):
-    flat = True
-
-    def __init__(self, workload: Workload, pools: Pools, active: bool) -> None:
-        super().__init__(workload, pools, active)
-        self.socket = socket.socket() if active else socket.create_server(("127.0.0.1", 0))
-        if not active:
-            threading.Thread(target=self._serve, daemon=True).start()
-
-    def _serve(self) -> None:
-        with self.socket.accept()[0] as peer:
-            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            while size := peer.recv(8, socket.MSG_WAITALL):
-                peer.sendall(self.pools.source[: int.from_bytes(size)])
-
-    def address(self) -> int:
-        return int(self.socket.getsockname()[1])
-
-    def connect(self, address: int) -> None:
-        self.socket.connect(("127.0.0.1", address))
-
-    def prepare(self, turn: Turn, invitation: None) -> Callable[[], None]:
-        def run() -> None:
-            self.socket.sendall(turn.bytes.to_bytes(8))
-            rest = self.pools.target[: turn.bytes]
-            while len(rest):
-                received = self.socket.recv_into(rest, min(len(rest), 1 << 30), socket.MSG_WAITALL)
-                if received == 0:
-                    raise ConnectionError("the stream ended early")
-                rest = rest[received:]
-
-        return run
-
-    def close(self) -> None:
-        self.socket.close()
