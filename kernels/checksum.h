@@ -18,8 +18,16 @@ struct Checksum {
   std::uint64_t products = 0;
 
   friend bool operator==(const Checksum&, const Checksum&) = default;
+  friend Checksum operator+(const Checksum& a, const Checksum& b) {
+    return {a.words + b.words, a.products + b.products};
+  }
 };
 
 inline constexpr std::uint64_t kChecksumStep = 0x9E3779B97F4A7C15;
+
+// The seed of a piece that begins at that byte of the chunk, which must be the first of a word.
+inline std::uint64_t seed_at(std::uint64_t seed, std::int64_t offset) {
+  return seed + static_cast<std::uint64_t>(offset / 8) * kChecksumStep;
+}
 
 }  // namespace kvlane

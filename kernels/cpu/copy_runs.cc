@@ -42,7 +42,7 @@ HWY_INLINE Vector multiply_halves(Vector x) {
 }
 
 HWY_INLINE std::uint64_t key_at(const RunningSum& sum, std::int64_t position) {
-  return sum.seed + static_cast<std::uint64_t>(position / kWordBytes) * kChecksumStep;
+  return seed_at(sum.seed, position);
 }
 
 // Each lane's key, less that of lane 0.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <ranges>
 #include <utility>
 
@@ -9,6 +10,26 @@
 #include "kernels/cuda/moves.h"
 
 namespace kvlane {
+namespace {
+
+constexpr std::int64_t kConvertedSliceBytes = 64 << 10;
+constexpr std::int64_t kWidestBytes = 8;  // Of an element.
+
+// Conversion is bound by arithmetic and not by memory, so other cores help. `convert` gets a
+// slice's place, its bytes and its seed, and returns its checksum.
+Checksum sum_slices(std::span<std::byte> chunk, std::uint64_t seed, const auto& convert) {
+  static const int threads = std::min(default_threads(), 4);
+  std::vector<Checksum> sums(divide_up(std::ssize(chunk), kConvertedSliceBytes));
+  parallel_for(std::ssize(sums), threads, [&](std::int64_t index) {
+    const std::int64_t at = index * kConvertedSliceBytes;
+    sums[index] =
+        convert(at, chunk.subspan(at, std::min(kConvertedSliceBytes, std::ssize(chunk) - at)),
+                seed_at(seed, at));
+  });
+  return std::accumulate(sums.begin(), sums.end(), Checksum());
+}
+
+}  // namespace
 namespace {
 
 // `tiles` tiles that each hold `tile_length` units, starting with unit `begin`.
@@ -126,8 +147,16 @@ Checksum Selection::gather(const LocalCache& cache, std::int64_t offset, std::sp
     return kvlane::gather(walks_over(cache, offset, std::ssize(chunk)),
                           offset - starts_[portion_at(offset)], chunk, seed, stores);
   }
-  transfer(Direction::gather, cache, offset, chunk);
-  return checksum(chunk, seed);
+  // A slice is converted within its core's own cache, and then copied out as any chunk is.
+  return sum_slices(chunk, seed, [&](std::int64_t at, std::span<std::byte> slice, auto own_seed) {
+    alignas(64) std::array<std::byte, kConvertedSliceBytes + 2 * kWidestBytes> converted;
+    const std::int64_t from = align(offset + at);
+    const std::int64_t to =
+        align(std::min(bytes(), offset + at + std::ssize(slice) + kWidestBytes - 1));
+    const Walk flat = Walk::flat(std::span(converted).first(to - from));
+    transfer(Direction::gather, cache, from, std::span(converted).first(to - from));
+    return kvlane::gather({&flat, 1}, offset + at - from, slice, own_seed, stores);
+  });
 }
 
 Checksum Selection::scatter(const LocalCache& cache, std::int64_t offset,
@@ -137,8 +166,13 @@ Checksum Selection::scatter(const LocalCache& cache, std::int64_t offset,
     return kvlane::scatter(chunk, walks_over(cache, offset, std::ssize(chunk)),
                            offset - starts_[portion_at(offset)], seed, stores);
   }
-  transfer(Direction::scatter, cache, offset, {const_cast<std::byte*>(chunk.data()), chunk.size()});
-  return checksum(chunk, seed);
+  const std::span dense(const_cast<std::byte*>(chunk.data()), chunk.size());
+  return sum_slices(dense, seed, [&](std::int64_t at, std::span<std::byte> slice, auto own_seed) {
+    const std::int64_t from = align(offset + at);
+    const std::int64_t to = align(offset + at + std::ssize(slice));
+    transfer(Direction::scatter, cache, from, dense.subspan(from - offset, to - from));
+    return checksum(slice, own_seed);
+  });
 }
 
 void Selection::transfer(Direction direction, const LocalCache& cache, std::int64_t offset,
@@ -147,24 +181,16 @@ void Selection::transfer(Direction direction, const LocalCache& cache, std::int6
     return copy_dense(direction, walks_over(cache, offset, std::ssize(chunk)),
                       offset - starts_[portion_at(offset)], chunk);
   }
-  // Conversion is bound by arithmetic and not by memory, so other cores help.
-  constexpr std::int64_t kSliceBytes = 32 << 10;
-  static const int threads = std::min(default_threads(), 4);
-  const std::int64_t end = offset + std::ssize(chunk);
-  parallel_for(divide_up(std::ssize(chunk), kSliceBytes), threads, [&](std::int64_t slice) {
-    const std::int64_t from = align(offset + slice * kSliceBytes);
-    const std::int64_t to = align(std::min(end, offset + (slice + 1) * kSliceBytes));
-    std::byte* next = chunk.data() + (from - offset);
-    for (const Piece& piece : pieces(cache, {from, to - from})) {
-      const std::span dense(std::exchange(next, next + piece.bytes), piece.bytes);
-      if (piece.pattern.scalings.empty()) {
-        copy_dense(direction, {&piece.walk, 1}, piece.first * element_bytes(piece.from), dense);
-      } else {
-        recode(direction, piece.walk, piece.first, piece.count, dense.data(), piece.from, piece.to,
-               piece.pattern);
-      }
+  std::byte* next = chunk.data();
+  for (const Piece& piece : pieces(cache, {offset, std::ssize(chunk)})) {
+    const std::span dense(std::exchange(next, next + piece.bytes), piece.bytes);
+    if (piece.pattern.scalings.empty()) {
+      copy_dense(direction, {&piece.walk, 1}, piece.first * element_bytes(piece.from), dense);
+    } else {
+      recode(direction, piece.walk, piece.first, piece.count, dense.data(), piece.from, piece.to,
+             piece.pattern);
     }
-  });
+  }
 }
 
 void Selection::add_moves(Direction direction, const LocalCache& cache, std::int64_t offset,

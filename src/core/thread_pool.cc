@@ -1,6 +1,7 @@
 #include "core/thread_pool.h"
 
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -16,6 +17,7 @@ namespace {
 struct Job {
   const std::function<void(std::int64_t)>& task;
   std::int64_t count;
+  int callers_core = sched_getcpu();
   std::atomic<std::int64_t> next = 0;
   int helpers = 0;  // Pool threads inside work(); under the pool's mutex.
 
@@ -23,6 +25,16 @@ struct Job {
     for (std::int64_t index = next++; index < count; index = next++) task(index);
   }
 };
+
+// If no core is idle, as while PyTorch's workers spin, Linux wakes a thread on its waker's core.
+void leave_core() {
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(sched_getcpu(), &others);
+  sched_setaffinity(0, sizeof others, &others);
+  sched_setaffinity(0, sizeof allowed, &allowed);
+}
 
 class ThreadPool {
  public:
@@ -54,6 +66,7 @@ class ThreadPool {
       invitations_.pop_front();
       ++job.helpers;
       lock.unlock();
+      if (sched_getcpu() == job.callers_core) leave_core();
       job.work();
       lock.lock();
       if (--job.helpers == 0) left_.notify_all();
