@@ -26,7 +26,7 @@ add_executable(convert_tables kernels/convert_tables.cc)
 target_link_libraries(convert_tables PRIVATE kvlane_kernels kvlane_flags PkgConfig::libhwy)
 kvlane_test(weights weights_test.cc)
 kvlane_test(cache blocks_test.cc plan_test.cc)
-kvlane_test(transport cards_test.cc chunks_test.cc conformance.cc reads_test.cc
+kvlane_test(transport bypass_test.cc cards_test.cc chunks_test.cc conformance.cc reads_test.cc
                       slot_pool_test.cc window_test.cc)
 if(KVLANE_HAS_UCX)
   target_sources(transport_test PRIVATE transport/ucx_test.cc)

@@ -1,6 +1,6 @@
 kvlane_part(transport
-  SOURCES backend.cc card_watch.cc cards.cc endpoint.cc hub.cc interfaces.cc limits.cc loop.cc
-          pool_reach.cc receiver.cc ring.cc sender.cc slot_pool.cc staging.cc transport.cc
+  SOURCES backend.cc bypass.cc card_watch.cc cards.cc endpoint.cc hub.cc interfaces.cc limits.cc
+          loop.cc pool_reach.cc receiver.cc ring.cc sender.cc slot_pool.cc staging.cc transport.cc
           window.cc wire.cc
   USES core device memory
   LIBRARIES ${CMAKE_DL_LIBS})

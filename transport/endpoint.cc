@@ -284,6 +284,10 @@ void Endpoint::unpark() {
   active_at_ = Clock::now();
 }
 
+void Endpoint::on_ready() {
+  if (parked_) unpark();
+}
+
 std::optional<std::chrono::milliseconds> Endpoint::poll_interval(Clock::time_point now) const {
   if (operations_.empty() && announced_.empty() && !starving_since_ && !closed_at_ && armed_)
     return std::nullopt;

@@ -50,7 +50,7 @@ struct Transfer {
   std::size_t key;         // Of the peer's region, counted in the order of add_key.
 };
 
-class Endpoint {
+class Endpoint : public Loop::Watcher {
  public:
   using Clock = std::chrono::steady_clock;
 
@@ -130,6 +130,7 @@ class Endpoint {
   bool progress(Clock::time_point now);
   [[nodiscard]] bool parked() const { return parked_; }
   void unpark();
+  void on_ready() override;
   // Unset unless it waits for something that its descriptor may not announce.
   [[nodiscard]] std::optional<std::chrono::milliseconds> poll_interval(Clock::time_point now) const;
   // Closed, and to be destroyed now.

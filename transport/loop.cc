@@ -15,10 +15,16 @@
 namespace kvlane::transport {
 namespace {
 
-Result<> watch(const Descriptor& epoll, int descriptor, Endpoint* endpoint) {
-  epoll_event event{.events = EPOLLIN, .data = {.ptr = endpoint}};
+Result<> add_to(const Descriptor& epoll, int descriptor, Loop::Watcher* watcher,
+                std::uint32_t events = EPOLLIN) {
+  epoll_event event{.events = events, .data = {.ptr = watcher}};
   if (descriptor < 0 || epoll_ctl(epoll.get(), EPOLL_CTL_ADD, descriptor, &event) == 0) return {};
   return errno_error("can't watch an event descriptor");
+}
+
+// Closing the descriptor isn't enough while a forked child has a copy.
+void remove_from(const Descriptor& epoll, int descriptor) {
+  epoll_ctl(epoll.get(), EPOLL_CTL_DEL, descriptor, nullptr);
 }
 
 }  // namespace
@@ -31,7 +37,7 @@ Loop::~Loop() = default;
 Result<std::unique_ptr<Loop>> Loop::create() {
   std::unique_ptr<Loop> loop(new Loop);
   if (!loop->epoll_ || !loop->wakeup_) return errno_error("can't make an event descriptor");
-  KVLANE_TRY(watch(loop->epoll_, loop->wakeup_.get(), nullptr));
+  KVLANE_TRY(add_to(loop->epoll_, loop->wakeup_.get(), nullptr));
   return loop;
 }
 
@@ -43,14 +49,24 @@ void Loop::post(std::function<void()> task) {
   if (must_wake) eventfd_write(wakeup_.get(), 1);
 }
 
+Result<> Loop::watch(int descriptor, std::uint32_t events, Watcher& watcher) {
+  KVLANE_TRY(add_to(epoll_, descriptor, &watcher, events));
+  ++watched_;
+  return {};
+}
+
+void Loop::unwatch(int descriptor) {
+  remove_from(epoll_, descriptor);
+  --watched_;
+}
+
 Result<> Loop::add(Endpoint& endpoint) {
   endpoints_.push_back(&endpoint);
-  return watch(epoll_, endpoint.descriptor(), &endpoint);
+  return add_to(epoll_, endpoint.descriptor(), &endpoint);
 }
 
 void Loop::remove(Endpoint& endpoint) {
-  // Closing the descriptor isn't enough while a forked child has a copy.
-  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, endpoint.descriptor(), nullptr);
+  remove_from(epoll_, endpoint.descriptor());
   std::erase(endpoints_, &endpoint);
 }
 
@@ -88,7 +104,7 @@ void Loop::progress(bool may_sleep) {
   const auto parked = std::ranges::count_if(endpoints_, &Endpoint::parked);
   may_sleep &= !news;
   if (may_sleep && parked == std::ssize(endpoints_)) return sleep(now);
-  if (parked != 0) poll_descriptors(0);
+  if (parked != 0 || watched_ != 0) may_sleep &= !poll_descriptors(0);
   // The thread that we are waiting for may be waiting for this core.
   if (may_sleep) sched_yield();
 }
@@ -112,17 +128,18 @@ void Loop::sleep(Time now) {
   sleeping_ = false;
 }
 
-void Loop::poll_descriptors(int timeout_ms) {
+bool Loop::poll_descriptors(int timeout_ms) {
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
   for (int i = 0; i < count; ++i) {
-    if (auto* endpoint = static_cast<Endpoint*>(events[i].data.ptr)) {
-      if (endpoint->parked()) endpoint->unpark();
+    if (auto* watcher = static_cast<Watcher*>(events[i].data.ptr)) {
+      watcher->on_ready();
     } else {
       eventfd_t ignored = 0;
       eventfd_read(wakeup_.get(), &ignored);
     }
   }
+  return count > 0;
 }
 
 }  // namespace kvlane::transport

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -17,6 +18,14 @@ class Endpoint;
 
 class Loop {
  public:
+  class Watcher {
+   public:
+    virtual void on_ready() = 0;
+
+   protected:
+    ~Watcher() = default;
+  };
+
   static Result<std::unique_ptr<Loop>> create();
   Loop(const Loop&) = delete;
   Loop& operator=(const Loop&) = delete;
@@ -30,6 +39,10 @@ class Loop {
   void progress(bool may_sleep);
   // Until no task is left, and every retired endpoint is gone.
   void finish();
+
+  // Until unwatch, `watcher` is called whenever the descriptor has those of epoll's events.
+  Result<> watch(int descriptor, std::uint32_t events, Watcher& watcher);
+  void unwatch(int descriptor);
 
   Result<> add(Endpoint& endpoint);
   void remove(Endpoint& endpoint);
@@ -46,10 +59,11 @@ class Loop {
   bool reap(Time now);
 
   void sleep(Time now);
-  void poll_descriptors(int timeout_ms);
+  bool poll_descriptors(int timeout_ms);
 
   Descriptor epoll_;
   Descriptor wakeup_;
+  std::size_t watched_ = 0;  // Beside the endpoints.
   std::vector<Endpoint*> endpoints_;
   std::vector<std::unique_ptr<Endpoint>> retired_;
   std::vector<std::function<void()>> running_;

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/random.h"
 #include "transport/links.h"
 #include "transport/pool_reach.h"
 #include "transport/ring.h"
@@ -14,12 +15,12 @@
 namespace kvlane::transport {
 namespace {
 
-class LinkReceiver final : public LinkEnd<Receiver> {
+class LinkReceiver final : public LinkEnd<Receiver, BypassReceiver> {
  public:
   using LinkEnd::LinkEnd;
 
   [[nodiscard]] std::string address() const override {
-    return LinkDescription{.endpoint = endpoint_.address()}.encode();
+    return LinkDescription{.endpoint = endpoint_.address(), .bypass_token = bypass_token_}.encode();
   }
 
   Result<> connect(std::string_view peer_address) override {
@@ -97,9 +98,22 @@ class LinkReceiver final : public LinkEnd<Receiver> {
     return {device_ring_->pieces()[0].bytes.subspan(offset), memory_of(*device_ring_)};
   }
 
+  void call_bypass(const Signal& invitation) {
+    if (std::exchange(invited_, true) || !may_bypass()) return;
+    const auto on_chunk = [this](const Signal& signal, std::span<std::byte> chunk) {
+      on_signal(signal, chunk, std::nullopt);
+    };
+    open_bypass(
+        [this, invitation, on_chunk, route = endpoint_.traits().route] {
+          return BypassReceiver::open(endpoint_, route, bypass_token_, invitation, on_chunk);
+        },
+        [] {});
+  }
+
   void on_signal(const Signal& signal, std::span<std::byte> data,
                  std::optional<Buffer> buffer) override {
     if (signal.type == Signal::Type::ready && events_.on_ready) return events_.on_ready();
+    if (signal.type == Signal::Type::bypass) return call_bypass(signal);
     const bool in_ring = !signal.has_chunk();
     if (in_ring && signal.type != Signal::Type::ring && !signal.is_labelled()) return;
     const auto [room, memory] =
@@ -125,7 +139,9 @@ class LinkReceiver final : public LinkEnd<Receiver> {
     buffers_[index].reset();
     lent_slots_[index] = false;
     owed_slots_[index / Signal::kSlotsPerCredit] |= 1U << index % Signal::kSlotsPerCredit;
-    if (!ring_ && !traits_.lends && !terms_.labelled && ++batch_ % (kWindowSlots / 2) != 0) return;
+    const std::size_t least_window = has_bypass() ? Bypass::kSlots : kWindowSlots;
+    if (!ring_ && !traits_.lends && !terms_.labelled && ++batch_ < least_window / 2) return;
+    batch_ = 0;
     for (const auto& [word, bits] : std::exchange(owed_slots_, {}))
       endpoint_.send({Signal::Type::credit, word, bits});
   }
@@ -135,6 +151,8 @@ class LinkReceiver final : public LinkEnd<Receiver> {
   std::unique_ptr<Ring> ring_;
   std::unique_ptr<Import> device_ring_;
   std::uint32_t attach_ = 0;
+  std::uint64_t bypass_token_ = terms_.plain ? 0 : secure_random() | 1;
+  bool invited_ = false;
   std::vector<bool> lent_slots_ = std::vector<bool>(terms_.window);
   std::map<std::uint32_t, std::uint32_t> owed_slots_;  // As a credit's `slot` and `value`.
   std::size_t batch_ = 0;

@@ -9,7 +9,10 @@
 namespace kvlane::transport {
 namespace {
 
-class LinkSender final : public LinkEnd<Sender> {
+// A link gets a bypass once it has sent this much, so that the many idle ones cost no more.
+constexpr std::size_t kBusyBytes = 16 * kSlotBytes;
+
+class LinkSender final : public LinkEnd<Sender, BypassSender> {
  public:
   LinkSender(LinkResources resources, const LinkTerms& terms)
       : LinkEnd(std::move(resources), terms),
@@ -23,6 +26,8 @@ class LinkSender final : public LinkEnd<Sender> {
 
   Result<> connect(std::string_view peer_address) override {
     KVLANE_ASSIGN(const LinkDescription address, LinkDescription::decode(peer_address));
+    // With a range of ports, each link has only one of them.
+    if (resources_.options.ports.first == 0) bypass_token_ = address.bypass_token;
     return endpoint_.connect(address.endpoint);
   }
 
@@ -30,15 +35,17 @@ class LinkSender final : public LinkEnd<Sender> {
     if (free_slots_.empty() || sent_.size() - free_slots_.size() >= window_.size() ||
         !endpoint_.usable())
       return std::nullopt;
-    const std::uint32_t index = free_slots_.front();
+    const auto chosen = choose_free_slot();
+    if (chosen == free_slots_.end()) return std::nullopt;
+    const std::uint32_t index = *chosen;
     std::optional<Buffer>& buffer = buffers_[index];
-    if (!in_ring_) {
+    if (!in_ring_ && !is_of_bypass(index)) {
       buffer = endpoint_.take_buffer(kSlotBytes, longest_);
       if (!buffer) return std::nullopt;
     }
-    const Memory memory = in_ring_ ? Memory::shared : buffer->lease.pool().kind();
-    learn_route(memory, in_ring_ || buffer->enrolled == nullptr);
-    free_slots_.pop_front();
+    const Memory memory = buffer ? buffer->lease.pool().kind() : Memory::shared;
+    learn_route(memory, !buffer || buffer->enrolled == nullptr);
+    free_slots_.erase(chosen);
     return Slot(*this, index, room_of(index).subspan(label_bytes()), memory);
   }
 
@@ -52,17 +59,43 @@ class LinkSender final : public LinkEnd<Sender> {
     std::optional<Buffer>& buffer = buffers_[index];
     if (in_ring_) {
       signal.type = terms_.labelled ? Signal::Type::labelled_ring : Signal::Type::ring;
+    } else if (!buffer) {
+      signal.type = Signal::Type::chunk;
+      return bypass_->send(signal);
     } else if (buffer->enrolled == nullptr) {
       signal.type = Signal::Type::device_ring;
       signal.offset_kib = static_cast<std::uint32_t>(buffer->lease.offset() >> 10);
     } else {
       signal.type = terms_.labelled ? Signal::Type::labelled_chunk : Signal::Type::chunk;
+      if ((carried_bytes_ += signal.value) >= kBusyBytes) offer_bypass();
       return endpoint_.send_chunk(signal, *std::exchange(buffer, std::nullopt), push_);
     }
     endpoint_.send(signal);
   }
 
  private:
+  [[nodiscard]] bool is_of_bypass(std::uint32_t index) const {
+    return has_bypass() && index < Bypass::kSlots;
+  }
+
+  // Where the bypass's slots are too few for the round trip, the library carries the rest.
+  std::deque<std::uint32_t>::iterator choose_free_slot() {
+    if (!has_bypass()) return free_slots_.begin();
+    const auto own = std::ranges::find_if(free_slots_, [&](auto at) { return is_of_bypass(at); });
+    return own == free_slots_.end() && window_.wanted() > Bypass::kSlots ? free_slots_.begin()
+                                                                         : own;
+  }
+
+  void offer_bypass() {
+    const std::uint64_t token = std::exchange(bypass_token_, 0);
+    if (token == 0 || !may_bypass()) return;
+    open_bypass(
+        [this, token, route = traits_.route] {
+          return BypassSender::open(endpoint_, route, token, resources_.staging);
+        },
+        [this] { endpoint_.send(bypass_->invitation()); });
+  }
+
   void offer_device_ring() {
     const auto ring = resources_.staging.device_ring();
     if (!ring) {
@@ -109,7 +142,8 @@ class LinkSender final : public LinkEnd<Sender> {
   }
 
   [[nodiscard]] std::span<std::byte> room_of(std::uint32_t index) const {
-    return in_ring_ ? ring_->slot(index) : buffers_[index]->lease.bytes();
+    if (buffers_[index]) return buffers_[index]->lease.bytes();
+    return in_ring_ ? ring_->slot(index) : bypass_->slot(index);
   }
 
   void take_back(std::uint32_t index) override {
@@ -118,7 +152,7 @@ class LinkSender final : public LinkEnd<Sender> {
   }
 
   void shrink(std::uint32_t index, std::size_t bytes) override {
-    if (!in_ring_) buffers_[index]->lease.shrink(label_bytes() + bytes);
+    if (buffers_[index]) buffers_[index]->lease.shrink(label_bytes() + bytes);
   }
 
   void on_signal(const Signal& signal, std::span<std::byte> /*data*/,
@@ -167,6 +201,8 @@ class LinkSender final : public LinkEnd<Sender> {
   bool attached_ = false;
   bool in_ring_ = false;  // The host's.
   bool push_ = false;
+  std::uint64_t bypass_token_ = 0;  // Until it has been used.
+  std::size_t carried_bytes_ = 0;   // By the library.
   std::size_t longest_ = terms_.slot_bytes;
   Window window_{terms_.window};
   std::deque<std::uint32_t> free_slots_;

@@ -14,7 +14,7 @@ using Label = std::array<std::byte, 64>;
 
 enum class Memory : std::uint8_t {
   host,
-  shared,  // Host memory that the peer reads in place. It is pinned if this agent has a GPU.
+  shared,  // Host memory that the peer or a card reads in place. With a GPU, it is pinned.
   pinned,
   device,
   peer_device,  // Another GPU's.

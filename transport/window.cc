@@ -14,11 +14,12 @@ constexpr std::chrono::seconds kPeriod{10};
 
 }  // namespace
 
+double Window::wanted() const { return 2 * seconds_ * std::max(per_second_, earlier_per_second_); }
+
 std::size_t Window::size() const {
   if (draining_) return kWindowSlots / 2;
-  const double wanted = 2 * seconds_ * std::max(per_second_, earlier_per_second_);
   return std::max(kWindowSlots,
-                  static_cast<std::size_t>(std::min(wanted, static_cast<double>(most_))));
+                  static_cast<std::size_t>(std::min(wanted(), static_cast<double>(most_))));
 }
 
 Window::Mark Window::sent(Clock::time_point now) {

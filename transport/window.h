@@ -21,6 +21,8 @@ class Window {
   explicit Window(std::size_t most) : most_(most) {}
 
   [[nodiscard]] std::size_t size() const;
+  // The size, if there were neither a least nor a most.
+  [[nodiscard]] double wanted() const;
   Mark sent(Clock::time_point now);
   void delivered(Clock::time_point now, const Mark& mark);
 

@@ -78,6 +78,7 @@ Result<LinkDescription> LinkDescription::decode(std::string_view bytes) {
   first_fields(reader, address, resize);
   std::uint64_t on_gpu = 0;
   if (!reader.at_end()) later_fields(reader, address, on_gpu, resize);
+  if (!reader.at_end()) reader(address.bypass_token);
   address.pool_on_gpu = on_gpu != 0;
   const RingAddress& ring = address.ring;
   sound = sound && ring.slots <= kWindowSlots && ring.slot_bytes <= kMaxSlotBytes &&
@@ -99,7 +100,7 @@ std::string LinkDescription::encode() const {
   std::uint64_t on_gpu = pool_on_gpu ? 1 : 0;
   first_fields(writer, *this, keep);
   later_fields(writer, *this, on_gpu, keep);
-  return writer.bytes();
+  return writer(bypass_token).bytes();
 }
 
 FieldWriter& FieldWriter::operator()(std::uint64_t word) {

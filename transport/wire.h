@@ -29,6 +29,7 @@ struct Signal {
     device_ring = 9,  // Likewise: `value` bytes lie at `offset_kib` in the ring on the GPU.
     ready = 10,       // To the receiver: the answer to attach.
     fetch = 11,       // To the sender: send the chunk that was announced for `slot`.
+    bypass = 12,      // To the receiver: call the IPv4 address `slot`, at the port `value`.
   };
   static constexpr std::uint32_t kSlotsPerCredit = 32;
   static constexpr std::uint32_t kMappedRing = 1;
@@ -105,7 +106,8 @@ struct LinkDescription {
   std::string no_keys{};  // Why the regions lack the keys that were agreed on.
   bool pool_on_gpu = false;
   DeviceOffer device_ring{};
-  DeviceOffer device_pool{};  // It has a piece for each region.
+  DeviceOffer device_pool{};       // It has a piece for each region.
+  std::uint64_t bypass_token = 0;  // A receiver's. 0: it takes no bypass.
 };
 
 // Addresses and keys are sequences of fields: 64-bit little-endian words, and strings after their

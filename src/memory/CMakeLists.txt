@@ -1,1 +1,1 @@
-kvlane_part(memory SOURCES host_buffer.cc shared_buffer.cc USES core)
+kvlane_part(memory SOURCES file_buffer.cc host_buffer.cc huge_pages.cc shared_buffer.cc USES core)

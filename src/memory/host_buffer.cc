@@ -13,6 +13,6 @@ Result<HostBuffer> HostBuffer::allocate(std::size_t bytes) {
   return HostBuffer(static_cast<std::byte*>(data), bytes);
 }
 
-void HostBuffer::Unmap::operator()(std::byte* data) const { munmap(data, bytes); }
+void Unmap::operator()(std::byte* data) const { munmap(data, bytes); }
 
 }  // namespace kvlane

@@ -8,6 +8,11 @@
 
 namespace kvlane {
 
+struct Unmap {
+  std::size_t bytes;
+  void operator()(std::byte* data) const;
+};
+
 // Zeroed, page-aligned host memory, on huge pages where the system gives them. A page takes up
 // memory only once it is touched.
 class HostBuffer {
@@ -19,11 +24,6 @@ class HostBuffer {
   }
 
  private:
-  struct Unmap {
-    std::size_t bytes;
-    void operator()(std::byte* data) const;
-  };
-
   HostBuffer(std::byte* data, std::size_t bytes) : data_(data, Unmap{bytes}) {}
 
   std::unique_ptr<std::byte, Unmap> data_;

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
@@ -11,13 +10,12 @@
 
 #include "core/error.h"
 #include "core/random.h"
+#include "memory/huge_pages.h"
 
 namespace kvlane {
 namespace {
 
 constexpr std::size_t kTokenBytes = sizeof(SharedBuffer::Address::token);
-constexpr std::size_t kHugePageBytes = std::size_t{2} << 20;
-constexpr int kCollapse = 25;  // MADV_COLLAPSE, from Linux 6.1.
 
 // After shmget has failed.
 Error cannot_allocate(std::size_t bytes) {
@@ -46,23 +44,9 @@ SharedBuffer::Limits SharedBuffer::limits() {
           most.shmmax};
 }
 
-// At the start of a huge page, since only then can its pages be mapped as such.
 Result<SharedBuffer> SharedBuffer::attach(int id, std::size_t bytes, int flags) {
-  const std::size_t page = getpagesize();
-  const std::size_t length = (bytes + kTokenBytes + page - 1) / page * page;
-  void* room = mmap(nullptr, length + kHugePageBytes, PROT_NONE,
-                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (room == MAP_FAILED) return errno_error("can't map shared memory");
-  const std::size_t lead = -reinterpret_cast<std::uintptr_t>(room) % kHugePageBytes;
-  std::byte* start = static_cast<std::byte*>(room) + lead;
-  if (shmat(id, start, flags | SHM_REMAP) != start) {
-    const Error error = errno_error("can't map shared memory");
-    munmap(room, length + kHugePageBytes);
-    return error;
-  }
-  if (lead != 0) munmap(room, lead);
-  munmap(start + length, kHugePageBytes - lead);
-  madvise(start, length, MADV_HUGEPAGE);  // Only a hint; it fails where there are none.
+  const auto place = [&](void* start) { return shmat(id, start, flags | SHM_REMAP) == start; };
+  KVLANE_ASSIGN(std::byte * start, map_at_huge_page(bytes + kTokenBytes, place));
   SharedBuffer buffer;
   buffer.address_.segment = id;
   buffer.bytes_ = bytes;
@@ -97,14 +81,7 @@ Result<SharedBuffer> SharedBuffer::map(const Address& address, std::size_t bytes
   return buffer;
 }
 
-Result<> SharedBuffer::commit() const {
-  // The kernel collapses only ranges that have a page, and does so whatever its setting for
-  // shared memory is.
-  for (std::size_t at = 0; at < bytes_; at += kHugePageBytes) bytes()[at] = std::byte{};
-  madvise(data_.get(), bytes_ / kHugePageBytes * kHugePageBytes, kCollapse);
-  if (madvise(data_.get(), bytes_, MADV_POPULATE_WRITE) == 0 || errno == EINVAL) return {};
-  return errno_error(fmt::format("can't allocate {} bytes of shared memory", bytes_));
-}
+Result<> SharedBuffer::commit() const { return commit_pages(bytes()); }
 
 void SharedBuffer::hide_from_children() const {
   madvise(data_.get(), bytes_ + kTokenBytes, MADV_DONTFORK);

@@ -23,7 +23,7 @@ TEST_P(Conformance, AKeylessReceiverGetsOnlyWhatItsSenderSends) {
   if (!GetParam().keyless) GTEST_SKIP() << "its receiver reads the sender's slots";
   Pair pair(*a_, *b_, terms());
   pair.connect();
-  ASSERT_TRUE(deliver(pair, 2 * kWindowSlots));
+  ASSERT_TRUE(deliver(pair, 2 * kWindowSlots, 1000));  // Too little for a bypass.
   const auto run_alone = [](Transport& side) {
     for (const auto end = Clock::now() + 50ms * slowdown(); Clock::now() < end;) progress(side);
   };

@@ -1,5 +1,7 @@
 #include "tests/transport/conformance.h"
 
+#include <csignal>
+
 #include "tests/support/routes.h"
 #include "tests/transport/strict_provider.h"
 
@@ -52,6 +54,7 @@ std::vector<Carrier> carriers() {
 }  // namespace
 
 std::unique_ptr<Transport> Conformance::make_transport(transport::Options options) {
+  std::ignore = std::signal(SIGPIPE, SIG_IGN);  // As a lane's thread blocks it.
   options.shared_memory = GetParam().shared_memory;
   options.provider = GetParam().provider;
   if (!GetParam().device.empty()) options.devices = {GetParam().device};

@@ -205,6 +205,8 @@ Result<Settings> configure(ucp_config_t* config, const Options& options,
     KVLANE_TRY(set_default(config, "PROTO_EMULATION_ENABLE", "n"));
   // A link has one card. UCX would name a second, and leave it idle.
   KVLANE_TRY(set_default(config, "MAX_RNDV_RAILS", "1"));
+  // Its newer protocols are for cards, and choosing among them doubles a first hand-off over TCP.
+  if (list_rdma_ports().empty()) KVLANE_TRY(set_default(config, "PROTO_ENABLE", "n"));
   shorten_card_queues(config);
   return set_tcp_segments(config);
 }
