@@ -136,6 +136,16 @@ need_torch_environment() {
   need_venv "$1" "$requirements"
 }
 
+# need_bare_root FOLDER. What Debian 12's container image holds.
+need_bare_root() {
+  [[ -d $1 ]] && return
+  say "making a minimal Debian in $1"
+  rm -rf "$1.partial"
+  mkdir -p "$1.partial"
+  mmdebstrap --quiet --variant=minbase bookworm - | tar -x --exclude='./dev/*' -C "$1.partial"
+  mv "$1.partial" "$1"
+}
+
 # need_overlay FOLDER BASE. An environment that sees BASE's packages, and whose own come first.
 need_overlay() {
   local where='import sysconfig; print(sysconfig.get_path("purelib"))'

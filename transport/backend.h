@@ -72,6 +72,7 @@ struct Library {
   // Of the library that is loaded, which may be later than the one that kvlane was built with.
   std::string (*version)() = nullptr;
   Result<std::vector<std::string>> (*devices)() = nullptr;
+  std::string (*file)() = nullptr;  // That it was loaded from.
   bool picks_card = false;  // Given several, it finds the one by which a peer can be reached.
 };
 

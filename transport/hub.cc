@@ -120,9 +120,13 @@ class Hub final : public Transport {
     }
     if (first != nullptr) return first;
     if (named) return card_is_down(cards_.front().name).within("devices");
-    options_.cards = {};
+    const Cards unused = std::exchange(options_.cards, {});
     cards_ = {options_.loopback_only ? Card() : describe_fastest_card()};
     KVLANE_ASSIGN(Backend * started, backend(library, {""}));
+    if (!unused.nearest.empty() && !started->pins() && options_.provider.empty()) {
+      log(LogLevel::warning, "links will take TCP: {} has no RDMA card; run `kvlane doctor`",
+          library);
+    }
     if (started->uses(options_.home.interface)) cards_.front().device = options_.home.interface;
     return started;
   }

@@ -75,7 +75,8 @@ std::vector<std::string_view> names() {
 
 void describe(SystemReport& report) {
   for (const Library& library : built_in()) {
-    report.libraries.push_back({library.name, library.version()});
+    report.libraries.push_back(
+        {library.name, library.version(), library.file != nullptr ? library.file() : ""});
     report.transports.push_back({library.name, library.devices()});
   }
   for (const std::string& name : list_rdma_ports())

@@ -22,7 +22,8 @@ void print_row(std::string_view name, std::string_view value) {
 
 void print_system(const SystemReport& report) {
   fmt::print("Libraries\n");
-  for (const auto& library : report.libraries) print_row(library.name, library.version);
+  for (const auto& [name, version, file] : report.libraries)
+    print_row(name, file.empty() ? version : fmt::format("{}, from {}", version, file));
   fmt::print("Transports\n");
   for (const auto& [name, devices] : report.transports) {
     if (!devices) {

@@ -12,6 +12,7 @@ struct SystemReport {
   struct Library {
     std::string name;
     std::string version;
+    std::string file{};  // Where a machine may have several.
   };
   struct Transport {
     std::string name;

@@ -1,4 +1,5 @@
-kvlane_require(Python python3-dev 3.10 COMPONENTS Interpreter Development.Module)
+kvlane_require(Python python3-dev 3.10 COMPONENTS Interpreter Development.Module
+  ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG REQUIRED)
@@ -9,7 +10,12 @@ function(kvlane_module name)
     arrays.cc feed.cc host_memory.cc module.cc tensor.cc weights.cc)
   target_link_libraries(${name} PRIVATE kvlane::kvlane kvlane_feed kvlane_options kvlane_flags)
 endfunction()
-kvlane_module(_core)
+kvlane_module(_core STABLE_ABI)  # Only a wheel's, and from Python 3.12 on.
+
+if(KVLANE_HAS_UCX)
+  add_executable(judge-ucx EXCLUDE_FROM_ALL judge_ucx.cc)
+  target_link_libraries(judge-ucx PRIVATE kvlane_flags PkgConfig::ucx ${CMAKE_DL_LIBS})
+endif()
 
 # For the GPU check, which runs under another machine's Python. It loads in any from 3.11 on, beside
 # that Python's build of the package nanobind-backend.

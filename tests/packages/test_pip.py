@@ -50,16 +50,28 @@ def test_the_module_and_the_command_work(run, source):
     run("python", "-c", README_EXAMPLE)
 
 
-def test_the_wheel_needs_only_ucx_and_the_c_and_cpp_runtimes(run, tmp_path):
+def test_the_systems_ucx_is_taken_only_if_it_knows_rdma_or_cuda(run, tmp_path):
     run("pip", "install", WHEEL)
-    [package] = tmp_path.glob("env/lib/*/site-packages/kvlane")
+    loaded = "import kvlane; print(open('/proc/self/maps').read())"
 
-    def from_the_system(*binaries):
-        return dict(re.findall(rf"(lib[\w+-]+)\S* => (?!{tmp_path})(\S+)", run("ldd", *binaries)))
+    def taken(*settings):
+        named = re.search(r"ucx .*, from (\S+)", run("env", *settings, "kvlane", "doctor"))[1]
+        mapped = set(
+            re.findall(r"\S+/libuc[mpst]\.so\S+", run("env", *settings, "python", "-c", loaded))
+        )
+        assert {Path(file).parent for file in mapped} == {Path(named).resolve().parent}
+        return Path(named).parent
 
-    needed = from_the_system(*package.glob("_core*.so"), package / "bin/kvlane")
-    beyond_ucx = needed.keys() - from_the_system(needed["libucp"]).keys()
-    assert beyond_ucx <= {"libgcc_s", "libm", "libstdc++", "libucp"}
+    system = taken()
+    assert (system / "ucx/libuct_ib.so.0").exists()
+    (plain := tmp_path / "plain").mkdir()
+    for library in system.glob("libuc[mpst].so.0"):
+        shutil.copy(library, plain)
+    assert taken(f"LD_LIBRARY_PATH={plain}").match("site-packages/kvlane/ucx")
+
+    # One that the process has already is kept, whatever it knows.
+    early = f"import ctypes; ctypes.CDLL('libucp.so.0'); {loaded}"
+    assert "kvlane/ucx" not in run("env", f"LD_LIBRARY_PATH={plain}", "python", "-c", early)
 
 
 @pytest.mark.skipif(not shutil.which("micromamba"), reason="it needs micromamba")

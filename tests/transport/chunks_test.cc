@@ -318,7 +318,7 @@ TEST_P(Conformance, SleepsWhenIdleAndWakesForAChunkOrACall) {
 TEST(Libraries, AreTheVersionsThatTheRunIsMeantFor) {
   SystemReport report;
   transport::describe(report);
-  for (const auto& [name, version] : report.libraries) {
+  for (const auto& [name, version, file] : report.libraries) {
     const char* expected =
         std::getenv(name == "ucx" ? "KVLANE_EXPECT_UCX" : "KVLANE_EXPECT_LIBFABRIC");
     EXPECT_THAT(version, testing::StartsWith(expected == nullptr ? "" : expected));

@@ -1,5 +1,7 @@
 #include "transport/ucx/context.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <iterator>
@@ -34,6 +36,11 @@ Result<std::vector<std::string>> list_devices() {
   return context->devices();
 }
 
+std::string loaded_file() {
+  Dl_info library{};
+  return dladdr(ucp_get_version_string(), &library) != 0 ? library.dli_fname : "";
+}
+
 // UCX would only warn, and go on with the others.
 Result<> check_has_devices(const std::vector<std::string>& found,
                            const std::vector<std::string>& wanted) {
@@ -59,7 +66,10 @@ Library library() {
             }
             return context;
           },
-          [] { return std::string(ucp_get_version_string()); }, list_devices, /*picks_card=*/true};
+          [] { return std::string(ucp_get_version_string()); },
+          list_devices,
+          loaded_file,
+          /*picks_card=*/true};
 }
 
 Result<> check(ucs_status_t status, std::string_view what, ErrorKind kind) {

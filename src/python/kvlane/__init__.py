@@ -1,5 +1,8 @@
 """Moves paged KV caches and loads FP8 weights for disaggregated LLM serving."""
 
+from . import _ucx  # noqa: F401
+
+# isort: split
 from . import _libraries  # noqa: F401 (It loads _core first, to explain a failure.)
 
 # isort: split
