@@ -5,9 +5,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <numeric>
+#include <optional>
+#include <vector>
 
 #include "core/thread.h"
 
@@ -17,7 +21,6 @@ namespace {
 struct Job {
   const std::function<void(std::int64_t)>& task;
   std::int64_t count;
-  int callers_core = sched_getcpu();
   std::atomic<std::int64_t> next = 0;
   int helpers = 0;  // Pool threads inside work(); under the pool's mutex.
 
@@ -26,14 +29,11 @@ struct Job {
   }
 };
 
-// If no core is idle, as while PyTorch's workers spin, Linux wakes a thread on its waker's core.
-void leave_core() {
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
-  cpu_set_t others = allowed;
-  CPU_CLR(sched_getcpu(), &others);
-  sched_setaffinity(0, sizeof others, &others);
-  sched_setaffinity(0, sizeof allowed, &allowed);
+std::vector<int> cores_but(int core) {
+  std::vector<int> cores(CPU_SETSIZE);
+  std::iota(cores.begin(), cores.end(), 0);
+  std::erase(cores, core);
+  return cores;
 }
 
 class ThreadPool {
@@ -46,6 +46,7 @@ class ThreadPool {
       thread->detach();
       ++threads_;
     }
+    inviters_core_ = sched_getcpu();
     invitations_.insert(invitations_.end(), helpers, &job);
     lock.unlock();
     invited_.notify_all();
@@ -58,15 +59,30 @@ class ThreadPool {
   }
 
  private:
+  // If no core is idle, as while PyTorch's workers spin, Linux wakes a thread on its waker's core,
+  // where it is no help. It then keeps off that core for as long as invitations keep coming.
+  void await_invitation(std::unique_lock<std::mutex>& lock, std::optional<KeptToCpus>& apart) {
+    if (!apart) {
+      invited_.wait(lock);
+    } else if (invited_.wait_for(lock, std::chrono::milliseconds(10)) == std::cv_status::timeout) {
+      return apart.reset();
+    }
+    if (const int core = sched_getcpu(); core == inviters_core_) {
+      lock.unlock();
+      apart.emplace(cores_but(core));
+      lock.lock();
+    }
+  }
+
   [[noreturn]] void serve() {
     std::unique_lock lock(mutex_);
+    std::optional<KeptToCpus> apart;
     while (true) {
-      invited_.wait(lock, [&] { return !invitations_.empty(); });
+      while (invitations_.empty()) await_invitation(lock, apart);
       Job& job = *invitations_.front();
       invitations_.pop_front();
       ++job.helpers;
       lock.unlock();
-      if (sched_getcpu() == job.callers_core) leave_core();
       job.work();
       lock.lock();
       if (--job.helpers == 0) left_.notify_all();
@@ -78,6 +94,7 @@ class ThreadPool {
   std::condition_variable left_;
   std::deque<Job*> invitations_;
   int threads_ = 0;
+  int inviters_core_ = -1;
 };
 
 // Never destroyed, because its threads never end. A forked child has none of them, and perhaps a
