@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+
 BARE = os.environ["KVLANE_TEST_BARE_ROOT"]
 PYTHONS = [Path(each) for each in os.environ["KVLANE_TEST_PYTHONS"].split()]
-README_EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[0]
 
 HAND_OFFS = """
 import kvlane
@@ -86,9 +86,9 @@ def test_a_wheel_needs_nothing_else(enter, python):
 
 
 @pytest.mark.parametrize("first", ["kvlane", "nixl"])
-def test_it_works_beside_pytorch_and_nixl(enter, first):
+def test_it_works_beside_pytorch_and_nixl(enter, first, readme_example):
     if not (python := os.environ.get("KVLANE_TEST_TORCH")):
         pytest.skip("a Python with PyTorch that can be mounted needs micromamba")
     steps = [f"import torch\n{HAND_OFFS}\n{WITH_TORCH}", WITH_NIXL]
-    script = "\n".join([*steps[:: 1 if first == "kvlane" else -1], WITH_TORCH, README_EXAMPLE])
+    script = "\n".join([*steps[:: 1 if first == "kvlane" else -1], WITH_TORCH, readme_example])
     enter(python)("python", "-c", script)

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+
 WHEEL = os.environ["KVLANE_TEST_WHEEL"]
-README_EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[0]
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def run(tmp_path):
 
 
 @pytest.mark.parametrize("source", [WHEEL, f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
-def test_the_module_and_the_command_work(run, source):
+def test_the_module_and_the_command_work(run, source, readme_example):
     run("pip", "install", "-Cbuild-dir=build", "-Ccmake.define.KVLANE_WERROR=true", source)
     assert "Requires: \n" in run("pip", "show", "kvlane")
     version = run("python", "-c", "import kvlane; print(kvlane.__version__)")
@@ -47,7 +47,7 @@ def test_the_module_and_the_command_work(run, source):
     assert "no-such-model" in run("kvlane", "weights", "inspect", "no-such-model", status=1)
     assert "No module named 'vllm'" in run("python", "-c", "import kvlane.vllm", status=1)
     run("pip", "install", "numpy")
-    run("python", "-c", README_EXAMPLE)
+    run("python", "-c", readme_example)
 
 
 def test_the_systems_ucx_is_taken_only_if_it_knows_rdma_or_cuda(run, tmp_path):

@@ -27,6 +27,8 @@ from support import ROOT
 from vllm_servers import TEXT, fleet
 from whole import LFM2, SEEDED, completion, write_seeded
 
+BODY = completion([*range(3, 40)])
+
 # The example, which also saves each step that it gives the servers.
 SAVING = """
 import runpy, sys, torch, kvlane, safetensors.torch
@@ -84,47 +86,46 @@ def server(steps):
         yield server
 
 
+def assert_serves(server, model, *headers):
+    right = model(torch.tensor([BODY["prompt"]])).logits[0, -1].log_softmax(-1).max(-1)
+    got = server.ask(TEXT, BODY, *headers)["choices"][0]["logprobs"]
+    assert got["tokens"][0] == f"token_id:{right.indices}"
+    assert got["token_logprobs"][0] == pytest.approx(right.values.item(), abs=1e-3)
+
+
+def update(agent, server, name, tensors):
+    return kvlane.update_servers(agent, name, tensors, decode=[server.url])[server.url]
+
+
 class TestOneServer:
     """In order. Two workers serve a model that kvlane's loader doesn't know, with no connector."""
 
-    BODY = completion([*range(3, 40)])
-
-    def assert_serves(self, server, model):
-        ids = torch.tensor([self.BODY["prompt"]])
-        right = model(ids).logits[0, -1].log_softmax(-1).max(-1)
-        got = server.ask(TEXT, self.BODY)["choices"][0]["logprobs"]
-        assert got["tokens"][0] == f"token_id:{right.indices}"
-        assert got["token_logprobs"][0] == pytest.approx(right.values.item(), abs=1e-3)
-
-    def update(self, agent, server, name, tensors):
-        return kvlane.update_servers(agent, name, tensors, decode=[server.url])[server.url]
-
     def test_an_update_empties_the_prefix_cache(self, server, steps, agent):
-        self.assert_serves(server, steps[0][1])
-        assert self.update(agent, server, "step-1", steps[1][1].state_dict()) is None
+        assert_serves(server, steps[0][1])
+        assert update(agent, server, "step-1", steps[1][1].state_dict()) is None
         assert version(server) == "step-1"
-        self.assert_serves(server, steps[1][1])
+        assert_serves(server, steps[1][1])
 
     def test_a_refusal_changes_nothing(self, server, steps, agent):
         tensors = steps[2][1].state_dict()
         del tensors["model.embedding_norm.weight"]
-        error = self.update(agent, server, "step-2", tensors)
+        error = update(agent, server, "step-2", tensors)
         assert error.kind == "mismatch"
         assert "embedding_norm" in str(error)
         assert "nothing was written" in str(error)
         with pytest.raises(urllib.error.HTTPError):
             server.ask("/finish_weight_update", {"weight_version": "step-2"})
         assert version(server) == "step-1"
-        self.assert_serves(server, steps[1][1])
+        assert_serves(server, steps[1][1])
 
     def test_after_a_failure_midway_it_answers_nothing_until_mended(self, server, steps, agent):
         tensors = steps[2][1].state_dict()
         tensors["model.layers.3.self_attn.v_proj.weight"] = torch.full([128, 128], torch.nan)
-        assert "failed midway" in str(self.update(agent, server, "step-2", tensors))
+        assert "failed midway" in str(update(agent, server, "step-2", tensors))
         with pytest.raises(urllib.error.HTTPError, match="500"):
-            server.ask(TEXT, self.BODY)
-        assert self.update(agent, server, "step-2", steps[2][1].state_dict()) is None
-        self.assert_serves(server, steps[2][1])
+            server.ask(TEXT, BODY)
+        assert update(agent, server, "step-2", steps[2][1].state_dict()) is None
+        assert_serves(server, steps[2][1])
 
     def test_vllms_own_trainer_interface(self, server, steps, agent):
         trainer = WeightTransferTrainerFactory.trainer_init(
@@ -134,7 +135,19 @@ class TestOneServer:
         )
         trainer.send_weights("step-0")
         assert version(server) == "step-0"
-        self.assert_serves(server, steps[0][1])
+        assert_serves(server, steps[0][1])
+
+
+@pytest.mark.parametrize("split", ["pipeline", "data"])
+def test_every_stage_and_every_replica_takes_an_update(split, tmp_path_factory, agent):
+    old, new = (write_seeded(tmp_path_factory.mktemp("m"), "llama", seed) for seed in (0, 1))
+    model = transformers.AutoModelForCausalLM.from_pretrained(new)
+    flags = *SEEDED, "--dtype=float32", f"--{split}-parallel-size=2"
+    with serve(old, *flags, connector={}) as server:
+        eventually(server.is_up)
+        assert update(agent, server, "step-1", model.state_dict()) is None
+        for rank in "01" if split == "data" else "0":
+            assert_serves(server, model, {"X-data-parallel-rank": rank})
 
 
 def train(model, prefill, decode, out):
