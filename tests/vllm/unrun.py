@@ -5,6 +5,8 @@ import importlib
 import json
 from unittest import mock
 
+import vllm
+
 # Keys of the published configs, which vLLM needs and transformers doesn't write.
 PUBLISHED = {
     "deepseek_v3": {"topk_method": "noaux_tc"},
@@ -20,6 +22,10 @@ NOT_BUILT = {
     "minimax_m3_vl": "vLLM's model imports a package for CUDA",
     "step3p7": "vLLM's model doesn't take the config that transformers writes",
 }
+if vllm.__version_tuple__[:2] < (0, 36):
+    NOT_BUILT |= dict.fromkeys(
+        ("nemotron_h", "nemotron_h:latent"), "this vLLM has experts without a gate only on GPUs"
+    )
 # vLLM has no class for these, and splits their gate_up_proj as if it were one matrix.
 UNSPLIT = {"glm", "phi3"}
 
