@@ -44,14 +44,15 @@ class Fault {
     signal();
   }
 
-  // What befalls the next chunk. It carries out "signal", "slow" and "fail" itself.
-  Kind next() {
+  // What befalls the next chunk. It carries out "signal" and "slow" itself, and "fail" on the
+  // chunk's own link if that is known.
+  Kind next(const std::function<void(const Error&)>& fail_own_link = nullptr) {
     std::unique_lock lock(mutex_);
     ++chunks_;
     const bool strikes = chunks_ == strikes_at_ || (kind_.name == "slow" && chunks_ > strikes_at_);
     Kind kind = strikes ? kind_ : Kind();
     if (kind.name == "signal") signal();
-    const auto fail = fail_link_;
+    const auto fail = fail_own_link ? fail_own_link : fail_link_;
     lock.unlock();
     if (kind.name == "slow") std::this_thread::sleep_for(std::chrono::milliseconds(kind.argument));
     if (kind.name == "fail") fail({ErrorKind::peer_lost, "the link was dropped"});

@@ -129,7 +129,7 @@ class FaultyTransport final : public transport::Transport {
     using Done = std::function<void(const Result<>&)>;
 
     Fault::Kind strike() {
-      Fault::Kind kind = fault_.next();
+      Fault::Kind kind = fault_.next(events_.on_failure);
       muted_ |= kind.name == "mute" || kind.name == "fail";
       return kind;
     }
