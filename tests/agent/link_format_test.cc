@@ -32,17 +32,18 @@ TEST(LinkFormat, AnAddressHasTheDocumentedFieldsAndMayGainMore) {
   address.pool_on_gpu = true;
   address.device_ring.address = {{20, 21}, {{"h", 22, 23}}};
   address.device_pool.why_not = "why";
+  address.bypass_token = 24;
   const std::string whole = first + words({1 << 20, 1, 0, 20, 21, 1, 1}) + "h" +
-                            words({22, 23, 3}) + "why" + words({0, 0, 0});
+                            words({22, 23, 3}) + "why" + words({0, 0, 0, 24});
   EXPECT_EQ(address.encode(), whole);
-  EXPECT_EQ(LinkDescription::decode(whole + words({24})).value().encode(), whole);
+  EXPECT_EQ(LinkDescription::decode(whole + words({25})).value().encode(), whole);
   EXPECT_EQ(LinkDescription::decode(LinkDescription{.ring = {.slots = 9}}.encode()).error().kind,
             ErrorKind::corrupt);
 }
 
 TEST(LinkFormat, OnlyALabelledSignalIsLongerThanThreeWords) {
   using transport::Signal;
-  for (const auto& [type, bytes] : {std::pair{1U, 12U}, {6, 12}, {7, 80}, {9, 80}, {10, 12}}) {
+  for (const auto& [type, bytes] : {std::pair{1U, 12U}, {6, 12}, {7, 80}, {9, 80}, {10, 12}, {12, 12}}) {
     const Signal signal{static_cast<Signal::Type>(type)};
     EXPECT_EQ(signal.bytes().size(), bytes);
     EXPECT_TRUE(Signal::read(signal.bytes()));

@@ -25,7 +25,7 @@ TEST_P(Faults, WeightsOutlastALostLinkButNotDamageOrTheirTrainersDeath) {
   EXPECT_THAT(trainer.wait(), StartsWith("corrupt"));
   EXPECT_TRUE(hands_off(trainer, server));
 
-  server.fault(2, "signal", SIGKILL, trainer.pid());
+  trainer.fault(3, "signal", SIGKILL);  // By itself, since two links' windows hold all chunks.
   EXPECT_THAT(pull(), StartsWith("peer_lost"));
   EXPECT_EQ(server.idle(), "ok");
 }
