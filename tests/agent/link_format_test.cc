@@ -43,7 +43,8 @@ TEST(LinkFormat, AnAddressHasTheDocumentedFieldsAndMayGainMore) {
 
 TEST(LinkFormat, OnlyALabelledSignalIsLongerThanThreeWords) {
   using transport::Signal;
-  for (const auto& [type, bytes] : {std::pair{1U, 12U}, {6, 12}, {7, 80}, {9, 80}, {10, 12}, {12, 12}}) {
+  for (const auto& [type, bytes] :
+       {std::pair{1U, 12U}, {6, 12}, {7, 80}, {9, 80}, {10, 12}, {12, 12}}) {
     const Signal signal{static_cast<Signal::Type>(type)};
     EXPECT_EQ(signal.bytes().size(), bytes);
     EXPECT_TRUE(Signal::read(signal.bytes()));
