@@ -67,7 +67,8 @@ class LinkSender final : public LinkEnd<Sender, BypassSender> {
       signal.offset_kib = static_cast<std::uint32_t>(buffer->lease.offset() >> 10);
     } else {
       signal.type = terms_.labelled ? Signal::Type::labelled_chunk : Signal::Type::chunk;
-      if ((carried_bytes_ += signal.value) >= kBusyBytes) offer_bypass();
+      carried_bytes_ += signal.value;
+      if (carried_bytes_ >= kBusyBytes) offer_bypass();
       return endpoint_.send_chunk(signal, *std::exchange(buffer, std::nullopt), push_);
     }
     endpoint_.send(signal);
