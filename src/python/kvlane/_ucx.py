@@ -23,8 +23,7 @@ def _load() -> Path | None:
     judge = _BROUGHT.with_name("bin") / "judge-ucx"
     if subprocess.run([judge], capture_output=True, check=False).returncode == 0:
         return None
-    for part in "mstp":  # Each needs those before it.
-        ctypes.CDLL(str(_BROUGHT / f"libuc{part}.so.0"))
+    ctypes.CDLL(str(_BROUGHT / "libucp.so.0"))  # It takes its other parts from that folder.
     return _BROUGHT
 
 
