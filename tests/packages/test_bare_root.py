@@ -29,6 +29,11 @@ WITH_BYTES = """
 hand_off(lambda value: memoryview(bytearray([value]) * 8192).cast("B", (4, 16, 1, 128)))
 """
 WITH_TORCH = "hand_off(lambda value: torch.full((4, 16, 1, 128), value).byte().numpy())"
+# Even without kvlane, NIXL crashes if it is loaded after conda-forge's PyTorch.
+LOAD_NIXL = """
+import ctypes, glob
+ctypes.CDLL(*glob.glob("/opt/lib/python3.11/site-packages/nixl_cu13/_bindings.*so"))
+"""
 WITH_NIXL = """
 import nixl, torch
 rivals = [nixl.nixl_agent(name) for name in "ab"]
@@ -90,5 +95,7 @@ def test_it_works_beside_pytorch_and_nixl(enter, first, readme_example):
     if not (python := os.environ.get("KVLANE_TEST_TORCH")):
         pytest.skip("a Python with PyTorch that can be mounted needs micromamba")
     steps = [f"import torch\n{HAND_OFFS}\n{WITH_TORCH}", WITH_NIXL]
-    script = "\n".join([*steps[:: 1 if first == "kvlane" else -1], WITH_TORCH, readme_example])
+    order = 1 if first == "kvlane" else -1
+    loads = ["import kvlane", LOAD_NIXL][::order]
+    script = "\n".join([*loads, *steps[::order], WITH_TORCH, readme_example])
     enter(python)("python", "-c", script)
