@@ -152,7 +152,7 @@ Checksum Selection::gather(const LocalCache& cache, std::int64_t offset, std::sp
     alignas(64) std::array<std::byte, kConvertedSliceBytes + 2 * kWidestBytes> converted;
     const std::int64_t from = align(offset + at);
     const std::int64_t to =
-        align(std::min(bytes(), offset + at + std::ssize(slice) + kWidestBytes - 1));
+        align(offset + std::min(std::ssize(chunk), at + std::ssize(slice) + kWidestBytes - 1));
     const Walk flat = Walk::flat(std::span(converted).first(to - from));
     transfer(Direction::gather, cache, from, std::span(converted).first(to - from));
     return kvlane::gather({&flat, 1}, offset + at - from, slice, own_seed, stores);
