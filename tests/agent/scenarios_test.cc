@@ -97,8 +97,9 @@ TEST(Scenarios, FourSamplesReleaseAPromptBeforeItIsOffered) {
   Server decode({}, {.peers = peers});
   for (int sample = 0; sample < 4; ++sample)
     must(must(decode.agent.pull_by_id("prompt", peers, {}, 0)).wait(kScenarioSeconds));
-  const Offer behind = must(prefill.agent.offer("other", Blocks{1}, 4));
-  must(decode.agent.pull(std::array{behind.ticket()}, {}, 0));
+  // By id too, since a ticket's pull would take another connection, and might overtake.
+  const Offer behind = must(prefill.agent.offer("other", Blocks{1}, 4, {.by_id = true}));
+  must(decode.agent.pull_by_id("other", peers, {}, 0));
   must(behind.wait(kScenarioSeconds));
 
   EXPECT_TRUE(
