@@ -22,12 +22,14 @@ _ENVIRONMENT = {
 }
 
 
-def eventually(condition: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def eventually(condition: Callable[[], object], seconds: float = PATIENCE_SECONDS) -> None:
+    """Polls often at first, to catch a brief state, and then seldom, to leave servers the CPU."""
+    start = time.monotonic()
     while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError("the servers are stuck")
-        time.sleep(0.1)
+        waited = time.monotonic() - start
+        if waited > seconds:
+            raise TimeoutError(f"the condition is still false after {seconds} s")
+        time.sleep(min(0.005 + waited / 50, 0.1))
 
 
 class Program(Server):

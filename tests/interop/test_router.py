@@ -11,8 +11,9 @@ import openai
 import pytest
 
 from fixtures import free_port
+from programs import eventually
 from servers import Server, die_with_parent
-from serving import CHAT, await_idle, eventually
+from serving import CHAT, await_idle
 
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8", "served_model_name": "smol", "threads": 1}
 QUESTIONS = [f"What is the capital of {land}?" for land in ("France", "Japan", "Italy", "Egypt")]

@@ -1,17 +1,9 @@
 """Checks of two `Remote` agents that hold for any kind of card."""
 
-import time
-
-from support import BLOCK_SIZE, PATIENCE
+from programs import eventually
+from support import BLOCK_SIZE
 
 BLOCKS = 128  # 8 MiB.
-
-
-def until(condition, seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return found
 
 
 def metric(agent, series):
@@ -40,7 +32,7 @@ def hand_off(prefill, decode):
 def check_failover(prefill, decode, card, set_cable):
     """The agents have two cards. `set_cable` takes "up" or "down"."""
     device = card.partition(":")[0]
-    assert until(lambda: "+" in hand_off(prefill, decode))
+    eventually(lambda: "+" in hand_off(prefill, decode))
 
     # While decode is frozen, the links fill with chunks or wait for it.
     begin(prefill, decode, ready=False)
@@ -51,10 +43,10 @@ def check_failover(prefill, decode, card, set_cable):
         set_cable("down")
     finish(prefill, decode)
     for agent in prefill, decode:
-        assert until(lambda agent=agent: metric(agent, f'card_up{{card="{card}"}}') == 0)
+        eventually(lambda agent=agent: metric(agent, f'card_up{{card="{card}"}}') == 0)
     assert device not in hand_off(prefill, decode)
 
     set_cable("up")
-    assert until(lambda: device in hand_off(prefill, decode))
+    eventually(lambda: device in hand_off(prefill, decode))
     assert metric(decode, f'card_up{{card="{card}"}}') == 1
     assert metric(decode, 'resumes_total{of="link"}') >= 1

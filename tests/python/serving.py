@@ -4,11 +4,11 @@ import contextlib
 import http.client
 import json
 import socket
-import time
 import urllib.error
 
 import pytest
 
+from programs import eventually
 from support import PATIENCE
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -36,17 +36,10 @@ def rejected(status, words=""):
     assert (caught.value.code, words in error["message"]) == (status, True), error
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 def await_idle(*servers):
     """Until none has a block in use or pinned."""
     for name in ("kvlane_server_used_blocks", "kvlane_pinned_blocks", "kvlane_running_requests"):
-        eventually(lambda name=name: not any(server.metric(name) for server in servers))
+        eventually(lambda name=name: not any(server.metric(name) for server in servers), PATIENCE)
 
 
 def connect(server):

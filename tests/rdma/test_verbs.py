@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import healing
+from programs import eventually
 from support import ROOT, memory_of
 
 pytestmark = pytest.mark.parametrize("transport", ["ucx", "libfabric"])
@@ -71,7 +72,7 @@ def test_a_spare_card_stands_in_until_the_agents_own_is_back(start, transport):
         assert healing.hand_off(prefill, decode) == VERBS[transport].format("rxe1")
     finally:
         set_cable(0, "up")
-    assert healing.until(lambda: "rxe0" in healing.hand_off(prefill, decode))
+    eventually(lambda: "rxe0" in healing.hand_off(prefill, decode))
 
 
 def test_a_decode_that_closes_in_mid_pull_leaves_prefill_alive(start, cards):

@@ -41,7 +41,7 @@ from sglang.srt.server_args import ServerArgs
 
 from fixtures import free_port
 from pools import HEAD_DIM, KV_HEADS, LAYERS, ROWS, TOKENS, Place
-from serving import eventually
+from programs import eventually
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],

@@ -7,8 +7,8 @@ import torch
 
 import marks
 import pools
+from programs import eventually
 from ranks import DecodeLeg, PrefillLeg, Request, begin, hand_off, settle
-from serving import eventually
 
 FP8 = {"dtype": torch.float8_e4m3fn, "scale": 0.25}
 FAMILIES = [pools.mha, pools.mla, pools.swa, pools.gdn, pools.mamba2, pools.kda]

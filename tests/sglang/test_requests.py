@@ -12,8 +12,8 @@ from sglang.srt.runtime_context import get_context
 
 import marks
 import pools
+from programs import eventually
 from ranks import DecodeLeg, PrefillLeg, Request, begin, hand_off, settle
-from serving import eventually
 
 OK = SimpleNamespace(success=True)
 FLUSHING = SimpleNamespace(flush_cache=True)

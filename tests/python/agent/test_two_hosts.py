@@ -8,6 +8,7 @@ import pytest
 
 import healing
 from namespaces import CABLES, CONTROL, lay_cable, two_hosts
+from programs import eventually
 from support import PATIENCE, ROOT, transports
 
 pytestmark = pytest.mark.parametrize("transport", transports())
@@ -114,17 +115,17 @@ def test_the_control_connection_moves_off_a_cable_that_is_pulled(hosts, start, h
     late = start(listen="10.0.0.{}:0", devices=CABLES)[1]
     late("0")
     hosts[host].run("ip", "link", "set", CABLES[0], "down")
-    assert healing.until(lambda: healing.metric(late, f'card_up{{card="{CABLES[0]}"}}') == 0)
+    eventually(lambda: healing.metric(late, f'card_up{{card="{CABLES[0]}"}}') == 0)
     assert healing.hand_off(prefill, late).endswith(CABLES[1])
 
 
 def test_a_cable_that_is_made_anew_with_other_addresses_is_used_again(hosts, start):
     prefill, decode = start(devices=CABLES)
-    assert healing.until(lambda: "+" in healing.hand_off(prefill, decode))
+    eventually(lambda: "+" in healing.hand_off(prefill, decode))
     hosts[0].run("ip", "link", "delete", CABLES[1])
     assert CABLES[1] not in healing.hand_off(prefill, decode)
     lay_cable(hosts, CABLES[1], net=9)
-    assert healing.until(lambda: "+" in healing.hand_off(prefill, decode))
+    eventually(lambda: "+" in healing.hand_off(prefill, decode))
 
 
 def test_agents_start_and_meet_while_a_cable_is_out(hosts, start):
@@ -132,7 +133,7 @@ def test_agents_start_and_meet_while_a_cable_is_out(hosts, start):
     prefill, decode = start(devices=CABLES)
     assert healing.hand_off(prefill, decode).endswith(f" tcp/{CABLES[1]}")
     hosts[0].run("ip", "link", "set", CABLES[0], "up")
-    assert healing.until(lambda: CABLES[0] in healing.hand_off(prefill, decode))
+    eventually(lambda: CABLES[0] in healing.hand_off(prefill, decode))
 
 
 def test_a_device_that_is_down_for_good_is_named(hosts, start):
@@ -156,7 +157,9 @@ def test_a_reset_of_every_socket_costs_no_hold_and_no_streamed_pull(hosts, start
     decode(f"(pull := agent.pull({ticket!r}, [20], 16)).wait_layer(0)")
 
     hosts[victim].run("ss", "--kill", "state", "established")
-    if not healing.until(lambda: healing.metric(decode, 'resumes_total{of="connection"}'), 5):
+    try:
+        eventually(lambda: healing.metric(decode, 'resumes_total{of="connection"}'), 5)
+    except TimeoutError:
         pytest.skip("this kernel can't reset another process's sockets")
     time.sleep(3)  # Longer than the lease.
     prefill("streamed.mark_ready()")

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 from checkpoints import LAYER, make_config, make_weights, write_folder
+from programs import eventually
 from seeded_model import write_model
-from serving import ENDLESS, GREEDY, TEXT, answer, await_idle, eventually, prompt_of, rejected
+from serving import ENDLESS, GREEDY, TEXT, answer, await_idle, prompt_of, rejected
 
 PULLED = ("kvlane_server_prompt_tokens_total", "pulled")
 COMPUTED = ("kvlane_server_prompt_tokens_total", "computed")

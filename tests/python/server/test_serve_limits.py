@@ -11,9 +11,10 @@ import subprocess
 import pytest
 
 from fixtures import free_port
+from programs import eventually
 from seeded_model import write_model
 from servers import COMMAND, Server, die_with_parent
-from serving import ENDLESS, TEXT, answer, begin, connect, eventually, read_response, rejected
+from serving import ENDLESS, TEXT, answer, begin, connect, read_response, rejected
 from support import PATIENCE, command
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from checkpoints import make_config, write_folder
+from programs import eventually
 from serving import (
     ENDLESS,
     GREEDY,
@@ -18,7 +19,6 @@ from serving import (
     await_idle,
     begin,
     connect,
-    eventually,
     post,
     read_response,
     rejected,

@@ -10,8 +10,9 @@ import pytest
 import kvlane
 import trainers
 from checkpoints import read_folder
+from programs import eventually
 from seeded_model import write_model
-from serving import CHAT, GREEDY, TEXT, answer, await_idle, eventually, prompt_of, rejected
+from serving import CHAT, GREEDY, TEXT, answer, await_idle, prompt_of, rejected
 from support import PATIENCE, command
 from trainers import by_rows, tickets_of
 
