@@ -58,15 +58,11 @@ void Bypass::check(ssize_t result) {
 
 Result<std::unique_ptr<BypassSender>> BypassSender::open(Endpoint& link, const std::string& route,
                                                          std::uint64_t token, Staging& staging) {
-  if (staging.long_ring_bytes() < kSlots * kSlotBytes || !staging.reserve_ring(kSlots * kSlotBytes))
+  if (staging.long_ring_bytes() < kSlots * kSlotBytes)
     return Error{ErrorKind::exhausted, "other links have its share of staging_bytes"};
-  auto slots = FileBuffer::allocate(kSlots * kStrideBytes);
-  if (!slots) {
-    staging.release_ring(kSlots * kSlotBytes);
-    return slots.error();
-  }
-  std::unique_ptr<BypassSender> bypass(new BypassSender(link, token, std::move(*slots)));
-  bypass->budget_ = &staging;
+  KVLANE_ASSIGN(FileBuffer slots, FileBuffer::allocate(kSlots * kStrideBytes));
+  std::unique_ptr<BypassSender> bypass(new BypassSender(link, token, std::move(slots)));
+  bypass->budget_ = staging.reserve_ring(kSlots * kSlotBytes);
   KVLANE_TRY(bypass->bind_socket(route));
   KVLANE_TRY(bypass->open_pipe());
   const int listener = bypass->socket_.get();
@@ -81,8 +77,6 @@ Result<std::unique_ptr<BypassSender>> BypassSender::open(Endpoint& link, const s
                          ntohs(address.sin_port)};
   return bypass;
 }
-
-BypassSender::~BypassSender() { budget_->release_ring(kSlots * kSlotBytes); }
 
 Result<> BypassSender::open_pipe() {
   std::array<int, 2> ends{};

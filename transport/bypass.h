@@ -56,7 +56,6 @@ class BypassSender final : public Bypass {
  public:
   static Result<std::unique_ptr<BypassSender>> open(Endpoint& link, const std::string& route,
                                                     std::uint64_t token, Staging& staging);
-  ~BypassSender() override;
 
   // What tells the receiver where to call.
   [[nodiscard]] const Signal& invitation() const { return invitation_; }
@@ -75,7 +74,7 @@ class BypassSender final : public Bypass {
   Result<> open_pipe();
 
   FileBuffer slots_;
-  Staging* budget_ = nullptr;
+  std::shared_ptr<void> budget_;
   Signal invitation_{};
   std::deque<std::pair<off_t, off_t>> unsent_;  // Ranges of the file.
   // The file's pages pass through it. sendfile has a pipe too, but only one of 64 KiB.

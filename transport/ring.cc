@@ -16,8 +16,8 @@ Result<std::unique_ptr<Ring>> Ring::allocate(Staging& staging, std::size_t slot_
       std::min(slot_bytes, staging.long_ring_bytes() / kLongSlots / kSlotBytes * kSlotBytes);
   for (const std::size_t bytes : {std::max(longest, kSlotBytes), kSlotBytes}) {
     const std::size_t slots = bytes == kSlotBytes ? kWindowSlots / 2 : kLongSlots;
-    if (!staging.reserve_ring(slots * bytes)) continue;
-    ring->budget_ = &staging;
+    ring->budget_ = staging.reserve_ring(slots * bytes);
+    if (!ring->budget_) continue;
     ring->address_ = {.slots = slots, .slot_bytes = bytes};
     break;
   }
@@ -32,10 +32,6 @@ Result<std::unique_ptr<Ring>> Ring::map(const RingAddress& address, Gpu* gpu) {
   KVLANE_ASSIGN(ring->memory_, SharedBuffer::map(address.memory, address.bytes()));
   KVLANE_TRY(ring->pin(gpu, /*read_only=*/true));
   return ring;
-}
-
-Ring::~Ring() {
-  if (budget_ != nullptr) budget_->release_ring(address_.bytes());
 }
 
 Result<> Ring::commit(Gpu* gpu) {

@@ -23,9 +23,6 @@ class Ring {
   static Result<std::unique_ptr<Ring>> allocate(Staging& staging, std::size_t slot_bytes);
   // The receiver's. It is pinned if there is a GPU.
   static Result<std::unique_ptr<Ring>> map(const RingAddress& address, Gpu* gpu);
-  Ring(const Ring&) = delete;
-  Ring& operator=(const Ring&) = delete;
-  ~Ring();
 
   // Takes the sender's memory, and pins it if there is a GPU.
   Result<> commit(Gpu* gpu);
@@ -41,7 +38,7 @@ class Ring {
   Result<> pin(Gpu* gpu, bool read_only);
 
   RingAddress address_;
-  Staging* budget_ = nullptr;  // That it counts in.
+  std::shared_ptr<void> budget_;
   SharedBuffer memory_;
   std::shared_ptr<void> pinned_;
 };

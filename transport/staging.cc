@@ -80,10 +80,10 @@ std::size_t Staging::long_ring_bytes() const {
   return std::max<std::size_t>(ring_bytes_, options_.staging_bytes / 4) - ring_bytes_;
 }
 
-bool Staging::reserve_ring(std::size_t bytes) {
-  if (ring_bytes_ + bytes > options_.staging_bytes / 2) return false;
+std::shared_ptr<void> Staging::reserve_ring(std::size_t bytes) {
+  if (ring_bytes_ + bytes > options_.staging_bytes / 2) return nullptr;
   ring_bytes_ += bytes;
-  return true;
+  return {this, [bytes](Staging* staging) { staging->ring_bytes_ -= bytes; }};
 }
 
 std::size_t Staging::slot_bytes() const {

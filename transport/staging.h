@@ -36,8 +36,8 @@ class Staging {
 
   // What a ring of long slots may take now, so that half of the share is left for other peers.
   [[nodiscard]] std::size_t long_ring_bytes() const;
-  [[nodiscard]] bool reserve_ring(std::size_t bytes);
-  void release_ring(std::size_t bytes) { ring_bytes_ -= bytes; }
+  // The bytes count in the rings' share for as long as the result lives. Null if they don't fit.
+  [[nodiscard]] std::shared_ptr<void> reserve_ring(std::size_t bytes);
 
   [[nodiscard]] std::size_t host_pool_bytes() const { return host_pool_bytes_; }
   [[nodiscard]] std::size_t slot_bytes() const;

@@ -5,10 +5,10 @@
 #include <future>
 
 #include "agent/agent_core.h"
-#include "core/log.h"
 #include "kvlane/allocation.h"
 #include "protocol/requests.h"
 #include "tests/device/rig.h"
+#include "tests/support/log_of.h"
 #include "tests/transport/strict_provider.h"
 
 namespace kvlane::test {
@@ -93,13 +93,6 @@ std::string route_between(const RouteEnd& prefill, const RouteEnd& decode) {
   std::string route = move_all(prefill, decode);
   EXPECT_TRUE(decode.read() == values) << route;
   return route.substr(route.starts_with("mapped") ? 0 : route.find(' ') + 1);
-}
-
-std::string log_of(const std::function<void()>& work) {
-  testing::internal::CaptureStderr();
-  work();
-  flush_log();
-  return testing::internal::GetCapturedStderr();
 }
 
 AgentOptions allowing() { return {.allow_direct = true}; }

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "tests/support/log_of.h"
 #include "tests/support/results.h"
 #include "transport/ucx/traits.h"
 
@@ -29,6 +30,14 @@ TEST(Ucx, AGpuKeepsItsNearestCardsAndTcp) {
 
   setenv("UCX_NET_DEVICES", "lo", /*replace=*/1);
   EXPECT_TRUE(near_devices(found, options).empty());
+}
+
+TEST(Ucx, WithoutTheHostsCardItSaysThatLinksWillTakeTcp) {
+  const auto log_with = [](const transport::Cards& cards) {
+    return log_of([&] { must(transport::create("ucx", {.cards = cards, .home = {"lo"}})); });
+  };
+  EXPECT_THAT(log_with({{"unknown_0"}}), testing::HasSubstr("links will take TCP"));
+  EXPECT_EQ(log_with({}), "");
 }
 
 TEST(Ucx, OfTcpsDevicesOnlyTheAgentsHomeIsKept) {
