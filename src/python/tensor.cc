@@ -18,11 +18,13 @@ namespace {
 Tensor to_host(const Tensor& self, const AfterArguments& after) {
   if (self.view.device == Device{}) return self;
   Tensor copy = make_host_tensor(self.view.dtype, self.view.shape);
-  std::vector<std::int64_t> rows(self.view.shape[0]);
+  TensorView from = self.view;
+  TensorView to = copy.view;
+  if (from.shape.empty()) from.shape = to.shape = {1};  // A block copy needs an axis.
+  std::vector<std::int64_t> rows(from.shape[0]);
   std::iota(rows.begin(), rows.end(), 0);
-  unwrap(unlocked([&] {
-    return swap_out_blocks_to_host(self.view, copy.view, rows, rows, {.after = to_after(after)});
-  }));
+  unwrap(unlocked(
+      [&] { return swap_out_blocks_to_host(from, to, rows, rows, {.after = to_after(after)}); }));
   return copy;
 }
 

@@ -155,6 +155,11 @@ def test_an_array_that_is_allocated_on_a_gpu_is_mapped(torch, device, place):
     assert np.array_equal(dst.read()[[0, 2]], VALUES[[3, 1]])
 
 
+def test_a_scalar_on_a_gpu_is_copied_to_the_host():
+    scalar = kvlane.allocate((), "float32", device="cuda:0")
+    assert (scalar.tolist(), np.asarray(scalar).shape) == (0, ())
+
+
 def test_a_copy_between_two_gpus_comes_after_the_current_stream_of_each(torch, driver):
     src, dst = torch.Tensor(SHAPE), torch.Tensor(SHAPE, device=1)
     src.real.write(VALUES, torch.cuda.current_stream("cuda:0").real)
