@@ -45,6 +45,12 @@ def to_optional_float(name: str, value: SupportsFloat | None) -> float | None:
     return None if value is None else to_float(name, value)
 
 
+def to_seconds(name: str, value: SupportsFloat, most: int) -> float:
+    if not 0 < (seconds := to_float(name, value)) <= most:
+        raise invalid(f"{name} is {seconds}; it must be above 0 and at most {most}")
+    return seconds
+
+
 def to_flag(name: str, value: object) -> bool:
     check_readable(name, value)
     # The text "false", as from an environment variable, would be true.

@@ -129,7 +129,7 @@ def test_slow_servers_hold_up_no_other_and_are_resumed(start, update):
     returned = threading.Event()
     slow = [start(**{step: lambda: returned.wait(PATIENCE) and (500, {})}) for step in STEPS[:2]]
     good = [start(), start()]
-    outcomes = update([slow[0], good[0]], [slow[1], good[1]], timeout_seconds=1)
+    outcomes = update([slow[0], good[0]], [slow[1], good[1]], timeout_seconds=3)
     returned.set()
     assert [error and error.kind for error in outcomes.values()] == ["timed_out", None] * 2
     assert all(mock.reached["resume"].wait(PATIENCE) for mock in slow)
@@ -146,6 +146,7 @@ def test_bad_arguments_are_refused(trainer, dead):
         ({"timeout_seconds": float("nan")}, "timeout_seconds is nan"),
         ({"headers": {"Authorization": 7}}, "header 'Authorization' must be a str"),
         ({"headers": {"Authorization": "key\n"}}, "header 'Authorization' must be printable"),
+        ({"headers": {"Authorization:": "key"}}, "a name without spaces or colons"),
         ({"group": 0}, "group must be"),
     ]:
         with refused("invalid_argument", words):

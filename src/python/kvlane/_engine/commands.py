@@ -11,6 +11,8 @@ from .._errors import Error
 
 Tables: TypeAlias = dict[int, list[int]]  # By the index of the engine's group.
 
+INTRODUCTION = "kvi1/"  # What each begins with, and no address does.
+
 
 @dataclass(frozen=True)
 class Source:

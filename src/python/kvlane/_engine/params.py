@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .commands import Report, Source
+from .commands import INTRODUCTION, Report, Source
+from .settings import bracketed
 
 # Later samples of a prompt get no offer, and take what they can from decode's prefix cache.
 MAX_SAMPLES = 32
@@ -105,15 +106,14 @@ class Identity:
     @staticmethod
     def parse(params: dict[str, Any]) -> tuple[str, ...]:
         """Each rank's introduction, or its address if a router was told only of the first's."""
-        if (names := text_in(params, "remote_engine_id")).startswith("kvi1/"):
+        if (names := text_in(params, "remote_engine_id")).startswith(INTRODUCTION):
             return tuple(names.split(" ", _MAX_RANKS))
         host, port = text_in(params, "remote_host"), _count_in(params, "remote_port", 65535)
         ranks = _count_in(params, "tp_size", _MAX_RANKS, 1)
         ranks *= _count_in(params, "pp_size", _MAX_RANKS, 1)
         if not (0 < len(host) < 256 and port and ranks <= _MAX_RANKS):
             return ()
-        host = f"[{host.strip('[]')}]" if ":" in host else host
-        return tuple(f"{host}:{port + rank}" for rank in range(ranks))
+        return tuple(f"{bracketed(host)}:{port + rank}" for rank in range(ranks))
 
 
 def _digests(token_ids: Sequence[int], lengths: Iterable[int]) -> Iterator[tuple[int, str]]:

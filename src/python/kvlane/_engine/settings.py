@@ -22,6 +22,11 @@ def option(default: object, check: Callable[[str, Any], object]) -> Any:
     return field(default=default, metadata={"check": check})
 
 
+def bracketed(host: str) -> str:
+    """As a host stands before a port, where an IPv6 address needs brackets."""
+    return f"[{host.strip('[]')}]" if ":" in host else host
+
+
 def _add_to_port(name: str, address: str, offset: int) -> str:
     """A port of 0, or none, stays so. The agent judges the rest of the address."""
     match = re.fullmatch(r"(\[.*\]|[^:]*):([0-9]{1,5})", to_text(name, address))
@@ -93,6 +98,5 @@ class Settings:
         # Workers share one configuration, but may be on several hosts.
         everywhere = str(options.get("listen")).startswith(("0.0.0.0:", "[::]:"))
         if everywhere and not options.get("advertise"):
-            host = self.find_host()
-            options["advertise"] = f"[{host}]" if ":" in host else host
+            options["advertise"] = bracketed(self.find_host())
         return options

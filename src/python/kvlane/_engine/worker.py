@@ -10,6 +10,7 @@ from .._agent import Agent
 from .._cache import Cache
 from .._errors import Error
 from .commands import (
+    INTRODUCTION,
     Call,
     Cancel,
     Command,
@@ -26,7 +27,7 @@ from .commands import (
 )
 from .stats import Stats
 
-_INTRODUCTION, _UNSIGNED = "kvi1/", "/0/"
+_UNSIGNED = "/0/"  # The end of an introduction from an agent without a secret.
 
 
 class Pool(Protocol):
@@ -158,7 +159,7 @@ class Worker:
         if source.offer_id is None or not agent.introduction.endswith(_UNSIGNED):
             return list(source.ranks)
         return [
-            name if name.startswith(_INTRODUCTION) else f"{_INTRODUCTION}{name}{_UNSIGNED}"
+            name if name.startswith(INTRODUCTION) else f"{INTRODUCTION}{name}{_UNSIGNED}"
             for name in source.ranks
         ]
 

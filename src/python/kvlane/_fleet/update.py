@@ -5,13 +5,14 @@ versions fails. So decode pauses after prefill, when it has pulled all KV of the
 prefill resumes after decode, which then takes KV of the new weights.
 """
 
+import re
 import threading
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._agent import Agent
-from .._arguments import to_float, to_text, to_texts
+from .._arguments import to_seconds, to_text, to_texts
 from .._errors import Error, invalid
 from .kinds import find_steps
 from .ranks import while_offered
@@ -78,6 +79,8 @@ def _to_headers(headers: Mapping[str, str]) -> dict[str, str]:
         text = to_text("a header's name", name) + to_text(f"header {name!r}", value)
         if not (text.isascii() and text.isprintable()):
             raise invalid(f"header {name!r} must be printable ASCII, without a line's end")
+        if not re.fullmatch(r"[^ :]+", name):
+            raise invalid(f"header {name!r} must have a name without spaces or colons")
     return dict(headers)
 
 
@@ -99,11 +102,8 @@ def update_servers(
     ranks call this with their torch.distributed `group`. `headers` go with each HTTP request.
     Returns each URL's error, or None if that server now answers with the new weights.
     """
-    version, seconds = to_text("version", version), to_float("timeout_seconds", timeout_seconds)
-    if not 0 < seconds <= _MAX_SECONDS:
-        raise invalid(
-            f"timeout_seconds is {seconds}; it must be above 0 and at most {_MAX_SECONDS}"
-        )
+    version = to_text("version", version)
+    seconds = to_seconds("timeout_seconds", timeout_seconds, _MAX_SECONDS)
     if not isinstance(agent, Agent):
         raise invalid(f"agent must be a kvlane.Agent, not {type(agent).__name__}")
     sent = _to_headers({} if headers is None else headers)

@@ -14,7 +14,7 @@ from sglang.srt.utils.network import get_local_ip_auto
 
 from .._arguments import to_flag
 from .._engine import settings
-from .._engine.settings import label_model, option
+from .._engine.settings import bracketed, label_model, option
 from .._errors import Error, invalid
 
 OPTIONS = "SGLANG_KVLANE_OPTIONS"
@@ -75,8 +75,7 @@ class Settings(settings.Settings):
         # Like SGLang's own back ends it listens on the network, but only if it can tell its peers.
         secret = os.getenv("KVLANE_SECRET_FILE") or os.getenv("KVLANE_SECRET")
         if secret or given.get("secret_file") or given.get("allow_unauthenticated"):
-            host = get_local_ip_auto()
-            defaults["listen"] = f"[{host}]:0" if ":" in host else f"{host}:0"
+            defaults["listen"] = f"{bracketed(get_local_ip_auto())}:0"
         if cards := get_ib_devices_for_gpu(ib_device, gpu_id):
             names = [name.strip() for name in cards.split(",")]
             defaults["devices"] = [name if ":" in name else f"{name}:1" for name in names if name]

@@ -1,13 +1,14 @@
 """vLLM's configuration in kvlane's terms, and what of it can't be served."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from vllm import __version__ as vllm_version
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.utils.network_utils import get_ip
 
-from .._arguments import to_flag, to_float, to_int, to_text
+from .._arguments import to_flag, to_int, to_seconds, to_text
 from .._engine import settings
 from .._engine.settings import MAX_SECONDS, label_model, option
 from .._engine.version import MAX_NAME_BYTES
@@ -49,10 +50,7 @@ def _default_label(config: VllmConfig) -> str:
     return label_model(model.architecture, sizes, rope)
 
 
-def _to_seconds(name: str, value: float) -> float:
-    if not 0 < (seconds := to_float(name, value)) <= MAX_SECONDS:
-        raise invalid(f"{name} is {seconds}; it must be above 0 and at most {MAX_SECONDS}")
-    return seconds
+_to_seconds = partial(to_seconds, most=MAX_SECONDS)
 
 
 def _to_version(name: str, value: str) -> str:
