@@ -39,6 +39,7 @@ from sglang.srt.runtime_context import SpawnRanks, create_context, get_parallel,
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import ServerArgs
 
+import marks
 from fixtures import free_port
 from pools import HEAD_DIM, KV_HEADS, LAYERS, ROWS, TOKENS, Place
 from programs import eventually
@@ -395,6 +396,13 @@ class Request:
         self.room, self.port, self.dp_rank = next(_rooms), prefill.port, dp_rank
         self.prompt = [(self.room + 7 * i) % 1000 for i in range(tokens)]
         self.first_token = 1000 + self.room % 1000
+
+
+def legs(prefill, decode, tokens=100, from_dp_rank=0, **options):
+    """Those of a new request, whose marks prefill has. `options` are for decode's."""
+    request = Request(prefill, tokens, from_dp_rank)
+    marks.write(sending := PrefillLeg(prefill, request))
+    return sending, DecodeLeg(decode, request, **options)
 
 
 def settle(*legs):

@@ -8,7 +8,7 @@ import torch
 import marks
 import pools
 from programs import eventually
-from ranks import DecodeLeg, PrefillLeg, Request, begin, hand_off, settle
+from ranks import begin, hand_off, legs, settle
 
 FP8 = {"dtype": torch.float8_e4m3fn, "scale": 0.25}
 FAMILIES = [pools.mha, pools.mla, pools.swa, pools.gdn, pools.mamba2, pools.kda]
@@ -22,13 +22,6 @@ PAIRS = {
     "two stages to two": ({"pp": 2}, {"pp": 2, "tp": 2}),
     "one stage to two": ({}, {"pp": 2}),
 }
-
-
-def legs(prefill, decode, tokens, **options):
-    request = Request(prefill, tokens, options.pop("from_dp_rank", 0))
-    sending, receiving = PrefillLeg(prefill, request), DecodeLeg(decode, request, **options)
-    marks.write(sending)
-    return sending, receiving
 
 
 @pytest.mark.parametrize("pair", PAIRS)

@@ -13,7 +13,7 @@ from sglang.srt.runtime_context import get_context
 import marks
 import pools
 from programs import eventually
-from ranks import DecodeLeg, PrefillLeg, Request, begin, hand_off, settle
+from ranks import DecodeLeg, PrefillLeg, Request, begin, hand_off, legs, settle
 
 OK = SimpleNamespace(success=True)
 FLUSHING = SimpleNamespace(flush_cache=True)
@@ -25,13 +25,6 @@ def servers(request, start):
     prefill, decode = start("prefill", pools.mla, tp=there), start("decode", pools.mla, tp=here)
     yield prefill, decode
     eventually(lambda: prefill.pinned_blocks() == decode.pinned_blocks() == 0)
-
-
-def legs(prefill, decode, **options):
-    request = Request(prefill, 100)
-    sending = PrefillLeg(prefill, request)
-    marks.write(sending)
-    return sending, DecodeLeg(decode, request, **options)
 
 
 def stays(leg, status):

@@ -8,15 +8,10 @@ from sglang.srt.runtime_context import get_context
 
 import pools
 from kvlane._sglang.settings import OPTIONS, Settings, check_supported
-from ranks import DecodeLeg, PrefillLeg, Request, hand_off, settle
+from ranks import hand_off, legs, settle
 from support import refused
 
 SECRET = "0123456789abcdef" * 2
-
-
-def legs(prefill, decode):
-    request = Request(prefill, 20)
-    return PrefillLeg(prefill, request), DecodeLeg(decode, request)
 
 
 @pytest.fixture

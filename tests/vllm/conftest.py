@@ -61,6 +61,15 @@ def start(model_folder):
         yield start
 
 
+@pytest.fixture(scope="module")
+def agent():
+    """A trainer's."""
+    import kvlane
+
+    with kvlane.Agent(None) as agent:
+        yield agent
+
+
 @pytest.fixture
 def logged(capfd):
     """Whether the library or the connector has logged what that pattern matches."""

@@ -312,6 +312,11 @@ class Engine:
         busy = self.in_flight or self.scheduler.has_requests()
         return not busy and pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
 
+    def withdraw_offers(self):
+        """For those that nobody will pull, which would last for a lease."""
+        self.scheduler.reset_connector_cache()
+        run(self)
+
     def prefill(self, name, prompt, params=None, **options):
         """A router's first leg. Returns the parameters for the second."""
         self.add(
@@ -338,8 +343,12 @@ def prompt_of(tokens, seed=0):
     return [(i * i + 13 * seed) % 97 + 10 for i in range(tokens)]
 
 
+def reason(engine, name):
+    return str(engine.answers[name].finish_reason)
+
+
 def hand_off(prefill, decode, prompt, name="request"):
     """Returns how many of the prompt's tokens decode computed, or None if it failed."""
     decode.add(name, prompt, prefill.prefill(name, prompt))
     run(prefill, decode)
-    return decode.computed[name] if str(decode.answers[name].finish_reason) == "length" else None
+    return decode.computed[name] if reason(decode, name) == "length" else None

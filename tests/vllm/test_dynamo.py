@@ -9,9 +9,7 @@ from pathlib import Path
 from links.hosts import apart
 from programs import eventually
 from vllm_servers import CHAT
-from whole import vllm
-
-PAD = "Here are some facts about geography, for a quiz that is held each year in spring. " * 4
+from whole import PAD, vllm
 
 
 def test_the_output_is_one_servers(real_model):

@@ -9,7 +9,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 import kvlane
-from engine import hand_off, prompt_of, run
+from engine import hand_off, prompt_of, reason, run
 from layers import Mamba, attention, set_scales
 from page import FLAG, MULTI
 
@@ -25,10 +25,6 @@ def pair(request, start):
         return start(**options | (there or {})), start(**options | here)
 
     return make
-
-
-def reason(engine, name):
-    return str(engine.answers[name].finish_reason)
 
 
 def test_many_requests_in_chunks_through_small_pools(pair):
@@ -118,10 +114,11 @@ def image(identifier):
     [("cat", 1, {"ok": 1}), ("dog", 70, {}), (None, 0, {"mismatch": 1})],
 )
 def test_media_are_part_of_the_prompt(start, media, computed, pulls):
-    prefill, decode = start(extra={"lease_seconds": 1}, media=True), start(media=True)
+    prefill, decode = start(media=True), start(media=True)
     params = prefill.prefill("request", PROMPT, mm_features=image("cat"))
     decode.add("request", PROMPT, params, mm_features=media and image(media))
-    run(prefill, decode)
+    run(decode)
+    prefill.withdraw_offers()
     assert (decode.computed["request"], decode.outcomes("pull")) == (computed, pulls)
 
 
@@ -168,11 +165,12 @@ def test_a_nixl_prefills_prompt_is_computed(start):
 
 
 def test_tickets_under_another_prompts_stamp_are_refused(start):
-    prefill, decode = start(extra={"lease_seconds": 1}), start()
+    prefill, decode = start(), start()
     other = prefill.prefill("other", prompt_of(70, seed=1))
     params = prefill.prefill("request", PROMPT) | {"kvlane_tickets": other["kvlane_tickets"]}
     decode.add("request", PROMPT, params)
-    run(prefill, decode)
+    run(decode)
+    prefill.withdraw_offers()
     assert (reason(decode, "request"), decode.outcomes("pull")) == ("error", {"mismatch": 1})
 
 
@@ -231,10 +229,10 @@ def test_roles_are_kept(start):
 
 
 def test_a_queued_request_outlasts_the_lease(pair):
-    prefill, decode = pair({"extra": {"lease_seconds": 0.4}})
+    prefill, decode = pair({"extra": {"lease_seconds": 1}})
     hog = decode.scheduler.kv_cache_manager.block_pool.get_new_blocks(63)
     decode.add("request", PROMPT, prefill.prefill("request", PROMPT))
-    later = time.monotonic() + 5 * 0.4
+    later = time.monotonic() + 2.5
     run(prefill, decode, until=lambda: time.monotonic() > later)
     assert not decode.outcomes("pull")
     decode.scheduler.kv_cache_manager.block_pool.free_blocks(hog)
@@ -253,8 +251,8 @@ def test_a_failed_pull_costs_only_its_request(start, layers, fault, policy, comp
     if fault == "peer_lost":  # One rank's pull succeeds.
         broken.ranks[1].connector.shutdown()
     elif fault == "cancelled":
-        broken.scheduler.reset_connector_cache()
-    if fault != "peer_lost":
+        broken.withdraw_offers()
+    else:
         run(broken)
     decode.add("lost", PROMPT, params)
     decode.add("sound", PROMPT[::-1], sound.prefill("sound", PROMPT[::-1]))

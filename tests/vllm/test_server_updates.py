@@ -22,6 +22,7 @@ from fixtures import free_port
 from kvlane.vllm import KvlaneTrainerInitInfo
 from page import FLAG, WEIGHTS_FLAG
 from programs import Program, eventually
+from quantized_model import quantize
 from servers import PATIENCE_SECONDS
 from support import ROOT
 from vllm_servers import TEXT, fleet
@@ -58,17 +59,6 @@ def digests(server):
 
 def version(server):
     return server.ask("/weight_info")["weight_version"]
-
-
-def quantized(folder, out):
-    kvlane.quantize_model(folder, out, quantization="fp8_channel")
-    return out
-
-
-@pytest.fixture(scope="module")
-def agent():
-    with kvlane.Agent(None) as agent:
-        yield agent
 
 
 @pytest.fixture(scope="class")
@@ -163,7 +153,7 @@ def train(model, prefill, decode, out):
 
 
 def test_the_example_changes_an_answer_while_requests_go_on(real_model, tmp_path, agent):
-    served = quantized(real_model, tmp_path / "served")
+    served = quantize(real_model, tmp_path / "served", "fp8_channel")
     body = {"model": "smol", "prompt": "The capital of France is", "temperature": 0}
     body |= {"max_tokens": 3, "logprobs": 1}
     trained = threading.Event()
@@ -197,7 +187,8 @@ def test_the_example_changes_an_answer_while_requests_go_on(real_model, tmp_path
         (last := tmp_path / "last").mkdir()
         (last / "model.safetensors").symlink_to(steps[-1])
         shutil.copy(real_model / "config.json", last)
-        with serve(quantized(last, tmp_path / "cold"), "--tokenizer", real_model) as cold:
+        from_disk = quantize(last, tmp_path / "cold", "fp8_channel")
+        with serve(from_disk, "--tokenizer", real_model) as cold:
             for step in steps:  # Once more, for the answers that are of one step alone.
                 urls = {"prefill": [prefill.url], "decode": [decode.url]}
                 tensors = safetensors.torch.load_file(step)

@@ -9,9 +9,8 @@ import pytest
 
 from programs import eventually
 from vllm_servers import CHAT, TEXT, fleet
-from whole import vllm
+from whole import PAD, vllm
 
-PAD = "Here are some facts about geography, for a quiz that is held each year in spring. " * 4
 QUESTIONS = [f"{land}! {PAD}What is its capital?" for land in ("France", "Japan", "Italy", "Egypt")]
 
 

@@ -12,7 +12,7 @@ import pytest
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 import kvlane
-from engine import RELEASE, hand_off, make_config, prompt_of
+from engine import RELEASE, hand_off, make_config, prompt_of, reason, run
 from kvlane.vllm import KvlaneConnector
 from kvlane.vllm._settings import Settings
 from layers import attention
@@ -32,16 +32,18 @@ def free_ports(count):
 def test_ports_follow_from_the_rank_and_a_secret_is_used(start, tmp_path):
     (tmp_path / "secret").write_text("0123456789abcdef" * 2)
     secret, port = {"secret_file": str(tmp_path / "secret")}, free_ports(2)
-    prefill = start(tp=2, extra={"listen": f"127.0.0.1:{port}", "lease_seconds": 1, **secret})
+    prefill = start(tp=2, extra={"listen": f"127.0.0.1:{port}", **secret})
     [tickets] = prefill.prefill("unused", prompt_of(20))["kvlane_tickets"]
     assert [t.split("/")[1] for t in tickets] == [f"127.0.0.1:{port + rank}" for rank in (0, 1)]
+    prefill.withdraw_offers()
 
     decode = start(extra={"shared_memory": False, **secret})
     assert hand_off(prefill, decode, prompt_of(40)) == 1
     assert all("tcp" in transport for transport, _ in decode.seen("received"))
     stranger = start()
-    assert hand_off(prefill, stranger, prompt_of(40), "denied") is None
-    assert stranger.outcomes("pull") == {"denied": 1}
+    stranger.add("denied", prompt_of(40), prefill.prefill("denied", prompt_of(40)))
+    run(stranger)
+    assert (reason(stranger, "denied"), stranger.outcomes("pull")) == ("error", {"denied": 1})
 
 
 def test_a_data_parallel_rank_takes_the_ports_after_those_before_it(start):

@@ -5,7 +5,7 @@ import time
 import pytest
 from vllm.v1.core.sched.interface import PauseState
 
-from engine import prompt_of, run
+from engine import prompt_of, reason, run
 from families import DEEPSEEK_V4, LONG, gated_delta_net
 from layers import attention
 
@@ -20,8 +20,7 @@ def learn(prefill):
     """What vllm-router remembers of a prefill's first answer."""
     answer = prefill.prefill("first", prompt_of(9, seed=9))
     assert answer["transfer_mode"] == "push"
-    prefill.scheduler.reset_connector_cache()
-    run(prefill)
+    prefill.withdraw_offers()
     kept = ("remote_engine_id", "remote_host", "remote_port", "tp_size")
     return {"do_remote_prefill": True} | {name: answer[name] for name in kept}
 
@@ -31,10 +30,6 @@ def post(prefill, decode, identity, prompt, name="abc", turn=None, **options):
     decode.add(f"cmpl-{name}-0-dddddddd", prompt, identity | {"remote_request_id": name}, **options)
     prefill.add(f"cmpl-{name}-0-aaaaaaaa", prompt, {**(turn or {}), "do_remote_decode": True}, 1)
     return f"cmpl-{name}-0-dddddddd"
-
-
-def reason(engine, name):
-    return str(engine.answers[name].finish_reason)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -84,9 +79,9 @@ def test_with_a_secret_decode_dials_only_whom_it_trusts(
     start, tmp_path, introduced, peers, outcome
 ):
     (tmp_path / "secret").write_text("0123456789abcdef" * 2)
-    secret = {"secret_file": str(tmp_path / "secret"), "lease_seconds": 1}
+    secret = {"secret_file": str(tmp_path / "secret")}
     decode = start(extra=secret | {"peers": peers})
-    prefill = start(extra=secret | PUSH)
+    prefill = start(extra=secret | PUSH | {"lease_seconds": 30 if outcome == "ok" else 1})
     identity = learn(prefill) | ({} if introduced else {"remote_engine_id": "some engine"})
     post(prefill, decode, identity, PROMPT)
     run(prefill, decode)

@@ -42,12 +42,6 @@ FAMILIES = {
 SIZES = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 256, "head_dim": 128}
 
 
-@pytest.fixture(scope="module")
-def agent():
-    with kvlane.Agent(None) as agent:
-        yield agent
-
-
 @pytest.fixture(autouse=True)
 def on_this_cpu(monkeypatch):
     """Without kernels for them, FP8 blocks and experts keep the checkpoint's layout."""

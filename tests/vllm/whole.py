@@ -8,6 +8,7 @@ import vllm_servers
 from page import FLAG
 from vllm_servers import TEXT
 
+PAD = "Here are some facts about geography, for a quiz that is held each year in spring. " * 4
 SMALL = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 4, "vocab_size": 512}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.2}
 LFM2 = {"layer_types": ["conv", "full_attention"] * 2, "conv_dim": 128, "block_dim": 128}

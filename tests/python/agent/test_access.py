@@ -176,7 +176,7 @@ def test_sides_that_differ_in_their_secret_are_told_so(start, there, here, words
 
 
 def test_a_stranger_learns_nothing_and_a_peer_is_given_proof(start):
-    agent = start(SECRET, peer_timeout_seconds=1)
+    agent = start(SECRET)
     peer = Wire.to(agent)
     peer.prove()
     assert peer.expect("proof")["signature"] == sign(SECRET, "prefill" + peer.statement)
@@ -194,12 +194,16 @@ def test_a_stranger_learns_nothing_and_a_peer_is_given_proof(start):
         (lambda wire: wire.prove(prover="prefill"), "denied", "different secrets"),
         (replay, "denied", "different secrets"),
         (lambda wire: wire.prove(wanted=5), "expired", "another has its port"),
-        (lambda wire: None, "peer_lost", "no proof of the secret came in 1000 ms"),
     ]:
         wire = Wire.to(agent)
         attempt(wire)
         answer = wire.refusal()
         assert (answer[0], words in answer[1]) == (kind, True), answer
+
+
+def test_a_silent_stranger_is_dropped(start):
+    kind, message = Wire.to(start(SECRET, peer_timeout_seconds=0.1)).refusal()
+    assert (kind, "no proof of the secret came in 100 ms" in message) == ("peer_lost", True)
 
 
 def test_decode_tells_a_false_prefill_nothing(start):

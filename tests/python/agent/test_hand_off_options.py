@@ -508,6 +508,9 @@ def test_an_offer_may_have_a_lease_of_its_own(start):
 
 def test_a_hold_by_id_keeps_an_offer_that_comes_later(start):
     prefill, decode = start(plane(), agent={"lease_seconds": 0.5}), start(plane())
+    # So that connecting takes nothing of the lease.
+    first = prefill.offer("first", [0], 4, lease_seconds=PATIENCE)
+    decode.pull(first.ticket, [0], 4).wait(PATIENCE)
     hold = decode.hold_by_id("r", prefill.introduction)
     still_running(hold.wait)
     offer = prefill.offer("r", [0], 4, by_id=True)

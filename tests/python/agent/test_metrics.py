@@ -23,9 +23,8 @@ def value(agent, name, **labels):
 
 @pytest.fixture
 def pair(shared_memory):
-    options = {"shared_memory": shared_memory, "lease_seconds": 1}
     with (
-        kvlane.Agent(make_cache(make_arrays(8)), **options) as prefill,
+        kvlane.Agent(make_cache(make_arrays(8)), shared_memory=shared_memory) as prefill,
         kvlane.Agent(make_cache(make_arrays(8))) as decode,
     ):
         yield prefill, decode
@@ -62,7 +61,7 @@ def test_a_hand_off_shows_its_blocks_bytes_time_and_transport(pair):
 
 def test_failures_are_counted_by_reason_and_logged_with_their_request(pair, capfd):
     prefill, decode = pair
-    lapsed = prefill.offer("lapsed\n", [0], 16)
+    lapsed = prefill.offer("lapsed\n", [0], 16, lease_seconds=0.01)
     other = prefill.offer("other", [0], 16, weights_version="a")
     with refused("mismatch"):
         decode.pull(other.ticket, [0], 16).wait(PATIENCE)

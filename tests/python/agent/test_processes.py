@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import kvlane
+from programs import eventually
 from support import PATIENCE, make_arrays, make_cache, sockets_of, transports
 
 
@@ -134,5 +135,5 @@ def test_an_idle_agent_sleeps(remote, shared_memory, transport):
         time.sleep(0.3)
         before = wakeups()
         time.sleep(1)
-        assert states() == {"S"}
         assert wakeups() - before < 10
+        eventually(lambda: states() == {"S"}, PATIENCE)  # One look may meet a heartbeat.

@@ -25,7 +25,7 @@ def start(hosts, remote, transport):
     """Starts a prefill and a decode, by default with their control ports on a cable of its own."""
 
     def both(listen="10.0.2.{}:0", advertise="", blocks=healing.BLOCKS, **options):
-        return [
+        sides = [
             remote(
                 launcher=host.launcher,
                 blocks=blocks,
@@ -37,6 +37,9 @@ def start(hosts, remote, transport):
             )
             for number, host in enumerate(hosts, 1)
         ]
+        for side in sides:
+            side("0")  # Or a short lease could end while decode is still starting.
+        return sides
 
     return both
 
@@ -113,7 +116,6 @@ def test_the_control_connection_moves_off_a_cable_that_is_pulled(hosts, start, h
     assert healing.metric(decode, 'resumes_total{of="connection"}') == 2
 
     late = start(listen="10.0.0.{}:0", devices=CABLES)[1]
-    late("0")
     hosts[host].run("ip", "link", "set", CABLES[0], "down")
     eventually(lambda: healing.metric(late, f'card_up{{card="{CABLES[0]}"}}') == 0)
     assert healing.hand_off(prefill, late).endswith(CABLES[1])

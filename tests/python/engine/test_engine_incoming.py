@@ -46,12 +46,6 @@ def stack(tensors, transposed=False):
     return {n: a.swapaxes(1, 2) if transposed and a.ndim == 3 else a for n, a in stacked.items()}
 
 
-@pytest.fixture(scope="module")
-def agents():
-    with kvlane.Agent(None) as trainer, kvlane.Agent(None) as server:
-        yield trainer, server
-
-
 @pytest.fixture
 def write(tmp_path):
     numbers = itertools.count()
@@ -67,11 +61,11 @@ def write(tmp_path):
 
 
 @pytest.fixture
-def receive(agents):
+def receive(trainer, server):
     def receive(served, tensors):
-        offer = agents[0].offer_weights("step-1", tensors)
+        offer = trainer.offer_weights("step-1", tensors)
         ending.callback(offer.cancel)
-        reader = ending.enter_context(WeightReader(agents[1], "step-1", [offer.ticket]))
+        reader = ending.enter_context(WeightReader(server, "step-1", [offer.ticket]))
         return Incoming(Checkpoint(served), reader, np.empty)
 
     with contextlib.ExitStack() as ending:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import pickle
-import time
 
 import numpy as np
 import prometheus_client
@@ -15,6 +14,7 @@ from kvlane._engine.metrics import Metrics
 from kvlane._engine.params import Identity
 from kvlane._engine.stats import Stats
 from kvlane._engine.worker import Worker
+from programs import eventually
 from support import BLOCK_SIZE, PATIENCE, make_arrays, make_cache
 
 TABLES, TOKENS = {0: [2, 0, 3]}, 3 * BLOCK_SIZE
@@ -43,11 +43,7 @@ class Side:
             getattr(self.ended, name).update(found)
 
     def until(self, condition):
-        deadline = time.monotonic() + PATIENCE
-        while not condition():
-            assert time.monotonic() < deadline
-            self.step()
-            time.sleep(0.001)
+        eventually(lambda: self.step() or condition(), PATIENCE)
 
     def offer(self):
         self.step(Offer("there", "both", 0, TABLES, TOKENS, "v1"), Keep("there"))
