@@ -51,9 +51,15 @@ Result<std::shared_ptr<Holdings>> Holdings::of(const std::map<std::string, Slice
   if (previous) KVLANE_TRY(check_label("the previous version", previous->version));
   auto holdings = std::make_shared<Holdings>(
       Preface{.previous = previous ? std::optional(previous->version) : std::nullopt});
+  std::map<std::string, std::string_view> given;  // By the name without wrappers.
   for (const auto& [name, slice] : tensors) {
     KVLANE_ASSIGN(Array array, Array::of(name, slice.array));
     KVLANE_ASSIGN(const Entry entry, describe(name, slice));
+    // A reader would take the two for replicas, and mix their values.
+    if (const auto [earlier, is_new] = given.emplace(entry.name, name); !is_new) {
+      return invalid("{} and {} name the same tensor; offer only one of them",
+                     quote(earlier->second), quote(name));
+    }
     KVLANE_TRY(holdings->add(entry, std::move(array)));
     if (!previous) continue;
     KVLANE_ASSIGN(holdings->slices_.back().previous, find_previous(previous->tensors, name, slice));

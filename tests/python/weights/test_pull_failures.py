@@ -9,6 +9,7 @@ import pytest
 
 import kvlane
 from checkpoints import BF16, LAYER, make_config, make_weights, write_folder
+from programs import eventually
 from reference import snapshot
 from support import PATIENCE, failure_of, make_arrays, make_cache, refused
 from trainers import by_rows, offer, pull_into, tickets_of
@@ -123,6 +124,7 @@ def test_a_value_that_is_not_finite_fails_the_pull(folder, trainer, server, name
         ({"w": kvlane.Slice(OLD[DOWN], (256, 384), (-1, 0))}, "is no slice"),
         ({"w": kvlane.Slice(OLD[DOWN], (256 * 384,), (0,))}, "of a tensor of shape [98304]"),
         ({"w": kvlane.Slice(OLD[DOWN], (1 << 40, 1 << 40), (0, 0))}, "is no slice"),
+        ({"w": OLD[DOWN], "module.w": NEW[DOWN]}, '"module.w" and "w" name the same tensor'),
     ],
 )
 def test_a_wrong_slice_is_refused(trainer, tensors, words):
@@ -206,15 +208,24 @@ class TestAnotherProcess:
     def test_a_frozen_trainer_costs_the_timeout_or_less(self, large, server, remote, press_ctrl_c):
         frozen = remote()
         ticket = frozen(self.OFFER)
+
+        def abort_once_it_pulls(update):
+            eventually(lambda: server.stats().requests)
+            update.abort()
+
+        def fill_until_ctrl_c():
+            with large.update("1") as update:
+                press_ctrl_c()
+                update.pull(server, ticket, timeout_seconds=PATIENCE)
+
         with frozen.frozen():
             with refused("timed_out", "the pull reached its timeout of 100 ms"):
                 self.fill(large, server, ticket, timeout_seconds=0.1)
             with refused("cancelled"), large.update("1") as update:
-                threading.Timer(0.1, update.abort).start()
+                threading.Thread(target=abort_once_it_pulls, args=[update]).start()
                 update.pull(server, ticket, timeout_seconds=PATIENCE)
-            press_ctrl_c()
             with pytest.raises(KeyboardInterrupt):
-                self.fill(large, server, ticket, timeout_seconds=PATIENCE)
+                fill_until_ctrl_c()
         assert server.stats().requests == 0
 
     def test_a_stalled_server_holds_up_neither_another_nor_the_trainer(
