@@ -5,6 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
+from stacks import stack_experts
 
 import kvlane
 from checkpoints import (
@@ -83,12 +84,7 @@ def test_parts_fused_on_disk_keep_their_bytes(tmp_path, dialect):
 
 def test_stacked_experts_bring_stacked_scales(tmp_path):
     config, stored, elements = small("fp8_block", "qwen3_moe")
-    stacked = fuse_on_disk({n: stored.pop(n) for n in list(stored) if ".experts." in n})
-    for part in ("gate_up_proj", "down_proj"):
-        for old, new in ((".weight", ""), (".weight_scale_inv", "_scale_inv")):
-            each = [stacked[f"{LAYER}mlp.experts.{e}.{part}{old}"] for e in range(4)]
-            stored[f"{LAYER}mlp.experts.{part}{new}"] = np.stack(each)
-    write_folder(tmp_path, config, stored)
+    write_folder(tmp_path, config, stack_experts(stored))
     assert_holds(
         kvlane.load_shard(tmp_path, tp_rank=1, tp_size=2), expected_shard(config, elements, 1, 2)
     )

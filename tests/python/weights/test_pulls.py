@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from stacks import stack_experts
 
 import kvlane
 from checkpoints import (
@@ -15,8 +16,9 @@ from checkpoints import (
     write_folder,
 )
 from kvlane._reading import Box, Quantization, WeightReader
+from programs import eventually
 from reference import quantize, quantize_offline, snapshot, soiled
-from support import make_arrays, make_cache, refused, transports
+from support import PATIENCE, make_arrays, make_cache, refused, transports
 from trainers import LAYOUTS, MOE, at_random, by_rows, filled_from, offer, pull_into, tickets_of
 
 SCHEMES = [None, "fp8_tensor", "fp8_channel", "fp8_block", "mxfp8"]
@@ -81,20 +83,7 @@ def test_matrices_of_many_cuts_and_chunks_from_float32(tmp_path, trainer, server
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_stacked_experts_under_wrapped_names_in_strided_arrays(moe, trainer, server, scheme):
     folder, tensors = moe
-    experts = "model.layers.1.mlp.experts."
-    stacked = {name: array for name, array in tensors.items() if not name.startswith(experts)}
-
-    def stack(*members):
-        return np.stack(
-            [
-                np.concatenate(
-                    [tensors[f"{experts}{e}.{member}_proj.weight"] for member in members]
-                )
-                for e in range(4)
-            ]
-        )
-
-    stacked |= {experts + "gate_up_proj": stack("gate", "up"), experts + "down_proj": stack("down")}
+    stacked = stack_experts(tensors)
     wrapped = {
         "module._orig_mod." + name: np.asfortranarray(array) for name, array in stacked.items()
     }
@@ -139,6 +128,7 @@ def test_replicas_share_the_load(moe, server):
     with kvlane.Agent(None) as a, kvlane.Agent(None) as b, kvlane.Agent(None) as c:
         offers = [agent.offer_weights("1", tensors) for agent in (a, b, c)]
         pull, _ = assert_pull_equals_load(folder, server, offers, quantization="fp8_block")
+        eventually(lambda: sum(map(sent_bytes, (a, b, c))) >= pull.bytes, PATIENCE)
         assert all(0.28 < sent_bytes(agent) / pull.bytes < 0.39 for agent in (a, b, c))
 
 

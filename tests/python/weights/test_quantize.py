@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+from stacks import stack_experts
 
 import kvlane
 from checkpoints import (
@@ -88,14 +89,7 @@ def test_a_matrix_of_many_bands_equals_numpy(tmp_path, granularity):
 
 def test_stacked_experts_become_one_matrix_each_unless_they_are_ignored(tmp_path, capfd):
     config = make_config("qwen3_moe", mlp_only_layers=[], moe_intermediate_size=192)
-    apart = make_weights(config)
-    fused = fuse_on_disk({name: array for name, array in apart.items() if ".experts." in name})
-    tensors = {name: array for name, array in apart.items() if ".experts." not in name}
-    for prefix in (f"model.layers.{layer}.mlp.experts." for layer in range(2)):
-        for part in ("gate_up_proj", "down_proj"):
-            tensors[prefix + part] = np.stack(
-                [fused[f"{prefix}{e}.{part}.weight"] for e in range(4)]
-            )
+    tensors = stack_experts(make_weights(config))
     wide, out = write_folder(tmp_path / "wide", config, tensors), tmp_path / "out"
     options = {"quantization": "fp8_block", "ignore": ["layers.1.mlp"]}
     kvlane.quantize_model(wide, out, **options)

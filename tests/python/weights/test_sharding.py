@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from stacks import stack_experts
 
 import kvlane
 from checkpoints import (
@@ -169,10 +170,7 @@ def test_experts_stacked_in_one_tensor_are_never_read_transposed(tmp_path, granu
     # Twice the width is the hidden size, so the shape can't tell.
     config = make_config("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=128)
     tensors = make_weights(config)
-    stacked = fuse_on_disk(tensors)
-    for part in ("gate_up_proj", "down_proj"):
-        each = [stacked.pop(f"{LAYER}mlp.experts.{e}.{part}.weight") for e in range(4)]
-        stacked[f"{LAYER}mlp.experts.{part}"] = np.stack(each)
+    stacked = stack_experts(fuse_on_disk(tensors))
     check_every_rank(write_folder(tmp_path, config, stacked), config, tensors, granularity)
 
 

@@ -8,12 +8,12 @@ import kvlane
 from checkpoints import BF16, FP8, LAYER, make_config, make_weights, shuffled, write_folder
 from reference import arrays, contents, quantize_offline, snapshot, soiled
 from support import refused
+from trainers import LAYOUTS
 
 ATTENTION = LAYER + "self_attn."
 Q, K, V, OUT = (f"{ATTENTION}{x}_proj.weight" for x in "qkvo")
 NORM = "model.norm.weight"
 CONFIG = make_config("qwen2_moe", hidden_size=136, head_dim=32, moe_intermediate_size=192)
-LAYOUTS = [{}, {"layout": "marlin"}, {"fp8_dtype": "float8_e4m3fnuz"}]
 
 
 def addresses(shard):
@@ -40,7 +40,7 @@ def shard(folder):
     return kvlane.load_shard(folder, tp_size=2, quantization="fp8_tensor", version="a")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=["plain", "marlin", "fnuz"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
     ("dialect", "quantization"),
     [
@@ -58,7 +58,7 @@ def test_a_to_b_to_a_equals_fresh_loads_at_the_same_addresses(
     config, tensors = checkpoint(0, dialect)
     a = write_folder(tmp_path / "a", config, tensors)
     b = write_folder(tmp_path / "b", *checkpoint(1, dialect), files=2)
-    options = {"tp_rank": 1, "tp_size": 2, "quantization": quantization, **layout}
+    options = {"tp_rank": 1, "tp_size": 2, "quantization": quantization, **LAYOUTS[layout]}
     fresh_a, fresh_b = (snapshot(kvlane.load_shard(f, **options)) for f in (a, b))
     assert [n for n in fresh_a if fresh_a[n] == fresh_b[n]] in ([], ["marlin_workspace"])
 

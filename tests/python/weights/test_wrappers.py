@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+from stacks import stack_experts
 
 import kvlane
-from checkpoints import BF16, LAYER, fuse_on_disk, make_config, make_weights, write_folder
+from checkpoints import BF16, make_config, make_weights, write_folder
 from reference import DIALECTS, arrays, assert_holds, expected_shard, quantize_offline
 from support import command, refused
 
@@ -71,12 +72,7 @@ def test_an_ignore_list_may_have_the_wrappers_prefix(tmp_path, entry):
 def test_qwens_own_stacks_and_their_scales_are_transposed(tmp_path, dialect, width):
     wide = make_config("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=width)
     config, stored, elements = quantize_offline(wide, make_weights(wide), dialect)
-    fused = fuse_on_disk({n: stored.pop(n) for n in list(stored) if ".experts." in n})
-    scale = DIALECTS[dialect].suffix
-    for part in ("gate_up_proj", "down_proj"):
-        for old, new in (("weight", ""), (scale, scale.removeprefix("weight"))):
-            each = [fused[f"{LAYER}mlp.experts.{e}.{part}.{old}"].T for e in range(4)]
-            stored[f"{LAYER}mlp.experts.{part}{new}"] = np.stack(each)
+    stored = stack_experts(stored, transposed=True)
     write_folder(tmp_path, wrap(config, "qwen3_vl_moe"), prefixed(stored))
     shard = kvlane.load_shard(tmp_path, tp_rank=1, tp_size=2)
     assert_holds(shard, expected_shard(config, elements, 1, 2))
