@@ -89,7 +89,9 @@ class PagedModel:
         transformers.AttentionInterface.register("kvlane_test", self.attend)
         self.model.set_attn_implementation("kvlane_test")
         positions = torch.arange(self.length, self.length + len(tokens))[None]
-        output = self.model(torch.tensor([tokens]), position_ids=positions, use_cache=False)
+        output = self.model(
+            torch.tensor([tokens]), position_ids=positions, use_cache=False, logits_to_keep=1
+        )
         self.length += len(tokens)
         return int(output.logits[0, -1].argmax())
 

@@ -9,12 +9,13 @@ import torch
 import transformers
 
 import kvlane
-from checkpoints import BF16, read_folder
+from checkpoints import read_folder
 from kvlane._engine.checkpoint import Checkpoint
 from kvlane._engine.incoming import Incoming
 from kvlane._reading import WeightReader
 from reference import arrays, contents, real, snapshot
 from small_models import MODELS, make_model
+from torch_checkpoints import to_numpy
 from trainers import at_random, filled_from, offer, pull_into
 
 TOWER = re.compile(r"(model\.)?(vis|embed_vision|multi_modal|patch_merge|vit_)")
@@ -140,6 +141,17 @@ def assert_near(shard, expected, tolerance=0):
     assert [name for name in near if not near[name]] == []
 
 
+def tower_in(folder):
+    return {name: array for name, array in read_folder(folder).items() if TOWER.match(name)}
+
+
+def trainers_tensors(model, folder):
+    """A trainer has the text model's tensors under other names, and its experts stacked."""
+    live = {n: t for n, t in model.state_dict().items() if not TOWER.match(n)}
+    text = {n: to_numpy(t if t.is_floating_point() else t.int()) for n, t in live.items()}
+    return text | tower_in(folder)
+
+
 @pytest.fixture(scope="module", params=MODELS)
 def saved(request, tmp_path_factory):
     """The model, and a folder that has it under its original names."""
@@ -155,19 +167,14 @@ def test_each_rank_holds_its_slices_of_the_live_model(saved, tmp_path):
         ranks = {"tp_rank": rank, "tp_size": size}
         shard = kvlane.load_shard(folder, **ranks)
         assert_near(shard, expected)
-    tower = {n: a.tobytes() for n, a in read_folder(folder).items() if TOWER.match(n)}
+    tower = {name: array.tobytes() for name, array in tower_in(folder).items()}
     assert {n: a.tobytes() for n, a in arrays(shard).items() if TOWER.match(n)} == tower
     assert bool(tower) == hasattr(model.config, "vision_config")
 
-    # A trainer has the tensors under other names, and its experts stacked.
     created = kvlane.create_shard(folder, **ranks)
     with created.update("") as update:
-        for name, tensor in model.state_dict().items():
-            if not TOWER.match(name):
-                update.push(name, tensor if tensor.is_floating_point() else tensor.int())
-        for name, array in read_folder(folder).items():
-            if TOWER.match(name):
-                update.push(name, array)
+        for name, array in trainers_tensors(model, folder).items():
+            update.push(name, array)
     created.save(tmp_path / "shard")
     assert_near(kvlane.load_shard(tmp_path / "shard"), expected)
 
@@ -187,17 +194,9 @@ def test_it_is_quantized_alike_online_and_into_a_checkpoint(saved, tmp_path, qua
     assert kvlane.create_shard(tmp_path, tp_rank=1, tp_size=2).modules == written.modules
 
 
-def as_numpy(tensor):
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BF16)
-    return (tensor if tensor.is_floating_point() else tensor.int()).numpy()
-
-
 def test_a_trainers_slices_fill_a_server_which_fills_another(saved, agent):
     model, folder = saved
-    live = {n: as_numpy(t) for n, t in model.state_dict().items() if not TOWER.match(n)}
-    tower = {name: array for name, array in read_folder(folder).items() if TOWER.match(name)}
-    offers = offer(agent, at_random(live | tower))
+    offers = offer(agent, at_random(trainers_tensors(model, folder)))
     for size in (2, 1):
         shards = []
         for rank in range(size):
@@ -230,7 +229,7 @@ def test_an_engine_gets_the_quantized_checkpoint_from_the_live_model(saved, tmp_
     live = {n: a for n, a in model.state_dict().items() if a.is_floating_point()}
     if model.config.model_type in ("minimax_m3_vl", "step3p7"):  # transformers renames the tower.
         live = {n: a for n, a in live.items() if not TOWER.match(n) and "projector" not in n}
-        live |= {n: a for n, a in read_folder(folder).items() if TOWER.match(n)}
+        live |= tower_in(folder)
     with kvlane.Agent(None) as agent:
         offer = agent.offer_weights("step-1", live)
         with WeightReader(agent, "step-1", offer.ticket) as reader:

@@ -1,7 +1,9 @@
 """PyTorch tensors whose memory is not there, or is taken away."""
 
+import contextlib
 import mmap
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -290,13 +292,10 @@ def test_another_thread_that_resizes_a_storage_during_copies_crashes_nothing():
     thread = threading.Thread(target=resize)
     thread.start()
     try:
-        for _ in range(5000):
-            try:
+        deadline = time.monotonic() + PATIENCE
+        while not outcomes and time.monotonic() < deadline:
+            with contextlib.suppress(kvlane.Error):
                 kvlane.insert_blocks_to_device(src, dst, range(64), range(64))
-            except kvlane.Error:
-                continue
-            if outcomes:
-                break
     finally:
         stop.set()
         thread.join()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import signal
 import typing
 import urllib.error
@@ -21,7 +22,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from seeded_model import write_model
 from servers import Server
 from serving import CHAT, ENDLESS, TEXT
-from support import ROOT
+from support import PATIENCE, ROOT
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
 PLAIN = {
@@ -236,12 +237,13 @@ def test_completions_fit_the_schema_whole_and_streamed(server, n, logprobs, echo
 
 
 def test_the_roles_come_in_order_when_a_later_choice_starts_first(serve, seeded):
-    prefill, decode = serve(seeded), serve(seeded, peer_timeout_seconds=0.3)
+    prefill, decode = serve(seeded), serve(seeded, peer_timeout_seconds=PATIENCE)
     body = prefill.prefill(CHAT, PLAIN[CHAT] | {"n": 2})
     body["kv_transfer_params"]["kvlane_tickets"][1] = []  # It is computed, while the first waits.
     prefill.process.send_signal(signal.SIGSTOP)
-    choices = [chunk["choices"][0] for chunk in decode.stream(CHAT, body)]
-    starts = [(choice["index"], choice["delta"].get("role")) for choice in choices[:3]]
+    os.waitid(os.P_PID, prefill.process.pid, os.WSTOPPED)
+    choices = [chunk["choices"][0] for chunk in itertools.islice(decode.stream(CHAT, body), 3)]
+    starts = [(choice["index"], choice["delta"].get("role")) for choice in choices]
     assert starts == [(0, "assistant"), (1, "assistant"), (1, None)]
 
 

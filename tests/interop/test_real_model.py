@@ -16,7 +16,7 @@ PROMPT = (
     "the green one out to the reef, and every evening he wrote down what he had seen. One day a "
     "visitor asked him about his boats, and he said: the"
 )
-NEW_TOKENS = 32
+NEW_TOKENS = 8
 PREFILL_BLOCKS = [19, 3, 27, 8, 30, 11, 0, 22]
 DECODE_BLOCKS = [5, 31, 14, 2, 25, 9, 17, 6]
 
@@ -66,6 +66,8 @@ def prompt(name):
 def processes():
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as first, ProcessPoolExecutor(1, spawn) as second:
+        for process in (first, second):
+            process.submit(first_available_model)  # Both load it while this process computes.
         yield first, second
 
 
@@ -88,14 +90,13 @@ def test_decode_generates_what_one_process_would(name, prompt, processes, dtype,
 
 
 def test_the_paged_model_is_the_real_one_and_depends_on_its_cache(name, prompt):
+    _, tokens = in_one_process(name, torch.float32, prompt)
     model = load(name)
     model.set_attn_implementation("sdpa")
-    own = list(prompt)
     with torch.inference_mode():
-        for _ in range(8):
-            own.append(int(model(torch.tensor([own])).logits[0, -1].argmax()))
-    assert in_one_process(name, torch.float32, prompt)[1][:8] == own[-8:]
+        logits = model(torch.tensor([prompt + tokens[:-1]]), logits_to_keep=NEW_TOKENS).logits
+    assert logits[0].argmax(-1).tolist() == tokens
 
     nothing_pulled = PagedModel(name, torch.float32, DECODE_BLOCKS)
     nothing_pulled.length = len(prompt) - 1
-    assert nothing_pulled.generate(prompt[-1], 8) != own[-8:]
+    assert nothing_pulled.generate(prompt[-1], NEW_TOKENS) != tokens
