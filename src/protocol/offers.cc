@@ -156,8 +156,7 @@ Result<> Offers::admit(const Claim& message) const {
   const auto found = offers_.find(message.offer);
   if (found == offers_.end() || found->second.over) {
     return fail(ErrorKind::expired,
-                "the offer has ended: its lease of {} ms lapsed, or all its readers have come",
-                config_.lease.count());
+                "the offer has ended: its lease lapsed, or all its readers have come");
   }
   const OfferKey& key = found->second.key;
   // Without a branch, so that the time taken says nothing about the key.

@@ -131,6 +131,13 @@ TEST_F(Protocol, ALeaseLapsesOnTimeAndHeartbeatsRenewNothing) {
   EXPECT_TRUE(outcome(held));
 }
 
+TEST_F(Protocol, AnOfferWithALeaseOfItsOwnIsNeverSaidToHaveTheAgents) {
+  const auto [offered, ticket] = offer(prefill_, {.lease_seconds = 2});
+  pass(2s);
+  EXPECT_TRUE(fails(outcome(offered), expired, "lease of 2000 ms lapsed"));
+  EXPECT_TRUE(fails(outcome(pull(decode_, {ticket})), expired, "its lease lapsed"));
+}
+
 TEST_F(Protocol, NothingIsGatheredPastTheLeaseEvenIfTheTimerIsLate) {
   const auto [offered, ticket] = offer(prefill_);
   const auto pulled = pull(decode_, {ticket});
