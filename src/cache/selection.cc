@@ -29,9 +29,6 @@ Checksum sum_slices(std::span<std::byte> chunk, std::uint64_t seed, const auto& 
   return std::accumulate(sums.begin(), sums.end(), Checksum());
 }
 
-}  // namespace
-namespace {
-
 // `tiles` tiles that each hold `tile_length` units, starting with unit `begin`.
 Walk walk_tiles(const LocalCache& cache, const Tables& tables, const Portion& portion,
                 std::int64_t begin, std::int64_t tile_length, std::int64_t tiles) {

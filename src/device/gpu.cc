@@ -68,14 +68,6 @@ Result<bool> Gpu::holds_all(MemoryKind memory, std::span<const View> views) {
   return true;
 }
 
-Result<> Gpu::reserve_scratch(std::size_t bytes, std::size_t count) {
-  if (count == 0) return {};
-  KVLANE_ASSIGN(const Scratch scratch, take_scratch(bytes, /*may_wait=*/false));
-  Result<> rest = reserve_scratch(bytes, count - 1);
-  give_back(scratch, nullptr);
-  return rest;
-}
-
 Result<Scratch> Gpu::take_scratch(std::size_t bytes, bool may_wait) {
   bytes = std::bit_ceil(std::max(bytes, kLeastScratchBytes));
   std::unique_lock lock(mutex_);

@@ -124,8 +124,6 @@ class Gpu {
   // Scratch is kept for reuse, because freeing would wait for the whole GPU.
   // With `may_wait`, it stops growing once much of it is held by queued work.
   Result<Scratch> take_scratch(std::size_t bytes, bool may_wait);
-  // So that there are that many to take.
-  Result<> reserve_scratch(std::size_t bytes, std::size_t count);
   void give_back(const Scratch& scratch, SharedEvent idle_after);
 
  private:

@@ -38,7 +38,6 @@ class Work {
 
   // After the last operation.
   Result<> seal();
-  Result<bool> done() { return idle_ ? true : sealed_->done(); }
   // Sealed or not.
   Result<> wait();
 

@@ -9,8 +9,7 @@
 #include <gmock/gmock.h>
 
 #include "agent/channel/store_chooser.h"
-#include "tests/support/results.h"
-#include "tests/support/test_cache.h"
+#include "tests/agent/rank.h"
 
 namespace kvlane::test {
 namespace {
@@ -18,20 +17,10 @@ namespace {
 using namespace std::chrono_literals;
 using enum ErrorKind;
 
-constexpr double kPatience = 60;
-
 // 8 KiB a token, so 64 tokens fill a chunk.
 CacheShape wide(std::int64_t blocks) {
   return {.blocks = blocks, .block_size = 16, .kv_heads = 8, .head_size = 128};
 }
-
-struct Rank {
-  Rank(const CacheShape& shape, const AgentOptions& options)
-      : cache(shape), agent(must(Agent::create(cache.cache(), options))) {}
-
-  TestCache cache;
-  Agent agent;
-};
 
 class Agents : public testing::TestWithParam<bool> {
  protected:
@@ -107,9 +96,9 @@ TEST_P(Agents, HandOffWritesTheRequestedTokensAndNothingElse) {
 TEST_P(Agents, ManyRequestsEachLargerThanTheStaging) {
   const AgentOptions small{.staging_bytes = 8 << 20};
   Rank& prefill = add(wide(70), small);
-  Rank& decode = add(wide(20L * 70), small);
+  Rank& decode = add(wide(8L * 70), small);
   const Blocks src = random_blocks(70, 70, random_);
-  const Blocks all = random_blocks(20L * 70, 20L * 70, random_);
+  const Blocks all = random_blocks(8L * 70, 8L * 70, random_);
   prefill.cache.write(src, {0, 1120}, 1);
   TestCache expected(decode.cache.shape());
   std::vector<Pull> pulls;

@@ -64,7 +64,6 @@ TEST_F(Loop, LongMessagesArriveWholeUpToTheLimit) {
   const protocol::Pull longest{.weights_version = std::string(kMaxMessageBytes - 170, 'v')};
   channel_->send(1, longest);
   channel_->send(1, protocol::Pull{.weights_version = std::string(kMaxMessageBytes, 'v')});
-  channel_->hang_up(1);
   EXPECT_TRUE(fails(Result<>(finish()), ErrorKind::corrupt, "over the limit of 4194304"));
   ASSERT_EQ(received_.size(), 1U);
   EXPECT_EQ(std::get<protocol::Pull>(received_[0]).weights_version, longest.weights_version);

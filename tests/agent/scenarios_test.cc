@@ -10,25 +10,14 @@
 
 #include "agent/agent_core.h"
 #include "protocol/requests.h"
+#include "tests/agent/rank.h"
 #include "tests/faults/faulty_transport.h"
-#include "tests/support/results.h"
-#include "tests/support/test_cache.h"
 
 namespace kvlane::test {
 namespace {
 
 using namespace std::chrono_literals;
 using enum ErrorKind;
-
-constexpr double kScenarioSeconds = 60;
-
-struct Server {
-  explicit Server(const CacheShape& shape = {}, const AgentOptions& options = {})
-      : cache(shape), agent(must(Agent::create(cache.cache(), options))) {}
-
-  TestCache cache;
-  Agent agent;
-};
 
 Blocks first_blocks(std::int64_t count) {
   Blocks blocks(count);
@@ -37,8 +26,8 @@ Blocks first_blocks(std::int64_t count) {
 }
 
 TEST(Scenarios, RequestsThatQueueForFiveLeasesAllComplete) {
-  Server prefill({.blocks = 128}, {.lease_seconds = 0.6});
-  Server decode({.blocks = 128});
+  Rank prefill({.blocks = 128}, {.lease_seconds = 0.6});
+  Rank decode({.blocks = 128});
   prefill.cache.write(first_blocks(128), {0, 512}, 1);
   // First contact needn't fit into a lease.
   std::ignore =
@@ -54,17 +43,17 @@ TEST(Scenarios, RequestsThatQueueForFiveLeasesAllComplete) {
   EXPECT_EQ(prefill.agent.stats().pinned_blocks, 128);
   for (const std::int64_t block : first_blocks(128))
     must(decode.agent.pull(std::array{offers[block].ticket()}, Blocks{block}, 4));
-  for (const Offer& offer : offers) must(offer.wait(kScenarioSeconds));
+  for (const Offer& offer : offers) must(offer.wait(kPatience));
   EXPECT_TRUE(decode.cache.equals(prefill.cache));
   EXPECT_EQ(prefill.agent.stats().pinned_blocks + decode.agent.stats().requests, 0);
 }
 
 TEST(Scenarios, OneBlockIsOfferedAndSixtyFourAreExpected) {
-  Server prefill;
-  Server decode({.blocks = 64});
+  Rank prefill;
+  Rank decode({.blocks = 64});
   const Offer offer = must(prefill.agent.offer("r", Blocks{0}, 4));
   const Pull pull = must(decode.agent.pull(std::array{offer.ticket()}, first_blocks(64), 256));
-  EXPECT_TRUE(fails(pull.wait(kScenarioSeconds), mismatch, "256 tokens, but only 4 were offered"));
+  EXPECT_TRUE(fails(pull.wait(kPatience), mismatch, "256 tokens, but only 4 were offered"));
   EXPECT_TRUE(decode.cache.untouched());
   EXPECT_EQ(recovery(pull.wait().error().kind), Recovery::recompute);
   EXPECT_NE(
@@ -73,15 +62,15 @@ TEST(Scenarios, OneBlockIsOfferedAndSixtyFourAreExpected) {
 }
 
 TEST(Scenarios, AThousandCancelledOffersFailTheirPullsWithinASecond) {
-  Server prefill;
-  Server decode({.blocks = 1001});
+  Rank prefill;
+  Rank decode({.blocks = 1001});
   std::vector<std::pair<Offer, Pull>> waiting;
   for (const std::int64_t block : first_blocks(1001)) {
     const Offer offer = must(prefill.agent.offer("r", Blocks{0}, 4, {.ready = block == 1000}));
     waiting.emplace_back(offer,
                          must(decode.agent.pull(std::array{offer.ticket()}, Blocks{block}, 4)));
   }
-  must(waiting.back().second.wait(kScenarioSeconds));  // So all the others have reached prefill.
+  must(waiting.back().second.wait(kPatience));  // So all the others have reached prefill.
   waiting.pop_back();
   for (const auto& [offer, pull] : waiting) offer.cancel();
   const auto deadline = std::chrono::steady_clock::now() + 1s;
@@ -92,15 +81,15 @@ TEST(Scenarios, AThousandCancelledOffersFailTheirPullsWithinASecond) {
 }
 
 TEST(Scenarios, FourSamplesReleaseAPromptBeforeItIsOffered) {
-  Server prefill;
+  Rank prefill;
   const std::vector peers{prefill.agent.address()};
-  Server decode({}, {.peers = peers});
+  Rank decode({}, {.peers = peers});
   for (int sample = 0; sample < 4; ++sample)
-    must(must(decode.agent.pull_by_id("prompt", peers, {}, 0)).wait(kScenarioSeconds));
+    must(must(decode.agent.pull_by_id("prompt", peers, {}, 0)).wait(kPatience));
   // By id too, since a ticket's pull would take another connection, and might overtake.
   const Offer behind = must(prefill.agent.offer("other", Blocks{1}, 4, {.by_id = true}));
   must(decode.agent.pull_by_id("other", peers, {}, 0));
-  must(behind.wait(kScenarioSeconds));
+  must(behind.wait(kPatience));
 
   EXPECT_TRUE(
       must(prefill.agent.offer("prompt", Blocks{0}, 4, {.readers = 4, .by_id = true})).wait(0));
@@ -119,7 +108,7 @@ TEST(Scenarios, AnotherTokenSizeOrPackingIsRefusedByName) {
     Agent prefill = start(from, "fp8_ds_mla");
     Agent decode = start(to, packing);
     const std::array tickets{must(prefill.offer("r", Blocks{0}, 4)).ticket()};
-    return must(decode.pull(tickets, Blocks{0}, 4)).wait(kScenarioSeconds);
+    return must(decode.pull(tickets, Blocks{0}, 4)).wait(kPatience);
   };
   EXPECT_TRUE(pull(584, "fp8_ds_mla"));
   EXPECT_TRUE(fails(pull(512, "fp8_ds_mla"), mismatch, "head size is 584 there and 512 here"));
@@ -128,18 +117,18 @@ TEST(Scenarios, AnotherTokenSizeOrPackingIsRefusedByName) {
 
 TEST(Scenarios, ReplicatedHeadsAreEachWrittenOnce) {
   for (const auto& [decode_size, kv_heads] : {std::pair{16, 8}, {1, 4}}) {
-    std::deque<Server> prefill;
+    std::deque<Rank> prefill;
     std::vector<std::string> tickets;
     for (const std::int64_t rank : first_blocks(8)) {
-      Server& added =
+      Rank& added =
           prefill.emplace_back(CacheShape{.kv_heads = kv_heads, .tp_rank = rank, .tp_size = 8});
       added.cache.write(Blocks{5, 2}, {0, 7}, 1);
       tickets.push_back(must(added.agent.offer("r", Blocks{5, 2}, 7)).ticket());
     }
     for (const std::int64_t rank : first_blocks(decode_size)) {
-      Server decode({.kv_heads = kv_heads, .tp_rank = rank, .tp_size = decode_size});
+      Rank decode({.kv_heads = kv_heads, .tp_rank = rank, .tp_size = decode_size});
       const Pull pull = must(decode.agent.pull(tickets, Blocks{1, 6}, 7));
-      must(pull.wait(kScenarioSeconds));
+      must(pull.wait(kPatience));
       EXPECT_TRUE(decode.cache.holds_only(Blocks{1, 6}, {0, 7}, 1));
       EXPECT_EQ(pull.bytes(), 7 * 2 * 2 * std::max(1, kv_heads / decode_size) * 8 * 2);
     }
@@ -157,7 +146,7 @@ TEST(Scenarios, FragmentsTakeAsFewTransportOperationsAsOneRun) {
     std::mt19937_64 random(1);
     Blocks table = first_blocks(blocks);
     std::ranges::shuffle(table, random);
-    Server prefill(shape);
+    Rank prefill(shape);
     prefill.cache.write(table, {0, 100'000}, 1);
     TestCache target(shape);
     Fault counter;
@@ -166,7 +155,7 @@ TEST(Scenarios, FragmentsTakeAsFewTransportOperationsAsOneRun) {
     std::ranges::shuffle(table, random);
     EXPECT_TRUE(
         must(decode->pull(must(protocol::make_pull(decode->cache(), tickets, table, 100'000, {}))))
-            .wait(kScenarioSeconds));
+            .wait(kPatience));
     decode->close();
     EXPECT_TRUE(target.holds_only(table, {0, 100'000}, 1));
     return counter.chunks();
@@ -189,7 +178,7 @@ TEST(Scenarios, FirstContactIsTheSameForAPoolAThousandTimesAsLarge) {
                 protocol::encode(protocol::UsePlan{must(Plan::make(cache.description, cache))}));
     Agent agent = must(Agent::create(must(Cache::create(layers))));
     const std::array tickets{must(agent.offer("r", Blocks{0}, 16)).ticket()};
-    EXPECT_TRUE(must(agent.pull(tickets, Blocks{1}, 16)).wait(kScenarioSeconds));
+    EXPECT_TRUE(must(agent.pull(tickets, Blocks{1}, 16)).wait(kPatience));
     agent.close();
     munmap(pool, bytes);
   }

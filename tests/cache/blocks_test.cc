@@ -11,14 +11,6 @@ namespace {
 
 constexpr auto kRefused = ErrorKind::invalid_argument;
 
-TensorTuple planes_of(TestCache& cache) {
-  TensorTuple tuple;
-  for (const Layer& layer : cache.layers()) {
-    for (const Plane& plane : layer) tuple.emplace_back(plane.array);
-  }
-  return tuple;
-}
-
 TEST(InsertBlocks, AnyLayoutIntoAnyOther) {
   for (std::uint64_t seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(seed);
@@ -40,10 +32,12 @@ TEST(InsertBlocks, AnyLayoutIntoAnyOther) {
     const TokenRange tokens{0, count * from.block_size};
     src.write(src_blocks, tokens, seed);
 
-    must(insert_blocks_to_device(planes_of(src), planes_of(dst), src_blocks, dst_blocks));
+    must(insert_blocks_to_device(planes_of(src.layers()), planes_of(dst.layers()), src_blocks,
+                                 dst_blocks));
     ASSERT_TRUE(dst.holds_only(dst_blocks, tokens, seed));
     src.poison();
-    must(swap_out_blocks_to_host(planes_of(dst), planes_of(src), dst_blocks, src_blocks));
+    must(swap_out_blocks_to_host(planes_of(dst.layers()), planes_of(src.layers()), dst_blocks,
+                                 src_blocks));
     ASSERT_TRUE(src.holds_only(src_blocks, tokens, seed));
   }
 }
@@ -57,8 +51,8 @@ TEST(InsertBlocks, LargeCopiesAreSplitOverThreadsAndStreamed) {
   src.write(src_blocks, {0, 1600}, 1);
   for (const int threads : {1, 3}) {
     TestCache dst(shape);
-    must(insert_blocks_to_device(planes_of(src), planes_of(dst), src_blocks, dst_blocks,
-                                 {.threads = threads}));
+    must(insert_blocks_to_device(planes_of(src.layers()), planes_of(dst.layers()), src_blocks,
+                                 dst_blocks, {.threads = threads}));
     EXPECT_TRUE(dst.holds_only(dst_blocks, {0, 1600}, 1));
   }
 }
@@ -81,11 +75,11 @@ TEST(InsertBlocks, AFaultInTheLastEntryLeavesTheFirstUnwritten) {
   TestCache dst({});
   src.write(Blocks{0, 1}, {0, 8}, 1);
   const auto copy_with = [&](auto change) {
-    TensorTuple to = planes_of(dst);
+    TensorTuple to = planes_of(dst.layers());
     TensorView last = dst.layers().back().back().array;
     change(last);
     to.back() = last;
-    return insert_blocks_to_device(planes_of(src), to, Blocks{0, 1}, Blocks{2, 7});
+    return insert_blocks_to_device(planes_of(src.layers()), to, Blocks{0, 1}, Blocks{2, 7});
   };
   EXPECT_TRUE(fails(copy_with([](auto& a) { a.read_only = true; }), kRefused, "entry 3: "));
   EXPECT_TRUE(fails(copy_with([](auto& a) { a.dtype = DType::float16; }), kRefused, "float16"));

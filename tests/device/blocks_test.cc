@@ -9,14 +9,6 @@ namespace {
 
 using enum ErrorKind;
 
-TensorTuple arrays_of(PlacedCache& cache) {
-  TensorTuple arrays;
-  for (const Layer& layer : cache.layers()) {
-    for (const Plane& plane : layer) arrays.emplace_back(plane.array);
-  }
-  return arrays;
-}
-
 class DeviceBlocks : public testing::TestWithParam<std::pair<Place, Place>> {
  protected:
   static bool within_gpu() { return GetParam().first == GetParam().second; }
@@ -29,7 +21,8 @@ class DeviceBlocks : public testing::TestWithParam<std::pair<Place, Place>> {
     const Blocks to = random_blocks(count, target.blocks, random);
     src.host.write(from, {0, count * source.block_size}, 1);
     src.upload();
-    must(insert_blocks_to_device(arrays_of(src), arrays_of(dst), from, to, {.threads = 2}));
+    must(insert_blocks_to_device(planes_of(src.layers()), planes_of(dst.layers()), from, to,
+                                 {.threads = 2}));
     if (within_gpu()) must(wait_for(&gpu(), {}));
     ASSERT_TRUE(dst.download().holds_only(to, {0, count * source.block_size}, 1));
   }
@@ -71,8 +64,8 @@ TEST_P(DeviceBlocks, ItComesAfterTheCallersStreamOrEvent) {
     HeldStream engine(written.host.memory(), &written.placed());
     const After after = engine.after(as_event);
     auto copied = std::async(std::launch::async, [&] {
-      return swap_out_blocks_to_host(arrays_of(src), arrays_of(dst), Blocks{3}, Blocks{5},
-                                     {.after = after});
+      return swap_out_blocks_to_host(planes_of(src.layers()), planes_of(dst.layers()), Blocks{3},
+                                     Blocks{5}, {.after = after});
     });
     const auto status = copied.wait_for(std::chrono::milliseconds(within_gpu() ? 60'000 : 30));
     engine.release();
@@ -96,11 +89,11 @@ TEST(DeviceBlocksMixed, APinnedSourceBesideAPageableOneIsReadAfterTheStream) {
   PlacedCache pageable({}, Place::pageable);
   PlacedCache dst({});
   for (PlacedCache* cache : {&pinned, &pageable}) cache->host.write(Blocks{3}, {0, 4}, 1);
-  TensorTuple src = arrays_of(pinned);
-  src.back() = arrays_of(pageable).back();
+  TensorTuple src = planes_of(pinned.layers());
+  src.back() = planes_of(pageable.layers()).back();
   HeldStream engine(pinned.host.memory(), &pinned.placed());
   engine.release();
-  must(insert_blocks_to_device(src, arrays_of(dst), Blocks{3}, Blocks{5},
+  must(insert_blocks_to_device(src, planes_of(dst.layers()), Blocks{3}, Blocks{5},
                                {.after = engine.after(/*as_event=*/false)}));
   EXPECT_TRUE(dst.download().holds_only(Blocks{5}, {0, 4}, 1));
   EXPECT_TRUE(fails(insert_blocks_to_device(src, src, Blocks{3}, Blocks{5},
@@ -113,18 +106,19 @@ TEST(DeviceErrors, WhatIsNotWhereItIsSaidToBeIsRefused) {
   PlacedCache dst({});
   PlacedCache host({}, Place::pageable);
   const auto copy_with = [&](auto change) {
-    TensorTuple to = arrays_of(dst);
+    TensorTuple to = planes_of(dst.layers());
     for (auto& array : to) change(*array);
-    return insert_blocks_to_device(arrays_of(src), to, Blocks{0}, Blocks{0});
+    return insert_blocks_to_device(planes_of(src.layers()), to, Blocks{0}, Blocks{0});
   };
-  TensorView too_long = *arrays_of(dst)[0];
+  TensorView too_long = *planes_of(dst.layers())[0];
   too_long.shape[0] = 1 << 24;
-  EXPECT_TRUE(fails(insert_blocks_to_device(*arrays_of(src)[0], too_long, Blocks{0}, Blocks{0}),
-                    invalid_argument, "not all of it"));
+  EXPECT_TRUE(
+      fails(insert_blocks_to_device(*planes_of(src.layers())[0], too_long, Blocks{0}, Blocks{0}),
+            invalid_argument, "not all of it"));
   EXPECT_FALSE(copy_with([](auto& a) { a.device.index = 63; }));
-  TensorTuple mixed = arrays_of(dst);
-  mixed.back() = arrays_of(host).back();
-  EXPECT_TRUE(fails(insert_blocks_to_device(arrays_of(src), mixed, Blocks{0}, Blocks{0}),
+  TensorTuple mixed = planes_of(dst.layers());
+  mixed.back() = planes_of(host.layers()).back();
+  EXPECT_TRUE(fails(insert_blocks_to_device(planes_of(src.layers()), mixed, Blocks{0}, Blocks{0}),
                     invalid_argument, "from cuda:0 to cpu"));
 
   std::vector<Layer> layers = dst.layers();
@@ -141,9 +135,8 @@ TEST(TwoGpusOnTheStandIn, BlocksAreCopiedInOneLaunchOrByWayOfTheHost) {
   constexpr std::int64_t kBlockBytes = 1 << 20;
   const Reservation piecewise(6, {0, 1, 2, 3, 4, 5});
   Gpu& second = *must(Gpu::open({DeviceKind::cuda, 1}));
-  Bytes values(12 * kBlockBytes);
-  std::mt19937 random(1);
-  std::ranges::generate(values, [&] { return static_cast<std::byte>(random()); });
+  std::mt19937_64 random(1);
+  const Bytes values = random_bytes(12 * kBlockBytes, random);
   const DeviceBytes plain(values);
   must(upload(gpu(), values, piecewise.data));
   const Blocks order{11, 3, 4, 0, 1, 2, 5, 6, 10, 9, 8, 7};

@@ -10,12 +10,6 @@
 namespace kvlane::test {
 namespace {
 
-Bytes noise(std::int64_t count, std::mt19937_64& random) {
-  Bytes bytes(count);
-  std::ranges::generate(bytes, [&] { return static_cast<std::byte>(random()); });
-  return bytes;
-}
-
 void run(const cuda::Moves& moves) {
   const auto stream = must(gpu().make_stream());
   Work work(gpu(), *stream);
@@ -81,7 +75,7 @@ TEST(Kernels, TheChecksumOfAnyLengthIsTheCpus) {
   std::mt19937_64 random(2);
   const auto stream = must(gpu().make_stream());
   for (std::int64_t i = 0; i < 80; ++i) {
-    const Bytes bytes = noise(i < 70 ? i : between(1, 600'000, random), random);
+    const Bytes bytes = random_bytes(i < 70 ? i : between(1, 600'000, random), random);
     const DeviceBytes data(bytes);
     const DeviceBytes tally{Bytes(sizeof(cuda::Tally))};
     const DeviceBytes total{Bytes(sizeof(Checksum))};
@@ -117,30 +111,33 @@ Scales random_scales(const CacheShape& shape, std::mt19937_64& random) {
   return scales;
 }
 
-// The agent's own copiers for some caches, with this thread as their lane.
-class Copiers {
+// The agent's own copier, with this thread as its lane. It is slow to make, so one serves any
+// cache.
+class LaneCopier {
  public:
-  explicit Copiers(std::vector<std::shared_ptr<LocalCache>> caches) : caches_(std::move(caches)) {
-    for (const auto& cache : caches_) copiers_.push_back(must(make_gpu_copier(*cache, *lane_)));
+  LaneCopier() {
+    cache_.gpu = &gpu();
+    copier_ = must(make_gpu_copier(cache_, *lane_));
   }
 
-  Checksum run(std::size_t cache, const protocol::Permit& permit, Copy copy) {
+  Checksum run(const LocalCache& cache, const protocol::Permit& permit, Copy copy) {
     std::optional<Checksum> sum;
+    cache_ = cache;
     copy.permit = &permit;
-    copiers_[cache]->start(
-        copy, [&](const Result<Checksum>& done) { sum = must(Result<Checksum>(done)); });
+    copier_->start(copy, [&](const Result<Checksum>& done) { sum = must(Result<Checksum>(done)); });
     while (!sum) lane_->progress(/*may_sleep=*/true);
     return *sum;
   }
 
  private:
-  std::vector<std::shared_ptr<LocalCache>> caches_;
+  LocalCache cache_;
   std::unique_ptr<transport::Loop> lane_ = must(transport::Loop::create());
-  std::vector<std::shared_ptr<Copier>> copiers_;
+  std::shared_ptr<Copier> copier_;
 };
 
 TEST(Kernels, AnyPlanIsExecutedAsOnTheCpuInChunksOfAnyLengthOrInOneCopy) {
   using Kind = protocol::Permit::Kind;
+  LaneCopier copier;
   for (std::uint64_t seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937_64 random(seed);
@@ -179,7 +176,7 @@ TEST(Kernels, AnyPlanIsExecutedAsOnTheCpuInChunksOfAnyLengthOrInOneCopy) {
     const auto in = std::make_shared<const Selection>(
         plan, *decode, must(make_tables(*decode, to, tokens, Access::write)), tokens,
         must(convert_on_decode(*plan, sender, receiver)).conversion);
-    Copiers copiers({prefill, decode, describe(direct.layers(), direct.host, dst_scales)});
+    const auto reader = describe(direct.layers(), direct.host, dst_scales);
 
     for (std::int64_t offset = 0, next = 0; offset < out->bytes(); offset = next) {
       next =
@@ -191,14 +188,14 @@ TEST(Kernels, AnyPlanIsExecutedAsOnTheCpuInChunksOfAnyLengthOrInOneCopy) {
       in->scatter(*expected.local(), offset, wire, 0);
       const protocol::ChunkRange range{.offset = offset, .bytes = next - offset};
       ASSERT_EQ(
-          copiers.run(0, {Kind::gather, 1, {}, range, out},
-                      {.chunk = chunk.span(), .memory = transport::Memory::device, .seed = seed}),
+          copier.run(*prefill, {Kind::gather, 1, {}, range, out},
+                     {.chunk = chunk.span(), .memory = transport::Memory::device, .seed = seed}),
           sum);
       ASSERT_TRUE(chunk.read() == wire) << offset;
-      ASSERT_EQ(
-          copiers.run(1, {Kind::insert, 1, {}, range, in}, {.chunk = chunk.span(), .seed = seed}),
-          sum);
-      copiers.run(2, {Kind::read, 1, {}, range, in, out}, {.source = prefill.get()});
+      ASSERT_EQ(copier.run(*decode, {Kind::insert, 1, {}, range, in},
+                           {.chunk = chunk.span(), .seed = seed}),
+                sum);
+      copier.run(*reader, {Kind::read, 1, {}, range, in, out}, {.source = prefill.get()});
     }
     ASSERT_TRUE(dst.download().equals(expected));
     ASSERT_TRUE(direct.download().equals(expected));
@@ -227,8 +224,8 @@ TEST(KernelsOnTheStandIn, AChunkTakesOneLaunchUnlessItsUnitsAreNarrowOrItsTableI
     Bytes wire(out->bytes());
     const DeviceBytes chunk(wire);
     const CallCount count("cuLaunchKernel");
-    EXPECT_EQ(Copiers({cache}).run(
-                  0, {protocol::Permit::Kind::gather, 1, {}, {.bytes = out->bytes()}, out},
+    EXPECT_EQ(LaneCopier().run(
+                  *cache, {protocol::Permit::Kind::gather, 1, {}, {.bytes = out->bytes()}, out},
                   {.chunk = chunk.span(), .seed = 7}),
               out->gather(*src.host.local(), 0, wire, 7, Stores::cached));
     EXPECT_EQ(count.since(), launches) << head_size << " " << blocks;

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <array>
 #include <atomic>
 #include <cstdlib>
 
@@ -20,7 +21,9 @@ struct Holds {
     CUmodule module = nullptr;
     EXPECT_EQ(DRIVER(cuModuleLoadData)(&module, hold_fatbin), CUDA_SUCCESS);
     EXPECT_EQ(DRIVER(cuModuleGetFunction)(&kernel, module, "kvlane_hold"), CUDA_SUCCESS);
-    must(gpu().reserve_scratch(1, 4));  // For the tables of block copies.
+    std::array<Scratch, 4> tables;  // Of block copies.
+    for (Scratch& table : tables) table = must(gpu().take_scratch(1, /*may_wait=*/false));
+    for (const Scratch& table : tables) gpu().give_back(table, nullptr);
   }
   static Holds& get() {
     static auto* const holds = new Holds;

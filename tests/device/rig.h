@@ -27,8 +27,6 @@
 
 namespace kvlane::test {
 
-inline constexpr double kPatience = 60;
-
 void* find_in_driver(const char* symbol);
 Gpu& gpu();
 
@@ -45,8 +43,6 @@ class CallCount {
   const char* function_;
   std::int64_t before_;
 };
-
-using Bytes = std::vector<std::byte>;
 
 // A copy of some bytes, which begins `shift` bytes into its allocation and ends with it.
 class DeviceBytes {

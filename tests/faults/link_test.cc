@@ -1,5 +1,7 @@
 // Links that damage, lose or delay chunks, or break, while both ends live.
+#include <chrono>
 #include <csignal>
+#include <thread>
 
 #include <fmt/core.h>
 
@@ -91,8 +93,12 @@ TEST_P(Faults, ASlowReceiverCompletesOnlyAfterItsBytesAndHoldsUpNoOther) {
   slow.fault(1, "slow", static_cast<std::int64_t>(250 * lease));
   slow.pull(prefill.offer());
   slow.await_chunks(1);
+  const auto began = std::chrono::steady_clock::now();
   EXPECT_TRUE(hands_off(prefill, quick, 1));
   EXPECT_THAT(prefill.wait(0, 0), StartsWith("still_running"));
+  // By then it has outlasted both the lease and the timeout, and the rest needn't take as long.
+  std::this_thread::sleep_until(began + std::chrono::duration<double>(2 * lease * slowdown()));
+  slow.fault(1, "slow", 20);
   EXPECT_EQ(prefill.wait(), "ok");
   EXPECT_EQ(slow.ask("chunks"), std::to_string(kLastChunk));
   EXPECT_EQ(slow.wait(), "ok");

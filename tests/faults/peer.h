@@ -13,11 +13,11 @@
 
 #include "core/descriptor.h"
 #include "kvlane/agent.h"
+#include "tests/support/results.h"
 #include "tests/support/routes.h"
 
 namespace kvlane::test {
 
-inline constexpr double kPatience = 60;
 inline constexpr std::int64_t kLastChunk = 17;   // Of every request.
 inline constexpr std::int64_t kConnecting = -1;  // A moment before the first chunk.
 

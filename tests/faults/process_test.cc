@@ -223,6 +223,7 @@ TEST_P(Faults, PrefillClosesAndFreesItsCacheWhileDecodeIsBusyOrFrozen) {
     decode.signal(SIGCONT);
     EXPECT_THAT(decode.wait(), AnyOf(StartsWith("cancelled"), StartsWith("peer_lost")));
     EXPECT_TRUE(prefill.exit());
+    decode.fault(0, "none");
     EXPECT_TRUE(hands_off(add(), decode));
     EXPECT_EQ(decode.idle(), "ok");
   }

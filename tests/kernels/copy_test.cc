@@ -15,14 +15,6 @@
 namespace kvlane::test {
 namespace {
 
-using Bytes = std::vector<std::byte>;
-
-Bytes random_bytes(std::size_t count, std::mt19937_64& random) {
-  Bytes bytes(count);
-  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
-  return bytes;
-}
-
 Checksum reference_checksum(std::span<const std::byte> bytes, std::uint64_t seed) {
   Checksum sum;
   for (std::size_t i = 0; i * 8 < bytes.size(); ++i) {

@@ -11,6 +11,9 @@
 
 namespace kvlane::test {
 
+// In seconds, for a wait that is meant to succeed.
+inline constexpr double kPatience = 60;
+
 // The value, or else an exception, which fails the test.
 template <class T>
 T must(Result<T> result) {

@@ -129,9 +129,25 @@ testing::AssertionResult TestCache::holds_only(std::span<const std::int64_t> blo
 }
 
 testing::AssertionResult TestCache::equals(const TestCache& other) const {
+  if (memory_.size() == other.memory_.size() &&
+      std::memcmp(memory_.data(), other.memory_.data(), memory_.size()) == 0)
+    return testing::AssertionSuccess();
   const auto differs = std::ranges::mismatch(memory_, other.memory_).in1;
-  if (differs == memory_.end()) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "byte " << differs - memory_.begin() << " differs";
+}
+
+TensorTuple planes_of(const std::vector<Layer>& layers) {
+  TensorTuple planes;
+  for (const Layer& layer : layers) {
+    for (const Plane& plane : layer) planes.emplace_back(plane.array);
+  }
+  return planes;
+}
+
+Bytes random_bytes(std::size_t count, std::mt19937_64& random) {
+  Bytes bytes(count);
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
+  return bytes;
 }
 
 Blocks random_blocks(std::int64_t count, std::int64_t pool, std::mt19937_64& random) {

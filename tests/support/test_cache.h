@@ -14,11 +14,13 @@
 
 #include "cache/local_cache.h"
 #include "cache/selection.h"
+#include "kvlane/blocks.h"
 #include "kvlane/cache.h"
 
 namespace kvlane::test {
 
 using Blocks = std::vector<std::int64_t>;
+using Bytes = std::vector<std::byte>;
 
 struct CacheShape {
   std::int64_t layers = 2;
@@ -78,6 +80,11 @@ class TestCache {
   std::int64_t origin_ = 0;
   std::vector<std::byte> memory_;
 };
+
+// Every plane of every layer, for a block copy.
+TensorTuple planes_of(const std::vector<Layer>& layers);
+
+Bytes random_bytes(std::size_t count, std::mt19937_64& random);
 
 // `count` different blocks of a pool.
 Blocks random_blocks(std::int64_t count, std::int64_t pool, std::mt19937_64& random);

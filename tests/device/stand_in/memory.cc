@@ -26,7 +26,6 @@ constexpr std::size_t kArenaBytes = std::size_t{64} << 30;
 constexpr std::size_t kPageBytes = 4096;
 constexpr std::size_t kGranuleBytes = 2 << 20;
 constexpr std::align_val_t kPinnedAlignment{256};
-constexpr int kGarbage = 0xEE;
 
 struct Physical {
   int device;
@@ -37,12 +36,17 @@ std::map<CUdeviceptr, Range> reservations;
 
 void* pointer_to(CUdeviceptr address) { return std::bit_cast<void*>(address); }
 
+// New memory isn't zeroed. Only its start shows that, since most of a staging is never touched.
+void soil(void* data, std::size_t bytes) {
+  std::memset(data, 0xEE, std::min(bytes, std::size_t{8} << 20));
+}
+
 void map(Machine& machine, const Mapping& mapping) {
   const auto [begin, end] = mapping.mapped;
   ASAN_UNPOISON_MEMORY_REGION(pointer_to(begin), end - begin);
   machine.guard(mapping.mapped);
   machine.open_memory(true);
-  std::memset(pointer_to(begin), kGarbage, end - begin);
+  soil(pointer_to(begin), end - begin);
   machine.open_memory(false);
   machine.mappings[begin] = mapping;
 }
@@ -162,7 +166,8 @@ CUresult cuMemHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
     machine.wait_for_holds();
     *data = operator new(bytes, kPinnedAlignment, std::nothrow);
     if (*data == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
-    const auto begin = std::bit_cast<CUdeviceptr>(std::memset(*data, kGarbage, bytes));
+    soil(*data, bytes);
+    const auto begin = std::bit_cast<CUdeviceptr>(*data);
     machine.mappings[begin] = {{begin, begin + bytes}, {begin, begin + bytes}, std::nullopt};
     return CUDA_SUCCESS;
   });

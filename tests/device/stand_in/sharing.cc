@@ -6,8 +6,10 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "core/error.h"
 #include "tests/device/stand_in/machine.h"
@@ -38,11 +40,16 @@ CUresult move_into_file(Machine& machine, Mapping& mapping) {
   const int file = memfd_create("stand-in", MFD_CLOEXEC);
   if (file < 0) return CUDA_ERROR_OPERATING_SYSTEM;
   const auto [begin, end] = mapping.mapped;
+  KVLANE_ASSERT(ftruncate(file, static_cast<off_t>(end - begin)) == 0);
   machine.open_memory(true);
-  for (CUdeviceptr at = begin; at < end;) {
-    const ssize_t written = write(file, std::bit_cast<void*>(at), end - at);
-    KVLANE_ASSERT(written > 0);
-    at += written;
+  // Zeros stay holes, so that what was never touched takes no memory.
+  static const std::array<std::byte, 64 << 10> zeros{};
+  for (CUdeviceptr at = begin; at < end; at += zeros.size()) {
+    const void* piece = std::bit_cast<void*>(at);
+    const std::size_t bytes = std::min<std::size_t>(zeros.size(), end - at);
+    if (std::memcmp(piece, zeros.data(), bytes) == 0) continue;
+    KVLANE_ASSERT(
+        std::cmp_equal(pwrite(file, piece, bytes, static_cast<off_t>(at - begin)), bytes));
   }
   machine.open_memory(false);
   map_file(machine, mapping.file = file, mapping.mapped);
