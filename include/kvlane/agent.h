@@ -27,8 +27,8 @@ struct AgentOptions {
   double peer_timeout_seconds = 10;  // A connection or a link that is silent so long is replaced.
   std::int64_t staging_bytes = std::int64_t{64} << 20;  // For all peers together; 8 MiB or more.
   bool allow_lossy = true;  // False refuses a pull that would lose precision or range.
-  // HOST:PORT of the agents that pull_by_id may ask. Without a secret, also the only ones that a
-  // ticket may name.
+  // The agents that may be asked by id without an introduction, each as HOST:PORT, or networks such
+  // as "10.0.0.0/16". Without a secret, they are also the only ones that a ticket may name.
   std::vector<std::string> peers{};
   // Holds the secret that peers must share. Empty: KVLANE_SECRET_FILE names it, or KVLANE_SECRET is
   // the secret, or there is none.
@@ -36,7 +36,7 @@ struct AgentOptions {
   bool allow_unauthenticated = false;  // Lets it listen beyond loopback without a secret.
 
   // Network devices, such as "mlx5_0:1" or "eth0". Several are used at once. Empty: the cards
-  // nearest to the cache's GPU, or else the library's choice.
+  // nearest to the cache's GPU, or one RDMA card, or else the device that the agent listens on.
   std::vector<std::string> devices{};
   std::string data_ports{};  // "FIRST-LAST": the TCP ports that links may listen on. Empty: any.
   std::string provider{};    // libfabric's, such as "efa". Empty: the best that there is.
@@ -59,7 +59,7 @@ struct OfferOptions {
   bool ready = true;                      // False: only what Offer::mark_ready names is sent.
   bool by_id = false;                     // Lets pull_by_id find it, without its ticket.
   After after{};                          // No block is read before that.
-  // Its blocks are not yet known, and come with Offer::mark_ready. It is then never made ready.
+  // Its blocks are not yet known, and come with Offer::mark_ready. `ready` then counts as false.
   bool growing = false;
   std::optional<double> lease_seconds{};  // Unset: the agent's.
 };
@@ -102,7 +102,7 @@ struct OfferWeightsOptions {
 
 struct AgentStats {
   std::int64_t requests = 0;       // Offers, holds and pulls that have not ended.
-  std::int64_t peers = 0;          // Control connections.
+  std::int64_t peers = 0;          // Connected, or away and awaited.
   std::int64_t staging_bytes = 0;  // Allocated now, on the host and on the GPU.
   std::int64_t pinned_blocks = 0;  // Of running offers and pulls, each counting its own.
 };
