@@ -96,7 +96,7 @@ Result<Json> read_template_settings(Fields& body) {
   return settings;
 }
 
-Result<Tokens> read_chat(Fields& body, const Served& served) {
+Result<Tokens> read_chat(Fields& body, bool framed, const Served& served) {
   KVLANE_ASSIGN(const Json settings, read_template_settings(body));
   const Json& given = body["messages"];
   if (!served.chat)
@@ -108,16 +108,17 @@ Result<Tokens> read_chat(Fields& body, const Served& served) {
     KVLANE_ASSIGN(messages.emplace_back(), read_message(message));
   }
   KVLANE_ASSIGN(const std::string text, served.chat->render(messages, settings));
-  return encode(text, /*framed=*/false, served);
+  return encode(text, framed, served);
 }
 
 Result<std::vector<Tokens>> read_prompts(Fields& body, bool chat, const Served& served) {
   std::vector<Tokens> prompts;
-  KVLANE_ASSIGN(const bool framed, body.flag("add_special_tokens", true));
+  // A chat's template brings the tokens that it needs.
+  KVLANE_ASSIGN(const bool framed, body.flag("add_special_tokens", !chat));
   const Json& given = body["prompt"];
   if (chat || !given.is_array() || given.empty() || given[0].is_number()) {
     KVLANE_ASSIGN(prompts.emplace_back(),
-                  chat ? read_chat(body, served) : read_prompt(given, framed, served));
+                  chat ? read_chat(body, framed, served) : read_prompt(given, framed, served));
     return prompts;
   }
   KVLANE_TRY(check_range("the number of prompts", std::ssize(given), 1, kMaxChoices));
