@@ -1,4 +1,4 @@
-// Times each path turn about with the machine's own ceiling for it.
+// Times each path turn about with a plain copy of as many bytes.
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -65,7 +65,7 @@ Result<Comparison> compare_insert(Workload workload, int rounds, int threads) {
 // Within a host, it is held against memcpy unless it takes TCP. Between two, against TCP.
 Result<Comparison> compare_hand_off(ProcessPair& pair, int rounds, const Route& route) {
   const Workload& workload = pair.decode().workload();
-  // This one pays for first contact, and shows which transport the ceiling must be for.
+  // This one pays for first contact, and shows which transport the reference must be for.
   KVLANE_ASSIGN(const HandOff first, pair.hand_off({route}, rounds));
   const bool tcp = pair.prefill_pid() < 0 || first.transport.find("tcp") != std::string::npos;
   const int threads = route.mapped ? default_threads() : 1;

@@ -8,7 +8,8 @@
 
 namespace kvlane::harness {
 
-// One figure and its ceiling, timed turn about, once each in every round.
+// One figure and its reference, timed turn about, once each in every round. The JSON's keys call
+// the reference `ceiling`, though it is no upper bound.
 struct Comparison {
   void add(double own, double ceilings) {
     seconds.push_back(own);

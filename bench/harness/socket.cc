@@ -18,8 +18,8 @@ using AsioError = boost::system::error_code;
 
 namespace {
 
-// By default Asio cuts a long buffer into calls of 64 KiB, which would lower the benchmark's
-// ceiling.
+// By default Asio cuts a long buffer into calls of 64 KiB, which would slow the benchmark's
+// reference.
 std::size_t all_at_once(AsioError error, std::size_t /*moved*/) { return error ? 0 : SIZE_MAX; }
 
 }  // namespace

@@ -26,13 +26,8 @@ void print_system(const SystemReport& report) {
     print_row(name, file.empty() ? version : fmt::format("{}, from {}", version, file));
   fmt::print("Transports\n");
   for (const auto& [name, devices] : report.transports) {
-    if (!devices) {
-      print_row(name, "not usable: " + devices.error().message);
-      continue;
-    }
-    std::string list;
-    for (const std::string& device : *devices) list += (list.empty() ? "" : ", ") + device;
-    print_row(name, list);
+    print_row(name, devices ? fmt::format("{}", fmt::join(*devices, ", "))
+                            : "not usable: " + devices.error().message);
   }
   fmt::print("Devices\n");
   for (const std::string& device : report.devices) fmt::print("  {}\n", device);

@@ -206,11 +206,9 @@ int run(int argc, char** argv) {
   BenchOptions bench_options;
   app.add_subcommand("demo", "Hand a KV cache from one process to another, and time it")
       ->callback([&] { result = demo(); });
-  add_bench_options(
-      *app.add_subcommand("bench", "Measure speed against this machine's ceilings")->callback([&] {
-        result = run_bench(bench_options);
-      }),
-      bench_options);
+  add_bench_options(*app.add_subcommand("bench", "Time hand-offs beside memcpy and one TCP stream")
+                         ->callback([&] { result = run_bench(bench_options); }),
+                    bench_options);
   app.add_subcommand("doctor", "List libraries, transports and devices, and try them")
       ->callback([&] { result = doctor(); });
   add_serve_options(

@@ -14,7 +14,7 @@ def test_demo_states_size_time_and_transport():
         assert words in output
 
 
-def test_bench_gives_each_figure_with_its_ceiling():
+def test_bench_gives_each_figure_with_its_reference():
     # 70 tokens, so that the last block is partial.
     model = ROOT / "configs/models/deepseek-v3.toml"
     report = json.loads(command("bench", "--json", "--model", model, "--tokens=70", "--rounds=1"))
