@@ -3,6 +3,7 @@
 import argparse
 import math
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -10,9 +11,8 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
-from demo import MODEL
+from demo import MODEL, fetch_model
 from servers import Server
 
 PROMPT = list(range(100, 228))
@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=4, help="of 1,024 tokens of that text")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    folder = args.model or snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+    folder = args.model or str(fetch_model() or sys.exit("give a model's folder with --model"))
     if args.perplexity:
         tabulate_perplexity(folder, args.perplexity, args.windows)
     else:

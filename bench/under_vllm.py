@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 import os
 import random
 import signal
@@ -172,9 +171,7 @@ def main() -> None:
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
     }
-    for figures in BENCHMARKS[options.name](Path(os.environ[MODEL]), options.rounds):
-        rounded = {k: round(v, 2) if isinstance(v, float) else v for k, v in figures.items()}
-        print(json.dumps(rounded), flush=True)
+    hosts.print_figures(BENCHMARKS[options.name](Path(os.environ[MODEL]), options.rounds))
 
 
 if __name__ == "__main__":

@@ -68,10 +68,13 @@ class Server(contextlib.AbstractContextManager["Server"]):
                     yield json.loads(line[6:])
         raise ConnectionError("the stream was cut")
 
-    def prefill(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+    def prefill(
+        self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None
+    ) -> dict[str, Any]:
         """A router's first leg. Returns the body for the second."""
         leg = {"max_tokens": 1, "stream": False, "kv_transfer_params": {"do_remote_decode": True}}
-        return {**body, "kv_transfer_params": self.ask(path, body | leg)["kv_transfer_params"]}
+        answer = self.ask(path, body | leg, headers)
+        return {**body, "kv_transfer_params": answer["kv_transfer_params"]}
 
     def metrics(self) -> dict[str, float]:
         with self.open("/metrics") as response:

@@ -1,7 +1,6 @@
 """Times links between two network namespaces. It needs unshare, ip and tc."""
 
 import argparse
-import json
 import os
 import secrets
 import subprocess
@@ -38,9 +37,7 @@ def main() -> None:
         os.environ.setdefault("KVLANE_LOG", "error")
         os.environ |= {"KVLANE_SECRET": secrets.token_hex(), hosts.ROLE: "decode"}
         sys.exit(subprocess.call([*hosts.apart(), sys.executable, "-m", "links", *sys.argv[1:]]))
-    for figures in BENCHMARKS[options.name](options):
-        rounded = {k: round(v, 2) if isinstance(v, float) else v for k, v in figures.items()}
-        print(json.dumps(rounded), flush=True)
+    hosts.print_figures(BENCHMARKS[options.name](options))
     return None
 
 

@@ -1,6 +1,7 @@
 """This process is decode's host. Prefill's is another process, in another namespace."""
 
 import contextlib
+import json
 import os
 import pickle
 import subprocess
@@ -22,6 +23,12 @@ Pool: TypeAlias = Any  # A NumPy array.
 Figures: TypeAlias = Iterator[dict[str, Any]]
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def print_figures(rows: Figures) -> None:
+    for figures in rows:
+        rounded = {k: round(v, 2) if isinstance(v, float) else v for k, v in figures.items()}
+        print(json.dumps(rounded), flush=True)
 
 
 def shell(*commands: str) -> None:

@@ -14,16 +14,14 @@ BATCH = 1024
 
 
 class Mooncake(Mover):
-    def __init__(
-        self, workload: Workload, pools: Pools, active: bool, *, write: bool = True
-    ) -> None:
+    def __init__(self, workload: Workload, pools: Pools, active: bool) -> None:
         from mooncake.engine import TransferEngine  # It reads the environment.
 
         super().__init__(workload, pools, active)
-        self.write, self.peer = write, ""
+        self.peer = ""
         self.engine = TransferEngine()
         _check(self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", ""), "initialize")
-        self.here, self.there = self.ends(write)
+        self.here, self.there = self.ends(write=True)
         pool = self.here if active else self.there
         _check(self.engine.register_memory(pool.ctypes.data, pool.nbytes), "register_memory")
 
@@ -34,7 +32,7 @@ class Mooncake(Mover):
         self.peer = address
 
     def prepare(self, turn: Turn, invitation: None) -> Callable[[], None]:
-        here, there = turn.runs()[:: 1 if self.write else -1]
+        here, there = turn.runs()
         apart = (np.diff(here) != 1) | (np.diff(there) != 1)
         firsts = np.flatnonzero(np.concatenate([[True], apart]))
         size = self.workload.run_bytes
@@ -47,11 +45,12 @@ class Mooncake(Mover):
             [column[at : at + BATCH].tolist() for column in columns]
             for at in range(0, len(firsts), BATCH)
         ]
-        name = "batch_transfer_sync_write" if self.write else "batch_transfer_sync_read"
 
         def run() -> None:
             for batch in batches:
-                _check(getattr(self.engine, name)(self.peer, *batch), name)
+                _check(
+                    self.engine.batch_transfer_sync_write(self.peer, *batch), "a batch of writes"
+                )
 
         return run
 

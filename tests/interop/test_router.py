@@ -1,9 +1,7 @@
 """The real model behind vllm-router, unmodified, and through the openai client."""
 
 import contextlib
-import subprocess
 import sys
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,18 +9,12 @@ import openai
 import pytest
 
 from fixtures import free_port
-from programs import eventually
-from servers import Server, die_with_parent
+from programs import ADDRESS, Program, eventually
+from servers import Server
 from serving import CHAT, await_idle
 
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8", "served_model_name": "smol", "threads": 1}
 QUESTIONS = [f"What is the capital of {land}?" for land in ("France", "Japan", "Italy", "Egypt")]
-
-
-def is_up(url):
-    with contextlib.suppress(OSError), urllib.request.urlopen(url + "/health"):
-        return True
-    return False
 
 
 def client_of(url):
@@ -46,19 +38,15 @@ def alone(real_model):
 def fleet(serve, real_model):
     prefills = [serve(real_model, role="prefill", **FP8) for _ in range(2)]
     decodes = [serve(real_model, role="decode", block_size=size, **FP8) for size in (16, 64)]
-    port = str(free_port())
     command = [Path(sys.executable).with_name("vllm-router"), "--vllm-pd-disaggregation"]
-    command += ["--policy", "round_robin", "--host", "127.0.0.1", "--port", port]
+    command += ["--policy", "round_robin", *ADDRESS, "--prometheus-host", "127.0.0.1"]
     command += ["--prometheus-port", str(free_port()), "--log-level", "error"]
     command += ["--prefill-policy", "round_robin", "--decode-policy", "round_robin"]
     for flag, servers in (("--prefill", prefills), ("--decode", decodes)):
         command += [word for server in servers for word in (flag, server.url)]
-    with subprocess.Popen(command, preexec_fn=die_with_parent) as router:
-        try:
-            eventually(lambda: is_up(f"http://127.0.0.1:{port}"))
-            yield client_of(f"http://127.0.0.1:{port}"), prefills, decodes
-        finally:
-            router.kill()
+    with Program(*command) as router:
+        eventually(router.is_up)
+        yield client_of(router.url), prefills, decodes
 
 
 def test_the_router_balances_two_prefills_and_two_decodes(fleet, alone):

@@ -6,13 +6,12 @@ import threading
 import pytest
 
 import kvlane
+from fixtures import isolate_environment
 from seeded_model import write_model
 from servers import Server
-from support import Remote
+from support import remote  # noqa: F401
 
-os.environ.update(UCX_NET_DEVICES="lo", FI_TCP_IFACE="lo")
-for name in ("KVLANE_SECRET", "KVLANE_SECRET_FILE", "KVLANE_API_KEY", "KVLANE_UPDATE_KEY"):
-    os.environ.pop(name, None)
+isolate_environment()
 
 
 @pytest.fixture(params=[True, False], ids=["shared_memory", "tcp"])
@@ -26,22 +25,6 @@ def press_ctrl_c():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield lambda: threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     signal.signal(signal.SIGINT, previous)
-
-
-@pytest.fixture
-def remote():
-    """Starts agents in processes of their own, and ends them after the test."""
-    started = []
-
-    def start(**options):
-        started.append(Remote(**options))
-        return started[-1]
-
-    yield start
-    for peer in started:
-        with contextlib.suppress(ProcessLookupError):
-            peer.process.send_signal(signal.SIGKILL)
-        peer.process.communicate()
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import socket
 import urllib.error
 
@@ -40,6 +41,18 @@ def await_idle(*servers):
     """Until none has a block in use or pinned."""
     for name in ("kvlane_server_used_blocks", "kvlane_pinned_blocks", "kvlane_running_requests"):
         eventually(lambda name=name: not any(server.metric(name) for server in servers), PATIENCE)
+
+
+def await_log(_capfd, count, wanted):
+    """The wanted lines of the test so far, once there are `count`. A line may follow its reply."""
+
+    # It reads capfd's file in place: readouterr empties it, and loses what is written meanwhile.
+    def lines():
+        whole, _, _ = os.pread(2, os.fstat(2).st_size, 0).rpartition(b"\n")
+        return list(filter(wanted, whole.decode().splitlines()))
+
+    eventually(lambda: len(lines()) >= count, PATIENCE)
+    return lines()
 
 
 def connect(server):

@@ -107,6 +107,21 @@ class Remote:
         self.process.send_signal(signal.SIGCONT)
 
 
+@pytest.fixture
+def remote():
+    """Starts agents in processes of their own, and ends them after the test."""
+    started = []
+
+    def start(**options):
+        started.append(Remote(**options))
+        return started[-1]
+
+    yield start
+    for peer in started:
+        peer.process.kill()
+        peer.process.communicate()
+
+
 def digest(arrays):
     return zlib.crc32(arrays)
 

@@ -11,14 +11,13 @@ from pathlib import Path
 
 import pytest
 
+from fixtures import isolate_environment
 from servers import die_with_parent
 
 HERE = Path(__file__).parent
 COMMITS = [line for line in (HERE / "releases.txt").read_text().split("\n") if line[:1].isalnum()]
 
-os.environ.update(UCX_NET_DEVICES="lo", FI_TCP_IFACE="lo")
-for name in ("KVLANE_SECRET", "KVLANE_SECRET_FILE", "KVLANE_API_KEY"):
-    os.environ.pop(name, None)
+isolate_environment()
 
 
 class Version:

@@ -99,15 +99,14 @@ def test_a_file_with_every_key_of_the_server_and_its_agents(release, today, mode
     file.write_text("".join(f"{key} = {json.dumps(settings[key])}\n" for key in sorted(keys)))
 
     bearer = {"Authorization": "Bearer key"}
-    leg = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
     other = {"role": "decode", "listen": "127.0.0.1:0"}
     with (
         ServerOf(today, config=file) as prefill,
         ServerOf(release, config=file, **other) as decode,
     ):
-        params = prefill.ask(TEXT, BODY | leg, bearer)["kv_transfer_params"]
-        assert f"127.0.0.1:{agent_port}" in json.dumps(params)
-        decode.ask(TEXT, BODY | {"kv_transfer_params": params}, bearer)
+        second = prefill.prefill(TEXT, BODY, bearer)
+        assert f"127.0.0.1:{agent_port}" in json.dumps(second["kv_transfer_params"])
+        decode.ask(TEXT, second, bearer)
         assert decode.metric("kvlane_bytes_total", "libfabric tcp/lo direct") > 0
         [there], [here] = (s.ask("/v1/models", None, bearer)["data"] for s in (decode, prefill))
         assert (here["id"], here["max_model_len"]) == (there["id"], 480)

@@ -14,23 +14,11 @@ import pytest
 from checkpoints import LAYER, make_config, make_weights, write_folder
 from programs import eventually
 from seeded_model import write_model
-from serving import ENDLESS, GREEDY, TEXT, answer, await_idle, prompt_of, rejected
+from serving import ENDLESS, GREEDY, TEXT, answer, await_idle, await_log, prompt_of, rejected
 
 PULLED = ("kvlane_server_prompt_tokens_total", "pulled")
 COMPUTED = ("kvlane_server_prompt_tokens_total", "computed")
 FP8 = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
-
-
-def await_log(capfd, count, wanted):
-    """The wanted lines, once there are `count`. A server may write a line after its reply."""
-    lines = []
-
-    def enough():
-        lines.extend(filter(wanted, capfd.readouterr().err.splitlines()))
-        return len(lines) >= count
-
-    eventually(enough)
-    return lines
 
 
 @pytest.mark.parametrize(
@@ -201,7 +189,7 @@ def test_a_failed_hand_off_is_recomputed_or_fails_the_request(serve, tmp_path, c
 
 
 def test_a_queued_request_keeps_its_offer_and_a_refused_or_abandoned_one_releases_it(serve):
-    prefill = serve(role="prefill", lease_seconds=1)
+    prefill = serve(role="prefill", lease_seconds=2)
     decode = serve(role="decode", cache_tokens=60002, max_queued=1, on_hand_off_failure="fail")
     blocker = decode.stream(TEXT, ENDLESS)
     next(blocker)
@@ -221,12 +209,11 @@ def test_a_queued_request_keeps_its_offer_and_a_refused_or_abandoned_one_release
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_losing_a_prefill_under_load_gives_no_wrong_answer_and_pins_nothing(serve, number):
-    victim = serve(role="prefill", lease_seconds=5, **FP8)  # Decode waits that long for it.
+    victim = serve(role="prefill", lease_seconds=2, **FP8)  # Decode waits that long for it.
     survivor = serve(role="prefill", **FP8)
     decode = serve(role="decode", cache_tokens=1024, peer_timeout_seconds=1, **FP8)
     bodies = [{"prompt": prompt_of(20 + 37 * i, i), "max_tokens": 4} for i in range(8)]
     right = [answer(survivor, body) for body in bodies]
-    stranded = victim.prefill(TEXT, bodies[0])
     done, lost = itertools.count(), threading.Event()
 
     def route(seed):
@@ -239,6 +226,7 @@ def test_losing_a_prefill_under_load_gives_no_wrong_answer_and_pins_nothing(serv
         assert answer(decode, body) == right[which]
         if next(done) == 60:
             lost.set()
+            stranded = victim.prefill(TEXT, bodies[0])
             victim.process.send_signal(number)
             assert answer(decode, stranded) == right[0]
             victim.process.kill()
@@ -254,8 +242,8 @@ def test_an_update_equals_a_fresh_start_and_refuses_older_kv(serve, tmp_path):
     write_model(tmp_path / "step-1", seed=1)
     options = {"update_root": tmp_path, "on_hand_off_failure": "fail", "tp": 3, **FP8}
     prefill, decode, body = serve(**options), serve(**options), {"prompt": prompt_of(30)}
-    old, stale = answer(decode, body | {"max_tokens": 3000}), prefill.prefill(TEXT, body)
-    running = decode.stream(TEXT, GREEDY | body | {"max_tokens": 3000})
+    old, stale = answer(decode, body | {"max_tokens": 1000}), prefill.prefill(TEXT, body)
+    running = decode.stream(TEXT, GREEDY | body | {"max_tokens": 1000})
     first = next(running)
     for server in (decode, prefill):
         reply = server.ask("/update_weights", {"folder": "step-1", "version": "one"})

@@ -14,7 +14,7 @@ from fixtures import free_port
 from programs import eventually
 from seeded_model import write_model
 from servers import COMMAND, Server, die_with_parent
-from serving import ENDLESS, TEXT, answer, begin, connect, read_response, rejected
+from serving import ENDLESS, TEXT, answer, await_log, begin, connect, read_response, rejected
 from support import PATIENCE, command
 
 
@@ -44,9 +44,10 @@ def test_idle_connections_stop_neither_health_nor_hand_offs(serve, limited, capf
         closed = select.select(idle, [], [], 0)[0]
         assert closed == idle[: len(closed)]
         assert len(closed) == 0 if hard == 1024 else 172 < len(closed) < 176
-    log = capfd.readouterr().err
-    assert f"lets the server hold {hard // 2} connections" in log
-    assert log.count("closes idle ones") == (hard == 256)
+    words = [f"lets the server hold {hard // 2} connections", *["closes idle ones"] * (hard == 256)]
+    logged = await_log(capfd, len(words), lambda line: " connections" in line)
+    assert [w for w, line in zip(words, logged, strict=False) if w in line] == words
+    assert len(logged) < 10  # And not a line for each connection.
 
 
 def test_when_every_connection_is_busy_the_next_is_refused_and_told_why(limited):
@@ -112,6 +113,6 @@ def test_an_update_key_opens_updates_and_nothing_else_does(serve, tmp_path, capf
 
 def test_updates_without_a_key_of_their_own_are_warned_of(serve, seeded, capfd):
     serve(update_root=seeded, api_key="sesame")
-    eventually(lambda: "even through a router; set update_key" in capfd.readouterr().err)
+    await_log(capfd, 1, lambda line: "even through a router; set update_key" in line)
     same = ["--api-key", "sesame", "--update-key", "sesame"]
     assert "equals api_key" in command("serve", "--model", seeded, "--port=0", *same, status=2)

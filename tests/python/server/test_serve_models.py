@@ -10,7 +10,7 @@ import pytest
 import kvlane
 from checkpoints import write_folder
 from seeded_model import CONFIG, TEMPLATE, write_model
-from serving import CHAT, TEXT, answer, prompt_of, rejected
+from serving import CHAT, TEXT, answer, await_log, prompt_of, rejected
 from support import command
 
 BODY = {"prompt": "abc"}
@@ -46,7 +46,7 @@ def test_shard_files_answer_as_their_checkpoint_does(serve, seeded, tmp_path, si
 def test_a_shard_file_in_a_checkpoints_place_brings_its_version(serve, seeded, tmp_path, capfd):
     shutil.copy(seeded / "config.json", tmp_path)
     kvlane.load_shard(seeded, version="step-7").save(tmp_path / "model.safetensors")
-    assert "which a shard file is not" in capfd.readouterr().err
+    await_log(capfd, 1, lambda line: "which a shard file is not" in line)
     assert serve(model=tmp_path).ask("/health")["weights_version"] == "step-7"
 
 
@@ -106,7 +106,7 @@ def test_the_generation_config_says_what_ends_an_answer(serve, tmp_path, capfd):
     settings = {"eos_token_id": [tokens[last]], "top_k": 20, "top_p": 1, "repetition_penalty": 1.1}
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
     assert answer(serve(model=tmp_path), BODY | {"ignore_eos": False})[0] == tokens[: last + 1]
-    assert "sets repetition_penalty, top_k, which" in capfd.readouterr().err
+    await_log(capfd, 1, lambda line: "sets repetition_penalty, top_k, which" in line)
 
 
 def test_a_config_with_kv_scales_gets_an_fp8_cache(serve, seeded, tmp_path):
@@ -135,6 +135,25 @@ def test_the_tokenizers_config_is_followed_or_refused(serve, tmp_path, config, t
     server, body = serve(model=tmp_path), {"prompt": "<a><|im_end|>", "max_tokens": 1}
     with contextlib.nullcontext() if tokens else rejected(400, "additional_special_tokens"):
         assert server.ask(TEXT, body)["usage"]["prompt_tokens"] == tokens
+
+
+def test_special_tokens_frame_a_completion_by_default_and_a_chat_on_request(serve, tmp_path):
+    file = write_model(tmp_path) / "tokenizer.json"
+    frame = {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": "bos"}}, {"Sequence": {"id": "A"}}],
+        "special_tokens": {"bos": {"ids": [256]}},
+    }
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"post_processor": frame}))
+    server = serve(model=tmp_path)
+    body = {"prompt": "a", "messages": [{"role": "user", "content": "a"}], "return_token_ids": True}
+
+    def first_token(path, asked):
+        reply = server.ask(path, body | {"max_tokens": 1, "add_special_tokens": asked})
+        return (reply if path == CHAT else reply["choices"][0])["prompt_token_ids"][0]
+
+    assert [first_token(TEXT, asked) for asked in (None, True, False)] == [256, 256, ord("a")]
+    assert [first_token(CHAT, asked) for asked in (None, True, False)] == [257, 256, 257]
 
 
 def test_a_chat_template_sees_the_clients_variables(serve, tmp_path):

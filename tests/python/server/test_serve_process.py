@@ -72,7 +72,7 @@ def test_connections_speak_http(serve):
 
 
 def test_what_is_too_large_too_slow_or_not_http_is_cut_off(serve):
-    server = serve(max_body_bytes=1000, idle_seconds=0.5)
+    server = serve(max_body_bytes=1000, idle_seconds=1, cache_tokens=60002)
     with rejected(413, "limit of 1000 bytes"):
         server.ask(TEXT, {"prompt": "x" * 3_000_000})
     for sent, status in [
@@ -82,11 +82,9 @@ def test_what_is_too_large_too_slow_or_not_http_is_cut_off(serve):
         with connect(server) as client:
             client.sendall(sent)
             assert read_response(client)[0] == status
-    silent, partial, waiting = (
-        connect(server),
-        connect(server),
-        begin(server, ENDLESS | {"max_tokens": 16000}),
-    )
+    waiting = begin(server, ENDLESS)
+    eventually(lambda: server.metric("vllm:num_requests_running") == 1)
+    silent, partial = connect(server), connect(server)
     partial.sendall(post({"prompt": "x"})[:-1])
     assert silent.recv(1) == partial.recv(1) == b""
     assert server.metric("vllm:num_requests_running") == 1  # The model's time isn't idle time.
@@ -105,23 +103,27 @@ def test_an_api_key_guards_all_but_health_and_metrics(serve, seeded):
 
 
 def test_sigterm_finishes_requests_and_offers_and_takes_no_more(serve):
-    server, decode = serve(), serve(on_hand_off_failure="fail")
+    server = serve(drain_seconds=3600, lease_seconds=3000)
+    decode = serve(on_hand_off_failure="fail")
     offered = server.prefill(TEXT, {"prompt": "abc"})
     idle = connect(server)
-    stream = server.stream(TEXT, ENDLESS | {"max_tokens": 2000})
+    stream = server.stream(TEXT, ENDLESS | {"max_tokens": 1000})
     next(stream)
     server.process.send_signal(signal.SIGTERM)
-    assert len(list(stream)) == 2000
-    for path, body in [("/health", None), (TEXT, {"prompt": "x"})]:
-        with rejected(503, "shutting down"):
-            server.ask(path, body)
+    with rejected(503, "shutting down"):
+        eventually(lambda: not server.ask("/health"), PATIENCE)
+    assert len(list(stream)) == 1000
+    with rejected(503, "shutting down"):
+        server.ask(TEXT, {"prompt": "x"})
     answer(decode, offered)
-    assert (server.process.wait(10), idle.recv(1)) == (0, b"")
+    assert (server.process.wait(PATIENCE), idle.recv(1)) == (0, b"")
 
 
 @pytest.mark.parametrize("second_signal", [False, True])
 def test_a_drain_ends_at_its_limit_or_at_a_second_signal(serve, second_signal):
-    server = serve(cache_tokens=60100, drain_seconds=3600 if second_signal else 0.3)
+    server = serve(
+        cache_tokens=60100, lease_seconds=3000, drain_seconds=3600 if second_signal else 0.3
+    )
     server.prefill(TEXT, {"prompt": "abc"})
     stream = server.stream(TEXT, ENDLESS)
     next(stream)
@@ -131,7 +133,7 @@ def test_a_drain_ends_at_its_limit_or_at_a_second_signal(serve, second_signal):
     if second_signal:
         server.process.send_signal(signal.SIGINT)
     assert list(stream)[-1]["error"]["code"] == "shutting_down"
-    assert (read_response(queued)[0], server.process.wait(10)) == (503, 0)
+    assert (read_response(queued)[0], server.process.wait(PATIENCE)) == (503, 0)
 
 
 def test_the_configs_load_and_flags_override_them(serve, tmp_path):

@@ -204,9 +204,7 @@ def test_one_call_updates_a_fleet_while_requests_go_on(serve, trained, weights, 
     client, found = {"Authorization": "Bearer client"}, {"0": set(), "1": set()}
 
     def ask():
-        leg = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-        params = prefill.ask(TEXT, BODY | leg, client)["kv_transfer_params"]
-        reply = decode.ask(TEXT, GREEDY | BODY | {"kv_transfer_params": params}, client)
+        reply = decode.ask(TEXT, prefill.prefill(TEXT, GREEDY | BODY, client), client)
         found[reply["weights_version"]].add(tuple(reply["choices"][0]["token_ids"]))
 
     ask()
