@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(kvlane VERSION 0.1.0 LANGUAGES CXX)
+project(kvlane VERSION 0.2.0 LANGUAGES CXX)
 
 option(KVLANE_CLI "Build the kvlane command" ${PROJECT_IS_TOP_LEVEL})
 option(KVLANE_PYTHON "Build the Python module" OFF)

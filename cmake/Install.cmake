@@ -42,7 +42,7 @@ endif()
 
 set(destination ${CMAKE_INSTALL_LIBDIR}/cmake/kvlane)
 configure_file(cmake/kvlaneConfig.cmake.in kvlaneConfig.cmake @ONLY)
-write_basic_package_version_file(kvlaneConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(kvlaneConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(EXPORT kvlane NAMESPACE kvlane:: FILE kvlaneTargets.cmake DESTINATION ${destination})
 install(FILES ${PROJECT_BINARY_DIR}/kvlaneConfig.cmake ${PROJECT_BINARY_DIR}/kvlaneConfigVersion.cmake
   DESTINATION ${destination})

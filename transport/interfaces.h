@@ -1,10 +1,17 @@
 // The network interfaces of this process's namespace, which /sys may not show.
 #pragma once
 
+#include <sys/socket.h>
+
 #include <optional>
 #include <string>
+#include <string_view>
 
 namespace kvlane::transport {
+
+// Empty unless it is an IP address.
+std::string numeric_address(const sockaddr* address);
+bool is_loopback(std::string_view address);
 
 // Where in the network an agent is. Both are empty if that is unknown.
 struct Home {

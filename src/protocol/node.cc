@@ -55,8 +55,8 @@ Result<> Node::mark_ready(Time now, Serial serial, std::optional<std::int64_t> l
 
 Result<> Node::check_ready(Serial serial, std::optional<std::int64_t> layer,
                            std::optional<std::int64_t> tokens) const {
-  KVLANE_TRY(check_range("layer", layer.value_or(0), 0,
-                         std::ssize(config_.cache->description.layers) - 1));
+  if (layer)
+    KVLANE_TRY(check_range("layer", *layer, 0, std::ssize(config_.cache->description.layers) - 1));
   return offers_.check_ready(serial, tokens);
 }
 

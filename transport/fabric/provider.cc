@@ -1,8 +1,5 @@
 #include "transport/fabric/provider.h"
 
-#include <arpa/inet.h>
-#include <netinet/in.h>
-
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
@@ -45,20 +42,9 @@ Info make_hints(const Api& api, fi_ep_type type, bool device_memory) {
 
 // Empty unless it is an IP address.
 std::string address_of(const fi_info& info) {
-  const auto* address = static_cast<const sockaddr*>(info.src_addr);
   const bool is_socket = info.addr_format == FI_SOCKADDR || info.addr_format == FI_SOCKADDR_IN ||
                          info.addr_format == FI_SOCKADDR_IN6;
-  if (!is_socket || address == nullptr) return "";
-  const void* host = &static_cast<const sockaddr_in*>(info.src_addr)->sin_addr;
-  if (address->sa_family == AF_INET6)
-    host = &static_cast<const sockaddr_in6*>(info.src_addr)->sin6_addr;
-  std::array<char, INET6_ADDRSTRLEN> text{};
-  inet_ntop(address->sa_family, host, text.data(), text.size());
-  return text.data();
-}
-
-bool is_loopback(std::string_view address) {
-  return address.starts_with("127.") || address == "::1";
+  return is_socket ? numeric_address(static_cast<const sockaddr*>(info.src_addr)) : "";
 }
 
 bool is_set(const char* variable) {

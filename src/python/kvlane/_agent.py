@@ -37,7 +37,7 @@ _HANDLE_TYPES = (Offer, Hold, Pull)  # In the order of kvlane::RequestKind.
 @dataclass(frozen=True)
 class AgentStats:
     requests: int  # Offers, holds and pulls that have not ended.
-    peers: int  # Control connections.
+    peers: int  # Those that are connected, and those that are waited for.
     staging_bytes: int  # Allocated now, on the host and on the GPU.
     pinned_blocks: int  # Of running offers and pulls, each counting its own.
 

@@ -244,3 +244,8 @@ class TestAnotherProcess:
         with refused("cancelled", "the offer was cancelled"):
             self.fill(large, server, ticket, meanwhile)
         assert (second.usable, large.usable) == (True, False)
+
+
+def test_an_offer_of_weights_is_ready_from_the_start(trainer):
+    with refused("invalid_argument", "the offer was made ready"):
+        trainer.offer_weights("1", NEW).mark_ready()
