@@ -59,13 +59,16 @@ kvlane_test(reference/server hand_offs_test.cc)
 kvlane_test(harness harness_test.cc)
 
 kvlane_test(fuzz seeds_test.cc)
-add_library(fuzz_targets STATIC fuzz/files.cc fuzz/main.cc fuzz/messages.cc fuzz/serving.cc
-                                fuzz/weights.cc fuzz/wire.cc)
+add_library(fuzz_targets STATIC fuzz/files.cc fuzz/messages.cc fuzz/serving.cc fuzz/weights.cc
+                                fuzz/wire.cc)
 target_link_libraries(fuzz_targets PUBLIC kvlane_feed kvlane_server kvlane_flags)
 target_link_libraries(fuzz_test PRIVATE fuzz_targets)
+# Every build compiles it, though only Clang has libFuzzer to link it with.
+add_library(fuzz_main OBJECT fuzz/main.cc)
+target_link_libraries(fuzz_main PUBLIC fuzz_targets)
 if(KVLANE_SANITIZE MATCHES fuzzer)
-  add_executable(fuzzer fuzz/main.cc)
-  target_link_libraries(fuzzer PRIVATE fuzz_targets -fsanitize=fuzzer)
+  add_executable(fuzzer)
+  target_link_libraries(fuzzer PRIVATE fuzz_main -fsanitize=fuzzer)
 endif()
 
 add_executable(simulate simulation/host.cc simulation/host_weights.cc simulation/main.cc

@@ -76,7 +76,6 @@ struct Side {
 
   Handle pull_from(Side& prefill) {
     const Blocks blocks = all_blocks();
-    prefill.cache.write(blocks, {0, 1024}, 1);
     const Handle offer = must(prefill.core->offer(
         must(protocol::make_offer(prefill.core->cache(), "r", blocks, 1024, {}, {1, 2}))));
     return must(core->pull(must(protocol::make_pull(
@@ -91,6 +90,7 @@ struct Side {
 TEST(Lanes, OneRequestIsStripedOverAll) {
   Side prefill(3);
   Side decode(1);
+  prefill.cache.write(all_blocks(), {0, 1024}, 1);
   std::mutex mutex;
   std::set<std::thread::id> senders;
   // A lane that has sent a chunk stands still until all have.
@@ -112,13 +112,14 @@ TEST(Lanes, ALinkThatIsSlowToSetUpHoldsUpNoLinkThatIsUp) {
   Side prefill(1);
   Side known(1);
   Side fresh(1);
-  must(known.pull_from(prefill).wait());
   std::promise<void> connecting;
   std::promise<void> go_on;
-  prefill.fault.on_connect = [&] {
+  prefill.fault.on_connect = [&, links = 0]() mutable {
+    if (++links != 2) return;
     connecting.set_value();
     go_on.get_future().wait();
   };
+  must(known.pull_from(prefill).wait());
   const Handle waiting = fresh.pull_from(prefill);
   connecting.get_future().wait();
   EXPECT_TRUE(known.pull_from(prefill).wait(20));
