@@ -93,9 +93,10 @@ TEST_P(Faults, DecodeIsKilledOrFrozenDuringATransferOrBeforeItsRelease) {
       EXPECT_EQ(prefill.idle(), "ok");
       if (signal == SIGKILL) continue;
       // The blocks have been reused, so it may succeed only on what was read before. So have the
-      // slots of a ring on the GPU, and their checksums may tell that first.
+      // shared slots that it reads without prefill's help, and a chunk's checks may tell that
+      // first.
       decode.signal(SIGCONT);
-      const bool shares_slots = GetParam().name == "gpu_ring";
+      const bool shares_slots = GetParam().name == "gpu_ring" || GetParam().name == "libfabric_shm";
       EXPECT_THAT(decode.wait(), AnyOf(StartsWith("peer_lost"), StartsWith("expired"),
                                        StartsWith(shares_slots ? "corrupt" : "expired"),
                                        chunk == kLastChunk ? "ok" : ""));
