@@ -32,6 +32,12 @@ def eventually(condition: Callable[[], object], seconds: float = PATIENCE_SECOND
         time.sleep(min(0.005 + waited / 50, 0.1))
 
 
+def halt(process: "subprocess.Popen[str]", number: int = signal.SIGSTOP) -> None:
+    """Freezes or kills it. On busy cores its threads run on for a while, so this waits for them."""
+    process.send_signal(number)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+
 class Program(Server):
     """A command that serves HTTP, with the processes that it starts. {port} stands for its port."""
 

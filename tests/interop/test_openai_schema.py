@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import signal
 import typing
 import urllib.error
 
@@ -19,6 +18,7 @@ from openai.types.chat import (
 )
 from openai.types.chat import completion_create_params as chat_create_params
 
+from programs import halt
 from seeded_model import write_model
 from servers import Server
 from serving import CHAT, ENDLESS, TEXT
@@ -240,7 +240,7 @@ def test_the_roles_come_in_order_when_a_later_choice_starts_first(serve, seeded)
     prefill, decode = serve(seeded), serve(seeded, peer_timeout_seconds=PATIENCE)
     body = prefill.prefill(CHAT, PLAIN[CHAT] | {"n": 2})
     body["kv_transfer_params"]["kvlane_tickets"][1] = []  # It is computed, while the first waits.
-    prefill.process.send_signal(signal.SIGSTOP)
+    halt(prefill.process)
     os.waitid(os.P_PID, prefill.process.pid, os.WSTOPPED)
     choices = [chunk["choices"][0] for chunk in itertools.islice(decode.stream(CHAT, body), 3)]
     starts = [(choice["index"], choice["delta"].get("role")) for choice in choices]

@@ -103,6 +103,7 @@ class Remote:
     @contextlib.contextmanager
     def frozen(self):
         self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOWAIT)
         yield
         self.process.send_signal(signal.SIGCONT)
 

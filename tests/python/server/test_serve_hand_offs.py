@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from checkpoints import LAYER, make_config, make_weights, write_folder
-from programs import eventually
+from programs import eventually, halt
 from seeded_model import write_model
 from serving import ENDLESS, GREEDY, TEXT, answer, await_idle, await_log, prompt_of, rejected
 
@@ -227,7 +227,7 @@ def test_losing_a_prefill_under_load_gives_no_wrong_answer_and_pins_nothing(serv
         if next(done) == 60:
             lost.set()
             stranded = victim.prefill(TEXT, bodies[0])
-            victim.process.send_signal(number)
+            halt(victim.process, number)
             assert answer(decode, stranded) == right[0]
             victim.process.kill()
 

@@ -10,7 +10,7 @@ import pytest
 import kvlane
 import trainers
 from checkpoints import read_folder
-from programs import eventually
+from programs import eventually, halt
 from seeded_model import write_model
 from serving import CHAT, GREEDY, TEXT, answer, await_idle, prompt_of, rejected
 from support import PATIENCE, command
@@ -141,7 +141,7 @@ def test_it_stays_answerable_while_a_trainer_stalls(serve, remote, trained):
 
     def begin(version, **more):
         ticket = trainer(f"(offer := agent.offer_weights('{version}', {read})).ticket")
-        trainer.process.send_signal(signal.SIGSTOP)
+        halt(trainer.process)
         body = {"version": version, "tickets": [ticket], **more}
         return threads.submit(update, server, body)
 
