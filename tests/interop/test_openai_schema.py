@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import typing
 import urllib.error
 
@@ -241,7 +240,6 @@ def test_the_roles_come_in_order_when_a_later_choice_starts_first(serve, seeded)
     body = prefill.prefill(CHAT, PLAIN[CHAT] | {"n": 2})
     body["kv_transfer_params"]["kvlane_tickets"][1] = []  # It is computed, while the first waits.
     halt(prefill.process)
-    os.waitid(os.P_PID, prefill.process.pid, os.WSTOPPED)
     choices = [chunk["choices"][0] for chunk in itertools.islice(decode.stream(CHAT, body), 3)]
     starts = [(choice["index"], choice["delta"].get("role")) for choice in choices]
     assert starts == [(0, "assistant"), (1, "assistant"), (1, None)]

@@ -232,7 +232,7 @@ def test_a_queued_request_outlasts_the_lease(pair):
     prefill, decode = pair({"extra": {"lease_seconds": 1}})
     hog = decode.scheduler.kv_cache_manager.block_pool.get_new_blocks(63)
     decode.add("request", PROMPT, prefill.prefill("request", PROMPT))
-    later = time.monotonic() + 2.5
+    later = time.monotonic() + 5  # Five leases.
     run(prefill, decode, until=lambda: time.monotonic() > later)
     assert not decode.outcomes("pull")
     decode.scheduler.kv_cache_manager.block_pool.free_blocks(hog)

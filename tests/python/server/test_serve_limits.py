@@ -47,7 +47,7 @@ def test_idle_connections_stop_neither_health_nor_hand_offs(serve, limited, capf
     words = [f"lets the server hold {hard // 2} connections", *["closes idle ones"] * (hard == 256)]
     logged = await_log(capfd, len(words), lambda line: " connections" in line)
     assert [w for w, line in zip(words, logged, strict=False) if w in line] == words
-    assert len(logged) < 10  # And not a line for each connection.
+    assert sum("closes idle ones" in line for line in logged) == (hard == 256)
 
 
 def test_when_every_connection_is_busy_the_next_is_refused_and_told_why(limited):
