@@ -74,12 +74,13 @@ Result<Json> parse(std::string_view text, Author author) {
 }
 
 // Outside strings and comments, it finds what the parser has no option for: a trailing comma,
-// Infinity and NaN. Each one's mark replaces it, and is as long, which keeps the parser's columns.
+// Infinity and NaN. Each one's mark replaces it. The marks of the first two keep the parser's
+// columns, and NaN's is a number that no setting can have.
 constexpr std::string_view kNonstandard = R"((?xs)
   (?: " (?: [^"\\]++ | \\. )*+ "? | (?<comment> //[^\r\n]*+ | /\* .*? (?: \*/ | $ ) ) ) (*SKIP) (*FAIL)
   | , (?= (?: \s++ | (?>(?&comment)) )*+ [}\]] ) (*MARK: )
   | Infinity (*MARK:1.00e308)
-  | NaN (*MARK:0.0))";
+  | NaN (*MARK:9e307))";
 
 Result<std::string> make_standard(std::string_view text) {
   const auto units = [](std::string_view of) { return reinterpret_cast<PCRE2_SPTR>(of.data()); };
@@ -87,7 +88,7 @@ Result<std::string> make_standard(std::string_view text) {
   PCRE2_SIZE size = 0;
   static const pcre2_code* const pattern =
       pcre2_compile(units(kNonstandard), kNonstandard.size(), 0, &error, &size, nullptr);
-  std::string standard(text.size() + 1, '\0');
+  std::string standard(2 * text.size() + 1, '\0');
   size = standard.size();
   if (pcre2_substitute(pattern, units(text), text.size(), 0, PCRE2_SUBSTITUTE_GLOBAL, nullptr,
                        nullptr, units("$*MARK"), PCRE2_ZERO_TERMINATED,
@@ -119,8 +120,12 @@ Result<Json> read_object(const FilePath& path) {
 
 std::string dump_for_python(const Json& value) {
   // No string holds a line's end, so only a number can match.
-  const std::string text = replace_all(value.dump(2), "1e+308\n", "Infinity\n");
-  return replace_all(text, "1e+308,\n", "Infinity,\n") + '\n';
+  std::string text = value.dump(2);
+  for (const std::string end : {"\n", ",\n"}) {
+    text = replace_all(text, "1e+308" + end, "Infinity" + end);
+    text = replace_all(text, " 9e+307" + end, " NaN" + end);
+  }
+  return text + '\n';
 }
 
 const Json& field(const Json& object, std::string_view key) {

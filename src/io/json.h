@@ -25,7 +25,7 @@ Result<Json> parse_object(std::string_view text);
 // trailing commas, Infinity or NaN. Of a repeated key, the last counts.
 Result<Json> read_object(const FilePath& path);
 
-// Indented, and with Infinity wherever read_object found it.
+// Indented, and with Infinity and NaN wherever read_object found them.
 std::string dump_for_python(const Json& value);
 
 // Null if `object` has no such key, or is no object.

@@ -21,14 +21,28 @@ Result<Json> read_saved(const std::string& bytes) {
 }
 
 TEST(Json, AFileOpensAsPeopleAndPythonSaveIt) {
-  const Json wanted{{"a", {1, 2}}, {"b", 1e308}, {"c", -1e308}, {"d", 0}};
+  const Json wanted{{"a", {1, 2}}, {"b", 1e308}, {"c", -1e308}, {"d", 9e307}};
   for (const char* saved : {
            R"({"a": [1, 2], "b": Infinity, "c": -Infinity, "d": NaN})",
-           "\xEF\xBB\xBF{\"a\": [1, 2,\r\n], \"b\": 1e308, \"c\": -1e308, \"d\": 0,\r\n}\r\n",
+           "\xEF\xBB\xBF{\"a\": [1, 2,\r\n], \"b\": 1e308, \"c\": -1e308, \"d\": NaN,\r\n}\r\n",
            "// it's \"here\n{\"a\": [1, /* ] */ 2, /* \" */ // caf\xE9\n], \"b\": Infinity,"
-           "/**/\"c\": -1e308, \"d\": 0, // NaN,}\n} // end",
+           "/**/\"c\": -1e308, \"d\": NaN, // NaN,}\n} // end",
        })
     EXPECT_EQ(read_saved(saved).value_or(nullptr), wanted) << saved;
+}
+
+TEST(Json, InfinityAndNanAreWrittenAsTheyWereRead) {
+  const std::string saved = R"({
+  "a": [
+    NaN,
+    -Infinity,
+    0.0,
+    Infinity
+  ],
+  "b": NaN
+}
+)";
+  EXPECT_EQ(dump_for_python(read_saved(saved).value_or(nullptr)), saved);
 }
 
 TEST(Json, StringsStayAsTheyAre) {
