@@ -18,9 +18,10 @@ if(KVLANE_UNITY)
   target_compile_options(kvlane_flags INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endif()
 if(KVLANE_SANITIZE)
-  # ThreadSanitizer warns about the fences in Asio and Highway.
+  # ThreadSanitizer warns about the fences in Asio and Highway. With any sanitizer, GCC wrongly finds
+  # uninitialized values; the other builds keep that warning.
   add_compile_options(-fsanitize=${KVLANE_SANITIZE} -fno-sanitize-recover=all
-                      $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+                      "$<$<CXX_COMPILER_ID:GNU>:-Wno-tsan;-Wno-maybe-uninitialized>")
   add_link_options(-fsanitize=${KVLANE_SANITIZE})
 endif()
 
