@@ -121,10 +121,10 @@ Result<Json> read_object(const FilePath& path) {
 std::string dump_for_python(const Json& value) {
   // No string holds a line's end, so only a number can match.
   std::string text = value.dump(2);
-  for (const std::string end : {"\n", ",\n"}) {
-    text = replace_all(text, "1e+308" + end, "Infinity" + end);
-    text = replace_all(text, " 9e+307" + end, " NaN" + end);
-  }
+  text = replace_all(text, "1e+308\n", "Infinity\n");
+  text = replace_all(text, "1e+308,\n", "Infinity,\n");
+  text = replace_all(text, " 9e+307\n", " NaN\n");
+  text = replace_all(text, " 9e+307,\n", " NaN,\n");
   return text + '\n';
 }
 
