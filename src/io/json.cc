@@ -75,12 +75,12 @@ Result<Json> parse(std::string_view text, Author author) {
 
 // Outside strings and comments, it finds what the parser has no option for: a trailing comma,
 // Infinity and NaN. Each one's mark replaces it. The marks of the first two keep the parser's
-// columns, and NaN's is a number that no setting can have.
+// columns, and NaN's is negative, so that a setting which must be above zero refuses it.
 constexpr std::string_view kNonstandard = R"((?xs)
   (?: " (?: [^"\\]++ | \\. )*+ "? | (?<comment> //[^\r\n]*+ | /\* .*? (?: \*/ | $ ) ) ) (*SKIP) (*FAIL)
   | , (?= (?: \s++ | (?>(?&comment)) )*+ [}\]] ) (*MARK: )
   | Infinity (*MARK:1.00e308)
-  | NaN (*MARK:9e307))";
+  | NaN (*MARK:-9e307))";
 
 Result<std::string> make_standard(std::string_view text) {
   const auto units = [](std::string_view of) { return reinterpret_cast<PCRE2_SPTR>(of.data()); };
@@ -123,8 +123,8 @@ std::string dump_for_python(const Json& value) {
   std::string text = value.dump(2);
   text = replace_all(text, "1e+308\n", "Infinity\n");
   text = replace_all(text, "1e+308,\n", "Infinity,\n");
-  text = replace_all(text, " 9e+307\n", " NaN\n");
-  text = replace_all(text, " 9e+307,\n", " NaN,\n");
+  text = replace_all(text, " -9e+307\n", " NaN\n");
+  text = replace_all(text, " -9e+307,\n", " NaN,\n");
   return text + '\n';
 }
 

@@ -21,7 +21,7 @@ Result<Json> read_saved(const std::string& bytes) {
 }
 
 TEST(Json, AFileOpensAsPeopleAndPythonSaveIt) {
-  const Json wanted{{"a", {1, 2}}, {"b", 1e308}, {"c", -1e308}, {"d", 9e307}};
+  const Json wanted{{"a", {1, 2}}, {"b", 1e308}, {"c", -1e308}, {"d", -9e307}};
   for (const char* saved : {
            R"({"a": [1, 2], "b": Infinity, "c": -Infinity, "d": NaN})",
            "\xEF\xBB\xBF{\"a\": [1, 2,\r\n], \"b\": 1e308, \"c\": -1e308, \"d\": NaN,\r\n}\r\n",
@@ -43,6 +43,12 @@ TEST(Json, InfinityAndNanAreWrittenAsTheyWereRead) {
 }
 )";
   EXPECT_EQ(dump_for_python(read_saved(saved).value_or(nullptr)), saved);
+}
+
+TEST(Json, NanIsNoNumberAboveZero) {
+  const auto json = read_saved(R"({"rope_theta": NaN})");
+  ASSERT_TRUE(json);
+  EXPECT_FALSE(get_positive(*json, "rope_theta"));
 }
 
 TEST(Json, StringsStayAsTheyAre) {
