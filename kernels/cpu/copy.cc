@@ -17,9 +17,6 @@ constexpr std::size_t kBatchRuns = 256;
 // is also how far they prefetch.
 constexpr std::int64_t kRowsBytes = 4096;
 
-// On longer runs the hardware's own prefetcher gets up to speed.
-constexpr std::int64_t kShortRunBytes = 32768;
-
 // The rows of `length` that come next on both sides, or else a run of no bytes.
 cpu::Run find_rows(const Cursor& src, const Cursor& dst, std::int64_t at, std::int64_t length,
                    std::int64_t left) {
@@ -41,7 +38,7 @@ cpu::Run find_rows(const Cursor& src, const Cursor& dst, std::int64_t at, std::i
           to.stride_bytes,
           from.table,
           to.table,
-          src.run_bytes() <= kShortRunBytes};
+          src.run_bytes() <= cpu::kShortRunBytes};
 }
 
 void transfer(Cursor src, Cursor dst, std::int64_t bytes, Stores stores, cpu::RunningSum* sum) {
@@ -63,11 +60,11 @@ void transfer(Cursor src, Cursor dst, std::int64_t bytes, Stores stores, cpu::Ru
     if (count != 0 && src.data() == src_end && dst.data() == dst_end) {
       cpu::Run& run = batch[count - 1];
       run.end += length;
-      run.short_source = run.short_source && run.end - run.begin <= kShortRunBytes;
+      run.short_source = run.short_source && run.end - run.begin <= cpu::kShortRunBytes;
     } else {
       batch[count++] = {
           src.data(), dst.data(), at,      at + length, 0,
-          0,          0,          nullptr, nullptr,     src.run_bytes() <= kShortRunBytes};
+          0,          0,          nullptr, nullptr,     src.run_bytes() <= cpu::kShortRunBytes};
     }
     src_end = src.data() + length;
     dst_end = dst.data() + length;

@@ -12,6 +12,8 @@ namespace kvlane::cpu {
 
 inline constexpr std::int64_t kLineBytes = 64;
 inline constexpr std::int64_t kWordBytes = 8;
+// On longer runs the hardware's own prefetcher gets up to speed.
+inline constexpr std::int64_t kShortRunBytes = 65536;
 
 // Positions [begin, end) of a copy, which are contiguous on both sides. Or else, with `row_bytes`,
 // rows of whole lines, of which the first begins at a whole word of the copy. Those lie at equal

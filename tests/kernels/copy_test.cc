@@ -46,22 +46,21 @@ struct Scattered {
   }
 
   std::int64_t add_walk(Blocks& table, std::int64_t base, std::mt19937_64& random) {
-    constexpr std::array<std::int64_t, 9> kRuns{1, 3, 8, 63, 64, 200, 256, 1100, 4096};
+    constexpr std::array kRuns{1, 3, 8, 63, 64, 200, 256, 1100, 4096, 9001, 18432, 66000};
     const std::int64_t run = kRuns[random() % kRuns.size()];
     const auto gap = [&] { return random() % 2 == 0 ? 0 : between(0, 1, random) * 59 + 5; };
     // Some have many blocks that are one run each.
-    const bool plain = run <= 256 && random() % 2 == 0;
+    const bool plain = run > 4096 || (run <= 256 && random() % 2 == 0);
+    const std::int64_t most_tiles = plain       ? std::min<std::int64_t>(300, 150'000 / run)
+                                    : run < 100 ? 60
+                                                : 5;
     const auto up_to = [&](std::int64_t most) { return plain ? 1 : between(1, most, random); };
     const Axis inner{up_to(4), run + gap()};
     const Axis outer{up_to(3), inner.count * inner.stride_bytes + gap()};
     Walk walk{.tiles_per_block = up_to(3),
               .tile_stride_bytes = outer.count * outer.stride_bytes,
               .first_tile = between(0, 3, random),
-              .tiles = between(0,
-                               plain       ? 300
-                               : run < 100 ? 60
-                                           : 5,
-                               random),
+              .tiles = between(0, most_tiles, random),
               .tile = Tile::of(std::array{outer, inner, Axis{run, 1}}, 1)};
     walk.block_stride_bytes = walk.tiles_per_block * walk.tile_stride_bytes;
     const std::int64_t blocks = (walk.first_tile + walk.tiles) / walk.tiles_per_block + 1;
