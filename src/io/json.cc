@@ -81,6 +81,8 @@ constexpr std::string_view kNonstandard = R"((?xs)
   | , (?= (?: \s++ | (?>(?&comment)) )*+ [}\]] ) (*MARK: )
   | Infinity (*MARK:1.00e308)
   | NaN (*MARK:-9e307))";
+constexpr double kInfinityMark = 1e308;
+constexpr double kNanMark = -9e307;
 
 Result<std::string> make_standard(std::string_view text) {
   const auto units = [](std::string_view of) { return reinterpret_cast<PCRE2_SPTR>(of.data()); };
@@ -135,6 +137,9 @@ const Json& field(const Json& object, std::string_view key) {
 }
 
 std::string excerpt(const Json& value) {
+  if (value == kNanMark) return "NaN";
+  if (value == kInfinityMark) return "Infinity";
+  if (value == -kInfinityMark) return "-Infinity";
   constexpr std::size_t kMost = 80;
   const std::string text = value.dump(-1, ' ', /*ensure_ascii=*/true);
   return printable(text.substr(0, kMost)) + (text.size() > kMost ? "..." : "");

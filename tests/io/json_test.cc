@@ -48,7 +48,16 @@ TEST(Json, InfinityAndNanAreWrittenAsTheyWereRead) {
 TEST(Json, NanIsNoNumberAboveZero) {
   const auto json = read_saved(R"({"rope_theta": NaN})");
   ASSERT_TRUE(json);
-  EXPECT_FALSE(get_positive(*json, "rope_theta"));
+  const auto theta = get_positive(*json, "rope_theta");
+  ASSERT_FALSE(theta);
+  EXPECT_EQ(theta.error().message, "rope_theta must be a number above zero, not NaN");
+}
+
+TEST(Json, ErrorsSpellInfinityAsTheFileDoes) {
+  const auto json = read_saved(R"({"a": Infinity, "b": -Infinity})");
+  ASSERT_TRUE(json);
+  EXPECT_EQ(excerpt(field(*json, "a")), "Infinity");
+  EXPECT_EQ(excerpt(field(*json, "b")), "-Infinity");
 }
 
 TEST(Json, StringsStayAsTheyAre) {
