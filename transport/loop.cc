@@ -104,7 +104,8 @@ void Loop::progress(bool may_sleep) {
   const auto parked = std::ranges::count_if(endpoints_, &Endpoint::parked);
   may_sleep &= !news;
   if (may_sleep && parked == std::ssize(endpoints_)) return sleep(now);
-  if (parked != 0 || watched_ != 0) may_sleep &= !poll_descriptors(0);
+  // What this finds is no news: a UCX worker's descriptor can stay ready until it is armed.
+  if (parked != 0 || watched_ != 0) poll_descriptors(0);
   // The thread that we are waiting for may be waiting for this core.
   if (may_sleep) sched_yield();
 }
@@ -128,7 +129,7 @@ void Loop::sleep(Time now) {
   sleeping_ = false;
 }
 
-bool Loop::poll_descriptors(int timeout_ms) {
+void Loop::poll_descriptors(int timeout_ms) {
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(epoll_.get(), events.data(), events.size(), timeout_ms);
   for (int i = 0; i < count; ++i) {
@@ -139,7 +140,6 @@ bool Loop::poll_descriptors(int timeout_ms) {
       eventfd_read(wakeup_.get(), &ignored);
     }
   }
-  return count > 0;
 }
 
 }  // namespace kvlane::transport

@@ -59,7 +59,7 @@ class Loop {
   bool reap(Time now);
 
   void sleep(Time now);
-  bool poll_descriptors(int timeout_ms);
+  void poll_descriptors(int timeout_ms);
 
   Descriptor epoll_;
   Descriptor wakeup_;
