@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include <boost/unordered/unordered_flat_set.hpp>
+
 #include "core/error.h"
 
 namespace kvlane {
@@ -58,11 +60,11 @@ Result<> check_in_range(std::string_view what, std::span<const std::int64_t> blo
 }
 
 Result<> check_distinct(std::string_view what, std::span<const std::int64_t> blocks) {
-  std::vector<std::int64_t> sorted(blocks.begin(), blocks.end());
-  std::ranges::sort(sorted);
-  const auto repeated = std::ranges::adjacent_find(sorted);
-  if (repeated != sorted.end()) {
-    return invalid("{} {} is repeated; each block can be written only once", what, *repeated);
+  boost::unordered_flat_set<std::int64_t> seen;
+  seen.reserve(blocks.size());
+  for (const std::int64_t block : blocks) {
+    if (!seen.insert(block).second)
+      return invalid("{} {} is repeated; each block can be written only once", what, block);
   }
   return {};
 }

@@ -24,6 +24,17 @@ constexpr auto kCodeNames = std::to_array<std::string_view>(
      "float8_e4m3_ieee", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2",
      "float8_e5m2fnuz", "float8_e8m0fnu", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"});
 
+// Of the type `int` itself, which a bool is not, and under 64 bits.
+bool are_plain_ints(const nb::list& items) {
+  for (const nb::handle item : items) {
+    int overflow = 0;
+    if (!PyLong_CheckExact(item.ptr()) ||
+        PyLong_AsLongLongAndOverflow(item.ptr(), &overflow) == INT64_MIN || overflow != 0)
+      return false;
+  }
+  return true;
+}
+
 std::string name_of(nb::dlpack::dtype dtype) {
   if (dtype.code >= kCodeNames.size()) return "DLPack code " + std::to_string(dtype.code);
   std::string text(kCodeNames[dtype.code]);
@@ -111,6 +122,7 @@ void bind_array(nb::module_& module) {
   module.def("is_readable", [](std::uintptr_t address, std::size_t bytes) {
     return HostMemory{address, address + bytes}.readable();
   });
+  module.def("are_plain_ints", are_plain_ints);
 }
 
 After to_after(const AfterArguments& arguments) {

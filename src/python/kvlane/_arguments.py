@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, SupportsFloat, SupportsIndex, TypeAlias, TypeVar
 
+from . import _core
 from ._errors import invalid
 from ._torch import check_readable
 
@@ -113,7 +114,7 @@ def to_one_or_more(name: str, values: str | Iterable[str]) -> list[str]:
 def to_indices(name: str, values: Iterable[SupportsIndex]) -> list[int]:
     items = to_list(name, values)
     # Block tables are long, and nearly always plain ints already.
-    if set(map(type, items)) == {int} and max(max(items), -min(items)).bit_length() < 64:
+    if _core.are_plain_ints(items):
         return items
     return [to_int(f"{name}[{i}]", item) for i, item in enumerate(items)]
 

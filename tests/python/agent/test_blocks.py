@@ -162,6 +162,7 @@ BAD_CALLS = {
     "block index 4 is out of range": lambda k, v: {"src_block_indices": [0, 4]},
     "block index -1 is out of range": lambda k, v: {"dst_block_indices": [0, -1]},
     "doesn't fit 64 bits": lambda k, v: {"dst_block_indices": [0, 2**63]},
+    "it doesn't fit 64 bits": lambda k, v: {"dst_block_indices": [0, -(2**63)]},
     "index 1 is repeated": lambda k, v: {"dst_block_indices": [1, 1]},
     "[1] must be an integer, not float": lambda k, v: {"dst_block_indices": [0, 1.0]},
     "must be an integer, not bool": lambda k, v: {"dst_block_indices": np.array([True, False])},
