@@ -103,7 +103,7 @@ def test_a_config_loads_however_it_was_saved(tmp_path, save):
         ({"model_type": "gpt\n2"}, "unsupported", '"gpt\\x0a2" is not supported; these are: llama'),
         ({"hidden_size": None}, "invalid_argument", "hidden_size is missing"),
         ({"hidden_size": "256"}, "invalid_argument", 'must be an integer, not "256"'),
-        ({"hidden_size": float("inf")}, "invalid_argument", "hidden_size is 1e+308"),
+        ({"hidden_size": float("inf")}, "invalid_argument", "hidden_size is Infinity"),
         ({"num_hidden_layers": 10**9}, "invalid_argument", "from 1 to 1024"),
         ({"num_key_value_heads": 3}, "invalid_argument", "no multiple of num_key_value_heads"),
         ({"quantization_config": "fp8"}, "invalid_argument", 'quantization_config is "fp8"'),
