@@ -167,7 +167,8 @@ Result<double> get_positive(const Json& object, std::string_view key,
                             std::optional<double> fallback) {
   const Json& value = field(object, key);
   if (value.is_null() && fallback) return *fallback;
-  if (!value.is_number() || value <= 0) return wrong_type(key, value, "a number above zero");
+  if (!value.is_number() || value <= 0 || value == kInfinityMark)
+    return wrong_type(key, value, "a finite number above zero");
   return value.get<double>();
 }
 

@@ -45,19 +45,14 @@ TEST(Json, InfinityAndNanAreWrittenAsTheyWereRead) {
   EXPECT_EQ(dump_for_python(read_saved(saved).value_or(nullptr)), saved);
 }
 
-TEST(Json, NanIsNoNumberAboveZero) {
-  const auto json = read_saved(R"({"rope_theta": NaN})");
-  ASSERT_TRUE(json);
-  const auto theta = get_positive(*json, "rope_theta");
-  ASSERT_FALSE(theta);
-  EXPECT_EQ(theta.error().message, "rope_theta must be a number above zero, not NaN");
-}
-
-TEST(Json, ErrorsSpellInfinityAsTheFileDoes) {
-  const auto json = read_saved(R"({"a": Infinity, "b": -Infinity})");
-  ASSERT_TRUE(json);
-  EXPECT_EQ(excerpt(field(*json, "a")), "Infinity");
-  EXPECT_EQ(excerpt(field(*json, "b")), "-Infinity");
+TEST(Json, APositiveSettingIsFinite) {
+  for (const std::string value : {"NaN", "Infinity", "-Infinity"}) {
+    const auto json = read_saved(R"({"rope_theta": )" + value + "}");
+    ASSERT_TRUE(json);
+    const auto theta = get_positive(*json, "rope_theta");
+    ASSERT_FALSE(theta) << value;
+    EXPECT_EQ(theta.error().message, "rope_theta must be a finite number above zero, not " + value);
+  }
 }
 
 TEST(Json, StringsStayAsTheyAre) {
