@@ -17,9 +17,9 @@ namespace kvlane::test {
 
 class Fault {
  public:
-  // On either side: "signal" sends the signal `argument` to this process, or else to `victim`. On
-  // the receiver also, though the first three never befall a read, nor "lose" and "mute" a copy
-  // from a mapping:
+  // On either side: "signal" sends the signal `argument` to this process, or else to `victim`, and
+  // "late_signal" first gives the victim time to fall idle. On the receiver also, though the first
+  // three never befall a read, nor "lose" and "mute" a copy from a mapping:
   //   "flip"    a bit of the byte `argument`      "cut"   to `argument` bytes
   //   "repeat", "lose"                            "fail"  the link reports a failure
   //   "mute"    the link loses all from there on  "slow"  each chunk from there on takes so many ms
@@ -44,14 +44,15 @@ class Fault {
     signal();
   }
 
-  // What befalls the next chunk. It carries out "signal" and "slow" itself, and "fail" on the
+  // What befalls the next chunk. It carries out signals and "slow" itself, and "fail" on the
   // chunk's own link if that is known.
   Kind next(const std::function<void(const Error&)>& fail_own_link = nullptr) {
     std::unique_lock lock(mutex_);
     ++chunks_;
     const bool strikes = chunks_ == strikes_at_ || (kind_.name == "slow" && chunks_ > strikes_at_);
     Kind kind = strikes ? kind_ : Kind();
-    if (kind.name == "signal") signal();
+    if (kind.name == "late_signal") std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    if (kind.name.ends_with("signal")) signal();
     const auto fail = fail_own_link ? fail_own_link : fail_link_;
     lock.unlock();
     if (kind.name == "slow") std::this_thread::sleep_for(std::chrono::milliseconds(kind.argument));

@@ -152,10 +152,11 @@ bool Peer::exit() {
 
 void Faults::strike(Peer& prefill, Peer& decode, int signal, std::int64_t chunk) {
   if (chunk == 0) return prefill.signal(signal);
-  // On the direct path only decode knows how far it has come.
-  GetParam().packed() || chunk == kConnecting
-      ? prefill.fault(chunk, "signal", signal)
-      : decode.fault(chunk, "signal", signal, prefill.pid());
+  if (GetParam().packed() || chunk == kConnecting) return prefill.fault(chunk, "signal", signal);
+  // On the direct path only decode knows how far it has come. A prefill that is still taking note
+  // of a read may hold shm's lock, and would stop decode with it, as docs/transports.md warns.
+  const bool locks = GetParam().provider == "shm";
+  decode.fault(chunk, locks ? "late_signal" : "signal", signal, prefill.pid());
 }
 
 Peer& Faults::spawn() { return peers_.emplace_back(); }
