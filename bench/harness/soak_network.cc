@@ -9,6 +9,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <vector>
 
 #include "core/error.h"
 #include "core/text.h"
@@ -89,13 +90,17 @@ Result<> SoakNetwork::run(std::size_t host, const std::string& script) const {
 }
 
 void reset_connections(int spared) {
+  // All are found first, or a connection that replaces one of them might be reset too.
+  std::vector<Descriptor> connections;
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
     const int number = parse_integer<int>(entry.path().filename().string()).value_or(spared);
     // Another thread may close it and reuse the number. A copy stays what it is.
-    const Descriptor copy(number == spared ? -1 : fcntl(number, F_DUPFD_CLOEXEC, 0));
-    const sockaddr nowhere{AF_UNSPEC, {}};
-    if (is_tcp_connection(copy.get())) std::ignore = connect(copy.get(), &nowhere, sizeof nowhere);
+    Descriptor copy(number == spared ? -1 : fcntl(number, F_DUPFD_CLOEXEC, 0));
+    if (is_tcp_connection(copy.get())) connections.push_back(std::move(copy));
   }
+  const sockaddr nowhere{AF_UNSPEC, {}};
+  for (const Descriptor& copy : connections)
+    std::ignore = connect(copy.get(), &nowhere, sizeof nowhere);
 }
 
 }  // namespace kvlane::harness
