@@ -112,6 +112,7 @@ int close_object(fid* handle) {
 }
 
 int bind(fid* handle, fid* to, std::uint64_t /*flags*/) {
+  const std::scoped_lock lock(wire().mutex);
   if (handle->fclass == FI_CLASS_MR) as<Region>(handle).endpoint = &as<Endpoint>(to);
   if (to->fclass == FI_CLASS_AV) as<Endpoint>(handle).addresses = &as<Addresses>(to);
   if (to->fclass == FI_CLASS_CQ)
@@ -120,6 +121,7 @@ int bind(fid* handle, fid* to, std::uint64_t /*flags*/) {
 }
 
 int control(fid* handle, int command, void* argument) {
+  const std::scoped_lock lock(wire().mutex);
   if (command == FI_ENABLE) {
     (handle->fclass == FI_CLASS_MR ? as<Region>(handle).enabled : as<Endpoint>(handle).enabled) =
         true;
